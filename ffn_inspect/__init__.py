@@ -1,0 +1,30 @@
+"""Tell exactly what a checkpoint's feed-forward blocks compute. The names in `__all__` are the Python API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from ffn_inspect.detect import inspect_model
+    from ffn_inspect.errors import InspectError
+    from ffn_inspect.forms import Form
+
+# Each name loads on first use, so that reading headers never waits for torch.
+_HOMES = {
+    "Form": "forms",
+    "InspectError": "errors",
+    "inspect_model": "detect",
+}
+
+__all__ = [
+    "Form",
+    "InspectError",
+    "inspect_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from ffn_inspect.cli.app import run
+
+run()

@@ -1,0 +1,73 @@
+"""The entry point, and the one place where errors become messages and exit codes."""
+
+import gc
+import io
+import sys
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from ffn_inspect import __version__
+from ffn_inspect.cli.common import COULD_NOT_TELL, report_error
+from ffn_inspect.errors import InspectError
+
+COMMANDS = ("show", "params", "check", "verify", "diff", "activations", "forms")
+_OWN_OPTIONS = ("-h", "--help", "--version", "--install-completion", "--show-completion")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ffn-inspect {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Tell exactly what a checkpoint's feed-forward blocks compute, and prove it.
+
+    `ffn-inspect MODEL` is short for `ffn-inspect show MODEL`. MODEL is a Hub id or URL, a folder, a config.json,
+    an index or one .safetensors file.
+
+    Exit 0: fine. Exit 1: a finding. Exit 2: could not tell.
+    """
+
+
+def _build(commands: tuple[str, ...]) -> typer.Typer:
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        rich_markup_mode="markdown",
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name in commands:
+        app.command(name)(import_module(f"ffn_inspect.cli.{name}").command)
+    return app
+
+
+def main(arguments: list[str]) -> int:
+    """Run one command line and return its exit code."""
+    if arguments and arguments[0] not in (*COMMANDS, *_OWN_OPTIONS):
+        arguments = ["show", *arguments]
+    app = _build((arguments[0],) if arguments and arguments[0] in COMMANDS else COMMANDS)
+    try:
+        app(arguments, prog_name="ffn-inspect")
+    except InspectError as error:
+        report_error(error)
+        return COULD_NOT_TELL
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    return 0
+
+
+def run() -> None:
+    # Reading headers makes a million small objects and no cycles; the default threshold would rescan them all along.
+    gc.set_threshold(200_000)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""Computation on real weights. torch starts here."""

@@ -1,0 +1,98 @@
+"""The forms as arithmetic."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ffn_inspect.forms import Form
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def _normal_cdf(x: Tensor) -> Tensor:
+    return 0.5 * (1 + torch.erf(x / math.sqrt(2)))
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return x * _normal_cdf(x)
+
+
+def _softcap(x: Tensor, cap: float) -> Tensor:
+    return cap * torch.tanh(x / cap)
+
+
+# Written out, where a reference calls torch's fused kernels, so that the two sides share as little as can be.
+FIXED_ACTIVATIONS: dict[str, Activation] = {
+    "silu": lambda x: x * torch.sigmoid(x),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: 0.5 * x * (1 + torch.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": lambda x: x.clamp(min=0),
+    "relu2": lambda x: x.clamp(min=0) ** 2,
+    "sigmoid": torch.sigmoid,
+    "linear": lambda x: x,
+    "tanh": torch.tanh,
+    "mish": lambda x: x * torch.tanh(functional.softplus(x)),
+    "hardswish": lambda x: x * (x + 3).clamp(0, 6) / 6,
+    "relu6": lambda x: x.clamp(0, 6),
+    "leaky_relu": lambda x: torch.maximum(x, 0.01 * x),
+    "elu": lambda x: torch.where(x > 0, x, torch.expm1(x)),
+    "gelu_10": lambda x: _gelu(x).clamp(-10, 10),
+    "laplace": lambda x: _normal_cdf((x - 0.707107) / 0.282095),
+    "sqrtsoftplus": lambda x: functional.softplus(x).sqrt(),
+}
+
+
+def learned_activation(name: str, weights: dict[str, Tensor]) -> Activation:
+    """An activation of `LEARNED_ACTIVATIONS`, given its weights by their last names."""
+    if name == "prelu":
+        return lambda x: torch.where(x > 0, x, weights["weight"] * x)
+    slope, eps = weights["beta"], weights["eps"]
+    positive, negative = functional.softplus(weights["alpha_p"]), slope + functional.softplus(weights["alpha_n"])
+    return lambda x: slope * x + torch.where(x > 0, positive * x * x, negative * (torch.expm1(x.minimum(eps)) - x))
+
+
+def activate(form: Form, x: Tensor, learned: Activation | None = None) -> Tensor:
+    """The form's activation alone, without any clamp."""
+    if form.beta is not None:
+        return _softcap(x, form.beta) * torch.sigmoid(x)
+    if form.alpha is not None:
+        return x * torch.sigmoid(form.alpha * x)
+    if learned and form.activation not in FIXED_ACTIVATIONS:
+        return learned(x)
+    return FIXED_ACTIVATIONS[str(form.activation)](x)
+
+
+def hidden(form: Form, gate: Tensor | None, up: Tensor, learned: Activation | None = None) -> Tensor:
+    """What the down projection receives. `gate` and `up` are [tokens, intermediate]; a plain form has no gate."""
+    if gate is None:
+        return activate(form, up, learned)
+    if form.limit is None:
+        gate = activate(form, gate, learned)
+    else:
+        up = up.clamp(-form.limit, form.limit)
+        if form.clamp == "before":
+            gate = activate(form, gate.clamp(max=form.limit), learned)
+        else:
+            gate = activate(form, gate, learned).clamp(max=form.limit)
+    if form.linear_beta is not None:
+        up = _softcap(up, form.linear_beta)
+    return gate * (up + form.up_offset if form.up_offset else up)
+
+
+def split_fused(both: Tensor, order: str, dim: int = -1) -> tuple[Tensor, Tensor]:
+    """Gate and up, from a tensor that holds them along `dim`."""
+    if order == "interleaved":
+        gate, up = both.unflatten(dim, (-1, 2)).unbind(dim + 1 if dim >= 0 else dim)
+        return gate, up
+    first, second = both.chunk(2, dim)
+    return (first, second) if order == "gate_first" else (second, first)
+
+
+def relative_error(found: Tensor, expected: Tensor) -> float:
+    """Relative L2 error. Infinite where it means nothing: non-finite values, or an expected output of zero."""
+    error = float((found.double() - expected.double()).norm() / expected.double().norm())
+    return error if math.isfinite(error) else math.inf

@@ -1,0 +1,110 @@
+"""What detection finds: FFN blocks, the mixtures that they form, and the answer for a whole model."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.checkpoint.tensors import Weight
+from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.forms import Form
+
+Role = Literal["dense", "routed_experts", "shared_experts"]
+Fused = Literal["gate_first", "up_first", "interleaved"]
+Basis = Literal["catalog", "inferred", "unknown"]
+
+
+class Projection(Struct, frozen=True):
+    """One matrix of a block, or of each of its experts.
+
+    Experts are one tensor each (`weight.per_expert`), or equal slices of the first axis of one tensor. Such a slice
+    reshapes to `[outputs, inputs]`, or to `[inputs, outputs]` if `transposed`.
+    """
+
+    weight: Weight
+    bias: Weight | None
+    inputs: int
+    outputs: int  # of both halves, if gate and up are fused
+    transposed: bool = False
+
+
+class Extra(Struct, frozen=True):
+    """Something that a block does besides its form.
+
+    | `kind` | `values` | `weights` |
+    |---|---|---|
+    | `norm`, of `h` | `type` (`rms`, `layer` or `l2`) and `eps`, where known | `weight`, `bias`, where it has them |
+    | `multiplier` | factors on `gate`, `up`, `down` | per-channel factors on `gate`, `up` |
+    | `sparsity` | `share` of the gate that a Gaussian cut-off zeroes | |
+    | `learned_activation` | | the activation's, by their last name |
+    | `convolution`, `adapter`, `other` | | all of them, by their name within the block |
+    """
+
+    kind: Literal["norm", "multiplier", "sparsity", "learned_activation", "convolution", "adapter", "other"]
+    text: str
+    values: dict[str, float | str] = {}
+    weights: dict[str, Weight] = {}
+
+
+class Block(Struct, frozen=True):
+    """The tensors of one FFN, or of one layer's experts. With a fused matrix, `gate` is `None` and `up` holds both."""
+
+    layer: int
+    path: str  # what the names of its tensors begin with, such as `model.layers.3.mlp.experts`
+    gate: Projection | None
+    up: Projection
+    down: Projection
+    extras: tuple[Extra, ...] = ()
+
+    @property
+    def projections(self) -> dict[str, Projection]:
+        return ({"gate": self.gate} if self.gate else {}) | {"up": self.up, "down": self.down}
+
+    @property
+    def weights(self) -> list[Weight]:
+        matrices = [weight for p in self.projections.values() for weight in (p.weight, p.bias) if weight]
+        return matrices + [weight for extra in self.extras for weight in extra.weights.values()]
+
+
+class Ffn(Struct, frozen=True, kw_only=True):
+    """The layers of a stack whose FFNs are alike in all else. From a config alone it has no `blocks`."""
+
+    stack: str  # what comes before the layer number, such as `model.layers`
+    module: str  # what comes after it, such as `mlp.experts`
+    tower: str  # `text`, `vision`, `audio` or `other`
+    scope: tuple[str, ...]  # the keys that lead to the part of the config that governs it
+    layers: tuple[int, ...]
+    role: Role
+    mtp: bool = False
+    form: Form
+    hidden_size: int | None
+    intermediate_size: int | None  # one branch of one expert
+    experts: int | None = None
+    experts_per_token: int | None = None
+    fused: Fused | None = None
+    biases: tuple[str, ...] = ()  # the projections that have one
+    extras: tuple[str, ...] = ()
+    basis: Basis
+    evidence: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # what the evidence leaves open, and why
+    activation_key: str | None = None  # the config key that decided the activation, if one did
+    blocks: tuple[Block, ...] = ()  # one for each of `layers`
+
+
+class Stack(Struct, frozen=True):
+    """A numbered run of layers that holds FFNs. `layers` has those without one too."""
+
+    name: str
+    tower: str
+    layers: tuple[int, ...]
+    mtp_layers: tuple[int, ...] = ()  # those of `layers` that predict further tokens
+
+
+class Inspection(Struct, frozen=True):
+    checkpoint: Checkpoint
+    model_type: str | None
+    ffns: tuple[Ffn, ...]
+    stacks: tuple[Stack, ...]
+    mixtures: tuple[Mixture, ...] = ()
+    unrecognised: tuple[Weight, ...] = ()  # named like part of an FFN, but fitting no block
+    notes: tuple[str, ...] = ()
