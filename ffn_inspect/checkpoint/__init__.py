@@ -1,0 +1,24 @@
+"""Everything between a MODEL string and the bytes of its weights. Nothing here needs torch or numpy."""
+
+from ffn_inspect.checkpoint.checkpoint import Checkpoint
+from ffn_inspect.checkpoint.opening import open_checkpoint
+from ffn_inspect.checkpoint.problems import Problem, ProblemKind
+from ffn_inspect.checkpoint.quantization import Quantization
+from ffn_inspect.checkpoint.sources import Source
+from ffn_inspect.checkpoint.tensors import DTYPE_BITS, EXPERT, RawTensor, RawWeight, Stored, Tensor, Weight
+
+__all__ = [
+    "DTYPE_BITS",
+    "EXPERT",
+    "Checkpoint",
+    "Problem",
+    "ProblemKind",
+    "Quantization",
+    "RawTensor",
+    "RawWeight",
+    "Source",
+    "Stored",
+    "Tensor",
+    "Weight",
+    "open_checkpoint",
+]

@@ -1,0 +1,135 @@
+"""An opened checkpoint: its config and weights, and the way to their bytes."""
+
+from threading import Lock
+from typing import Any
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint.problems import Problem
+from ffn_inspect.checkpoint.quantization import Quantization
+from ffn_inspect.checkpoint.sources import Source, ends_early
+from ffn_inspect.checkpoint.store import Store
+from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, RawWeight, Stored, Tensor, Weight
+from ffn_inspect.errors import InspectError
+from ffn_inspect.progress import Progress, no_progress
+
+
+class Checkpoint(Struct, frozen=True, kw_only=True):
+    name: str  # as the user would call it
+    revision: str | None  # the commit, if it is from the Hub or its cache
+    config: dict[str, Any]
+    config_file: str | None
+    files: tuple[str, ...]  # the safetensors files that were read
+    index_file: str | None
+    weights: tuple[Weight, ...]  # empty with a config alone
+    quantization: Quantization | None
+    partial: bool  # only one shard of several was asked for
+    notes: tuple[str, ...]
+    problems: tuple[Problem, ...]
+    store: Store
+
+    def __repr__(self) -> str:
+        return f"<Checkpoint {self.name}>"
+
+    @property
+    def source(self) -> Source:
+        return self.store.source
+
+    @property
+    def stored(self) -> tuple[Stored, ...]:
+        """Every tensor of the files exactly once, companions included."""
+        return self.store.stored
+
+    def expert_ids(self, of: Weight | Stored) -> tuple[int, ...]:
+        """The sorted numbers that `*` stands for. This parses headers again, so prefer `count` where it will do."""
+        return self.store.expert_ids(of.values if isinstance(of, Weight) else of) if EXPERT in of.name else ()
+
+    def tensor(self, name: str) -> Tensor | None:
+        return self.store.tensor(name)
+
+    def tensors(self, stored: Stored) -> list[Tensor]:
+        """The members, in expert order."""
+        return self.store.tensors(stored)
+
+    def read(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> bytearray:
+        """A range of a tensor's bytes. Like all reads here, it is safe to call from several threads."""
+        buffer = self._allocate(tensor, start, tensor.nbytes if stop is None else min(stop, tensor.nbytes))
+        self.read_into(tensor, buffer, start)
+        return buffer
+
+    def read_into(self, tensor: Tensor, buffer: bytearray | memoryview, start: int = 0) -> int:
+        """Fill the buffer with a tensor's bytes from `start` on, as far as they go, and return their count."""
+        view = memoryview(buffer).cast("B")[: max(0, tensor.nbytes - start)]
+        self.source.read_into(tensor.file, tensor.start + start, view)
+        return len(view)
+
+    def read_weight(
+        self, weight: Weight, expert: int | None = None, experts: int | None = None, progress: Progress = no_progress
+    ) -> RawWeight:
+        """A weight's values and companions: all of it, one member of a per-expert weight, or one slice of a stack.
+
+        A stack is cut into `experts` equal slices of its first axis (by default, one for each index). The axis stays.
+        """
+        members = self._members(weight, expert)
+        shape, rows = weight.shape, None
+        if expert is not None and not weight.per_expert:
+            length = shape[0] if shape else 0
+            experts = experts or length
+            if not 0 <= expert < experts or length % experts:
+                raise InspectError(f"{weight.name} is {list(shape)}, which holds no expert {expert} of {experts}")
+            length //= experts
+            if weight.layout is None or (len(shape) > 2 and length == 1 and not weight.layout.startswith("bnb")):
+                shape = (length, *shape[1:])
+                members = {role: _slice(tensor, expert, experts) for role, tensor in members.items()}
+            else:
+                rows = (expert * length, (expert + 1) * length)
+        raw = self._read_all(members, progress)
+        return RawWeight(weight, shape, raw.pop("values"), raw, rows, self.quantization)
+
+    def _members(self, weight: Weight, expert: int | None) -> dict[str, Tensor]:
+        if weight.per_expert and expert is None:
+            raise InspectError(f"{weight.name} stands for one tensor an expert; say which to read")
+        members = {}
+        companions = zip(weight.roles, weight.companions, strict=True) if weight.layout else ()
+        for role, stored in (("values", weight.values), *companions):
+            tensor = self.tensor(stored.name.replace(EXPERT, str(expert)))
+            if tensor and role != "input_scale" and (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape):
+                members[role] = tensor
+        if "values" not in members:
+            raise InspectError(f"{weight.name} has no expert {expert} of shape {list(weight.shape)}")
+        return members
+
+    def _read_all(self, members: dict[str, Tensor], progress: Progress) -> dict[str, RawTensor]:
+        label, total = f"reading {members['values'].name}", sum(tensor.nbytes for tensor in members.values())
+        done, lock = 0, Lock()
+
+        def advance(count: int) -> None:
+            nonlocal done
+            with lock:
+                done += count
+                progress(label, done, total)
+
+        def read(tensor: Tensor) -> RawTensor:
+            buffer = self._allocate(tensor, 0, tensor.nbytes)
+            self.source.read_into(tensor.file, tensor.start, memoryview(buffer), advance)
+            return RawTensor(tensor.dtype, tensor.shape, buffer)
+
+        return dict(zip(members, self.source.map(read, members.values()), strict=True))
+
+    def _allocate(self, tensor: Tensor, start: int, stop: int) -> bytearray:
+        # A damaged header must not decide how much memory is taken.
+        if tensor.start + stop > self.store.file_size(tensor.file):
+            raise ends_early(tensor.file)
+        try:
+            return bytearray(max(0, stop - start))
+        except MemoryError:
+            raise InspectError(f"{tensor.name} does not fit in memory ({stop - start:,} bytes)") from None
+
+
+def _slice(tensor: Tensor, expert: int, experts: int) -> Tensor:
+    """An expert's part of a stacked tensor. A scale that all experts share stays whole."""
+    if not tensor.shape or tensor.shape[0] % experts:
+        return tensor
+    size = tensor.nbytes // experts
+    start, shape = tensor.start + expert * size, (tensor.shape[0] // experts, *tensor.shape[1:])
+    return Tensor(tensor.name, tensor.dtype, shape, tensor.file, start, start + size)

@@ -1,0 +1,28 @@
+"""Taking the expert number out of tensor names, so that later work costs per pattern and not per tensor."""
+
+import re
+from collections.abc import Collection
+
+from ffn_inspect.checkpoint.tensors import EXPERT
+
+# Each pattern begins with a literal and is replaced by one, which keeps the whole substitution in C.
+_NUMBER = r"(?:0|[1-9][0-9]{0,8})(?![^.\n])"
+_PATTERNS = {prefix: re.compile(re.escape(prefix) + _NUMBER) for prefix in ("experts.", "experts.expert_")}
+
+
+def fold(text: str) -> str:
+    for prefix, pattern in _PATTERNS.items():
+        if prefix in text:
+            text = pattern.sub(prefix + EXPERT, text)
+    return text
+
+
+def fold_all(names: Collection[str]) -> list[str]:
+    folded = fold("\n".join(names)).split("\n")
+    return folded if len(folded) == len(names) else list(map(fold, names))
+
+
+def expert_number(name: str, folded: str) -> int | None:
+    """The number that folding took out of a name."""
+    digits = "" if name == folded else name[folded.index(EXPERT) :].partition(".")[0]
+    return int(digits) if digits.isdecimal() else None

@@ -1,0 +1,120 @@
+"""The quantization scheme that a checkpoint declares, wherever it does so."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint.documents import read_config
+from ffn_inspect.checkpoint.problems import Problem
+from ffn_inspect.checkpoint.sources import Source
+
+WHOLE = 0  # in a block: one scale for the whole axis
+_IGNORE_KEYS = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers", "llm_int8_skip_modules")
+
+
+class Setting(Struct, frozen=True):
+    """One way in which the scheme quantizes weights. `None` is for what it does not say."""
+
+    bits: int | None
+    block: tuple[int, int] | None  # the outputs and inputs that share a scale
+
+
+class Quantization(Struct, frozen=True):
+    method: str  # `fp8`, `mxfp4`, `compressed-tensors`, `modelopt`, `gptq`, `awq`, `bitsandbytes`, `mlx` and so on
+    format: str | None  # the method's own word, in lower case: `nvfp4`, `pack-quantized`, `gptq_v2`, `gemm`, `nf4`
+    settings: tuple[Setting, ...]  # all that it uses; several if it mixes precisions
+    ignore: tuple[str, ...]  # the modules left unquantized, in the method's own syntax
+    fp4_experts: bool  # routed experts are MXFP4, whatever the method
+    file: str
+    key: str  # the dotted path to it within the file
+    raw: dict[str, Any]
+
+
+def read_quantization(
+    source: Source, config: dict[str, Any], config_file: str | None, problems: list[Problem]
+) -> Quantization | None:
+    for key, raw, holder in _declarations(config):
+        return _parse(raw, holder, config_file or "", key)
+    if source.exists(file := "hf_quant_config.json"):
+        if isinstance(raw := read_config(source, file, problems).get("quantization"), dict):
+            return _parse({"quant_method": "modelopt"} | raw, config, file, "quantization")
+    elif source.exists(file := "quantize_config.json") and (raw := read_config(source, file, problems)):
+        return _parse({"quant_method": "gptq"} | raw, config, file, "")
+    return None
+
+
+def _declarations(config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
+    """Each scheme with its path and the object that holds it, the outermost first."""
+    holders = [("", config)]
+    for prefix, holder in holders:
+        for key in ("quantization", "quantization_config", "compression_config"):
+            if isinstance(raw := holder.get(key), dict) and raw and (key == "quantization_config" or _method(raw, key)):
+                yield prefix + key, raw, holder
+        holders += [(f"{prefix}{key}.", value) for key, value in holder.items() if isinstance(value, dict)]
+
+
+def _method(raw: dict[str, Any], key: str) -> str | None:
+    if method := _word(raw, "quant_method"):
+        return "modelopt" if method.startswith("modelopt") else method
+    if "quant_algo" in raw:
+        return "modelopt"
+    if raw.get("load_in_4bit") or raw.get("load_in_8bit"):
+        return "bitsandbytes"
+    if str(raw.get("qformat_weight")).startswith("fp8"):  # Mistral's params.json
+        return "fp8"
+    return "mlx" if key.endswith("quantization") and "bits" in raw else None
+
+
+def _parse(raw: dict[str, Any], holder: dict[str, Any], file: str, key: str) -> Quantization:
+    method = _method(raw, key) or "unknown"
+    word = _word(raw, "quant_algo", "checkpoint_format", "packing_format", "format", "version", "mode", "fmt")
+    if method == "bitsandbytes":
+        word = (_word(raw, "bnb_4bit_quant_type") or "fp4") if raw.get("load_in_4bit") else "int8"
+    lists = [raw[key] for key in _IGNORE_KEYS if isinstance(raw.get(key), list)]
+    ignore = tuple(dict.fromkeys(entry for entries in lists for entry in entries if isinstance(entry, str)))
+    fp4_experts = "fp4" in (raw.get("expert_dtype"), holder.get("expert_dtype"))
+    return Quantization(method, word, tuple(dict.fromkeys(_settings(raw))), ignore, fp4_experts, file, key, raw)
+
+
+def _settings(raw: dict[str, Any]) -> Iterator[Setting]:
+    for group in _objects(raw.get("config_groups")):
+        if isinstance(weights := group.get("weights"), dict):
+            by_strategy = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE)}.get(str(weights.get("strategy")))
+            block = by_strategy or _pair(weights.get("block_structure")) or _group(weights)
+            yield Setting(_positive(weights.get("num_bits")), block)
+    if block := _pair(raw.get("weight_block_size")):
+        yield Setting(8, block)
+    if "bits" in raw or "w_bit" in raw:
+        yield setting_of(raw)
+        # Per-module overrides: MLX keeps them beside the defaults, GPTQModel and AutoRound under a key.
+        for override in (*_objects(raw), *_objects(raw.get("dynamic")), *_objects(raw.get("extra_config"))):
+            yield setting_of(raw, override)
+
+
+def setting_of(raw: dict[str, Any], override: object = None) -> Setting:
+    """The bits and group size of a scheme, or of one module that overrides them."""
+    keys = ("bits", "w_bit", "group_size", "q_group_size")
+    found = {key: part[key] for part in (raw, override) if isinstance(part, dict) for key in keys if key in part}
+    return Setting(_positive(found.get("bits", found.get("w_bit"))), _group(found))
+
+
+def _group(settings: dict[str, Any]) -> tuple[int, int] | None:
+    size = settings.get("group_size", settings.get("q_group_size"))
+    return (1, WHOLE) if size == -1 else _pair([1, size])
+
+
+def _pair(value: object) -> tuple[int, int] | None:
+    return (value[0], value[1]) if isinstance(value, list) and len(value) == 2 and all(map(_positive, value)) else None
+
+
+def _positive(value: object) -> int | None:
+    return value if type(value) is int and 0 < value < 2**31 else None
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [child for child in value.values() if isinstance(child, dict)] if isinstance(value, dict) else []
+
+
+def _word(raw: dict[str, Any], *keys: str) -> str | None:
+    return next((raw[key].lower() for key in keys if isinstance(raw.get(key), str)), None)
