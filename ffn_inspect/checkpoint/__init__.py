@@ -1,6 +1,7 @@
 """Everything between a MODEL string and the bytes of its weights. Nothing here needs torch or numpy."""
 
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
+from ffn_inspect.checkpoint.families import is_bookkeeping
 from ffn_inspect.checkpoint.opening import open_checkpoint
 from ffn_inspect.checkpoint.problems import Problem, ProblemKind
 from ffn_inspect.checkpoint.quantization import Quantization
@@ -20,5 +21,6 @@ __all__ = [
     "Stored",
     "Tensor",
     "Weight",
+    "is_bookkeeping",
     "open_checkpoint",
 ]

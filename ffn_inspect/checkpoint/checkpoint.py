@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ffn_inspect.checkpoint.families import UNUSED_ROLES
 from ffn_inspect.checkpoint.problems import Problem
 from ffn_inspect.checkpoint.quantization import Quantization
 from ffn_inspect.checkpoint.sources import Source, ends_early
@@ -93,7 +94,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
         companions = zip(weight.roles, weight.companions, strict=True) if weight.layout else ()
         for role, stored in (("values", weight.values), *companions):
             tensor = self.tensor(stored.name.replace(EXPERT, str(expert)))
-            if tensor and role != "input_scale" and (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape):
+            if tensor and role not in UNUSED_ROLES and (tensor.dtype, tensor.shape) == (stored.dtype, stored.shape):
                 members[role] = tensor
         if "values" not in members:
             raise InspectError(f"{weight.name} has no expert {expert} of shape {list(weight.shape)}")
@@ -118,7 +119,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     def _allocate(self, tensor: Tensor, start: int, stop: int) -> bytearray:
         # A damaged header must not decide how much memory is taken.
-        if tensor.start + stop > self.store.file_size(tensor.file):
+        if not self.store.holds(tensor, stop):
             raise ends_early(tensor.file)
         try:
             return bytearray(max(0, stop - start))

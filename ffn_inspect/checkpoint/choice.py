@@ -74,7 +74,7 @@ def choose(source: Source, config: dict[str, Any], mistral: bool) -> Choice:
 
 
 def choose_without_index(source: Source, stale: str | None = None) -> Choice:
-    """The folder's only set of safetensors files, whatever it is called, or the one that a `stale` index is named for."""
+    """The folder's only set of safetensors files, whatever its name, or the one that a `stale` index is named for."""
     sets = defaultdict(list)
     for file in weight_files(source):
         sets[set_name(file)].append(file)

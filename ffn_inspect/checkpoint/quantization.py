@@ -18,6 +18,7 @@ class Setting(Struct, frozen=True):
 
     bits: int | None
     block: tuple[int, int] | None  # the outputs and inputs that share a scale
+    zero_points: bool = False  # declared asymmetric
 
 
 class Quantization(Struct, frozen=True):
@@ -82,7 +83,7 @@ def _settings(raw: dict[str, Any]) -> Iterator[Setting]:
         if isinstance(weights := group.get("weights"), dict):
             by_strategy = {"tensor": (WHOLE, WHOLE), "channel": (1, WHOLE)}.get(str(weights.get("strategy")))
             block = by_strategy or _pair(weights.get("block_structure")) or _group(weights)
-            yield Setting(_positive(weights.get("num_bits")), block)
+            yield Setting(_positive(weights.get("num_bits")), block, weights.get("symmetric") is False)
     if block := _pair(raw.get("weight_block_size")):
         yield Setting(8, block)
     if "bits" in raw or "w_bit" in raw:

@@ -43,8 +43,9 @@ class Store:
         pattern = _pattern(stored)
         return tuple(sorted(n for file in self._files.get(stored.name, ()) for n in self._ids(file).get(pattern, ())))
 
-    def file_size(self, file: str) -> int:
-        return self._shards[file].size
+    def holds(self, tensor: Tensor, stop: int) -> bool:
+        """Whether the file really has the tensor's first `stop` bytes."""
+        return tensor.start + stop <= self._shards[tensor.file].size
 
     def _tensor(self, file: str, name: str) -> Tensor:
         header = self._header(file)

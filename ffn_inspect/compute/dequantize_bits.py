@@ -35,3 +35,42 @@ def to_torch(raw: RawTensor, device: torch.device | str = "cpu") -> Tensor:
     dtype = TORCH_DTYPES[raw.dtype]
     flat = torch.frombuffer(raw.data, dtype=dtype) if raw.data else torch.empty(0, dtype=dtype)
     return flat.reshape(raw.shape).to(device)
+
+
+def bytes_of(raw: RawTensor, device: torch.device | str) -> Tensor:
+    """The bytes of a tensor of any dtype, with the last axis counting bytes."""
+    flat = to_torch(RawTensor("U8", (len(raw.data),), raw.data), device)
+    return flat.reshape(*raw.shape[:-1], -1)
+
+
+def look_up(table: Tensor, codes: Tensor) -> Tensor:
+    """`table[codes]`, with each entry's own values laid along the last axis."""
+    return table.to(codes.device).index_select(0, codes.flatten().int()).reshape(*codes.shape[:-1], -1)
+
+
+def fp8(codes: Tensor, dtype: str) -> Tensor:
+    # A table of all 256 values is several times faster than torch's cast on the CPU.
+    return look_up(torch.arange(256, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).float(), codes)
+
+
+def nibbles(codes: Tensor, values: Tensor, high_first: bool = False) -> Tensor:
+    """Each byte as two of 16 values."""
+    byte = torch.arange(256, device=values.device)
+    pair = (byte >> 4, byte & 15) if high_first else (byte & 15, byte >> 4)
+    return look_up(values[torch.stack(pair, dim=1)], codes)
+
+
+def fp4(codes: Tensor) -> Tensor:
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1
+    return nibbles(codes, torch.cat([magnitudes, -magnitudes]))
+
+
+def fields(codes: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` unsigned fields along the last axis, least significant first, running on across bytes."""
+    if 8 % bits == 0:
+        shifts = torch.arange(0, 8, bits)
+        return look_up((torch.arange(256)[:, None] >> shifts & 2**bits - 1).float(), codes)[..., :count]
+    first_bit = torch.arange(count, device=codes.device) * bits
+    padded = torch.nn.functional.pad(codes, (0, 1)).int()
+    both = padded[..., :-1] | padded[..., 1:] << 8  # a field lies within two bytes
+    return (both[..., first_bit // 8] >> (first_bit % 8).int() & 2**bits - 1).float()

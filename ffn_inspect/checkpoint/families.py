@@ -1,0 +1,79 @@
+"""Which stored tensors belong together: a weight's values with its scales and other companions."""
+
+import re
+from collections import defaultdict
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint.store import Store
+from ffn_inspect.checkpoint.tensors import Stored
+
+_ROLES = {
+    suffix: role
+    for role, suffixes in {
+        "scale": "weight_scale_inv scale_inv qscale_weight weight_scale scale scales SCB weight.absmax",
+        "global_scale": "weight_scale_2 weight_global_scale",
+        "zero": "weight_zero_point qzeros",
+        "offset": "biases",
+        "group_index": "g_idx weight_g_idx",
+        "shape": "weight_shape",
+        "codebook": "weight.quant_map",
+        "nested_scale": "weight.nested_absmax",
+        "nested_codebook": "weight.nested_quant_map",
+        "state": "weight.quant_state.bitsandbytes__nf4 weight.quant_state.bitsandbytes__fp4",
+        "format": "weight_format",
+        "smoothing": "pre_quant_scale",
+        "input_scale": "input_scale input_global_scale activation_scale qscale_act",
+        "other": "input_scale_ub input_zero_point output_scale output_zero_point k_scale v_scale kv_scale",
+    }.items()
+    for suffix in suffixes.split()
+}
+UNUSED_ROLES = ("input_scale", "other")  # no part of the weight's value
+_ALSO_PARAMETERS = ("scale", "scales", "biases")
+_ALWAYS_COMPANIONS = ("weight_scale_inv", "weight.")
+_SUFFIXES = tuple(_ROLES)
+_COMPANION = re.compile(rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z")
+_VALUES = {".": (".weight", ".weight_packed", ".qweight", ".blocks"), "_": ("", "_blocks")}
+_PACKED_DTYPES = ("U8", "I8", "U32", "I32", "F4", "F6_", "F8_")
+
+
+class Family(Struct, frozen=True):
+    """Experts whose companions differ in shape or dtype give several of one role, the commonest first."""
+
+    values: Stored
+    companions: dict[str, list[Stored]]
+
+    def get(self, role: str) -> Stored | None:
+        return self.companions[role][0] if role in self.companions else None
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether a tensor that no weight claims is still a quantizer's and no parameter, such as `self_attn.k_scale`."""
+    found = _COMPANION.search(name) if name.endswith(_SUFFIXES) else None
+    return bool(found and found[1] not in _ALSO_PARAMETERS and found[0].startswith("."))
+
+
+def is_packed(stored: Stored) -> bool:
+    return stored.dtype.startswith(_PACKED_DTYPES)
+
+
+def find_families(store: Store, is_quantized: bool) -> list[Family]:
+    by_name = defaultdict(list)
+    for stored in store.stored:
+        by_name[stored.name].append(stored)
+    companions: dict[Stored, dict[str, list[Stored]]] = {}
+    claimed = set()
+    for stored in sorted((s for s in store.stored if s.name.endswith(_SUFFIXES)), key=lambda s: -s.count):
+        if not (found := _COMPANION.search(stored.name)):
+            continue
+        stem, suffix = stored.name[: found.start()], found[1]
+        owners = [owner for ending in _VALUES[found[0][0]] for owner in by_name.get(stem + ending, ())]
+        if len(owners) > 1 and (ids := set(store.expert_ids(stored))):
+            owners = [owner for owner in owners if not ids.isdisjoint(store.expert_ids(owner))]
+        # Beside a float tensor, such a name can be a real parameter.
+        is_certain = suffix.startswith(_ALWAYS_COMPANIONS) or (is_quantized and suffix not in _ALSO_PARAMETERS)
+        for owner in owners:
+            if is_certain or is_packed(owner):
+                companions.setdefault(owner, {}).setdefault(_ROLES[suffix], []).append(stored)
+                claimed.add(stored)
+    return [Family(stored, companions.get(stored, {})) for stored in store.stored if stored not in claimed]
