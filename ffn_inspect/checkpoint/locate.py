@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ffn_inspect.checkpoint.snapshots import commit_of, find_snapshot, is_cache_entry, repo_id_of
 from ffn_inspect.checkpoint.sources import Folder, Source, stays_inside
 from ffn_inspect.errors import InspectError
 
@@ -31,12 +32,9 @@ def locate(model: str, revision: str | None, subfolder: str | None) -> Location:
 
 
 def _locate_path(model: str, path: Path, revision: str | None, subfolder: str) -> Location:
-    if path.name.startswith("models--") and (path / "snapshots").is_dir():
-        path = _snapshot(path, revision)
-        model = path.parent.parent.name.removeprefix("models--").replace("--", "/")
-        revision = None
-    in_cache = re.search(r"/models--[^/]+/snapshots/([0-9a-f]{40})(/|$)", path.absolute().as_posix())
-    commit = in_cache[1] if in_cache else None
+    if is_cache_entry(path):
+        model, path, revision = repo_id_of(path), find_snapshot(path, revision), None
+    commit = commit_of(path)
     if revision and revision != commit:
         raise InspectError(f"--revision is for models on the Hub, and {model} is a local path")
     if not path.is_dir():
@@ -48,20 +46,6 @@ def _locate_path(model: str, path: Path, revision: str | None, subfolder: str) -
     if not (path / subfolder).is_dir():
         raise InspectError(f"{model} has no folder {subfolder}")
     return Location(_joined(model.rstrip("/") or model, subfolder), Folder(path / subfolder, commit))
-
-
-def _snapshot(entry: Path, revision: str | None) -> Path:
-    """The folder of one revision within an entry of the Hub client's cache."""
-    snapshots = {path.name: path for path in (entry / "snapshots").iterdir() if path.is_dir()}
-    wanted = revision or "main"
-    ref = entry / "refs" / wanted
-    commit = ref.read_text(errors="replace").strip() if stays_inside(wanted) and ref.is_file() else wanted
-    if commit in snapshots:
-        return snapshots[commit]
-    if len(snapshots) == 1 and not revision:
-        return next(iter(snapshots.values()))
-    hint = f"choose one with --revision: {', '.join(sorted(snapshots))}" if snapshots else None
-    raise InspectError(f"{entry} has no snapshot of {wanted}", hint)
 
 
 _PART = r"\w(?:[\w.-]{0,94}\w)?"

@@ -38,6 +38,7 @@ def open_checkpoint(
     source = location.source
     reader = ShardReader(source, tolerant, progress)
     notes, problems = reader.notes, reader.problems
+    notes += source.notes
     config_file, config, choice = _choose_files(location, notes, problems)
     if not tolerant:
         _refuse_fatal(location, problems)

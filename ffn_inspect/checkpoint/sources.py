@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from io import BufferedReader
 from pathlib import Path
@@ -35,10 +35,13 @@ class Source(ABC):
     repo_id: str | None = None  # set if the files come over the network
     commit: str | None = None
     subfolder: str = ""  # of the repository
+    notes: tuple[str, ...] = ()
+
+    def __init__(self) -> None:
+        self._listings: dict[str, dict[str, None]] = {}
 
     @abstractmethod
-    def list_files(self, folder: str = "") -> list[str]:
-        """The sorted names directly within a folder. Those of folders end in `/`."""
+    def _list(self, folder: str) -> Iterable[str]: ...
 
     @abstractmethod
     def peek(self, file: str, start: int, stop: int) -> tuple[bytes, int]:
@@ -56,6 +59,12 @@ class Source(ABC):
         """Do several reads, at once where that is faster."""
         return map(read, items)
 
+    def list_files(self, folder: str = "") -> Collection[str]:
+        """The sorted names directly within a folder. Those of folders end in `/`."""
+        if folder not in self._listings:
+            self._listings[folder] = dict.fromkeys(sorted(self._list(folder)))
+        return self._listings[folder].keys()
+
     def exists(self, file: str) -> bool:
         folder, _, name = file.rpartition("/")
         return stays_inside(file) and name in self.list_files(folder)
@@ -70,18 +79,17 @@ class Source(ABC):
 
 class Folder(Source):
     def __init__(self, path: Path, commit: str | None = None) -> None:
+        super().__init__()
         self.path = path
         self.commit = commit
-        self._listings: dict[str, list[str]] = {}
 
-    def list_files(self, folder: str = "") -> list[str]:
-        if folder not in self._listings:
-            with _named_failure(self.path / folder):
-                paths = (self.path / folder).iterdir() if (self.path / folder).is_dir() else ()
+    def _list(self, folder: str) -> Iterable[str]:
+        with _named_failure(path := self.path / folder):
+            if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it does not raise for an overlong name)
+                return ()
+            with os.scandir(path) as entries:
                 # Pipes and dangling links are left out: opening one would hang or fail.
-                names = [path.name + "/" * path.is_dir() for path in paths if path.is_file() or path.is_dir()]
-            self._listings[folder] = sorted(names)
-        return self._listings[folder]
+                return [entry.name + "/" * entry.is_dir() for entry in entries if entry.is_file() or entry.is_dir()]
 
     def peek(self, file: str, start: int, stop: int) -> tuple[bytes, int]:
         with self._open(file, start) as stream:
