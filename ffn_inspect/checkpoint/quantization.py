@@ -38,8 +38,8 @@ def read_quantization(
     for key, raw, holder in _declarations(config):
         return _parse(raw, holder, config_file or "", key)
     if source.exists(file := "hf_quant_config.json"):
-        if isinstance(raw := read_config(source, file, problems).get("quantization"), dict):
-            return _parse({"quant_method": "modelopt"} | raw, config, file, "quantization")
+        if isinstance(own := read_config(source, file, problems).get("quantization"), dict):
+            return _parse({"quant_method": "modelopt"} | own, config, file, "quantization")
     elif source.exists(file := "quantize_config.json") and (raw := read_config(source, file, problems)):
         return _parse({"quant_method": "gptq"} | raw, config, file, "")
     return None

@@ -76,7 +76,7 @@ class Transport:
                     size = position
                     return
                 self._refuse_failure(response, file)
-                position, end, size = self._answered_range(response, file, start, position)
+                position, end, size = self._answered_range(response, file, start, position, stop)
                 for chunk in self._chunks(response, file):
                     write(position - start, piece := chunk[: stop - position])
                     position += len(piece)
@@ -92,14 +92,14 @@ class Transport:
         return size
 
     def _answered_range(
-        self, response: httpx.Response, file: str, start: int, position: int
+        self, response: httpx.Response, file: str, start: int, position: int, stop: int
     ) -> tuple[int, int | None, int]:
         """Where the body begins and, if that is stated, ends; and the file's size."""
         found = re.fullmatch(r"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})", response.headers.get("Content-Range", ""))
         if response.status_code == 206 and found and int(found[1]) == position <= int(found[2]):
             return position, int(found[2]) + 1, int(found[3])
         if response.status_code == 200 and start == 0 and not file.endswith(".safetensors"):
-            return 0, None, 2**63
+            return 0, None, stop + 1  # a small file sent whole; it is longer than the range until it proves to end
         fault = "ignores Range requests" if response.status_code == 200 else "answers with the wrong byte range"
         raise InspectError(
             f"{self._host} {fault}, so {file} cannot be read in part",
@@ -113,14 +113,17 @@ class Transport:
             raise UnreachableError(message, "unset HF_HUB_OFFLINE, or give a local folder")
         # Going straight to the CDN saves a round trip, and does not count against the Hub's rate limit.
         signed = self._signed_urls.get(url)
-        with self._client() as client, self._named_failures(what):
-            with client.stream("GET", signed or url, headers=headers | ({} if signed else self._login)) as response:
-                if signed and response.status_code in (400, 401, 403, 404, 410):
-                    self._signed_urls.pop(url, None)
-                    raise _RetryError(InspectError(f"the download address of {what} keeps expiring"), wait=0)
-                if response.is_success and response.history and response.url.netloc != httpx.URL(url).netloc:
-                    self._signed_urls[url] = str(response.url)
-                yield response
+        with (
+            self._client() as client,
+            self._named_failures(what),
+            client.stream("GET", signed or url, headers=headers | ({} if signed else self._login)) as response,
+        ):
+            if signed and response.status_code in (400, 401, 403, 404, 410):
+                self._signed_urls.pop(url, None)
+                raise _RetryError(InspectError(f"the download address of {what} keeps expiring"), wait=0)
+            if response.is_success and response.history and response.url.netloc != httpx.URL(url).netloc:
+                self._signed_urls[url] = str(response.url)
+            yield response
 
     @contextmanager
     def _client(self) -> Iterator[httpx.Client]:
