@@ -90,6 +90,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     def _members(self, weight: Weight, expert: int | None) -> dict[str, Tensor]:
         if weight.per_expert and expert is None:
             raise InspectError(f"{weight.name} stands for one tensor an expert; say which to read")
+        if weight.name.count(EXPERT) > 1:
+            raise InspectError(f"{weight.name} has experts within experts, which are not supported")
         members = {}
         companions = zip(weight.roles, weight.companions, strict=True) if weight.layout else ()
         for role, stored in (("values", weight.values), *companions):

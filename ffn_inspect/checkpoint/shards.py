@@ -85,7 +85,8 @@ class ShardReader:
             return []
         shards = self._read_files([file for file in weight_files(self._source) if set_name(file) == set_name(index)])
         found = sum(pattern[3] * count for shard in shards for pattern, count in shard.patterns.items())
-        return shards if found == total and not _may_repeat(shards) else []
+        is_sound = all(shard.size for shard in shards) and not _may_repeat(shards)
+        return shards if found == total and is_sound else []
 
     def _read_indexed(self, index: str, weight_map: dict[str, str]) -> list[Shard]:
         named = set(weight_map.values())

@@ -30,7 +30,7 @@ def read_block(
     def read(item: tuple[Weight, int]) -> RawWeight:
         weight, elements = item
         if weight.per_expert:
-            only = checkpoint.expert_ids(weight)[0] if expert is None and weight.count == 1 else expert
+            only = min(checkpoint.expert_ids(weight), default=None) if expert is None and weight.count == 1 else expert
             return checkpoint.read_weight(weight, only, progress=progress)
         if weight.elements == elements:  # not a stack, or a bias that all experts share
             return checkpoint.read_weight(weight, progress=progress)

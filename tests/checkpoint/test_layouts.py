@@ -1,0 +1,90 @@
+"""Logical shapes from headers alone. The sound case of every layout is tested with its dequantizer."""
+
+import json
+from contextlib import suppress
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from ffn_inspect.checkpoint import open_checkpoint
+from ffn_inspect.compute.dequantize import dequantize
+from ffn_inspect.errors import InspectError
+from fixtures.checkpoints import write_checkpoint
+from fixtures.quantized import LAYOUTS
+
+
+def weights_of(folder, layout, tensors):
+    config = {"text_config": {"quantization_config": LAYOUTS[layout][2]}} if layout else {}
+    return open_checkpoint(write_checkpoint(folder, config, tensors)).weights
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "dtype", "shape"),
+    [
+        ("fp8_block", "weight", "F8_E4M3", (16, 64)),
+        ("mxfp4_deepseek", "weight", "I8", (16, 32)),
+        ("mxfp4_ct", "weight_packed", "U8", (16, 32)),
+        ("nvfp4_modelopt", "weight", "U8", (16, 32)),
+        ("packed_ct", "weight_packed", "I32", (16, 8)),
+        ("gptq", "qweight", "I32", (8, 16)),
+        ("awq", "qweight", "I32", (64, 2)),
+        ("bnb_int8", "weight", "I8", (16, 64)),
+        ("mlx", "weight", "U32", (16, 8)),
+    ],
+)
+def test_a_weight_without_scales_keeps_its_shape_and_says_so(tmp_path, layout, name, dtype, shape):
+    (weight,) = weights_of(tmp_path, layout, {f"experts.0.up.{name}": (dtype, shape)})
+    assert (weight.name, weight.shape, weight.fault) == ("experts.*.up.weight", (16, 64), "has no scale tensor")
+
+
+def test_parameters_that_are_called_scale(tmp_path):
+    tensors = {
+        "router.weight": ("BF16", (4, 8)),
+        "router.scale": ("BF16", (8,)),
+        "layer": ("F32", (8,)),
+        "layer_scale": ("F32", (8,)),
+        "attn.bias": ("U8", (1, 1, 8, 8)),
+    }
+    weights = weights_of(tmp_path, "fp8_block", tensors)
+    assert [(weight.name, weight.layout) for weight in weights] == [(name, None) for name in tensors]
+
+
+def test_experts_that_differ_keep_their_own_scales(tmp_path):
+    tensors = {f"experts.{e}.up.weight": ("BF16" if e == 3 else "F8_E4M3", (32, 16)) for e in range(12)}
+    tensors |= {f"experts.{e}.up.weight_scale_inv": ("F32", (2, 1)) for e in range(11) if e != 3}
+    quantized, plain = weights_of(tmp_path, "fp8_block", tensors)
+    assert (quantized.count, quantized.fault) == (11, "has no scale tensor in 1 of 11 experts")
+    assert (plain.count, plain.layout, plain.companions) == (1, None, ())
+
+
+def test_a_scheme_in_a_file_of_its_own(tmp_path):
+    declared = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}
+    (write_checkpoint(tmp_path, {}, {}) / "hf_quant_config.json").write_text(json.dumps(declared))
+    scheme = open_checkpoint(tmp_path).quantization
+    assert (scheme.method, scheme.format, scheme.ignore) == ("modelopt", "nvfp4", ("lm_head",))
+
+
+shapes = st.lists(st.sampled_from([0, 1, 1, 2, 4, 8, 16]), max_size=3).map(tuple)
+stored = st.tuples(st.sampled_from(["U8", "I8", "I32", "U32", "F8_E4M3", "F8_E8M0", "F32"]), shapes)
+values = st.sampled_from([".weight", ".qweight", ".weight_packed", "_blocks"])
+companions = st.sampled_from(
+    [".scales", "_scales", ".qzeros", ".g_idx", ".biases", ".weight_shape", ".weight_scale_2", ".weight.quant_map"]
+)
+junk = st.dictionaries(
+    st.sampled_from(["bits", "group_size", "weight_block_size", "config_groups", "quant_method", "format", "up"]),
+    st.sampled_from([None, 0, -1, 99, 1.5, True, "x", [], [0, 0], [[]], {"a": {"weights": {"num_bits": []}}}]),
+    max_size=2,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=500)
+@given(st.sampled_from(list(LAYOUTS)), junk, values, stored, st.dictionaries(companions, stored, max_size=3))
+def test_any_mixture_of_tensors_is_accounted_for_and_dequantizes_or_says_why(tmp_path, layout, junk, name, own, more):
+    tensors = {f"up{suffix}": tensor for suffix, tensor in ({name: own} | more).items()}
+    config = {"quantization_config": LAYOUTS[layout][2] | junk}
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, config, tensors))
+    assert {part.name for weight in checkpoint.weights for part in (weight.values, *weight.companions)} == set(tensors)
+    for weight in checkpoint.weights:
+        with suppress(InspectError):
+            assert dequantize(checkpoint.read_weight(weight)).shape == weight.shape
