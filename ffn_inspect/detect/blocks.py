@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.tensors import Weight
+from ffn_inspect.detect.catalog import Fused, Site
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.forms import Form
 
 Role = Literal["dense", "routed_experts", "shared_experts"]
-Fused = Literal["gate_first", "up_first", "interleaved"]
 Basis = Literal["catalog", "inferred", "unknown"]
 
 
@@ -37,10 +37,10 @@ class Extra(Struct, frozen=True):
     | `multiplier` | factors on `gate`, `up`, `down` | per-channel factors on `gate`, `up` |
     | `sparsity` | `share` of the gate that a Gaussian cut-off zeroes | |
     | `learned_activation` | | the activation's, by their last name |
-    | `convolution`, `adapter`, `other` | | all of them, by their name within the block |
+    | `convolution`, `adapter`, `after_down` | | all of them, by their name within the block |
     """
 
-    kind: Literal["norm", "multiplier", "sparsity", "learned_activation", "convolution", "adapter", "other"]
+    kind: Literal["norm", "multiplier", "sparsity", "learned_activation", "convolution", "adapter", "after_down"]
     text: str
     values: dict[str, float | str] = {}
     weights: dict[str, Weight] = {}
@@ -55,6 +55,7 @@ class Block(Struct, frozen=True):
     up: Projection
     down: Projection
     extras: tuple[Extra, ...] = ()
+    site: Site | None = None  # what the catalog expects at this place, whether or not the tensors agree
 
     @property
     def projections(self) -> dict[str, Projection]:
@@ -88,6 +89,7 @@ class Ffn(Struct, frozen=True, kw_only=True):
     evidence: tuple[str, ...] = ()
     doubts: tuple[str, ...] = ()  # what the evidence leaves open, and why
     activation_key: str | None = None  # the config key that decided the activation, if one did
+    ignored_keys: tuple[str, ...] = ()  # config keys that suggest another form, and have no effect
     blocks: tuple[Block, ...] = ()  # one for each of `layers`
 
 

@@ -1,0 +1,38 @@
+"""From a checkpoint's config and tensor shapes to its FFNs. Nothing here reads a weight."""
+
+from os import PathLike
+
+from ffn_inspect.checkpoint import Checkpoint, open_checkpoint
+from ffn_inspect.detect.architecture import architecture_of
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.config import model_type_of
+from ffn_inspect.detect.grouping import merged, stacks_of, unrecognised, with_lone_shared_as_dense
+from ffn_inspect.detect.stored import Neighbours, stored_ffns
+from ffn_inspect.progress import Progress, no_progress
+
+
+def inspect_model(
+    model: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    progress: Progress = no_progress,
+) -> Inspection:
+    """Tell what each FFN of a model computes, from its config and headers."""
+    return detect(open_checkpoint(model, revision=revision, subfolder=subfolder, progress=progress))
+
+
+def detect(checkpoint: Checkpoint) -> Inspection:
+    architecture = architecture_of(checkpoint.config)
+    neighbours = Neighbours(checkpoint.weights)
+    ffns = merged(with_lone_shared_as_dense(list(stored_ffns(checkpoint.weights, neighbours, architecture))))
+    mixtures = ()
+    return Inspection(
+        checkpoint,
+        model_type_of(checkpoint.config),
+        ffns,
+        stacks_of(ffns, neighbours),
+        mixtures,
+        unrecognised(checkpoint.weights, ffns, mixtures),
+        checkpoint.notes,
+    )

@@ -1,0 +1,105 @@
+"""What names, shapes and config keys cannot tell about a model type.
+
+`ffns.json` is measured by `python -m tools.census`. `written.toml` has rows that were read from source code, for types
+that cannot be measured; a written row replaces a measured one.
+"""
+
+import pkgutil
+from functools import cache
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from ffn_inspect.detect.names import Names
+
+Fused = Literal["gate_first", "up_first", "interleaved"]
+
+
+class Row(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """The base of all catalog data: a misspelt key fails to load."""
+
+
+class Setting(Row, frozen=True):
+    """A value that the config can set. Keys are dotted paths from the top of the config."""
+
+    keys: tuple[str, ...] = ()  # the first that is present and not null rules
+    default: str | float | None = None
+    spellings: dict[str, str] = {}  # values that mean something else here than elsewhere
+    closed: bool = False  # no value but those of `spellings` is understood
+
+
+class Norm(Row, frozen=True):
+    """A norm on `h`."""
+
+    type: Literal["rms", "layer", "l2", "other"]
+    eps: Setting | None = None
+
+
+class Site(Row, frozen=True, kw_only=True):
+    """One place where a model type keeps an FFN, and what it computes there."""
+
+    at: str  # the pattern of the block's path
+    when: dict[str, Any] = {}  # with these config values, it takes the place of the sites here that have none
+    resaved: bool = False  # the layout of the modules in memory, which transformers can also save and load
+    scope: tuple[str, ...] = ()
+    scope_type: str | None = None  # set if the scope may hold any model type, to the one that this site describes
+    gate: str | None = None
+    up: str
+    down: str
+    fused: Fused | None = None
+    transposed: tuple[Literal["up", "down"], ...] = ()  # stored [inputs, outputs]; the gate is stored as up is
+    end_to_end: bool = False  # the experts' matrices follow one another along the first of two axes
+    activation: Setting
+    constants: dict[str, Setting] = {}  # a list in the config is by layer; null or 0 switches a constant off
+    norm: Norm | None = None
+    multipliers: str | None = None  # the key of a pair of factors, on the gate and on the output
+    channel_scales: dict[str, str] = {}  # weights that multiply `gate` and `up`, times the root of the hidden size
+    sparsity: str | None = None  # the key of each layer's share of zeroed gates
+
+    @property
+    def names(self) -> Names:
+        return Names(self.gate, self.up, self.down)
+
+    @property
+    def gated(self) -> bool:
+        return self.gate is not None or self.fused is not None
+
+
+class Entry(Row, frozen=True, kw_only=True):
+    source: str  # what was measured or read
+    own_code: bool = False  # the row describes the code that such repositories bring along
+    sites: tuple[Site, ...]
+
+
+def data_file(name: str) -> bytes:
+    return pkgutil.get_data(__name__, name) or b""
+
+
+class _Measured(Struct):
+    source: str
+    types: dict[str, msgspec.Raw]  # left undecoded, as a run needs one or two of hundreds
+
+
+@cache
+def _measured() -> _Measured:
+    return msgspec.json.decode(data_file("ffns.json"), type=_Measured)
+
+
+@cache
+def _written() -> dict[str, Entry]:
+    return msgspec.toml.decode(data_file("written.toml"), type=dict[str, Entry])
+
+
+@cache
+def entry_for(model_type: str | None) -> Entry | None:
+    # Parsing TOML costs more than all the rest of a small model's detection, so look before parsing.
+    if f"\n[{model_type}]".encode() in data_file("written.toml").replace(b'"', b""):
+        return _written()[str(model_type)]
+    if (sites := _measured().types.get(model_type or "")) is None:
+        return None
+    return Entry(source=_measured().source, sites=msgspec.json.decode(sites, type=tuple[Site, ...]))
+
+
+def model_types() -> list[str]:
+    return sorted({*_measured().types, *_written()})

@@ -1,0 +1,100 @@
+"""What the name of a tensor says: its place in a stack, its tower, and its part in an FFN."""
+
+import re
+from functools import cache
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Weight
+
+NUMBER = "#"  # stands for any layer number in a pattern: `model.layers.#.mlp`
+
+
+class Names(Struct, frozen=True):
+    """What a block calls its matrices. Without a `gate`, `up` may hold both gate and up."""
+
+    gate: str | None
+    up: str
+    down: str
+
+
+# Only names whose meaning does not vary between families: `w1`, `w2`, `w3` have to fit by shape as well.
+CONVENTIONS = (
+    Names("gate_proj", "up_proj", "down_proj"),
+    Names("linear_gate", "up_proj", "down_proj"),
+    Names("gate", "up", "down"),
+    Names("w1", "w3", "w2"),
+    Names("wi_0", "wi_1", "wo"),
+    Names(None, "gate_up_proj", "down_proj"),
+    Names(None, "up_proj", "down_proj"),
+    Names(None, "input_linear", "output_linear"),
+    Names(None, "fc1", "fc2"),
+    Names(None, "linear1", "linear2"),
+    Names(None, "lin1", "lin2"),
+    Names(None, "intermediate.dense", "output.dense"),
+    Names(None, "ffn", "ffn_output"),
+    Names(None, "pwconv1", "pwconv2"),
+    Names(None, "net.0.proj", "net.2"),
+)
+
+_NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
+_WRAPPER = re.compile(r"(\.linear|\.base_layer)?\.weight$")
+_FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
+_LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
+_MTP = re.compile(r"(^|[._])(mtp|nextn)($|[._])")
+_TOWERS = {
+    "vision": re.compile(r"vision|visual|(^|[._])(image|img|video|vit|vpm)($|[._])"),
+    "audio": re.compile(r"audio|speech|acoustic|sound|codec|vocoder|(^|[._])apm($|[._])"),
+    "text": re.compile(r"language|(^|[._])(text|llm|lm)($|[._])"),
+}
+
+
+def matrix_name(weight_name: str) -> str:
+    """The name of a matrix whether it is a module's `weight` or a bare parameter."""
+    return _WRAPPER.sub("", weight_name)
+
+
+def bias_of(weight: Weight, by_name: dict[str, list[Weight]]) -> list[Weight]:
+    """The weights that may be its bias: several if a layer's experts differ in shape."""
+    stem = weight.name.removesuffix("weight")
+    return by_name.get(f"{stem}bias" if stem != weight.name else f"{stem}_bias", [])
+
+
+def pattern_of(name: str) -> str:
+    return _NUMBERED.sub(NUMBER, name)
+
+
+def is_numbered(name: str) -> bool:
+    return _NUMBERED.search(name) is not None
+
+
+@cache
+def sounds_like_ffn(pattern: str) -> bool:
+    """Whether the part of a pattern that lies within a layer names an FFN."""
+    return _FFN_WORD.search(pattern.partition(NUMBER)[2]) is not None
+
+
+def sounds_like_mtp(name: str) -> bool:
+    return _MTP.search(name) is not None
+
+
+@cache
+def tower_named(name: str) -> str | None:
+    """The tower that the innermost telling word names, so that `audio_model.text_encoder` is text."""
+    for word in reversed(name.split(".")):
+        for tower, words in _TOWERS.items():
+            if words.search(word):
+                return tower
+    return None
+
+
+def layer_position(paths: list[str]) -> int:
+    """Which word of these paths, all of one pattern, is the layer number.
+
+    T5's `block.N.layer.1` and Swin's `layers.2.blocks.N` both have two; it is the innermost one that varies.
+    """
+    words = pattern_of(paths[0]).split(".")
+    numbers = [at for at, word in enumerate(words) if word == NUMBER]
+    of_layers = [at for at in numbers if at and _LAYER_WORD.search(words[at - 1])]
+    varying = [at for at in of_layers if len({path.split(".")[at] for path in paths}) > 1]
+    return varying[-1] if varying else (of_layers or numbers)[0]

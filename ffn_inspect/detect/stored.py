@@ -1,0 +1,182 @@
+"""Describe the FFNs that a checkpoint's tensors hold."""
+
+import re
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.architecture import Architecture, Known
+from ffn_inspect.detect.blocks import Block, Ffn, Role
+from ffn_inspect.detect.catalog import Fused
+from ffn_inspect.detect.config import (
+    HIDDEN_SIZE_KEYS,
+    LAYER_COUNT_KEYS,
+    MTP_COUNT_KEYS,
+    Config,
+    part_of,
+    scope_for,
+    size_of,
+    tower_of,
+)
+from ffn_inspect.detect.extras import find_extras
+from ffn_inspect.detect.finder import Found, find_blocks
+from ffn_inspect.detect.geometry import Reading
+from ffn_inspect.detect.judge import judge
+from ffn_inspect.detect.names import layer_position, sounds_like_mtp
+
+
+class Neighbours:
+    """Finds the weights whose names begin alike."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._weights = sorted(weights, key=lambda weight: weight.name)
+        self._names = [weight.name for weight in self._weights]
+
+    def under(self, path: str) -> list[Weight]:
+        # "/" is the character after "."
+        return self._weights[bisect_left(self._names, f"{path}.") : bisect_left(self._names, f"{path}/")]
+
+
+def stored_ffns(weights: Sequence[Weight], neighbours: Neighbours, architecture: Architecture) -> Iterator[Ffn]:
+    """One `Ffn` for each block; alike ones are yet to be merged."""
+    by_pattern: dict[str, list[Found]] = defaultdict(list)
+    for found in find_blocks(weights, architecture):
+        by_pattern[found.pattern].append(found)
+    nearest = {pattern: architecture.nearest(pattern) for pattern in by_pattern}
+    # A site describes the blocks nearest to it. For others that resemble them, it is no more than a good guess.
+    closest: dict[str, int] = {}
+    for distance, sites in nearest.values():
+        for known in sites:
+            closest[known.site.at] = min(distance, closest.get(known.site.at, distance))
+    for pattern, blocks in by_pattern.items():
+        distance, sites = nearest[pattern]
+        doubts: tuple[str, ...] = ()
+        if sites and (distance > closest[sites[0].site.at] or _is_ambiguous(sites)):
+            doubts = (f"taken to be like {sites[0].site.at}, the nearest place that the catalog knows",)
+        position = layer_position([found.path for found in blocks])
+        for found in blocks:
+            yield _describe(found, position, neighbours, architecture, sites, doubts)
+
+
+def _is_ambiguous(sites: list[Known]) -> bool:
+    first = sites[0].site
+    return any(k.site.at != first.at and k.site.activation != first.activation for k in sites)
+
+
+def _describe(
+    found: Found,
+    position: int,
+    neighbours: Neighbours,
+    architecture: Architecture,
+    sites: list[Known],
+    doubts: tuple[str, ...],
+) -> Ffn:
+    words, config = found.path.split("."), architecture.config
+    stack, layer = ".".join(words[:position]), int(words[position])
+    module = re.sub(r"\.?(expert_)?\*$", "", ".".join(words[position + 1 :]))
+    known, reading = _best_reading(found, sites, config, neighbours.under(".".join(words[: position + 1])))
+    site = known.site if known else None
+    scope = site.scope if site else scope_for(config, found.path, reading.hidden_size, reading.width)
+    experts = reading.stacked or (reading.down.weight.count if reading.down.weight.per_expert else None)
+    role = _role(f"{module}.{found.names.up}", experts)
+    is_as_known = site is not None and site.names == found.names
+    fused = None
+    if reading.is_fused:
+        fused = site.fused if site and is_as_known and site.fused else _usual_order(found.names.up)
+    doubts += tuple(_doubts(found, reading, known, fused))
+    gated = reading.gate is not None or reading.is_fused
+    judgement = judge(architecture, known, scope, stack, role, gated, layer, doubts)
+    block = Block(layer, re.sub(r"\.(expert_)?\*$", "", found.path), reading.gate, reading.up, reading.down, site=site)
+    own = {weight.name for weight in block.weights}
+    beside = {w.name[len(found.path) + 1 :]: w for w in neighbours.under(found.path) if w.name not in own}
+    extras = find_extras(beside, reading, judgement.form, site, config, layer)
+    return Ffn(
+        stack=stack,
+        module=module,
+        tower=tower_of(config, scope, stack),
+        scope=scope,
+        layers=(layer,),
+        role=role,
+        mtp=sounds_like_mtp(found.path) or _is_past_the_last_layer(part_of(config, scope), layer),
+        form=judgement.form,
+        hidden_size=reading.hidden_size,
+        intermediate_size=reading.width,
+        experts=experts,
+        fused=fused,
+        biases=tuple(name for name, projection in block.projections.items() if projection.bias),
+        extras=tuple(extra.text for extra in extras),
+        basis=judgement.basis,
+        evidence=(*_shape_evidence(found, reading, fused), *judgement.evidence),
+        doubts=judgement.doubts,
+        activation_key=judgement.activation_key,
+        ignored_keys=judgement.ignored_keys,
+        blocks=(replace(block, extras=extras),),
+    )
+
+
+def _best_reading(
+    found: Found, sites: list[Known], config: Config, layer_weights: list[Weight]
+) -> tuple[Known | None, Reading]:
+    """Shapes alone cannot tell `[outputs, inputs]` from its transpose; the hidden size and the catalog can."""
+    named = [known for known in sites if known.site.names == found.names]
+    vectors = {w.shape[0] for w in layer_weights if len(w.shape) == 1 and w.name.endswith("weight")}
+
+    def fit(pair: tuple[Known | None, Reading]) -> tuple[int, ...]:
+        known, reading = pair
+        scope = known.site.scope if known else scope_for(config, found.path, reading.hidden_size, reading.width)
+        biases = [p.bias.shape[-1:] == (p.outputs,) for p in (reading.up, reading.down) if p.bias]
+        size = size_of(part_of(config, scope), HIDDEN_SIZE_KEYS)
+        # Latent experts and hierarchical stages do not work at the config's hidden size, so only its appearance
+        # on the wrong side counts against a reading.
+        is_turned = (
+            reading.width != reading.hidden_size and reading.width == size and reading.hidden_size not in vectors
+        )
+        return all(biases), not is_turned, known in named and reading.transposed == known.site.transposed
+
+    candidates: list[Known | None] = [*(named or sites[:1])] or [None]
+    return max(((known, reading) for known in candidates for reading in found.readings), key=fit)
+
+
+def _role(module: str, experts: int | None) -> Role:
+    if re.search(r"share\w*_(expert|mlp|up|w1)", module):
+        return "shared_experts"
+    return "routed_experts" if experts else "dense"
+
+
+def _usual_order(name: str) -> Fused:
+    # diffusers' GEGLU and SwiGLU, whose fused matrix is `net.0.proj`, take the second half as the gate.
+    return "up_first" if "up_gate" in name or name == "net.0.proj" else "gate_first"
+
+
+def _is_past_the_last_layer(config: Config, layer: int) -> bool:
+    count, further = size_of(config, LAYER_COUNT_KEYS), size_of(config, MTP_COUNT_KEYS)
+    return count is not None and further is not None and count <= layer < count + further
+
+
+def _doubts(found: Found, reading: Reading, known: Known | None, fused: Fused | None) -> Iterator[str]:
+    is_as_known = known is not None and known.site.names == found.names
+    if known and not is_as_known:
+        expected = ", ".join(filter(None, (known.site.gate, known.site.up, known.site.down)))
+        yield f"{known.model_type} calls these matrices {expected}"
+    elif known and reading.transposed != known.site.transposed:
+        yield f"the matrices are stored the other way round from {known.model_type}'s"
+    if not found.gate_is_named:
+        yield f"which of {found.names.gate} and {found.names.up} is the gate cannot be seen in names or shapes"
+    if fused and not is_as_known:
+        yield f"the order of gate and up within {found.names.up} cannot be seen in shapes; {fused} is the usual one"
+
+
+def _shape_evidence(found: Found, reading: Reading, fused: Fused | None) -> Iterator[str]:
+    names, up, down = found.names, list(reading.up.weight.shape), list(reading.down.weight.shape)
+    if reading.gate:
+        yield f"gated: {names.gate} and {names.up} {up}, {names.down} {down}"
+    elif fused:
+        yield f"gated: {names.up} {up} is twice as wide as {names.down} {down}"
+    else:
+        yield f"no gate: only {names.up} {up} and {names.down} {down}"
+    if reading.transposed:
+        turned = "both are" if len(reading.transposed) == 2 else f"{reading.transposed[0]} is"
+        yield f"{turned} stored [inputs, outputs]"

@@ -1,0 +1,1 @@
+"""Measure the installed transformers, to write the catalog and to score detection: `python -m tools.census`."""

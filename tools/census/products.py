@@ -1,0 +1,51 @@
+"""Watch, and tamper with, the products of a model's weight matrices, however its code spells them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+_CHANNELS_FIRST = {"conv1d", "conv2d", "conv3d"}
+_PRODUCTS = {"linear", "matmul", "__matmul__", "mm", "bmm", "addmm", *_CHANNELS_FIRST}
+
+
+@dataclass(frozen=True)
+class Product:
+    parameter: str
+    matrix: Tensor  # a view of the parameter: [outputs, inputs] of the first expert that the product involves
+    inputs: Tensor  # [tokens, inputs]
+    outputs: Tensor  # [tokens, outputs]
+
+
+class Products(TorchFunctionMode):
+    """Calls `watch` on each product with a parameter. What it returns, if anything, replaces the product's outputs."""
+
+    def __init__(self, model: nn.Module, watch: Callable[[Product], Tensor | None]) -> None:
+        super().__init__()
+        self.names = {p.untyped_storage().data_ptr(): name for name, p in model.named_parameters() if p.ndim > 1}
+        self.watch = watch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        kind = getattr(func, "__name__", "")
+        operands = args[1:3] if kind == "addmm" else (*args, *(kwargs or {}).values())[:2]
+        if kind not in _PRODUCTS or len(operands) < 2:
+            return result
+        inputs, weight = operands
+        name = self.names.get(weight.untyped_storage().data_ptr())
+        if name is None:
+            return result
+        axis = 1 if kind in _CHANNELS_FIRST else -1
+        if axis == 1:
+            matrix = weight[(..., *[0] * (weight.ndim - 2))]
+        else:
+            matrix = weight if kind == "linear" else (weight[0] if weight.ndim == 3 else weight).T
+        inputs, outputs = inputs.movedim(axis, -1), result.movedim(axis, -1)
+        replacement = self.watch(Product(name, matrix, _rows(inputs), _rows(outputs)))
+        return result if replacement is None else replacement.reshape(outputs.shape).movedim(-1, axis)
+
+
+def _rows(values: Tensor) -> Tensor:
+    return values.reshape(-1, values.shape[-1]).clone()

@@ -1,0 +1,98 @@
+"""Score detection against what tiny models are observed to compute."""
+
+from collections import Counter
+from collections.abc import Iterator
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from tools.census.sweep import options, sweep
+
+CONDITIONS = ("as saved", "resaved", "activation changed", "activation deleted", "type renamed")
+# The catalog is not measured with these, so they test its rules and not its memory.
+_OTHER_ACTIVATIONS = ("relu2", "gelu_fast", "relu", "gelu")
+
+
+class Outcome(NamedTuple):
+    faults: list[str]
+    catalog_was_wrong: bool
+
+
+def score(model_type: str) -> dict[str, Outcome]:
+    """By condition. Empty if the type has no FFN that can be observed."""
+    from ffn_inspect.checkpoint import open_checkpoint
+    from fixtures.tiny import tiny_config
+    from tools.census.ffns import without_sparsity
+    from tools.census.on_disk import Disk
+    from tools.census.settings import activation_keys
+    from tools.census.trials import DELETED, Trials, changed, leaves
+
+    config = without_sparsity(tiny_config(model_type))
+    base = Trials(config)
+    if not base.observed:
+        return {}
+    with TemporaryDirectory() as saved, TemporaryDirectory() as resaved:
+        base.model.save_pretrained(saved)
+        base.model.save_pretrained(resaved, save_original_format=False)
+        checkpoint, disk = open_checkpoint(saved), Disk(base.model)
+        outcomes = {"resaved": _compare(open_checkpoint(resaved), config, base, Disk(base.model, resaved=True))}
+    outcomes["as saved"] = _compare(checkpoint, config, base, disk)
+    keys = activation_keys(config)
+    for condition, values in (("activation changed", _OTHER_ACTIVATIONS), ("activation deleted", (DELETED,))):
+        for changes in (dict.fromkeys(keys, value) for value in values):
+            if (forms := base.forms(changes)) and forms.keys() == base.base.keys():
+                trials = Trials(changed(config, changes))
+                outcomes[condition] = _compare(checkpoint, trials.config, trials, Disk(trials.model))
+                break
+    renamed = {path: "unheard_of" for path, _ in leaves(config) if path.endswith("model_type")}
+    outcomes["type renamed"] = _compare(checkpoint, changed(config, renamed | {"architectures": DELETED}), base, disk)
+    return outcomes
+
+
+def _compare(checkpoint: Any, config: dict[str, Any], trials: Any, disk: Any) -> Outcome:
+    from ffn_inspect.detect import detect
+
+    truth = dict(_observed(trials, disk, {weight.name for weight in checkpoint.weights}))
+    faults, catalog_was_wrong = [], False
+    for ffn in detect(replace(checkpoint, config=config)).ffns:
+        for block in ffn.blocks:
+            key = block.down.weight.name.removesuffix(".weight").removesuffix(".linear"), ffn.intermediate_size
+            gate = block.gate and block.gate.weight.name.removesuffix(".weight").removesuffix(".linear")
+            found = ffn.form.spec, gate, ffn.fused, ffn.hidden_size
+            expected = truth.pop(key, None)
+            if found != expected:
+                faults.append(f"{key[0]}: said {found} as {ffn.basis}, observed {expected}")
+                # Where nothing was observed, or no form fitted, there is no truth to be wrong about.
+                catalog_was_wrong |= ffn.basis == "catalog" and expected is not None and expected[0] is not None
+    return Outcome(faults + [f"{name}: missed" for name, _ in truth], catalog_was_wrong)
+
+
+def _observed(trials: Any, disk: Any, stored: set[str]) -> Iterator[tuple[Any, Any]]:
+    for seen in trials.observed:
+        layout = disk.layout(seen)
+        down, (hidden_size, width) = f"{layout.path}.{layout.down}", seen.down.shape
+        if stored & {down, f"{down}.weight", f"{down}.linear.weight"}:  # else it is tied to another
+            gate = layout.gate and f"{layout.path}.{layout.gate}"
+            yield (down, width), (seen.form and seen.form.spec, gate, layout.fused, hidden_size)
+
+
+def main() -> None:
+    arguments = options(__doc__).parse_args()
+    tried: Counter[str] = Counter()
+    right: Counter[str] = Counter()
+    wrong_from_catalog = 0
+    for model_type, outcomes in sweep(score, arguments.types, arguments.jobs):
+        for condition, outcome in outcomes.items():
+            tried[condition] += 1
+            right[condition] += not outcome.faults
+            wrong_from_catalog += outcome.catalog_was_wrong
+            if outcome.faults:
+                print(f"{model_type} ({condition}): {outcome.faults[0]}", flush=True)
+    for condition in filter(tried.get, CONDITIONS):
+        print(f"{condition}: {right[condition]} of {tried[condition]} ({right[condition] / tried[condition]:.1%})")
+    print(f"wrong answers labelled catalog: {wrong_from_catalog}")
+
+
+if __name__ == "__main__":
+    main()
