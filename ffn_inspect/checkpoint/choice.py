@@ -52,7 +52,7 @@ def weight_files(source: Source) -> list[str]:
 
 
 def choose_named(file: str) -> Choice:
-    return Choice(index=file) if is_index(file) else Choice(files=(file,))
+    return Choice(index=file) if file.endswith(".json") else Choice(files=(file,))
 
 
 def choose(source: Source, config: dict[str, Any], mistral: bool) -> Choice:

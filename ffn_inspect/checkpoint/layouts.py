@@ -117,7 +117,9 @@ def _bytes(family: Family, scheme: Quantization, store: Store) -> _Guess:
         return _Guess("nvfp4", unpacked, 4, ("scale", "global_scale"))
     if "mxfp4" in declared or (scheme.fp4_experts and is_routed):
         return _Guess("mxfp4", unpacked, 4)
-    if values.dtype == "I8" and (scale or scheme.method == "compressed-tensors"):
+    # Other methods keep two four-bit integers in such a byte, under a scale for each group.
+    is_by_channel = scale and math.prod(scale.shape) in (1, math.prod(values.shape[:-1])) and "4" not in declared
+    if values.dtype == "I8" and (is_by_channel or scheme.method == "compressed-tensors"):
         return _Guess("int8", values.shape, 8, _needs(scheme, 8))
     return _unknown(values.shape)
 

@@ -7,13 +7,15 @@ from ffn_inspect.checkpoint import choice as choices
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.choice import Choice
 from ffn_inspect.checkpoint.documents import read_config
+from ffn_inspect.checkpoint.families import is_packed
 from ffn_inspect.checkpoint.layouts import logical_weights
 from ffn_inspect.checkpoint.locate import Location, locate
 from ffn_inspect.checkpoint.problems import Problem
-from ffn_inspect.checkpoint.quantization import read_quantization
+from ffn_inspect.checkpoint.quantization import Quantization, read_quantization
 from ffn_inspect.checkpoint.shards import ShardReader
 from ffn_inspect.checkpoint.sources import Source
 from ffn_inspect.checkpoint.store import Store
+from ffn_inspect.checkpoint.tensors import Weight
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.wording import counted
@@ -60,6 +62,9 @@ def open_checkpoint(
     elif source.exists(choices.ADAPTER_CONFIG):
         _note_adapter(source, choice, notes, problems)
     store = Store(source, shards)
+    weights = logical_weights(store, quantization)
+    if _has_unknown_packing(weights, quantization):
+        notes.append("some weights are packed in a layout that is not known, so their sizes are the stored ones")
     return Checkpoint(
         name=location.name,
         revision=source.commit,
@@ -67,7 +72,7 @@ def open_checkpoint(
         config_file=config_file,
         files=tuple(shard.file for shard in shards),
         index_file=choice.index,
-        weights=logical_weights(store, quantization),
+        weights=weights,
         quantization=quantization,
         partial=partial,
         notes=tuple(notes),
@@ -85,9 +90,9 @@ def _choose_files(
             f"{location.name} is not a .safetensors or .json file; pickled and GGUF weights are never opened",
             "give its folder, for what the config there can tell",
         )
-    if named in ("model_index.json", choices.ADAPTER_CONFIG):
+    if named in ("model_index.json", "pytorch_model.bin.index.json", choices.ADAPTER_CONFIG):
         named = None
-    if named and (named.endswith(".safetensors") or choices.is_index(named)):
+    if named and (named.endswith(".safetensors") or _holds_index(source, named)):
         choice = choices.choose_named(named)
         config_file = _config_for(source, choice)
         notes.append(f"used the {config_file} beside it" if config_file else "there is no config.json beside it")
@@ -108,6 +113,10 @@ def _choose_files(
     return config_file, config, choice
 
 
+def _holds_index(source: Source, file: str) -> bool:
+    return choices.is_index(file) or (file != _CONFIG and b'"weight_map"' in source.peek(file, 0, 4096)[0])
+
+
 def _config_for(source: Source, choice: Choice) -> str | None:
     """Mistral's own weights go with its own config, in a repository that has both kinds."""
     order = (_MISTRAL_CONFIG, _CONFIG) if choice.name.startswith("consolidated") else (_CONFIG, _MISTRAL_CONFIG)
@@ -119,6 +128,13 @@ def _is_shard(source: Source, file: str) -> bool:
         return True
     is_whole = source.exists(f"{file}.index.json") or file.startswith(("consolidated.", "model."))
     return not is_whole and source.exists("model.safetensors.index.json") and len(choices.weight_files(source)) > 1
+
+
+def _has_unknown_packing(weights: tuple[Weight, ...], quantization: Quantization | None) -> bool:
+    layouts = {weight.layout for weight in weights}
+    if quantization and layouts == {None}:
+        return any(is_packed(weight.values) and len(weight.shape) > 1 for weight in weights)
+    return "unknown" in layouts
 
 
 def _verb(found: str) -> str:

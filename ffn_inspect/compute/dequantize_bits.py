@@ -49,8 +49,7 @@ def look_up(table: Tensor, codes: Tensor) -> Tensor:
 
 
 def fp8(codes: Tensor, dtype: str) -> Tensor:
-    # A table of all 256 values is several times faster than torch's cast on the CPU.
-    return look_up(torch.arange(256, dtype=torch.uint8).view(TORCH_DTYPES[dtype]).float(), codes)
+    return codes.view(TORCH_DTYPES[dtype]).float()
 
 
 def nibbles(codes: Tensor, values: Tensor, high_first: bool = False) -> Tensor:

@@ -58,6 +58,20 @@ def test_experts_that_differ_keep_their_own_scales(tmp_path):
     assert (plain.count, plain.layout, plain.companions) == (1, None, ())
 
 
+@pytest.mark.parametrize(
+    ("method", "tensors"),
+    [
+        ("w4afp8", {"up.weight": ("I8", (16, 128)), "up.weight_scale_inv": ("F32", (16, 2))}),
+        ("bitnet", {"up.weight": ("U8", (4, 64)), "up.weight_scale": ("BF16", (1,))}),
+        ("hqq", {"up.W_q": ("U8", (8, 64))}),
+    ],
+)
+def test_other_packings_are_not_guessed_at(tmp_path, method, tensors):
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": {"quant_method": method}}, tensors))
+    assert checkpoint.weights[0].layout in ("unknown", None)
+    assert "not known" in checkpoint.notes[0]
+
+
 def test_a_scheme_in_a_file_of_its_own(tmp_path):
     declared = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}}
     (write_checkpoint(tmp_path, {}, {}) / "hf_quant_config.json").write_text(json.dumps(declared))

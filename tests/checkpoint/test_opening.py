@@ -62,6 +62,11 @@ def test_folder_config_and_index_mean_the_whole_model(folder, tensors, file):
     assert (tensor_count(checkpoint), checkpoint.config, checkpoint.partial) == (49, {"model_type": "any"}, False)
 
 
+def test_a_renamed_index_is_not_taken_for_a_config(folder):
+    checkpoint = open_checkpoint((folder / INDEX).rename(folder / "index (1).json"))
+    assert (tensor_count(checkpoint), checkpoint.config_file) == (49, "config.json")
+
+
 def test_one_shard_is_partial(folder):
     checkpoint = open_checkpoint(folder / FIRST, tolerant=True)
     assert (tensor_count(checkpoint), checkpoint.config_file, checkpoint.partial) == (16, "config.json", True)
