@@ -1,0 +1,54 @@
+"""Where to compute, and how to make float32 mean float32 there."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ffn_inspect.errors import InspectError
+from ffn_inspect.wording import counted
+
+
+def choose_device(asked: str | None = None) -> torch.device:
+    """The device that was asked for; by default CUDA if there is one, else the CPU."""
+    name = asked.strip().lower() if asked is not None else "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (cuda := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise InspectError(f"there is no device {asked!r}", "use cpu, cuda or cuda:N")
+    if not torch.cuda.is_available():
+        reason = "no GPU is visible" if torch.backends.cuda.is_built() else "this torch was built without CUDA"
+        raise InspectError(f"cannot use {name}: {reason}", "use --device cpu")
+    index, count = int(cuda[1] or torch.cuda.current_device()), torch.cuda.device_count()
+    if index >= count:
+        raise InspectError(f"cannot use {name}: this machine has {counted(count, 'GPU')}", "they count from cuda:0")
+    return torch.device("cuda", index)
+
+
+def device_title(device: torch.device) -> str:
+    """`cpu`, or `cuda:0 (NVIDIA H100)`."""
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+@contextmanager
+def true_float32(device: torch.device) -> Iterator[None]:
+    """No gradients, no autocast, and neither TF32 nor bfloat16 within float32 products.
+
+    TF32's error, about 3e-4, would hide the difference between the two GELUs. Running out of GPU memory becomes an
+    `InspectError`.
+    """
+    backends: Any = torch.backends
+    operations = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
+    before = [operation.fp32_precision for operation in operations]
+    try:
+        for operation in operations:
+            operation.fp32_precision = "ieee"
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            yield
+    except torch.OutOfMemoryError as error:
+        raise InspectError(f"{device} ran out of memory", "use --device cpu") from error
+    finally:
+        for operation, precision in zip(operations, before, strict=True):
+            operation.fp32_precision = precision

@@ -1,0 +1,106 @@
+"""A block's output from its matrices, its form and its extras.
+
+The three steps are apart so that several forms can share one pair of widening products.
+"""
+
+from statistics import NormalDist
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.compute.dequantize import dequantize
+from ffn_inspect.compute.formulas import Activation, hidden, learned_activation
+from ffn_inspect.compute.matrices import Matrices
+from ffn_inspect.detect.blocks import Block, Extra
+from ffn_inspect.errors import InspectError
+from ffn_inspect.forms import Form
+
+_LEARNED_WEIGHTS = {"prelu": {"weight"}, "xielu": {"alpha_p", "alpha_n", "beta", "eps"}}
+
+
+class Norm(Struct, frozen=True):
+    type: str  # rms, layer or l2
+    eps: float
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if self.type == "layer":
+            x = x - x.mean(-1, keepdim=True)
+        squares = x.square().sum(-1, keepdim=True) if self.type == "l2" else x.square().mean(-1, keepdim=True)
+        x = x * torch.rsqrt(squares + self.eps)
+        x = x if self.weight is None else x * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+class Extras(Struct, frozen=True):
+    """A block's `Extra`s as numbers."""
+
+    factors: dict[str, Tensor | float] = {}  # on the outputs of `gate`, `up` and `down`
+    sparsity: float | None = None
+    learned: Activation | None = None
+    norm: Norm | None = None
+
+
+NO_EXTRAS = Extras()
+
+
+def forward(matrices: Matrices, form: Form, x: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+    """`x` and the result are [tokens, hidden]."""
+    gate, up = widen(matrices, x, extras)
+    return narrow(matrices, hidden(form, gate, up, extras.learned), extras)
+
+
+def widen(matrices: Matrices, x: Tensor, extras: Extras = NO_EXTRAS) -> tuple[Tensor | None, Tensor]:
+    """`g` and `u`, as the form receives them."""
+    up = _scaled(linear(x, matrices.up, matrices.up_bias), extras, "up")
+    if matrices.gate is None:
+        return None, up
+    gate = _scaled(linear(x, matrices.gate, matrices.gate_bias), extras, "gate")
+    if extras.sparsity:
+        std, mean = torch.std_mean(gate, -1, correction=0, keepdim=True)
+        gate = (gate - (mean + std * NormalDist().inv_cdf(extras.sparsity))).clamp(min=0)
+    return gate, up
+
+
+def narrow(matrices: Matrices, h: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
+    return _scaled(linear(extras.norm(h) if extras.norm else h, matrices.down, matrices.down_bias), extras, "down")
+
+
+def _scaled(values: Tensor, extras: Extras, projection: str) -> Tensor:
+    return values * extras.factors[projection] if projection in extras.factors else values
+
+
+def load_extras(checkpoint: Checkpoint, block: Block, device: torch.device | str = "cpu") -> Extras:
+    """What follows the down projection (`after_down`) is left out. Any other extra that cannot be computed raises."""
+    fields: dict[str, Any] = {}
+    for extra in block.extras:
+        if extra.kind == "after_down":
+            continue
+        if extra.kind in ("convolution", "adapter") or any(weight.per_expert for weight in extra.weights.values()):
+            raise _unsupported(extra)
+        weights = {name: dequantize(checkpoint.read_weight(weight), device) for name, weight in extra.weights.items()}
+        fields |= _fields(extra, weights)
+    return Extras(**fields)
+
+
+def _fields(extra: Extra, weights: dict[str, Tensor]) -> dict[str, Any]:
+    values: dict[str, Any] = extra.values
+    if extra.kind == "multiplier":
+        return {"factors": {name: factor * weights.get(name, 1.0) for name, factor in values.items()}}
+    if extra.kind == "sparsity":
+        return {"sparsity": values["share"]}
+    if extra.kind == "norm" and values.get("type") in ("rms", "layer", "l2") and "eps" in values:
+        return {"norm": Norm(values["type"], values["eps"], weights.get("weight"), weights.get("bias"))}
+    for name, needed in _LEARNED_WEIGHTS.items():
+        if extra.kind == "learned_activation" and needed <= weights.keys():
+            return {"learned": learned_activation(name, weights)}
+    raise _unsupported(extra)
+
+
+def _unsupported(extra: Extra) -> InspectError:
+    return InspectError(f"this part of the FFN cannot be recomputed: {extra.text}")
