@@ -7,6 +7,7 @@ from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.config import model_type_of
 from ffn_inspect.detect.grouping import merged, stacks_of, unrecognised, with_lone_shared_as_dense
+from ffn_inspect.detect.mixture_layers import with_mixtures
 from ffn_inspect.detect.stored import Neighbours, stored_ffns
 from ffn_inspect.progress import Progress, no_progress
 
@@ -26,7 +27,7 @@ def detect(checkpoint: Checkpoint) -> Inspection:
     architecture = architecture_of(checkpoint.config)
     neighbours = Neighbours(checkpoint.weights)
     ffns = merged(with_lone_shared_as_dense(list(stored_ffns(checkpoint.weights, neighbours, architecture))))
-    mixtures = ()
+    ffns, mixtures = with_mixtures(ffns, neighbours, architecture)
     return Inspection(
         checkpoint,
         model_type_of(checkpoint.config),
