@@ -8,6 +8,8 @@ import inspect
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -19,7 +21,11 @@ class Reached(Exception):
 
 
 def run_isolated(
-    module: nn.Module, keep: Collection[nn.Module], states: Tensor, attempt: Callable[[Callable[[], object]], None]
+    module: nn.Module,
+    keep: Collection[nn.Module],
+    states: Tensor,
+    attempt: Callable[[Callable[[], object]], None],
+    layer: int = 0,
 ) -> Exception | None:
     """Try the ways in which such a module is called until one raises `Reached`; else return the first error.
 
@@ -29,31 +35,39 @@ def run_isolated(
     others = list(_others(module, keep))
     first_error = None
     # Attention returns its output alone, or in a tuple of a length that only its caller knows.
-    for results in (2, 0, 3, 4) if others else (0,):
-        for shaped in _layouts(states):
-            try:
-                with torch.no_grad(), _stood_in(others, results):
-                    attempt(lambda shaped=shaped: module(**_arguments(module, shaped, len(states))))  # type: ignore[misc]
-            except Reached:
-                return None
-            except Exception as error:  # a wrong guess can fail in any way
-                first_error = first_error or error
+    for results, call in product((2, 0, 3, 4) if others else (0,), _calls(module, states, layer)):
+        try:
+            with torch.no_grad(), _stood_in(others, results):
+                attempt(call)
+        except Reached:
+            return None
+        except Exception as error:  # a wrong guess can fail in any way
+            first_error = first_error or error
     return first_error or RuntimeError(f"{type(module).__name__} ran without using the FFN")
 
 
-def _layouts(states: Tensor) -> list[Tensor]:
+def _calls(module: nn.Module, states: Tensor, layer: int) -> list[Callable[[], object]]:
     side = math.isqrt(len(states))
     image = states.reshape(1, side, side, -1)
-    return [states[None], states, states.T[None], image, image.permute(0, 3, 1, 2)]
+    layouts = [states[None], states, states.T[None], image, image.permute(0, 3, 1, 2)]
+
+    def forward(shaped: Tensor, with_optional: bool) -> object:
+        first, *rest = inspect.signature(module.forward).parameters.values()
+        wanted = [p for p in rest if p.default is p.empty or (with_optional and p.default is None)]
+        names = [p.name for p in wanted if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        guesses = {name: _argument(name, module, shaped, len(states), layer, with_optional) for name in names}
+        return module(**{first.name: shaped.clone()}, **guesses)
+
+    # BERT's descendants have a method for just the FFN.
+    methods = [getattr(module, name) for name in dir(type(module)) if name.startswith("feed_forward_chunk")]
+    return [
+        *(partial(forward, shaped, False) for shaped in layouts),
+        *(partial(method, states[None]) for method in methods),
+        *(partial(forward, shaped, True) for shaped in layouts),
+    ]
 
 
-def _arguments(module: nn.Module, states: Tensor, tokens: int) -> dict[str, Any]:
-    first, *rest = inspect.signature(module.forward).parameters.values()
-    required = [p for p in rest if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    return {first.name: states.clone()} | {p.name: _argument(p.name, states, tokens) for p in required}
-
-
-def _argument(name: str, states: Tensor, tokens: int) -> Any:
+def _argument(name: str, module: nn.Module, states: Tensor, tokens: int, layer: int, generous: bool) -> Any:
     side = math.isqrt(tokens)
     if name in ("height", "width"):
         return side
@@ -62,10 +76,13 @@ def _argument(name: str, states: Tensor, tokens: int) -> Any:
     if name.endswith(("_index", "_indices", "experts")):  # every token goes to expert 0
         return torch.zeros(tokens, 1, dtype=torch.long, device=states.device)
     if name.endswith(("weights", "gammas")):
-        return torch.ones(tokens, 1, device=states.device)
+        return torch.ones(tokens, getattr(module, "n_shared_experts", 1), device=states.device)
     if name.endswith("_idx"):
-        return 0
-    return None if "mask" in name or "position" in name else states.clone()
+        return layer
+    if "mask" in name:
+        return torch.ones_like(states[..., :1]) if generous else None
+    # Another input must differ from the first, or two FFNs that run in step look like one that is gated.
+    return None if "past" in name or ("position" in name and not generous) else states.flip(-1)
 
 
 def _others(module: nn.Module, keep: Collection[nn.Module]) -> Iterator[nn.Module]:
