@@ -212,7 +212,10 @@ class Transport:
             hint = "check the name, and that your token may read it if it is private"
             raise InspectError(f"{repo} is not a local path, and was not found on the Hub{at}", hint)
         reason = response.headers.get("X-Error-Message") or response.reason_phrase
-        raise InspectError(f"{self._host} refuses {what} of {repo} with HTTP {status}: {reason:.200}")
+        raise InspectError(
+            f"{self._host} refuses {what} of {repo} with HTTP {status}: {reason:.200}",
+            "no local path has that name; check its spelling, and that your token may read it",
+        )
 
     def _rate_limited(self, response: httpx.Response) -> Exception:
         stated = f"t={response.headers.get('Retry-After')};{response.headers.get('RateLimit')}"

@@ -158,6 +158,7 @@ def test_passing_faults_are_retried(served, folder, fault, path):
     ("fault", "headers", "words"),
     [
         ("drop", {}, "dropping the connection"),
+        (451, {"X-Error-Message": "blocked"}, "HTTP 451: blocked"),
         (500, {}, "HTTP 500"),
         (429, {"Retry-After": "3600"}, "try again in 3600 s"),
         (429, {"RateLimit": '"resolvers";r=0;t=240'}, "try again in 240 s"),
