@@ -4,35 +4,48 @@ import math
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.detect.mixture import Routing
 from ffn_inspect.errors import InspectError
-
-_SCORES = {
-    "softmax": lambda logits: logits.softmax(-1),
-    "sigmoid": torch.sigmoid,
-    "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),
-}
 
 
 class Choice(NamedTuple):
     experts: Tensor  # [tokens, k]
     weights: Tensor  # [tokens, k]
 
+    def by_expert(self) -> "Choice":
+        """In the order of the experts' numbers, as routers return them in any order."""
+        experts, order = self.experts.long().sort(-1)
+        return Choice(experts, self.weights.gather(-1, order))
+
 
 def route(
     routing: Routing, logits: Tensor, selection_bias: Tensor | None = None, hashed_experts: Tensor | None = None
 ) -> Choice:
     """`logits` are [tokens, experts]. `hashed_experts` are the hash table's rows for the tokens' ids."""
-    scores = scores_of(routing, logits)
     if not routing.hashed:
-        experts = _eligible(routing, _merits(routing, logits, selection_bias)).topk(routing.top_k or 0).indices
+        experts = _eligible(routing, _merits(routing, logits, selection_bias)).topk(_top_k(routing)).indices
     elif hashed_experts is None:
         raise InspectError("a hash-routed layer needs the experts of each token id")
     else:
         experts = hashed_experts.long()
+    if routing.score == "sparsemixer":
+        return _sparsemixer(routing, logits, experts)
+    return weigh(routing, scores_of(routing, logits), experts)
+
+
+def scores_of(routing: Routing, logits: Tensor) -> Tensor:
+    if routing.score is None:
+        raise InspectError("the router's rule is not known")
+    logits = _adjusted(routing, logits)
+    if routing.score in ("softmax", "sparsemixer"):
+        return logits.softmax(-1)
+    return FIXED_ACTIVATIONS[routing.score.replace("_", "")](logits)
+
+
+def weigh(routing: Routing, scores: Tensor, experts: Tensor) -> Choice:
     weights = scores.gather(-1, experts)
     if routing.renormalize:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -47,20 +60,28 @@ def margins(routing: Routing, logits: Tensor, selection_bias: Tensor | None = No
     if routing.hashed:
         return torch.full_like(logits[:, 0], math.inf)
     merits = _merits(routing, logits, selection_bias)
-    of_experts = _gap(_eligible(routing, merits), routing.top_k or 0)
-    return of_experts.minimum(_gap(_group_merits(routing, merits), routing.groups_kept))
+    gaps = _gap(_eligible(routing, merits), _top_k(routing))
+    if routing.score == "sparsemixer":  # an expert at the edge of a winner's window changes its weight
+        beyond = _beyond_window(routing, logits, logits.topk(_top_k(routing)).indices)
+        gaps = gaps.minimum(beyond.abs().flatten(1).amin(-1)) if routing.jitter else gaps
+    return gaps.minimum(_gap(_group_merits(routing, merits), routing.groups_kept))
 
 
-def scores_of(routing: Routing, logits: Tensor) -> Tensor:
-    if routing.score is None or routing.top_k is None:
-        raise InspectError("the router's rule is not known")
-    return _SCORES[routing.score](logits)
+def _top_k(routing: Routing) -> int:
+    if routing.top_k is None:
+        raise InspectError("the number of experts per token is not known")
+    return routing.top_k
+
+
+def _adjusted(routing: Routing, logits: Tensor) -> Tensor:
+    logits = logits * routing.logit_scale
+    return routing.logit_cap * torch.tanh(logits / routing.logit_cap) if routing.logit_cap > 0 else logits
 
 
 def _merits(routing: Routing, logits: Tensor, selection_bias: Tensor | None) -> Tensor:
     """What the experts are ranked by."""
-    scores = scores_of(routing, logits)
-    return scores + selection_bias.flatten() if routing.selection_bias and selection_bias is not None else scores
+    merits = _adjusted(routing, logits) if routing.biases_logits else scores_of(routing, logits)
+    return merits + selection_bias.flatten() if routing.selection_bias and selection_bias is not None else merits
 
 
 def _group_merits(routing: Routing, merits: Tensor) -> Tensor:  # [tokens, groups]
@@ -73,7 +94,8 @@ def _eligible(routing: Routing, merits: Tensor) -> Tensor:
         return merits
     kept = _group_merits(routing, merits).topk(routing.groups_kept).indices
     group = torch.arange(merits.shape[-1], device=merits.device) // (merits.shape[-1] // routing.groups)
-    return merits.masked_fill(~(group[:, None] == kept[:, None]).any(-1), -math.inf)
+    is_kept = (group[:, None] == kept[:, None]).any(-1)
+    return merits.masked_fill(~is_kept, 0 if routing.zeroes_dropped else -math.inf)
 
 
 def _gap(merits: Tensor, winners: int) -> Tensor:
@@ -81,3 +103,15 @@ def _gap(merits: Tensor, winners: int) -> Tensor:
         return torch.full_like(merits[:, 0], math.inf)
     last, first_loser = merits.topk(winners + 1).values[:, -2:].unbind(-1)
     return ((last - first_loser) / last.abs()).nan_to_num(0, math.inf)
+
+
+def _sparsemixer(routing: Routing, logits: Tensor, experts: Tensor) -> Choice:
+    """Each winner in turn gets its share of a softmax over itself and the remaining logits that are close to it."""
+    winners = logits.gather(-1, experts)[..., None]
+    is_rival = (logits[:, None] <= winners) & (_beyond_window(routing, logits, experts) <= 0)
+    return Choice(experts, routing.scale / (logits[:, None] - winners).exp().masked_fill(~is_rival, 0).sum(-1))
+
+
+def _beyond_window(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor:  # [tokens, k, experts]
+    winners = logits.gather(-1, experts)[..., None]
+    return (winners - logits[:, None]) / logits[:, None].abs().maximum(winners) - 2 * routing.jitter

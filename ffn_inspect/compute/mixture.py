@@ -1,0 +1,71 @@
+"""A whole MoE layer from its parts: `combined(routed_output(choose(x)), shared_output(x))`.
+
+`x` is [tokens, hidden]. `parts` has the numbers of `Mixture.weights`, by the same roles.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+from ffn_inspect.compute.forward import Norm
+from ffn_inspect.compute.routing import Choice, route
+from ffn_inspect.detect.mixture import Mixture
+
+Parts = Mapping[str, Tensor]
+
+
+def logits_of(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+    if "router_scale" in parts:
+        x = _norm(mixture, parts["router_scale"])(x) / math.sqrt(x.shape[-1])
+    router = parts["router"]
+    return linear(x, router if router.shape[1] == x.shape[-1] else router.T, parts.get("router_bias"))
+
+
+def choose(mixture: Mixture, parts: Parts, x: Tensor, token_ids: Tensor | None = None) -> Choice:
+    hashed_experts = parts["hash_table"][token_ids] if "hash_table" in parts and token_ids is not None else None
+    choice = route(mixture.routing, logits_of(mixture, parts, x), parts.get("selection_bias"), hashed_experts)
+    return with_expert_scale(parts, choice)
+
+
+def with_expert_scale(parts: Parts, choice: Choice) -> Choice:
+    if "expert_scale" not in parts:
+        return choice
+    return Choice(choice.experts, choice.weights * parts["expert_scale"][choice.experts])
+
+
+def routed_output(
+    mixture: Mixture, parts: Parts, x: Tensor, choice: Choice, expert: Callable[[int, Tensor], Tensor]
+) -> Tensor:
+    """`expert(number, inputs)` is called once for each chosen expert, in order, with the tokens that go to it."""
+    if "latent_down" in parts:
+        x = linear(x, parts["latent_down"], parts.get("latent_down_bias"))
+    y = torch.zeros_like(x)
+    for number in sorted(set(choice.experts.flatten().tolist())):
+        tokens, ranks = torch.where(choice.experts == number)
+        weights = choice.weights[tokens, ranks, None].to(x.dtype)
+        if mixture.routing.weighs_input:
+            y.index_add_(0, tokens, expert(number, weights * x[tokens]))
+        else:
+            y.index_add_(0, tokens, weights * expert(number, x[tokens]))
+    if "latent_norm" in parts:
+        y = _norm(mixture, parts["latent_norm"])(y)
+    return linear(y, parts["latent_up"], parts.get("latent_up_bias")) if "latent_up" in parts else y
+
+
+def shared_output(mixture: Mixture, parts: Parts, x: Tensor, y: Tensor) -> Tensor:
+    """`y` is what the shared experts make of `x`."""
+    return torch.sigmoid(linear(x, parts["shared_gate"])) * y if "shared_gate" in parts else y
+
+
+def combined(mixture: Mixture, parts: Parts, routed: Tensor, shared: Tensor | None) -> Tensor:
+    y = routed if shared is None else (routed + shared) * mixture.output_scale
+    if "output_bias" in parts:
+        y = y + parts["output_bias"]
+    return _norm(mixture, parts["output_norm"])(y) if "output_norm" in parts else y
+
+
+def _norm(mixture: Mixture, weight: Tensor) -> Norm:
+    return Norm("rms", mixture.norm_eps, weight)
