@@ -1,0 +1,37 @@
+"""`ffn-inspect show`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from ffn_inspect.cli.common import Json, Models, Revision, Subfolder, for_each, progress_display
+from ffn_inspect.detect import inspect_model
+from ffn_inspect.params import count
+
+
+def command(
+    models: Models,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    json: Json = False,
+) -> None:
+    """Tell what exactly each FFN computes, and how we know. Several models are set side by side."""
+    with progress_display() as progress:
+        reports, code = for_each(
+            models, lambda model: count(inspect_model(model, revision=revision, subfolder=subfolder, progress=progress))
+        )
+    if json or format == "json":
+        from ffn_inspect.views.show_json import show_json
+
+        for report in reports:
+            print(show_json(report))
+    elif len(reports) > 1:
+        from ffn_inspect.views.show_comparison import print_comparison
+
+        print_comparison(reports)
+    elif reports:
+        from ffn_inspect.views.show import print_model
+
+        print_model(reports[0])
+    raise typer.Exit(code)

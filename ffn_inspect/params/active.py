@@ -1,0 +1,81 @@
+"""What one token meets: the parameters that are active for it, and the work in its FFNs."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+
+from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.params.parts import Placed
+from ffn_inspect.params.report import Step
+from ffn_inspect.params.sizes import matrix_size
+from ffn_inspect.wording import short_count
+
+# Besides the token embeddings, some models keep tables far larger than all that a token computes with.
+_MEMORY_TABLE = re.compile(r"(engram|ngram)\w*\.(.*\.)?embed\w*(\.#)?\.weight$|embed_tokens_per_layer\.weight$")
+_HEAD = re.compile(r"(^|\.)(lm_head|head|output|embed_out|proj_out)\.weight$")
+
+
+def active_steps(counted: Sequence[Placed], inspection: Inspection) -> tuple[Step, ...] | None:
+    """What a token leaves idle, or `None` if that is not known for some experts."""
+    choices = _choices(inspection.ffns)
+    routed: Counter[tuple[int, int]] = Counter()
+    for placed in counted:
+        if placed.part == "routed_experts":
+            if placed.ffn is None or (choice := choices.get(_place(placed.ffn, placed.layer))) is None:
+                return None
+            routed[choice] += placed.size
+    steps = [
+        Step("idle_experts", f"idle experts, {short_count(size)} × {of - used}/{of}", size * used // of - size)
+        for (used, of), size in routed.items()
+    ]
+    if tables := sum(p.size for p in counted if p.part == "embeddings" and _MEMORY_TABLE.search(p.pattern)):
+        steps.append(Step("tables", "n-gram and per-layer look-up tables", -tables))
+    return tuple(steps)
+
+
+def text_only(counted: Sequence[Placed], inspection: Inspection) -> int | None:
+    """The active count as some publishers give it: of the text tower, and without a table that is only looked up."""
+    text = [placed for placed in counted if placed.tower == "text"]
+    if not text or (idle := active_steps(text, inspection)) is None:
+        return None
+    outside = [placed for placed in text if placed.layer is None and placed.part == "embeddings"]
+    heads = {placed.weight.shape for placed in outside if _HEAD.search(placed.pattern)}
+    tables = [p.size for p in outside if p.weight.shape in heads and not _HEAD.search(p.pattern)]
+    return sum(placed.size for placed in text) + sum(step.count for step in idle) - max(tables, default=0)
+
+
+def ffn_flops(inspection: Inspection) -> int | None:
+    """Two operations for each weight of the matrices that a token meets in the main tower, each stored layer once."""
+    ffns = [ffn for ffn in inspection.ffns if not ffn.mtp and ffn.tower == inspection.ffns[0].tower]
+    choices, weights = _choices(ffns), 0
+    for ffn in ffns:
+        if (size := matrix_size(ffn)) is None:
+            return None
+        for layer in ffn.layers:
+            choice = choices.get(_place(ffn, layer)) if ffn.role == "routed_experts" else (1, 1)
+            if choice is None:
+                return None
+            weights += size * (ffn.experts or 1) * choice[0] // choice[1]
+    layers = {(ffn.stack, layer) for ffn in ffns for layer in ffn.layers}
+    for mixture in inspection.mixtures:
+        if (mixture.stack, mixture.layer) in layers:
+            weights += sum(w.elements for role, w in mixture.weights.items() if role in ("latent_down", "latent_up"))
+    return 2 * weights or None
+
+
+Place = tuple[str, str, int | None]
+
+
+def _place(ffn: Ffn, layer: int | None) -> Place:
+    return ffn.stack, ffn.module, layer
+
+
+def _choices(ffns: Sequence[Ffn]) -> dict[Place, tuple[int, int]]:
+    """How many experts a token uses, and of how many. Experts of one layer that differ in width are several entries."""
+    choices: dict[Place, tuple[int, int]] = {}
+    for ffn in ffns:
+        if ffn.role == "routed_experts" and ffn.experts and ffn.experts_per_token:
+            for layer in ffn.layers:
+                experts = ffn.experts + choices.get(_place(ffn, layer), (0, 0))[1]
+                choices[_place(ffn, layer)] = min(ffn.experts_per_token, experts), experts
+    return choices

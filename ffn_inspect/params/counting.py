@@ -1,0 +1,99 @@
+"""From an inspection to its parameter counts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from ffn_inspect.checkpoint.opening import has_unknown_packing
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.params.active import active_steps, ffn_flops, text_only
+from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
+from ffn_inspect.params.reconcile import bytes_of, reconciliation
+from ffn_inspect.params.report import Layer, Params
+from ffn_inspect.params.sizes import entry_size
+from ffn_inspect.params.standing import standings, unstored
+
+
+def count(inspection: Inspection) -> Params:
+    """Count the parameters of a model that has been inspected."""
+    return _from_headers(inspection) if inspection.checkpoint.weights else _from_config(inspection)
+
+
+def _from_headers(inspection: Inspection) -> Params:
+    checkpoint = inspection.checkpoint
+    weights = list(placed_weights(inspection))
+    by_standing = defaultdict(list)
+    for placed, standing in zip(weights, standings(weights, checkpoint.config), strict=True):
+        by_standing[standing].append(placed)
+    counted, further = by_standing["parameter"], by_standing["mtp"]
+    computed = dict(() if checkpoint.partial else unstored(weights, checkpoint.config))
+    amounts: list[tuple[str, Part, int]] = [(p.tower, p.part, p.size) for p in counted]
+    amounts += [(weights[0].tower, "embeddings", size) for size in computed.values()]
+    parts, towers = _by_part_and_tower(amounts)
+    total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
+    basis = "one_shard" if checkpoint.partial else "headers"
+    steps = tuple(reconciliation(by_standing, computed))
+    if has_unknown_packing(checkpoint.weights, checkpoint.quantization):
+        note = "without the logical size of each weight, there is no parameter count"
+        return Params(inspection=inspection, basis=basis, reconciliation=steps[:1], notes=(note,))
+    idle = None if checkpoint.partial else active_steps(counted, inspection)
+    active = None if idle is None else total + sum(step.count for step in idle)
+    notes = ["the number of experts that a token meets is not known, nor is the active count"]
+    return Params(
+        inspection=inspection,
+        basis=basis,
+        total=total,
+        active=active,
+        ffn=sum(parts.get(part, 0) for part in FFN_PARTS),
+        mtp=sum(placed.size for placed in further),
+        parts=parts,
+        towers=towers,
+        layers=tuple(_layers(counted, further)),
+        reconciliation=steps,
+        active_steps=idle or (),
+        active_text=active and text_only(counted, inspection),
+        ffn_flops=None if checkpoint.partial else ffn_flops(inspection),
+        bits_per_weight=8 * sum(bytes_of(p.weight) for p in counted) / stored_total if stored_total else None,
+        notes=tuple(notes if idle is None and not checkpoint.partial else ()),
+    )
+
+
+def _from_config(inspection: Inspection) -> Params:
+    """A config gives the FFNs' sizes. The rest of a model varies too much to be summed without seeing it."""
+    sizes = [(ffn, entry_size(ffn)) for ffn in inspection.ffns if not ffn.mtp]
+    if not sizes or any(size is None for _, size in sizes):
+        return Params(inspection=inspection, basis="config")
+    parts, towers = _by_part_and_tower((ffn.tower, ffn.role, size or 0) for ffn, size in sizes)
+    layers: dict[tuple[str, int], Counter[Part]] = defaultdict(Counter)
+    for ffn, size in sizes:
+        for layer in ffn.layers:
+            layers[ffn.stack, layer][ffn.role] += (size or 0) // len(ffn.layers)
+    return Params(
+        inspection=inspection,
+        basis="config",
+        ffn=sum(parts.values()),
+        parts=parts,
+        towers=towers,
+        layers=tuple(Layer(*place, False, _in_order(own)) for place, own in sorted(layers.items())),
+        ffn_flops=ffn_flops(inspection),
+    )
+
+
+def _by_part_and_tower(amounts: Iterable[tuple[str, Part, int]]) -> tuple[dict[Part, int], dict[str, dict[Part, int]]]:
+    towers: dict[str, Counter[Part]] = defaultdict(Counter)
+    for tower, part, size in amounts:
+        towers[tower][part] += size
+    largest_first = sorted(towers, key=lambda tower: -towers[tower].total())
+    return _in_order(sum(towers.values(), Counter())), {tower: _in_order(towers[tower]) for tower in largest_first}
+
+
+def _in_order(parts: Counter[Part]) -> dict[Part, int]:
+    return {part: parts[part] for part in PARTS if parts[part]}
+
+
+def _layers(counted: list[Placed], further: list[Placed]) -> Iterator[Layer]:
+    layers: dict[tuple[str, int, bool], Counter[Part]] = defaultdict(Counter)
+    for placed in counted + further:
+        if placed.stack is not None and placed.layer is not None:
+            layers[placed.stack, placed.layer, placed.mtp][placed.part] += placed.size
+    for (stack, layer, mtp), parts in sorted(layers.items()):
+        yield Layer(stack, layer, mtp, _in_order(parts))

@@ -1,0 +1,107 @@
+"""Which part of a model a weight serves, and in which tower and layer it lies."""
+
+import re
+from collections.abc import Iterator
+from os.path import commonprefix
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
+from ffn_inspect.detect.config import tower_of
+from ffn_inspect.detect.names import NUMBER, pattern_of, sounds_like_mtp, tower_named
+
+Part = Literal[
+    "embeddings", "attention", "dense", "routed_experts", "shared_experts", "latent", "routers", "norms", "other"
+]
+PARTS: tuple[Part, ...] = get_args(Part)
+FFN_PARTS: tuple[Part, ...] = ("dense", "routed_experts", "shared_experts", "latent", "routers")
+
+_NORM = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])")
+_ATTENTION = re.compile(r"att(n|ention)|(^|\.)(att|(wqkv|qkv|[qkvo]_proj))($|\.)|#\.wo\.")
+_EMBEDDING = re.compile(r"emb(ed|$|[._])|(^|\.)(wte|wpe|shared|lm_head|proj_out)\.|^(head|output)\.|predictions\.dec")
+_BRIDGE = re.compile(r"projector|aligner|connector")
+
+
+class Placed(Struct, frozen=True):
+    weight: Weight
+    size: int
+    pattern: str
+    part: Part
+    tower: str
+    stack: str | None  # what comes before its layer number, if it has one
+    layer: int | None
+    mtp: bool
+    ffn: Ffn | None  # the entry whose block it belongs to
+
+
+class _Kind(Struct, frozen=True):
+    """What all weights of one pattern share."""
+
+    part: Part
+    tower: str
+    mtp: bool
+    numbers: tuple[int, ...]  # which of its words are numbers
+
+
+def placed_weights(inspection: Inspection) -> Iterator[Placed]:
+    owners = {id(weight): ffn for ffn in inspection.ffns for block in ffn.blocks for weight in block.weights}
+    serving: dict[int, Part] = {
+        id(weight): "latent" if role.startswith("latent") else "routers"
+        for mixture in inspection.mixtures
+        for role, weight in mixture.weights.items()
+    }
+    stacks = {stack.name: stack for stack in inspection.stacks}
+    kinds: dict[str, _Kind] = {}
+    for weight in inspection.checkpoint.weights:
+        pattern = pattern_of(weight.name)
+        if (kind := kinds.get(pattern)) is None:
+            kind = kinds[pattern] = _kind(weight, pattern, inspection)
+        name, layer = _layer(weight.name, kind.numbers, stacks)
+        stack, ffn = stacks.get(name or ""), owners.get(id(weight))
+        part = ffn.role if ffn else serving.get(id(weight), kind.part)
+        mtp = kind.mtp or (stack is not None and layer in stack.mtp_layers)
+        yield Placed(weight, weight.elements, pattern, part, (stack or kind).tower, name, layer, mtp, ffn)
+
+
+def _kind(weight: Weight, pattern: str, inspection: Inspection) -> _Kind:
+    words = weight.name.split(".")
+    numbers = tuple(at for at, word in enumerate(pattern.split(".")) if word == NUMBER != words[at])
+    return _Kind(_part_named(pattern.lower(), weight), _tower(pattern, inspection), sounds_like_mtp(pattern), numbers)
+
+
+def _part_named(pattern: str, weight: Weight) -> Part:
+    if len(weight.shape) < 2 and _NORM.search(pattern):
+        return "norms"
+    if weight.per_expert:
+        return "routed_experts"
+    # Hyper-connections (`hc_attn_fn`) and residual weights are named for the sublayer that they surround.
+    if NUMBER in pattern and _ATTENTION.search(pattern) and not any(w in pattern for w in ("hc_", "_hc", "_res_")):
+        return "attention"
+    return "embeddings" if _EMBEDDING.search(pattern) else "other"
+
+
+def _tower(pattern: str, inspection: Inspection) -> str:
+    """For a weight outside the stacks: the tower that it names, or that of the stack named most like it."""
+    towers = {stack.tower for stack in inspection.stacks}
+    if len(towers) > 1 and _BRIDGE.search(pattern):
+        return "other"
+    if (named := tower_named(pattern)) and named in towers:
+        return named
+    if not towers:
+        return named or tower_of(inspection.checkpoint.config, (), "")
+    words = pattern.split(".")
+    nearest = max(inspection.stacks, key=lambda stack: len(commonprefix([words, stack.name.split(".")])))  # noqa: RUF071
+    return nearest.tower
+
+
+def _layer(name: str, numbers: tuple[int, ...], stacks: dict[str, Stack]) -> tuple[str | None, int | None]:
+    """The innermost stack that holds the name. Layers without any FFN are known by their first number."""
+    if not numbers:
+        return None, None
+    words = name.split(".")
+    for at in reversed(numbers):
+        if (prefix := ".".join(words[:at])) in stacks:
+            break
+    return prefix, int(words[at])

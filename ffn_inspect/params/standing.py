@@ -1,0 +1,124 @@
+"""Which stored weights count as parameters: not buffers, second copies of tied weights, or what is never loaded."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from ffn_inspect.checkpoint import is_bookkeeping
+from ffn_inspect.detect.config import Config, Scope, has_own_code, lookup, model_type_of, part_of, scopes, size_of
+from ffn_inspect.detect.names import tower_named
+from ffn_inspect.params.facts import Buffers, Fact, Parameters, Tied, Unstored, Unused, facts_for
+from ffn_inspect.params.parts import Placed
+
+Standing = Literal["parameter", "mtp", "tied", "buffer", "bookkeeping", "unused"]
+
+TIE_KEY = "tie_word_embeddings"
+# Most of these are no longer saved, but published files still hold them.
+_BUFFERS = (
+    *(".inv_freq", ".rope.freqs", ".cos_cached", ".sin_cached", ".masked_bias", ".causal_mask", "._float_tensor"),
+    *(".running_mean", ".running_var", ".num_batches_tracked", ".position_ids", ".encoder.version", ".decoder.version"),
+)
+_INDEX_DTYPES = ("I64", "U64", "I32", "BOOL")
+_HEADS = (".lm_head.weight", ".embed_out.weight")
+_TOKEN_TABLES = (".embed_tokens.weight", ".wte.weight", ".word_embeddings.weight", ".shared.weight")
+
+
+def is_buffer_by_rules(pattern: str, shape: tuple[int, ...], dtype: str) -> bool:
+    is_causal_mask = pattern.endswith(".bias") and len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1
+    return is_causal_mask or dtype in _INDEX_DTYPES or f".{pattern}".endswith(_BUFFERS)
+
+
+def standings(weights: Sequence[Placed], config: Config) -> list[Standing]:
+    facts = list(_facts(config))
+    buffers = _endings([name for _, fact in facts if isinstance(fact, Buffers) for name in fact.names])
+    parameters = _endings([name for _, fact in facts if isinstance(fact, Parameters) for name in fact.names])
+    unused = [
+        re.compile(expression)
+        for scope, fact in facts
+        if isinstance(fact, Unused) and not scope and config.get("architectures") == [fact.architecture]
+        for expression in fact.expressions
+    ]
+    copies = set(_tied_copies([placed for placed in weights if placed.layer is None and not placed.mtp], facts, config))
+
+    def standing_of(placed: Placed) -> Standing:
+        weight, dotted = placed.weight, f".{placed.pattern}"
+        if not weight.layout and not dotted.endswith(parameters):
+            if is_bookkeeping(weight.name):
+                return "bookkeeping"
+            if is_buffer_by_rules(placed.pattern, weight.shape, weight.values.dtype):
+                return "buffer"
+        if placed.mtp:
+            return "mtp"
+        if dotted.endswith(buffers):
+            return "buffer"
+        if weight.name in copies:
+            return "tied"
+        return "unused" if any(expression.search(weight.name) for expression in unused) else "parameter"
+
+    known: dict[tuple[str, bool, str], Standing] = {}
+    found = []
+    for placed in weights:
+        if (key := (placed.pattern, placed.mtp, placed.weight.values.dtype)) not in known:
+            known[key] = standing_of(placed)
+        found.append(known[key])
+    return found
+
+
+def unstored(weights: Sequence[Placed], config: Config) -> Iterator[tuple[str, int]]:
+    """The name and size of each parameter that transformers computes and the files lack."""
+    for scope, fact in _facts(config):
+        if isinstance(fact, Unstored):
+            module = f".{fact.name.partition('.')[0]}."
+            beside = {name for placed in weights if module in (name := f".{placed.pattern}")}
+            size = math.prod(size_of(part_of(config, scope), [key]) or 0 for key in fact.shape)
+            if size and beside and not any(name.endswith(f".{fact.name}") for name in beside):
+                yield fact.name, size
+
+
+def _endings(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(f".{name}" for name in names)
+
+
+def _facts(config: Config) -> Iterator[tuple[Scope, Fact]]:
+    """Those of the model and of its towers, which may be of any type.
+
+    A tower with code of its own is built by that code, whatever its type is called.
+    """
+    for scope in scopes(config):
+        part = part_of(config, scope)
+        if not (scope and has_own_code(part)):
+            yield from ((scope, fact) for fact in facts_for(model_type_of(part)))
+
+
+def _tied_copies(weights: list[Placed], facts: list[tuple[Scope, Fact]], config: Config) -> Iterator[str]:
+    ties = [(scope, fact) for scope, fact in facts if isinstance(fact, Tied)]
+    if not any(name.endswith(_HEADS) for _, tie in ties for name in _endings(tie.names)):
+        keys = [".".join((*scope, TIE_KEY)) for scope in scopes(config) if _is_text(scope)]
+        ties.append(((), Tied(tuple(name[1:] for name in _TOKEN_TABLES + _HEADS), tuple(keys), default=False)))
+    for scope, tie in ties:
+        part = part_of(config, scope)
+        said = [value for key in tie.keys if isinstance(value := lookup(part, key), bool)]
+        if not (any(said) if said else tie.default and not (scope and tie.keys and config.get(TIE_KEY) is False)):
+            continue
+        names = _endings(tie.names)
+        # T5's code always ties, and then keeps a stored head apart if it differs. These keys say that it does.
+        if not tie.keys and False in (part.get(TIE_KEY), part.get("scale_decoder_outputs")):
+            names = tuple(name for name in names if name not in _HEADS)
+        yield from _copies([[p for p in weights if f".{p.pattern}".endswith(name)] for name in names])
+
+
+def _is_text(scope: Scope) -> bool:
+    return not scope or tower_named(".".join(scope)) == "text"
+
+
+def _copies(candidates: list[list[Placed]]) -> Iterator[str]:
+    """Each name but the first stands for one copy. If it fits several weights, the outermost is meant."""
+    present = [group for group in candidates if group]
+    kept = {placed.weight.name: placed.weight.shape for group in present[:1] for placed in group}
+    seen = set(kept)
+    for group in present[1:]:
+        alike = [p.weight.name for p in group if p.weight.shape in kept.values() and p.weight.name not in seen]
+        if alike:
+            seen.add(name := min(alike, key=len))
+            yield name

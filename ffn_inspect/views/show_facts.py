@@ -1,0 +1,96 @@
+"""What the views of an inspection share: its facts in words."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
+from ffn_inspect.detect.mixture import Mixture, Routing
+from ffn_inspect.wording import counted
+
+Item = TypeVar("Item")
+
+ROLE_WORDS = {"dense": "dense", "routed_experts": "routed", "shared_experts": "shared"}
+_SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrt_softplus": "√softplus"}
+
+
+def role_word(ffn: Ffn) -> str:
+    return f"MTP {ROLE_WORDS[ffn.role]}" if ffn.mtp else ROLE_WORDS[ffn.role]
+
+
+def span(values: Iterable[int | None]) -> str:
+    """`2048`, or `1024…8192` where they differ."""
+    known = sorted({value for value in values if value is not None})
+    return "?" if not known else str(known[0]) if len(known) == 1 else f"{known[0]}…{known[-1]}"
+
+
+def experts_text(ffns: Sequence[Ffn]) -> str:
+    """`8 of 256`."""
+    if ffns[0].role == "routed_experts":
+        return f"{span(ffn.experts_per_token for ffn in ffns)} of {span(ffn.experts for ffn in ffns)}"
+    return span(ffn.experts for ffn in ffns) if ffns[0].experts else ""
+
+
+def quantization_text(inspection: Inspection) -> str:
+    """The layouts that the tensors have or, without any, the one that the config declares."""
+    checkpoint = inspection.checkpoint
+    if checkpoint.weights:
+        return " + ".join(sorted({weight.layout for weight in checkpoint.weights if weight.layout}))
+    return checkpoint.quantization.method if checkpoint.quantization else ""
+
+
+def layer_kinds(inspection: Inspection, stack: Stack) -> dict[int, str]:
+    """Each layer of a stack is `dense`, `MoE`, `MTP` or `without an FFN`."""
+    kinds = dict.fromkeys(stack.layers, "without an FFN")
+    for ffn in sorted((ffn for ffn in inspection.ffns if ffn.stack == stack.name), key=lambda f: f.role != "dense"):
+        kinds |= dict.fromkeys(ffn.layers, "MTP" if ffn.mtp else "dense" if ffn.role == "dense" else "MoE")
+    return kinds
+
+
+def layers_text(kinds: dict[int, str]) -> str:
+    """`3 dense, then 75 MoE`, or just the counts where kinds keep alternating."""
+    order = list(kinds.values())
+    runs = [f"{len(list(run))} {kind}" for kind, run in groupby(order)]
+    if len(runs) <= 3:
+        return ", then ".join(runs)
+    return ", ".join(f"{order.count(kind)} {kind}" for kind in dict.fromkeys(order))
+
+
+def router_rules(inspection: Inspection) -> list[tuple[Mixture, list[int]]]:
+    """One mixture for each distinct rule of a stack, with the layers that follow it."""
+    groups = grouped(inspection.mixtures, lambda m: (m.stack, m.routing, m.basis, m.evidence))
+    return [(members[0], sorted(mixture.layer for mixture in members)) for members in groups]
+
+
+def routing_text(routing: Routing) -> str:
+    top = f"top {routing.top_k or '?'}"
+    if routing.score is None:
+        return f"{top}; the rule is not known"
+    choice = f"{routing.top_k or '?'} picked by token id" if routing.hashed else top
+    if routing.selection_bias:
+        choice += " with a selection bias"
+    if routing.groups > 1:
+        by = "best score" if routing.group_score == "max" else "two best scores"
+        choice += f" within {routing.groups_kept} of {routing.groups} groups (ranked by their {by})"
+    steps = [_SCORES.get(routing.score, routing.score), choice]
+    steps += ["renormalized"] * routing.renormalize + [f"× {routing.scale:g}"] * (routing.scale != 1)
+    return ", ".join(steps + ["weighing the experts' input"] * routing.weighs_input)
+
+
+def why_no_ffn(inspection: Inspection) -> list[str]:
+    """Empty if there are FFNs."""
+    if inspection.ffns:
+        return []
+    if weights := inspection.checkpoint.weights:
+        tensors = counted(sum(weight.count for weight in weights), "weight")
+        return [f"no FFN found: among {tensors}, no numbered layer has up and down matrices that fit together"]
+    return ["no FFN found: there are no tensors to look at, and the config's keys do not describe one"]
+
+
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+    """The items with equal keys together, in the order in which the keys first appear."""
+    groups: dict[Hashable, list[Item]] = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())

@@ -1,0 +1,123 @@
+"""Measure which of a model type's stored tensors are buffers, tied, not loaded, or computed on loading."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+import transformers
+from transformers.core_model_loading import revert_weight_conversion
+
+from ffn_inspect.checkpoint.families import is_bookkeeping
+from ffn_inspect.checkpoint.folding import fold
+from ffn_inspect.detect.config import Config, dotted, scopes
+from ffn_inspect.detect.names import NUMBER, pattern_of
+from ffn_inspect.params.facts import Buffers, Fact, Parameters, Tied, Unstored, Unused
+from ffn_inspect.params.standing import TIE_KEY, is_buffer_by_rules
+from fixtures.checkpoints import dtype_name
+from fixtures.tiny import build, tiny_config
+from tools.census.trials import DELETED, changed
+
+FILE = "parameters.json"
+
+Group = tuple[str, ...]
+_USUAL_TIE = Tied(("embed_tokens.weight", "lm_head.weight"), (TIE_KEY,), default=False)  # the general rule has it
+_POSITION_TABLE = ("max_position_embeddings", "d_model")
+
+
+def measure(model_type: str) -> list[Fact]:
+    config = tiny_config(model_type)
+    model = build(config, device="meta")
+    facts = [*_buffers(model), *_ties(config), *_unused(model), *_unstored(model, config)]
+    return [fact for fact in facts if fact != _USUAL_TIE]
+
+
+def on_disk(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Under the names and in the shapes that `save_pretrained` gives them."""
+    return dict(revert_weight_conversion(model, {name: tensor.detach() for name, tensor in tensors.items()}))
+
+
+def _patterns(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, bool]:
+    """Each pattern, in memory and on disk, and whether the general rules leave it out."""
+    return {
+        (pattern := pattern_of(fold(name))): is_bookkeeping(name)
+        or is_buffer_by_rules(pattern, tuple(tensor.shape), dtype_name(tensor))
+        for name, tensor in (tensors | on_disk(model, tensors)).items()
+    }
+
+
+def _buffers(model: Any) -> Iterator[Fact]:
+    """Older releases saved the buffers that are no longer persistent, so those count too."""
+    parameters = _patterns(model, dict(model.named_parameters(remove_duplicate=False)))
+    buffers = _patterns(model, dict(model.named_buffers(remove_duplicate=False)))
+    saved = model.state_dict()
+    persistent = _patterns(model, {name: tensor for name, tensor in model.named_buffers() if name in saved})
+    missed = [p for p, ruled in buffers.items() if not ruled and p not in parameters and "inv_freq" not in p]
+    if endings := _telling_endings([p for p in missed if p in persistent or NUMBER in p], parameters):
+        yield Buffers(endings)
+    if endings := _telling_endings([pattern for pattern, ruled in parameters.items() if ruled], buffers):
+        yield Parameters(endings)
+
+
+def _telling_endings(patterns: list[str], others: Collection[str]) -> tuple[str, ...]:
+    return tuple(sorted({_telling_ending(pattern, others) for pattern in patterns}))
+
+
+def _telling_ending(pattern: str, others: Collection[str]) -> str:
+    """Its last two words, or as many more as set it apart from the others."""
+    words = pattern.split(".")
+    endings = (".".join(words[-length:]) for length in range(2, len(words)))
+    return next((e for e in endings if not any(f".{other}".endswith(f".{e}") for other in others)), pattern)
+
+
+def _ties(config: Config) -> Iterator[Fact]:
+    keys = [dotted(scope, TIE_KEY) for scope in scopes(config)]
+
+    def groups(changes: dict[str, Any]) -> set[Group]:
+        return _tied_groups(build(changed(config, dict.fromkeys(keys, DELETED) | changes), device="meta"))
+
+    if not (tied := groups(dict.fromkeys(keys, True))):
+        return
+    always, by_default = groups(dict.fromkeys(keys, False)), groups({})
+    yield from (Tied(group) for group in sorted(always))
+    alone = {key: groups(dict.fromkeys(keys, False) | {key: True}) if len(keys) > 1 else tied for key in keys}
+    for group in sorted(tied - always):
+        yield Tied(group, tuple(key for key in keys if group in alone[key]) or (TIE_KEY,), group in by_default)
+
+
+def _tied_groups(model: Any) -> set[Group]:
+    """Outside the layers only: `save_pretrained` drops every copy, and other tools restore just the head."""
+    names = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if NUMBER not in pattern_of(name):
+            names[parameter].append(name)
+    stored = set(on_disk(model, {name: parameter for parameter, group in names.items() for name in group}))
+    return {
+        tuple(_telling_ending(s, stored - {s}) for name in group for s in on_disk(model, {name: parameter}))
+        for parameter, group in names.items()
+        if len(group) > 1
+    }
+
+
+def _unused(model: Any) -> Iterator[Fact]:
+    """What the class says that it ignores, and the heads of the pre-training class that it lacks."""
+    own = list(on_disk(model, model.state_dict()))
+    expressions = {e for e in model._keys_to_ignore_on_load_unexpected or () if not re.search(r"\d", e)}
+    family = type(model).__name__.partition("For")[0]
+    if "For" in type(model).__name__ and (pretraining := getattr(transformers, f"{family}ForPreTraining", None)):
+        with torch.device("meta"):
+            heads = {name.rpartition(".")[0] for name, _ in pretraining(model.config).named_parameters()}
+        expressions |= {f"^{re.escape(head)}\\." for head in heads if re.search("pooler|seq_relationship|sop_", head)}
+    if getattr(model.base_model, "pooler", True) is None:
+        expressions.add(rf"^{model.base_model_prefix}\.pooler\.dense\.")
+    buffer_like = re.compile("inv_freq|position_ids|bias|version|mtp")
+    if kept := sorted(e for e in expressions if not buffer_like.search(e) and not any(re.search(e, n) for n in own)):
+        yield Unused(type(model).__name__, tuple(kept))
+
+
+def _unstored(model: Any, config: Config) -> Iterator[Fact]:
+    parameters = dict(model.named_parameters())
+    for name in sorted(model._keys_to_ignore_on_save or ()):
+        if name in parameters and list(parameters[name].shape) == [config.get(key) for key in _POSITION_TABLE]:
+            yield Unstored(name.removeprefix("model."), _POSITION_TABLE)
