@@ -6,6 +6,7 @@ from ffn_inspect.checkpoint import Checkpoint, open_checkpoint
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.config import model_type_of
+from ffn_inspect.detect.declared import declared_ffns, declared_stacks
 from ffn_inspect.detect.grouping import merged, stacks_of, unrecognised, with_lone_shared_as_dense
 from ffn_inspect.detect.mixture_layers import with_mixtures
 from ffn_inspect.detect.stored import Neighbours, stored_ffns
@@ -26,13 +27,15 @@ def inspect_model(
 def detect(checkpoint: Checkpoint) -> Inspection:
     architecture = architecture_of(checkpoint.config)
     neighbours = Neighbours(checkpoint.weights)
-    ffns = merged(with_lone_shared_as_dense(list(stored_ffns(checkpoint.weights, neighbours, architecture))))
+    declared = () if checkpoint.weights else declared_ffns(architecture)
+    stored = with_lone_shared_as_dense(list(stored_ffns(checkpoint.weights, neighbours, architecture)))
+    ffns = merged([*stored, *(entry.ffn for entry in declared)])
     ffns, mixtures = with_mixtures(ffns, neighbours, architecture)
     return Inspection(
         checkpoint,
         model_type_of(checkpoint.config),
         ffns,
-        stacks_of(ffns, neighbours),
+        declared_stacks(declared, ffns) if declared else stacks_of(ffns, neighbours),
         mixtures,
         unrecognised(checkpoint.weights, ffns, mixtures),
         checkpoint.notes,

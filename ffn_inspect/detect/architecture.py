@@ -42,7 +42,7 @@ class Architecture(Struct, frozen=True):
 
 
 def architecture_of(config: Config) -> Architecture:
-    known = _sites(config, (), overridden=False)
+    known = sites_within(config, (), overridden=False)
     if "text_config" not in config and any(k.site.scope == ("text_config",) for k in known):
         config = config | {"text_config": config}
     known = [k for k in known if all(_switch(config, key) == value for key, value in k.site.when.items())]
@@ -58,7 +58,7 @@ def _switch(config: Config, key: str) -> Any:
     return value
 
 
-def _sites(config: Config, scope: Scope, overridden: bool) -> list[Known]:
+def sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]:
     """The sites of the model at `scope`. A tower that may be of any type, as LLaVA's are, takes those of its own."""
     part = part_of(config, scope)
     model_type = model_type_of(part)
@@ -76,7 +76,7 @@ def _sites(config: Config, scope: Scope, overridden: bool) -> list[Known]:
         elif site.scope not in swapped:
             swapped.add(site.scope)
             prefix = site.at.removeprefix("model.").partition(".")[0]
-            inner = _sites(config, site.scope, overridden)
+            inner = sites_within(config, site.scope, overridden)
             known += [replace(k, site=replace(k.site, at=f"{prefix}.{k.site.at}")) for k in inner]
     return known
 

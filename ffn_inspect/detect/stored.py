@@ -81,7 +81,7 @@ def _describe(
     site = known.site if known else None
     scope = site.scope if site else scope_for(config, found.path, reading.hidden_size, reading.width)
     experts = reading.stacked or (reading.down.weight.count if reading.down.weight.per_expert else None)
-    role = _role(f"{module}.{found.names.up}", experts)
+    role = role_of(f"{module}.{found.names.up}", experts)
     is_as_known = site is not None and site.names == found.names
     fused = None
     if reading.is_fused:
@@ -140,7 +140,7 @@ def _best_reading(
     return max(((known, reading) for known in candidates for reading in found.readings), key=fit)
 
 
-def _role(module: str, experts: int | None) -> Role:
+def role_of(module: str, experts: int | None) -> Role:
     if re.search(r"share\w*_(expert|mlp|up|w1)", module):
         return "shared_experts"
     return "routed_experts" if experts else "dense"

@@ -1,0 +1,121 @@
+"""Where a config implies FFNs: at the catalog's sites, and where the catalog is silent, by what the keys suggest."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.architecture import Architecture, Known, sites_within
+from ffn_inspect.detect.blocks import Role
+from ffn_inspect.detect.catalog.sizes import Sizes, sizes_for
+from ffn_inspect.detect.config import Config, Scope, lookup, model_type_of, part_of, scopes
+from ffn_inspect.detect.declared.rules import usual_sizes
+from ffn_inspect.detect.names import NUMBER
+from ffn_inspect.detect.stored import role_of
+
+MOST_SCOPES = 32
+
+_USUAL_MODULES: dict[Role, str] = {
+    "dense": "mlp",
+    "routed_experts": "mlp.experts",
+    "shared_experts": "mlp.shared_experts",
+}
+
+
+class Place(Struct, frozen=True):
+    known: Known | None
+    scope: Scope
+    role: Role
+    row: Sizes
+    is_catalogued: bool  # whether the row is the catalog's, or else a guess
+    top: Scope = ()  # where the config of the site's model type lies
+
+    @property
+    def stack(self) -> str:
+        return _located(self)[0]
+
+    @property
+    def module(self) -> str:
+        return _located(self)[1]
+
+
+def _located(place: Place) -> tuple[str, str]:
+    at = place.known.site.at if place.known else place.row.at
+    stack, _, module = at.partition(f".{NUMBER}")
+    return stack, place.row.module or re.sub(r"\.?(expert_)?\*$", "", module.removeprefix("."))
+
+
+def places_of(architecture: Architecture) -> list[Place]:
+    config = architecture.config
+    known = list(architecture.known)
+    parts = list(islice(scopes(config), MOST_SCOPES))
+    if not known:  # a tower of a known type within a model of an unknown one
+        for scope in parts[1:]:
+            if not any(
+                scope[: len(k.site.scope)] == k.site.scope or k.site.scope[: len(scope)] == scope for k in known
+            ):
+                known += sites_within(config, scope, overridden=True)
+    places = [place for k in known if _is_built(config, k) and (place := _at_site(config, k))]
+    places += [place for routed in places for place in _missing_beside(routed, places, config)]
+    covered = {k.site.scope for k in known}
+    for scope in parts:
+        if scope not in covered and (scope or not known) and _is_a_tower(config, scope):
+            places += _by_rules(config, scope)
+    return places
+
+
+def _is_built(config: Config, known: Known) -> bool:
+    """A tower without a config may well be left out, and some classes hold only one of a model's stacks."""
+    classes, at = str(config.get("architectures")), known.site.at
+    if known.site.resaved or not isinstance(lookup(config, known.site.scope), dict):
+        return False
+    if re.search("Encoder(Model)?'", classes) and re.search(r"(^|\.)decoder\.", at):
+        return False
+    return not (
+        "ForCausalLM" in classes and at.startswith("model.encoder.") and config.get("is_encoder_decoder") is False
+    )
+
+
+def _at_site(config: Config, known: Known) -> Place | None:
+    site = known.site
+    rows = [row for row in sizes_for(known.model_type) if f".{site.at}".endswith(f".{row.at}")]
+    rows = [row for row in rows if list(row.when.values()) == list(site.when.values())]
+    if not rows:
+        role = role_of(f"{site.at}.{site.up}", int("expert" in site.at))
+        usual = usual_sizes(part_of(config, site.scope), site.at, role)
+        if usual and site.at.count(NUMBER) > 1:  # stages, whose sizes are not the config's own
+            usual = replace(usual, hidden_size="", intermediate_size="", depth="")
+        return Place(known, site.scope, role, usual, is_catalogued=False) if usual else None
+    row = max(rows, key=lambda row: len(row.at))
+    tops = (site.scope[:length] for length in range(len(site.scope) + 1))
+    top = next((top for top in tops if model_type_of(part_of(config, top)) == known.model_type), ())
+    role = role_of(f"{row.at}.{site.up}", int(row.experts is not None))
+    was_flat = site.scope == ("text_config",) and config.keys() - config["text_config"].keys() == {"text_config"}
+    return Place(known, site.scope, role, row, row.flat or not was_flat, top)
+
+
+def _missing_beside(routed: Place, places: list[Place], config: Config) -> Iterator[Place]:
+    """The dense layers of a type that the catalog has seen only with experts in every layer."""
+    has_dense = any(place.role == "dense" and place.stack == routed.stack for place in places)
+    if routed.role == "routed_experts" and routed.row.on == "sparse" and not has_dense:
+        at = f"{routed.stack}.{NUMBER}.{routed.module.partition('.')[0]}"
+        if usual := usual_sizes(part_of(config, routed.scope), at, "dense"):
+            row = replace(usual, on="dense", layer_keys=routed.row.layer_keys, defaults=routed.row.defaults)
+            yield Place(None, routed.scope, "dense", row, is_catalogued=False)
+
+
+def _is_a_tower(config: Config, scope: Scope) -> bool:
+    """Projectors and wrappers have sizes too, but no layers."""
+    row = usual_sizes(part_of(config, scope), "", "dense")
+    return bool(row and row.depth and (row.hidden_size or row.intermediate_size))
+
+
+def _by_rules(config: Config, scope: Scope) -> Iterator[Place]:
+    part = part_of(config, scope)
+    prefix = [word.removesuffix("_config") for word in scope]
+    for side in (["encoder"], ["decoder"]) if part.get("is_encoder_decoder") is True else ([],):
+        for role, module in _USUAL_MODULES.items():
+            if row := usual_sizes(part, ".".join([*prefix, *side, "layers", NUMBER, module]), role):
+                yield Place(None, scope, role, row, is_catalogued=False)
