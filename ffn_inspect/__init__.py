@@ -9,17 +9,23 @@ if TYPE_CHECKING:
     from ffn_inspect.detect import inspect_model
     from ffn_inspect.errors import InspectError
     from ffn_inspect.forms import Form
+    from ffn_inspect.params import count_params
+    from ffn_inspect.params.sizes import equal_budget_width
 
 # Each name loads on first use, so that reading headers never waits for torch.
 _HOMES = {
     "Form": "forms",
     "InspectError": "errors",
+    "count_params": "params",
+    "equal_budget_width": "params.sizes",
     "inspect_model": "detect",
 }
 
 __all__ = [
     "Form",
     "InspectError",
+    "count_params",
+    "equal_budget_width",
     "inspect_model",
 ]
 

@@ -8,7 +8,7 @@ from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
 from ffn_inspect.params.reconcile import bytes_of, reconciliation
-from ffn_inspect.params.report import Layer, Params
+from ffn_inspect.params.report import CountBasis, Layer, Params
 from ffn_inspect.params.sizes import entry_size
 from ffn_inspect.params.standing import standings, unstored
 
@@ -30,7 +30,7 @@ def _from_headers(inspection: Inspection) -> Params:
     amounts += [(weights[0].tower, "embeddings", size) for size in computed.values()]
     parts, towers = _by_part_and_tower(amounts)
     total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
-    basis = "one_shard" if checkpoint.partial else "headers"
+    basis: CountBasis = "one_shard" if checkpoint.partial else "headers"
     steps = tuple(reconciliation(by_standing, computed))
     if has_unknown_packing(checkpoint.weights, checkpoint.quantization):
         note = "without the logical size of each weight, there is no parameter count"
@@ -61,7 +61,7 @@ def _from_config(inspection: Inspection) -> Params:
     """A config gives the FFNs' sizes. The rest of a model varies too much to be summed without seeing it."""
     sizes = [(ffn, entry_size(ffn)) for ffn in inspection.ffns if not ffn.mtp]
     if not sizes or any(size is None for _, size in sizes):
-        return Params(inspection=inspection, basis="config")
+        return Params(inspection=inspection, basis="config", notes=("too few sizes are known to count anything",))
     parts, towers = _by_part_and_tower((ffn.tower, ffn.role, size or 0) for ffn, size in sizes)
     layers: dict[tuple[str, int], Counter[Part]] = defaultdict(Counter)
     for ffn, size in sizes:

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.params.parts import Part
+from ffn_inspect.params.sizes import Budget, budgets
+
+CountBasis = Literal["headers", "one_shard", "config"]
 
 
 class Step(Struct, frozen=True):
@@ -29,7 +32,7 @@ class Params(Struct, frozen=True, kw_only=True):
     """`None` stands for what cannot be told; `notes` then says why."""
 
     inspection: Inspection
-    basis: Literal["headers", "one_shard", "config"]
+    basis: CountBasis
     total: int | None = None  # as `num_parameters()` counts the unquantized model
     active: int | None = None
     ffn: int | None = None
@@ -43,3 +46,12 @@ class Params(Struct, frozen=True, kw_only=True):
     ffn_flops: int | None = None  # for one token
     bits_per_weight: float | None = None  # scales included
     notes: tuple[str, ...] = ()
+
+    @property
+    def stored(self) -> Step | None:
+        """The elements and bytes of all tensors, as they lie in the files."""
+        return self.reconciliation[0] if self.reconciliation else None
+
+    @property
+    def budgets(self) -> list[Budget]:
+        return budgets(self.inspection.ffns)

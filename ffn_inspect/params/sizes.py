@@ -1,6 +1,11 @@
 """What follows from the sizes of an FFN: its parameters, and how they compare with a plain FFN's."""
 
-from ffn_inspect.detect.blocks import Ffn
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint.grids import ceil_div
+from ffn_inspect.detect.blocks import Ffn, Role
 from ffn_inspect.errors import InspectError
 
 
@@ -11,10 +16,10 @@ def equal_budget_width(hidden_size: int, *, gated: bool = True, multiple_of: int
     """
     if hidden_size < 1 or multiple_of < 1:
         raise InspectError("the hidden size and the multiple must be positive")
-    width = (8 * hidden_size + 1) // 3 if gated else 4 * hidden_size
-    if gated and multiple_of > 1:
-        width = 8 * hidden_size // 3
-    return -(-width // multiple_of) * multiple_of
+    matrices = 3 if gated else 2
+    if multiple_of == 1:
+        return round(8 * hidden_size / matrices)
+    return ceil_div(8 * hidden_size // matrices, multiple_of) * multiple_of
 
 
 def matrix_size(ffn: Ffn) -> int | None:
@@ -37,3 +42,28 @@ def entry_size(ffn: Ffn) -> int | None:
     if ffn.fused and "up" in ffn.biases and "gate" not in ffn.biases:
         biases += ffn.intermediate_size or 0
     return (size + biases) * (ffn.experts or 1) * len(ffn.layers)
+
+
+class Budget(Struct, frozen=True):
+    """One size of FFN, or of expert, set against a plain FFN of width 4d and its 8d² weights."""
+
+    tower: str
+    role: Role
+    hidden_size: int
+    intermediate_size: int
+    width_ratio: float
+    of_plain: float  # its weights over 8d²
+    of_plain_per_token: float | None  # the same for all of them that a token meets in one layer
+    equal_budget_width: int
+
+
+def budgets(ffns: Iterable[Ffn]) -> list[Budget]:
+    found = []
+    for ffn in ffns:
+        d, width, size = ffn.hidden_size, ffn.intermediate_size, matrix_size(ffn)
+        if d and width and size and not ffn.mtp:
+            used = ffn.experts_per_token if ffn.role == "routed_experts" else ffn.experts or 1
+            gated = bool(ffn.form.gated or ffn.fused or any(block.gate for block in ffn.blocks))
+            share, equal = size / (8 * d**2), equal_budget_width(d, gated=gated)
+            found.append(Budget(ffn.tower, ffn.role, d, width, width / d, share, used and used * share, equal))
+    return list(dict.fromkeys(found))

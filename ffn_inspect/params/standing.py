@@ -6,7 +6,17 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from ffn_inspect.checkpoint import is_bookkeeping
-from ffn_inspect.detect.config import Config, Scope, has_own_code, lookup, model_type_of, part_of, scopes, size_of
+from ffn_inspect.detect.config import (
+    Config,
+    Scope,
+    dotted,
+    has_own_code,
+    lookup,
+    model_type_of,
+    part_of,
+    scopes,
+    size_of,
+)
 from ffn_inspect.detect.names import tower_named
 from ffn_inspect.params.facts import Buffers, Fact, Parameters, Tied, Unstored, Unused, facts_for
 from ffn_inspect.params.parts import Placed
@@ -20,8 +30,8 @@ _BUFFERS = (
     *(".running_mean", ".running_var", ".num_batches_tracked", ".position_ids", ".encoder.version", ".decoder.version"),
 )
 _INDEX_DTYPES = ("I64", "U64", "I32", "BOOL")
-_HEADS = (".lm_head.weight", ".embed_out.weight")
-_TOKEN_TABLES = (".embed_tokens.weight", ".wte.weight", ".word_embeddings.weight", ".shared.weight")
+_HEADS = ("lm_head.weight", "embed_out.weight")
+_TOKEN_TABLES = ("embed_tokens.weight", "embed_in.weight", "wte.weight", "word_embeddings.weight", "shared.weight")
 
 
 def is_buffer_by_rules(pattern: str, shape: tuple[int, ...], dtype: str) -> bool:
@@ -93,23 +103,30 @@ def _facts(config: Config) -> Iterator[tuple[Scope, Fact]]:
 
 def _tied_copies(weights: list[Placed], facts: list[tuple[Scope, Fact]], config: Config) -> Iterator[str]:
     ties = [(scope, fact) for scope, fact in facts if isinstance(fact, Tied)]
-    if not any(name.endswith(_HEADS) for _, tie in ties for name in _endings(tie.names)):
-        keys = [".".join((*scope, TIE_KEY)) for scope in scopes(config) if _is_text(scope)]
-        ties.append(((), Tied(tuple(name[1:] for name in _TOKEN_TABLES + _HEADS), tuple(keys), default=False)))
+    if all(scope for scope, _ in ties):
+        ties.append(((), _usual_tie(config)))
     for scope, tie in ties:
-        part = part_of(config, scope)
-        said = [value for key in tie.keys if isinstance(value := lookup(part, key), bool)]
-        if not (any(said) if said else tie.default and not (scope and tie.keys and config.get(TIE_KEY) is False)):
-            continue
-        names = _endings(tie.names)
-        # T5's code always ties, and then keeps a stored head apart if it differs. These keys say that it does.
-        if not tie.keys and False in (part.get(TIE_KEY), part.get("scale_decoder_outputs")):
-            names = tuple(name for name in names if name not in _HEADS)
+        names = _endings(_tied_names(tie, config, scope))
         yield from _copies([[p for p in weights if f".{p.pattern}".endswith(name)] for name in names])
 
 
-def _is_text(scope: Scope) -> bool:
-    return not scope or tower_named(".".join(scope)) == "text"
+def _usual_tie(config: Config) -> Tied:
+    """The head is the token table if the config, or else its text part, says so."""
+    keys = (dotted(scope, TIE_KEY) for scope in scopes(config) if not scope or tower_named(".".join(scope)) == "text")
+    present = tuple(key for key in keys if isinstance(lookup(config, key), bool))
+    return Tied(_TOKEN_TABLES + _HEADS, present[:1], default=False)
+
+
+def _tied_names(tie: Tied, config: Config, scope: Scope) -> tuple[str, ...]:
+    part = part_of(config, scope)
+    # T5's code always ties, and then keeps a stored head apart if it differs. These keys say that it does.
+    if tie.default and not tie.keys:
+        has_own_head = any(part.get(key) is False for key in (TIE_KEY, "scale_decoder_outputs"))
+        return tuple(name for name in tie.names if not (has_own_head and name in _HEADS))
+    if scope and config.get(TIE_KEY) is False:
+        return ()
+    said = [value for key in tie.keys if isinstance(value := lookup(part, key), bool)]
+    return tie.names if (any(said) if said else tie.default) else ()
 
 
 def _copies(candidates: list[list[Placed]]) -> Iterator[str]:

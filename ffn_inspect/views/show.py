@@ -19,8 +19,8 @@ from ffn_inspect.views.show_facts import (
     quantization_text,
     role_word,
     router_rules,
-    routing_text,
     span,
+    totals_text,
     why_no_ffn,
 )
 from ffn_inspect.views.terminal import ACCENT, BAD, DOUBT, GOOD, QUIET, text
@@ -40,9 +40,7 @@ _LONGEST_MAP = 512
 
 def print_model(report: Params) -> None:
     inspection, page = report.inspection, Page()
-    print_title(page, inspection)
-    if summary := _totals(report):
-        page.paragraph(summary, indent=0)
+    print_title(page, report)
     for family in grouped(inspection.ffns, _family):
         _family_section(page, family, inspection)
     for reason in why_no_ffn(inspection):
@@ -60,10 +58,12 @@ def print_model(report: Params) -> None:
     page.print()
 
 
-def print_title(page: Page, inspection: Inspection) -> None:
-    checkpoint = inspection.checkpoint
+def print_title(page: Page, report: Params) -> None:
+    inspection, checkpoint = report.inspection, report.inspection.checkpoint
     facts = (inspection.model_type, quantization_text(inspection), checkpoint.revision and checkpoint.revision[:7])
     page.heading(checkpoint.name, " · ".join(filter(None, facts)))
+    if summary := totals_text(report):
+        page.paragraph(summary, indent=0)
 
 
 def print_notes(page: Page, notes: Sequence[str]) -> None:
@@ -78,19 +78,6 @@ def _evidence(ffn: Ffn) -> tuple[str, ...]:
 
 def _doubts(ffn: Ffn) -> tuple[str, ...]:
     return ffn.doubts
-
-
-def _totals(report: Params) -> str:
-    if report.total is None:
-        return f"{short_count(report.ffn)} parameters in FFNs, from the config alone" if report.ffn else ""
-    facts = [f"{short_count(report.total)} parameters" + " in this shard" * (report.basis == "one_shard")]
-    if report.ffn and report.total:
-        facts.append(f"{short_count(report.ffn)} in FFNs ({report.ffn / report.total:.0%})")
-    if report.active is not None and report.active != report.total:
-        facts.append(f"{short_count(report.active)} active")
-    if report.mtp:
-        facts.append(f"{short_count(report.mtp)} more for MTP")
-    return " · ".join(facts)
 
 
 def _family(ffn: Ffn) -> Hashable:
@@ -207,10 +194,12 @@ def _router_section(page: Page, inspection: Inspection) -> None:
     rows: list[tuple[Cell, Cell]] = []
     for group in alike:
         where = "; ".join(f"{m.stack if names_stacks else 'layers'} {ranges(layers, most=2)}" for m, layers in group)
-        rows.append((text(where if len(alike) > 1 else "", QUIET), routing_text(group[0][0].routing)))
+        rows.append((text(where if len(alike) > 1 else "", QUIET), group[0][0].routing.text))
     page.columns(rows)
     if evidence := dict.fromkeys(line for mixture, _ in rules for line in mixture.evidence):
         page.paragraph(text("; ".join(evidence), QUIET))
+    for doubt in dict.fromkeys(doubt for mixture, _ in rules for doubt in mixture.doubts):
+        page.paragraph(text(doubt, DOUBT))
 
 
 def _unrecognised_section(page: Page, inspection: Inspection) -> None:

@@ -10,15 +10,15 @@ from ffn_inspect.views.page import Cell, Page
 from ffn_inspect.views.show import BASIS_STYLES, print_notes
 from ffn_inspect.views.show_facts import (
     ROLE_WORDS,
+    column_names,
     experts_text,
     grouped,
     layer_kinds,
     layers_text,
+    named_notes,
     quantization_text,
     router_rules,
-    routing_text,
     span,
-    why_no_ffn,
 )
 from ffn_inspect.views.terminal import ACCENT, text
 from ffn_inspect.wording import short_count
@@ -28,22 +28,9 @@ _MOST_FORMS = 3
 
 def print_comparison(reports: Sequence[Params]) -> None:
     page = Page()
-    page.side_by_side([report.inspection.checkpoint.name for report in reports], [_column(r) for r in reports], _ROWS)
+    page.side_by_side(column_names(reports), [_column(r) for r in reports], _ROWS)
     print_notes(page, named_notes(reports))
     page.print()
-
-
-def named_notes(reports: Sequence[Params]) -> list[str]:
-    """Each note once, after the models that it is about."""
-    notes = [
-        (report.inspection.checkpoint.name, note)
-        for report in reports
-        for note in (*why_no_ffn(report.inspection), *report.inspection.notes, *report.notes)
-    ]
-    return [
-        group[0][1] if len(group) == len(reports) else f"{', '.join(name for name, _ in group)}: {group[0][1]}"
-        for group in grouped(notes, lambda pair: pair[1])
-    ]
 
 
 _ROWS = (
@@ -77,7 +64,7 @@ def _column(report: Params) -> dict[str, Cell]:
         | _main_tower(main)
         | {
             "layers": " + ".join(layers_text(layer_kinds(inspection, stack)) for stack in stacks),
-            "router": _lines([routing_text(mixture.routing) for mixture, _ in router_rules(inspection)]),
+            "router": _lines([mixture.routing.text for mixture, _ in router_rules(inspection)]),
         }
     )
 

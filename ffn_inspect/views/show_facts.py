@@ -3,16 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import groupby
+from os.path import commonprefix
 from typing import TypeVar
 
 from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
-from ffn_inspect.detect.mixture import Mixture, Routing
-from ffn_inspect.wording import counted
+from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.params import Params
+from ffn_inspect.wording import counted, short_count
 
 Item = TypeVar("Item")
 
 ROLE_WORDS = {"dense": "dense", "routed_experts": "routed", "shared_experts": "shared"}
-_SCORES = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrt_softplus": "√softplus"}
 
 
 def role_word(ffn: Ffn) -> str:
@@ -59,23 +60,8 @@ def layers_text(kinds: dict[int, str]) -> str:
 
 def router_rules(inspection: Inspection) -> list[tuple[Mixture, list[int]]]:
     """One mixture for each distinct rule of a stack, with the layers that follow it."""
-    groups = grouped(inspection.mixtures, lambda m: (m.stack, m.routing, m.basis, m.evidence))
+    groups = grouped(inspection.mixtures, lambda m: (m.stack, m.routing, m.basis, m.evidence, m.doubts))
     return [(members[0], sorted(mixture.layer for mixture in members)) for members in groups]
-
-
-def routing_text(routing: Routing) -> str:
-    top = f"top {routing.top_k or '?'}"
-    if routing.score is None:
-        return f"{top}; the rule is not known"
-    choice = f"{routing.top_k or '?'} picked by token id" if routing.hashed else top
-    if routing.selection_bias:
-        choice += " with a selection bias"
-    if routing.groups > 1:
-        by = "best score" if routing.group_score == "max" else "two best scores"
-        choice += f" within {routing.groups_kept} of {routing.groups} groups (ranked by their {by})"
-    steps = [_SCORES.get(routing.score, routing.score), choice]
-    steps += ["renormalized"] * routing.renormalize + [f"× {routing.scale:g}"] * (routing.scale != 1)
-    return ", ".join(steps + ["weighing the experts' input"] * routing.weighs_input)
 
 
 def why_no_ffn(inspection: Inspection) -> list[str]:
@@ -86,6 +72,41 @@ def why_no_ffn(inspection: Inspection) -> list[str]:
         tensors = counted(sum(weight.count for weight in weights), "weight")
         return [f"no FFN found: among {tensors}, no numbered layer has up and down matrices that fit together"]
     return ["no FFN found: there are no tensors to look at, and the config's keys do not describe one"]
+
+
+def totals_text(report: Params) -> str:
+    if report.total is None:
+        return f"{short_count(report.ffn)} parameters in FFNs, from the config alone" if report.ffn else ""
+    facts = [f"{short_count(report.total)} parameters" + " in this shard" * (report.basis == "one_shard")]
+    if report.ffn and report.total:
+        facts.append(f"{short_count(report.ffn)} in FFNs ({report.ffn / report.total:.0%})")
+    if report.active is not None and report.active != report.total:
+        facts.append(f"{short_count(report.active)} active")
+    if report.mtp:
+        facts.append(f"{short_count(report.mtp)} more for MTP")
+    return " · ".join(facts)
+
+
+def column_names(reports: Sequence[Params]) -> list[str]:
+    """Without the folders that local models have in common."""
+    names = [report.inspection.checkpoint.name for report in reports]
+    if len(set(names)) == 1 or any(report.inspection.checkpoint.revision for report in reports):
+        return names
+    common = len(commonprefix([name.split("/")[:-1] for name in names]))  # noqa: RUF071 - of words, not letters
+    return ["/".join(name.split("/")[common:]) for name in names]
+
+
+def named_notes(reports: Sequence[Params]) -> list[str]:
+    """Each note once, after the models that it is about."""
+    notes = [
+        (name, note)
+        for name, report in zip(column_names(reports), reports, strict=True)
+        for note in (*why_no_ffn(report.inspection), *report.inspection.notes, *report.notes)
+    ]
+    return [
+        group[0][1] if len(group) == len(reports) else f"{', '.join(name for name, _ in group)}: {group[0][1]}"
+        for group in grouped(notes, lambda pair: pair[1])
+    ]
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:

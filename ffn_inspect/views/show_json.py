@@ -26,7 +26,7 @@ def show_json(report: Params) -> str:
     quantization = inspection.checkpoint.quantization
     routers = [
         {"stack": first.stack, "layers": layers, **asdict(first.routing)}
-        | {"basis": first.basis, "evidence": first.evidence}
+        | {"text": first.routing.text, "basis": first.basis, "evidence": first.evidence, "doubts": first.doubts}
         for first, layers in router_rules(inspection)
     ]
     return json_line(

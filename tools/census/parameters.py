@@ -30,7 +30,8 @@ def measure(model_type: str) -> list[Fact]:
     config = tiny_config(model_type)
     model = build(config, device="meta")
     facts = [*_buffers(model), *_ties(config), *_unused(model), *_unstored(model, config)]
-    return [fact for fact in facts if fact != _USUAL_TIE]
+    is_usual = [fact for fact in facts if isinstance(fact, Tied)] == [_USUAL_TIE] and len([*scopes(config)]) == 1
+    return [fact for fact in facts if not (is_usual and fact == _USUAL_TIE)]
 
 
 def on_disk(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -75,11 +76,15 @@ def _ties(config: Config) -> Iterator[Fact]:
     keys = [dotted(scope, TIE_KEY) for scope in scopes(config)]
 
     def groups(changes: dict[str, Any]) -> set[Group]:
-        return _tied_groups(build(changed(config, dict.fromkeys(keys, DELETED) | changes), device="meta"))
+        try:
+            return _tied_groups(build(changed(config, dict.fromkeys(keys, DELETED) | changes), device="meta"))
+        except Exception:  # some types refuse to tie, each with an error of its own
+            return set()
 
-    if not (tied := groups(dict.fromkeys(keys, True))):
+    by_default = groups({})
+    if not (tied := groups(dict.fromkeys(keys, True)) or by_default):
         return
-    always, by_default = groups(dict.fromkeys(keys, False)), groups({})
+    always = groups(dict.fromkeys(keys, False))
     yield from (Tied(group) for group in sorted(always))
     alone = {key: groups(dict.fromkeys(keys, False) | {key: True}) if len(keys) > 1 else tied for key in keys}
     for group in sorted(tied - always):
@@ -101,19 +106,19 @@ def _tied_groups(model: Any) -> set[Group]:
 
 
 def _unused(model: Any) -> Iterator[Fact]:
-    """What the class says that it ignores, and the heads of the pre-training class that it lacks."""
-    own = list(on_disk(model, model.state_dict()))
-    expressions = {e for e in model._keys_to_ignore_on_load_unexpected or () if not re.search(r"\d", e)}
-    family = type(model).__name__.partition("For")[0]
-    if "For" in type(model).__name__ and (pretraining := getattr(transformers, f"{family}ForPreTraining", None)):
-        with torch.device("meta"):
-            heads = {name.rpartition(".")[0] for name, _ in pretraining(model.config).named_parameters()}
-        expressions |= {f"^{re.escape(head)}\\." for head in heads if re.search("pooler|seq_relationship|sop_", head)}
-    if getattr(model.base_model, "pooler", True) is None:
-        expressions.add(rf"^{model.base_model_prefix}\.pooler\.dense\.")
-    buffer_like = re.compile("inv_freq|position_ids|bias|version|mtp")
-    if kept := sorted(e for e in expressions if not buffer_like.search(e) and not any(re.search(e, n) for n in own)):
-        yield Unused(type(model).__name__, tuple(kept))
+    """The whole modules that the class says it ignores, and the pre-training heads that a masked LM lacks.
+
+    Its looser expressions also match weights that another config would have it load.
+    """
+    name, own = type(model).__name__, list(on_disk(model, model.state_dict()))
+    expressions = {e for e in model._keys_to_ignore_on_load_unexpected or () if re.fullmatch(r"\^\D+", e)}
+    if name.endswith("ForMaskedLM"):
+        if getattr(model.base_model, "pooler", True) is None:
+            expressions.add(rf"^{model.base_model_prefix}\.pooler\.")
+        if hasattr(transformers, name.replace("MaskedLM", "PreTraining")):
+            expressions.add(r"^(cls\.seq_relationship|sop_classifier)\.")
+    if kept := sorted(e for e in expressions if "mtp" not in e and not any(re.search(e, stored) for stored in own)):
+        yield Unused(name, tuple(kept))
 
 
 def _unstored(model: Any, config: Config) -> Iterator[Fact]:
