@@ -86,7 +86,7 @@ def _merits(routing: Routing, logits: Tensor, selection_bias: Tensor | None) -> 
 
 def _group_merits(routing: Routing, merits: Tensor) -> Tensor:  # [tokens, groups]
     best = 2 if routing.group_score == "top2_sum" else 1
-    return merits.unflatten(-1, (routing.groups, -1)).topk(best).values.sum(-1)
+    return merits.reshape(len(merits), routing.groups, -1).topk(best).values.sum(-1)
 
 
 def _eligible(routing: Routing, merits: Tensor) -> Tensor:

@@ -80,6 +80,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     routing: Routing
     basis: Literal["catalog", "inferred", "unknown"]
     evidence: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # why the basis is not `catalog`
     weights: dict[str, Weight] = {}
     output_scale: float = 1.0  # on the sum of routed and shared
     norm_eps: float = 1e-6  # of the RMS norms among `weights`

@@ -1,71 +1,99 @@
-"""Find each MoE layer's router and other parts, and give the layer its rule."""
+"""One `Mixture` for each layer that has routed experts."""
 
-import re
 from collections import defaultdict
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.config import Config, part_of, quoted
 from ffn_inspect.detect.grouping import merged
 from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.detect.routing import by_rules
+from ffn_inspect.detect.mixture_parts import faults_of_parts, faults_of_rule, find_parts, module_of, unmodelled
+from ffn_inspect.detect.routing import Ruling, ruling_for
+from ffn_inspect.detect.routing_keys import for_layer, hashing_key, meaning, varies_by_layer
 from ffn_inspect.detect.stored import Neighbours
-
-_ROUTER = r"(gate|router)(\.(gate|layer|wg|proj|classifier))?"
-_ROLES = {
-    "router": rf"{_ROUTER}\.weight|gate_kernel",
-    "router_bias": r"router(\.classifier)?\.bias",
-    "selection_bias": r"(.*\.)?(e_score_correction_bias|expert_bias|router_bias|balancing_biases)|gate\.bias",
-    "hash_table": r"gate\.tid2eid",
-    "shared_gate": r"shared_expert_gate\.weight",
-    "latent_down": r"(routed_expert_down_proj|fc1_latent_proj|pre_expert_proj)\.weight",
-    "latent_norm": r"routed_expert_norm\.weight",
-    "latent_up": r"(routed_expert_up_proj|fc2_latent_proj|post_expert_proj)\.weight",
-}
 
 
 def with_mixtures(
     ffns: Sequence[Ffn], neighbours: Neighbours, architecture: Architecture
 ) -> tuple[tuple[Ffn, ...], tuple[Mixture, ...]]:
-    """The FFNs with their `experts_per_token`, and one mixture for each layer that has routed experts."""
+    """The FFNs with their `experts_per_token`, and the mixtures by stack and layer."""
+    routed = [ffn for ffn in ffns if ffn.role == "routed_experts"]
+    if not routed:
+        return tuple(ffns), ()
     claimed = {id(weight) for ffn in ffns for block in ffn.blocks for weight in block.weights}
-    mixtures: dict[tuple[str, int], Mixture] = {}
+    stacks: dict[str, dict[int, Mixture]] = defaultdict(dict)
     entries = [ffn for ffn in ffns if ffn.role != "routed_experts"]
-    for ffn in (ffn for ffn in ffns if ffn.role == "routed_experts"):
+    for ffn in routed:
+        if not ffn.layers:  # a config may not tell which layers they are
+            ruling = ruling_for(architecture, ffn, part_of(architecture.config, ffn.scope), None)
+            entries.append(replace(ffn, experts_per_token=ruling.routing.top_k))
         by_top_k: dict[int | None, set[int]] = defaultdict(set)
-        for layer in ffn.layers:
-            if (ffn.stack, layer) not in mixtures:
-                mixtures[ffn.stack, layer] = _mixture(ffn, layer, neighbours, claimed, architecture)
-            by_top_k[mixtures[ffn.stack, layer].routing.top_k].add(layer)
+        for mixture in _mixtures(ffn, neighbours, claimed, architecture):
+            stacks[ffn.stack].setdefault(mixture.layer, mixture)
+            by_top_k[mixture.routing.top_k].add(mixture.layer)
         for top_k, layers in by_top_k.items():
             blocks = tuple(block for block in ffn.blocks if block.layer in layers)
             entries.append(replace(ffn, experts_per_token=top_k, layers=tuple(layers), blocks=blocks))
-    stacks = list(dict.fromkeys(stack for stack, _ in mixtures))
-    return merged(entries), tuple(sorted(mixtures.values(), key=lambda m: (stacks.index(m.stack), m.layer)))
+    return merged(entries), tuple(stack[layer] for stack in stacks.values() for layer in sorted(stack))
 
 
-def _mixture(ffn: Ffn, layer: int, neighbours: Neighbours, claimed: set[int], architecture: Architecture) -> Mixture:
-    module = re.sub(r"(^|\.)experts(\.mlp)?$", "", ffn.module)
-    path = f"{ffn.stack}.{layer}.{module}".rstrip(".")
-    weights: dict[str, Weight] = {}
-    for weight in neighbours.under(path):
-        if id(weight) not in claimed and (role := _role(weight.name[len(path) + 1 :], len(weight.shape), bool(module))):
-            weights[weight.name[len(path) + 1 :] if role in weights else role] = weight
-    routing, evidence = by_rules(architecture.config, ffn, layer, frozenset(weights) if ffn.blocks else None)
-    basis = "inferred" if routing.score else "unknown"
+def _mixtures(ffn: Ffn, neighbours: Neighbours, claimed: set[int], architecture: Architecture) -> Iterator[Mixture]:
+    module, part = module_of(ffn), part_of(architecture.config, ffn.scope)
+    varies = varies_by_layer(part)
+    rulings: dict[bool | None, Ruling] = {}
+    for layer in ffn.layers:
+        layer_path = f"{ffn.stack}.{layer}"
+        parts = find_parts(layer_path, module, neighbours, claimed) if ffn.blocks else {}
+        has_bias = "selection_bias" in parts if ffn.blocks else None
+        if varies or has_bias not in rulings:
+            rulings[has_bias] = ruling_for(architecture, ffn, for_layer(part, layer) if varies else part, has_bias)
+        ruling = _with_hashing(rulings[has_bias], ffn, part, layer, parts)
+        # That norm is stored beside the module that applies it.
+        if ruling.row and ruling.row.output_norm and (norm := neighbours.under(f"{layer_path}.post_mlp_layernorm")):
+            parts["output_norm"] = norm[0]
+        yield _mixture(ffn, layer, f"{layer_path}.{module}".rstrip("."), ruling, part, parts)
+
+
+def _with_hashing(ruling: Ruling, ffn: Ffn, part: Config, layer: int, parts: dict[str, Weight]) -> Ruling:
+    row = ruling.row
+    if ffn.mtp or (row and row.hash_layers is None):
+        return ruling
+    hashed, key = hashing_key(part, layer, (row and row.hash_layers) or 0)
+    if not ("hash_table" in parts if ffn.blocks and not row else hashed):
+        return ruling
+    evidence = (quoted(part, key), *ruling.evidence) if key else ruling.evidence
+    return replace(ruling, routing=replace(ruling.routing, hashed=True), evidence=evidence)
+
+
+def _mixture(ffn: Ffn, layer: int, path: str, ruling: Ruling, part: Config, parts: dict[str, Weight]) -> Mixture:
+    routing, row = ruling.routing.simplified(), ruling.row
+    if routing.score is None or routing.top_k is None:
+        missing = "score" if routing.score is None else "number of experts per token"
+        obstacles = [(row and row.reason) or f"the config does not tell the router's {missing}"]
+    else:
+        obstacles = [*faults_of_rule(routing, ffn.experts)]
+        obstacles += faults_of_parts(routing, parts, ffn.experts) if ffn.blocks else ()
+    ruling = replace(ruling, routing=routing, doubts=(*ruling.doubts, *obstacles))
+    obstacles += [f"the part that {parts[name].name} plays is not modelled" for name in unmodelled(parts)]
+    extras = (extra for block in ffn.blocks[:1] for extra in block.extras if extra.kind == "after_down")
+    obstacles += [f"{extra.text} is not modelled" for extra in extras]
+    eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
+    if eps is None and parts.keys() & {"router_scale", "latent_norm", "output_norm"}:
+        obstacles.append("the config does not tell the epsilon of the layer's norm")
     return Mixture(
-        stack=ffn.stack, layer=layer, path=path, routing=routing, basis=basis, evidence=evidence, weights=weights
-    )  # type: ignore[arg-type]
-
-
-@cache
-def _role(name: str, axes: int, in_own_module: bool) -> str | None:
-    """`None` for what is no part of the mixture, and for stray matrices, which have to show as unrecognised."""
-    if role := next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), None):
-        return role
-    is_stray = axes > 1 or "*" in name or "_proj" in name
-    return name if name.startswith(("gate.", "router.")) or (in_own_module and not is_stray) else None
+        stack=ffn.stack,
+        layer=layer,
+        path=path,
+        routing=routing,
+        basis=ruling.basis,
+        evidence=ruling.evidence,
+        doubts=ruling.doubts,
+        weights=parts,
+        output_scale=row.output_scale if row else 1.0,
+        norm_eps=eps or 0.0,
+        obstacle=next(iter(obstacles), None),
+    )

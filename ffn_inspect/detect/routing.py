@@ -1,42 +1,136 @@
-"""The router's rule, from the keys that configs usually have."""
+"""The router's rule: by the catalog where that holds, else by the usual keys."""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Literal
 
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.blocks import Ffn
-from ffn_inspect.detect.config import Config, dotted, is_number, lookup, quoted
-from ffn_inspect.detect.mixture import Routing, Score
-
-_KEYS = {
-    "top_k": "num_experts_per_tok num_experts_per_token moe_topk moe_top_k moe_k top_k_experts ffn_config.moe_top_k",
-    "score": "scoring_func score_func moe_router_activation_func moe_router_activation expert_selection_fn",
-    "groups": "n_group num_expert_group",
-    "groups_kept": "topk_group",
-    "renormalize": "norm_topk_prob moe_renormalize norm_expert_weight",
-    "scale": "routed_scaling_factor moe_router_scaling_factor router_scaling_factor route_scale",
-}
-_SCORES: dict[str, Score] = {"softmax": "softmax", "sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+from ffn_inspect.detect.catalog.routers import Router, routers_for
+from ffn_inspect.detect.config import Config, Scope, has_own_code, lookup, model_type_of, part_of, quoted
+from ffn_inspect.detect.mixture import Routing
+from ffn_inspect.detect.names import sounds_like_mtp
+from ffn_inspect.detect.routing_keys import MTP_TOP_K_KEY, USUAL_KEYS, first_present, meaning
 
 
-def by_rules(config: Config, ffn: Ffn, layer: int, roles: frozenset[str] | None) -> tuple[Routing, tuple[str, ...]]:
+class Ruling(Struct, frozen=True):
+    routing: Routing
+    evidence: tuple[str, ...] = ()
+    doubts: tuple[str, ...] = ()  # any of them forfeits `catalog`
+    row: Router | None = None
+
+    @property
+    def basis(self) -> Literal["catalog", "inferred", "unknown"]:
+        if self.routing.score is None or self.routing.top_k is None:
+            return "unknown"
+        return "inferred" if self.doubts else "catalog"
+
+
+def ruling_for(architecture: Architecture, ffn: Ffn, part: Config, has_bias: bool | None) -> Ruling:
+    """`part` is the layer's share of the config. `has_bias` tells of its selection bias, if the tensors are known."""
+    config, scope = architecture.config, ffn.scope
+    model_type, rows = _rows(config, scope)
+    if not rows:
+        subject = model_type_of(part) or model_type_of(config) or "a model of no type"
+        ruling = _by_rules(part, None, has_bias, f"the catalog has no router for {subject}")
+    elif (row := next((row for row in rows if _holds(row, part)), None)) is None:
+        settings = ", ".join(quoted(part, key) for key in rows[0].when)
+        ruling = _by_rules(part, None, has_bias, f"the catalog has no router for {model_type} with {settings}")
+    else:
+        ruling = _by_catalog(part, row, model_type)
+        if row.own_code or row.reason:
+            pass
+        elif any(has_own_code(part_of(config, scope[:depth])) for depth in range(len(scope) + 1)):
+            doubt = f"the config points at its own code, which may differ from transformers' {model_type}"
+            ruling = _by_rules(part, ruling, has_bias, doubt)
+        elif sounds_like_mtp(ffn.stack) or not any(known.site.scope == scope for known in architecture.known):
+            ruling = replace(ruling, doubts=(*ruling.doubts, f"taken to route as {model_type}'s layers do"))
+    if ffn.mtp and (top_k := meaning("top_k", part.get(MTP_TOP_K_KEY))):
+        others = (line for line in ruling.evidence if line.partition(" ")[0] not in USUAL_KEYS["top_k"])
+        evidence = quoted(part, MTP_TOP_K_KEY), *others
+        return replace(ruling, routing=replace(ruling.routing, top_k=top_k), evidence=evidence)
+    return ruling
+
+
+def _rows(config: Config, scope: Scope) -> tuple[str, list[Router]]:
+    """The outermost type that has rows for this part. A tower that may be of any type follows its own."""
+    own_type = model_type_of(part_of(config, scope))
+    for depth in range(len(scope) + 1):
+        model_type = model_type_of(part_of(config, scope[:depth]))
+        rows = [
+            row
+            for row in routers_for(model_type)
+            if row.scope in (None, scope[depth:]) and (row.scope_type is None or own_type in (None, row.scope_type))
+        ]
+        if rows:
+            return str(model_type), rows
+    return "", []
+
+
+def _holds(row: Router, part: Config) -> bool:
+    return all(
+        lookup(part, key) == value if first_present(part, (key,)) else key in row.when_absent
+        for key, value in row.when.items()
+    )
+
+
+def _by_catalog(part: Config, row: Router, model_type: str) -> Ruling:
     values: dict[str, Any] = {}
-    evidence = []
-    for field, names in _KEYS.items():
-        own = ["dspark_num_experts_per_tok"] if ffn.mtp and field == "top_k" else []
-        keys = (dotted(ffn.scope, name) for name in (*own, *names.split()))
-        if key := next((key for key in keys if lookup(config, key) is not None), None):
-            values[field] = lookup(config, key)
-            evidence.append(quoted(config, key))
-    sizes = {field: n for field, n in values.items() if type(n) is int and is_number(n) and n > 0}
-    biased = "selection_bias" in roles if roles else lookup(config, dotted(ffn.scope, "topk_method")) == "noaux_tc"
-    grouped = sizes.get("groups_kept", 1) < sizes.get("groups", 1)
-    return Routing(
-        score=_SCORES.get(str(values.get("score", "sigmoid" if biased else "softmax"))),
-        top_k=sizes.get("top_k"),
-        selection_bias=biased,
-        groups=sizes["groups"] if grouped else 1,
-        groups_kept=sizes.get("groups_kept", 1) if grouped else 1,
-        group_score="top2_sum" if biased and grouped else "max",
-        renormalize=bool(values.get("renormalize", True)),
-        scale=float(values["scale"]) if is_number(values.get("scale")) else 1.0,
-        hashed="hash_table" in (roles or ()),
-    ), tuple(evidence)
+    used = [key for key in row.when if first_present(part, (key,))]
+    defaults, doubts = [], []
+    for field, keys in row.keys.items():
+        if (key := first_present(part, keys)) is None:
+            default = getattr(row.routing, field)
+            defaults.append(f"no {keys[-1]}" + ("" if default is None else f", so {str(default).lower()} by default"))
+            continue
+        used.append(key)
+        given = lookup(part, key)
+        if (value := row.nulls.get(field) if given is None else meaning(field, given)) is not None:
+            values[field] = value
+        else:
+            doubts.append(f"{model_type} cannot use {quoted(part, key)}")
+            values |= {"top_k": None} if field == "top_k" else {}
+    routing = replace(row.routing, **values)
+    if routing.top_k == 1 and not row.renormalizes_one:
+        routing = replace(routing, renormalize=False)
+    ignored = [] if row.reason else [f"{quoted(part, key)} is ignored here" for key in _ignored(part, routing, used)]
+    evidence = (*(quoted(part, key) for key in used), *defaults, *ignored, row.reason, f"{model_type}: {row.source}")
+    return Ruling(routing, tuple(filter(None, evidence)), tuple(doubts), row)
+
+
+def _ignored(part: Config, routing: Routing, used: list[str]) -> Iterator[str]:
+    """Keys that suggest another rule."""
+    for field, keys in USUAL_KEYS.items():
+        for key in keys:
+            if key not in used and meaning(field, lookup(part, key)) not in (None, getattr(routing, field)):
+                yield key
+
+
+def _by_rules(part: Config, built_in: Ruling | None, has_bias: bool | None, doubt: str) -> Ruling:
+    """What the keys leave open is as in the `built_in` code of the same name, or else as in most models."""
+    values: dict[str, Any] = {}
+    evidence, doubts = [], [doubt]
+    for field, keys in USUAL_KEYS.items():
+        if key := next((key for key in keys if lookup(part, key) is not None), None):
+            evidence.append(quoted(part, key))
+            value = meaning(field, lookup(part, key))
+            if value is None:
+                doubts.append(f"{quoted(part, key)} is not understood")
+            if value is not None or field in ("score", "top_k"):
+                values[field] = value
+    method = part.get("topk_method")
+    if method == "greedy":
+        values["groups"] = 1
+    if has_bias is not None or method == "noaux_tc":
+        values["selection_bias"] = has_bias is not False
+    is_biased = values.get("selection_bias", False)
+    usual = Routing(score="sigmoid" if is_biased else "softmax", renormalize=True)
+    if built_in is None:
+        assumed = {"score": f"the score is {usual.score}", "renormalize": "the weights are renormalised"}
+        doubts += [f"no key says so, but in most such models {text}" for f, text in assumed.items() if f not in values]
+    routing = replace(built_in.routing if built_in else usual, **values)
+    if is_biased:
+        routing = replace(routing, group_score="top2_sum")
+    return Ruling(routing, tuple(evidence), tuple(doubts), built_in.row if built_in else None)

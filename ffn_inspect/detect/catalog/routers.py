@@ -1,0 +1,48 @@
+"""How each model type routes. `routers.json` is measured; the rows of `routers.toml` were read, and take its place."""
+
+from functools import cache
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.catalog import data_file
+from ffn_inspect.detect.mixture import Routing
+
+
+class Router(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The rule of the MoE layers that one part of a config governs. Keys are relative to that part."""
+
+    scope: tuple[str, ...] | None = ()  # `None` for every part
+    scope_type: str | None = None  # set if the scope may hold any model type, to the one that this row describes
+    when: dict[str, Any] = {}  # the row holds only with these values
+    when_absent: tuple[str, ...] = ()  # those of `when` whose value there is the default
+    routing: Routing  # what is hard-coded, and the defaults of what is not
+    keys: dict[str, tuple[str, ...]] = {}  # by field of `Routing`; the first that is present rules
+    nulls: dict[str, Any] = {}  # by field, what a null makes of it; any other null is refused
+    renormalizes_one: bool = True  # else a lone winner keeps its score
+    hash_layers: int | None = None  # the default number of them, if the type has any such
+    output_scale: float = 1.0
+    output_norm: bool = False
+    norm_eps: float | None = None  # unless `rms_norm_eps` says otherwise
+    reason: str | None = None  # why `Routing` cannot express the rule
+    own_code: bool = False  # the row describes the code that such repositories bring along
+    source: str = ""
+
+
+class _Measured(Struct):
+    source: str
+    types: dict[str, msgspec.Raw]
+
+
+@cache
+def routers_for(model_type: str | None) -> tuple[Router, ...]:
+    written = data_file("routers.toml")
+    if f'"{model_type}"'.encode() in written:  # most runs are spared the parsing
+        rows = [row for row in msgspec.toml.decode(written)["routers"] if model_type in row.pop("types")]
+        if rows:
+            return msgspec.convert([row | {"scope": None} for row in rows], tuple[Router, ...])
+    measured = msgspec.json.decode(data_file("routers.json"), type=_Measured)
+    found = msgspec.json.decode(measured.types.get(model_type or "", b"[]"), type=tuple[Router, ...])
+    return tuple(replace(row, source=measured.source) for row in found)
