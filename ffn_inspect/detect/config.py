@@ -67,6 +67,8 @@ def size_of(config: Config, keys: Iterable[str]) -> int | None:
 
 def model_type_of(config: Config) -> str | None:
     model_type = config.get("model_type")
+    if model_type in (None, "transformer") and config.keys() >= {"dim", "hidden_dim", "n_layers", "n_kv_heads"}:
+        return "mistral_params"
     return model_type if isinstance(model_type, str) and model_type else None
 
 
@@ -98,8 +100,8 @@ def scope_for(config: Config, path: str, hidden_size: int, width: int) -> Scope:
         scope_tower = tower_named(name)
         return (
             not (tower and scope_tower and tower != scope_tower),
-            hidden_size in sizes,
             bool(tower) and tower == scope_tower,
+            hidden_size in sizes,
             width in sizes,
             len(words & set(re.split("[._]", name)) - {"model", "config"}),
             scope_tower in (None, "text") and size_of(part, LAYER_COUNT_KEYS) is not None,

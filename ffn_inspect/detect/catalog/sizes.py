@@ -51,7 +51,8 @@ def _measured() -> _Measured:
 
 @cache
 def _written() -> dict[str, tuple[Sizes, ...]]:
-    return msgspec.toml.decode(data_file("sizes.toml"), type=dict[str, tuple[Sizes, ...]])
+    text = msgspec.json.encode(msgspec.toml.decode(data_file("sizes.toml"))).replace(b'"null"', b"null")
+    return msgspec.json.decode(text, type=dict[str, tuple[Sizes, ...]])
 
 
 @cache

@@ -5,21 +5,18 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.activation import by_rules
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.blocks import Ffn, Stack
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.catalog.sizes import Field
-from ffn_inspect.detect.config import MTP_COUNT_KEYS, part_of, quoted, tower_of
+from ffn_inspect.detect.config import MTP_COUNT_KEYS, tower_of
+from ffn_inspect.detect.declared.forms import extras_at, judge_place
 from ffn_inspect.detect.declared.layers import declared_depth
 from ffn_inspect.detect.declared.places import Place, places_of
-from ffn_inspect.detect.declared.rules import gate_key
 from ffn_inspect.detect.declared.sizes import Sized, sized_layers
 from ffn_inspect.detect.declared.values import Origin, Reader
 from ffn_inspect.detect.grouping import with_lone_shared_as_dense
-from ffn_inspect.detect.judge import Judgement, judge
 from ffn_inspect.detect.names import sounds_like_mtp
-from ffn_inspect.forms import Form
 
 __all__ = ["Declared", "Origin", "declared_ffns", "declared_stacks"]
 
@@ -55,6 +52,8 @@ def declared_ffns(architecture: Architecture) -> tuple[Declared, ...]:
         for declared in _each_layer(architecture, place, places):
             key = replace(declared.ffn, layers=()), declared.hidden_size, declared.intermediate_size
             groups.setdefault(key, (declared, []))[1].extend(declared.ffn.layers)
+    if not groups and architecture.known:  # none of the catalog's sites fits this config
+        return declared_ffns(Architecture(architecture.config, ()))
     ffns = with_lone_shared_as_dense([replace(first.ffn, layers=tuple(layers)) for first, layers in groups.values()])
     return tuple(replace(first, ffn=ffn) for (first, _), ffn in zip(groups.values(), ffns, strict=True))
 
@@ -76,8 +75,14 @@ def _each_layer(architecture: Architecture, place: Place, places: list[Place]) -
     for sized in sized_layers(reader, place.top, may_be_empty=place.role == "shared_experts"):
         yield _describe(architecture, place, sized, depth, place.stack, sounds_like_mtp(place.stack))
     has_mtp_sites = any(sounds_like_mtp(other.stack) for other in places)
-    if sized and depth and sized.layer == depth - 1 and not has_mtp_sites:
+    if sized and depth and not has_mtp_sites and _is_in_mtp_layers(reader, sized, depth):
         yield from _mtp_layers(architecture, place, reader, sized, depth)
+
+
+def _is_in_mtp_layers(reader: Reader, last: Sized, depth: int) -> bool:
+    if reader.get("moe_layers_enum"):  # it names every sparse layer, and those that follow the last are not among them
+        return reader.row.on == "dense"
+    return last.layer == depth - 1
 
 
 def _mtp_layers(
@@ -88,7 +93,7 @@ def _mtp_layers(
     count, origin = reader.size(key or "")
     if not count or count > MOST_MTP_LAYERS:
         return
-    doubt = f"{origin.text}: these layers are taken to be like the last one, and are often not published"
+    doubt = f"{origin.text}: these layers are guessed from the others, and may be stored elsewhere or not at all"
     origins = {field: origin.doubted(doubt) for field, origin in (last.origins | {"layers": origin}).items()}
     is_apart = key == "mtp_num_hidden_layers"
     stack, first = ("mtp.layers", 0) if is_apart else (place.stack, depth)
@@ -111,7 +116,7 @@ def _describe(
     gaps = [
         f"no {_TITLES[field]}: {origin.doubt}" for field, origin in origins.items() if origin.doubt and not origin.text
     ]
-    judgement = _judge(architecture, place, sized.layer or 0, tuple(dict.fromkeys(guesses)))
+    judgement = judge_place(architecture, place, sized.layer or 0, tuple(dict.fromkeys(guesses)))
     said = [f"{_TITLES[field]}: {origin.text}" for field, origin in origins.items() if _is_telling(field, origin)]
     ffn = Ffn(
         stack=stack,
@@ -127,6 +132,7 @@ def _describe(
         experts=sized.experts,
         fused=site.fused if site else None,
         biases=sized.biases,
+        extras=extras_at(site, judgement.form, architecture.config, sized.layer or 0),
         basis=judgement.basis,
         evidence=(*judgement.evidence, *said),
         doubts=(*judgement.doubts, *gaps),
@@ -139,21 +145,3 @@ def _describe(
 def _is_telling(field: Field, origin: Origin) -> bool:
     """The width always needs its source; the rest only where the config does not state them."""
     return bool(origin.text) and field != "biases" and (field == "intermediate_size" or origin.default)
-
-
-def _judge(architecture: Architecture, place: Place, layer: int, doubts: tuple[str, ...]) -> Judgement:
-    config, known, scope = architecture.config, place.known, place.scope
-    if known:
-        judgement = judge(architecture, known, scope, place.stack, place.role, known.site.gated, layer, doubts)
-        said = f"{known.model_type} has {'a' if known.site.gated else 'no'} gate"
-        return replace(judgement, evidence=(said, *judgement.evidence))
-    gated, key = gate_key(part_of(config, scope))
-    if gated is None:  # a dense layer among the experts of a known type is gated as they are
-        gated = next((k.site.gated for k in architecture.known if k.site.scope == scope), None)
-    if gated is None:
-        decision = by_rules(config, scope, place.stack, place.role, False, layer)
-        doubts = ("whether there is a gate is unknown: no key says so, and there are no tensors", *decision.doubts)
-        return Judgement(Form(None, decision.form.activation), "unknown", decision.key, (), decision.evidence, doubts)
-    judgement = judge(architecture, None, scope, place.stack, place.role, gated, layer, doubts)
-    said_by_key = (f"{'gated' if gated else 'no gate'}: {quoted(config, '.'.join((*scope, key)))}",) if key else ()
-    return replace(judgement, evidence=(*said_by_key, *judgement.evidence))

@@ -19,6 +19,7 @@ SPARSE_LISTS = ("moe_layers", "moe_layers_enum")
 # Keys that each keep some layers dense: whether a layer may be sparse, given the key's value and the others'.
 FILTERS: dict[str, Callable[[int, Any, dict[str, Any]], bool]] = {
     "first_k_dense_replace": lambda layer, count, _: layer >= count,
+    "moe.first_k_dense_replace": lambda layer, count, _: layer >= count,
     "num_dense_layers": lambda layer, count, _: layer >= count,
     "num_dense_blocks": lambda layer, count, _: layer >= count,
     "dense_mlp_idx": lambda layer, count, _: layer >= count,

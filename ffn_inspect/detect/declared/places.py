@@ -50,20 +50,29 @@ def _located(place: Place) -> tuple[str, str]:
 def places_of(architecture: Architecture) -> list[Place]:
     config = architecture.config
     known = list(architecture.known)
-    parts = list(islice(scopes(config), MOST_SCOPES))
+    parts = list(islice(_parts(config), MOST_SCOPES))
     if not known:  # a tower of a known type within a model of an unknown one
         for scope in parts[1:]:
             if not any(
                 scope[: len(k.site.scope)] == k.site.scope or k.site.scope[: len(scope)] == scope for k in known
             ):
                 known += sites_within(config, scope, overridden=True)
-    places = [place for k in known if _is_built(config, k) and (place := _at_site(config, k))]
+    places = [place for k in known if _is_built(config, k) for place in _at_site(config, k)]
     places += [place for routed in places for place in _missing_beside(routed, places, config)]
     covered = {k.site.scope for k in known}
     for scope in parts:
         if scope not in covered and (scope or not known) and _is_a_tower(config, scope):
             places += _by_rules(config, scope)
     return places
+
+
+def _parts(config: Config) -> Iterator[Scope]:
+    """The scopes, also those within a wrapper that has no sizes or type of its own, such as a `thinker_config`."""
+    found = list(scopes(config))
+    yield from found
+    for key, part in config.items():
+        if key.endswith("_config") and isinstance(part, dict) and "." not in key and (key,) not in found:
+            yield from islice(scopes(part, (key,)), 1, None)
 
 
 def _is_built(config: Config, known: Known) -> bool:
@@ -78,22 +87,44 @@ def _is_built(config: Config, known: Known) -> bool:
     )
 
 
-def _at_site(config: Config, known: Known) -> Place | None:
+def _at_site(config: Config, known: Known) -> Iterator[Place]:
+    site, part = known.site, part_of(config, known.site.scope)
+    top, rows = _rows_for(config, known)
+    for row in rows:
+        role = role_of(f"{row.at}.{site.up}", int(row.experts is not None))
+        was_flat = site.scope == ("text_config",) and config.keys() - part.keys() == {"text_config"}
+        is_catalogued = row.flat or not was_flat
+        if (known.overridden or not is_catalogued) and (usual := usual_sizes(part, site.at, role)):
+            row = _with_declared_keys(row, usual, part)
+        yield Place(known, site.scope, role, row, is_catalogued, top)
+    role = role_of(f"{site.at}.{site.up}", int("expert" in site.at))
+    if not rows and (usual := usual_sizes(part, site.at, role)):
+        if site.at.count(NUMBER) > 1:  # stages, whose sizes are not the config's own
+            usual = replace(usual, hidden_size="", intermediate_size="", depth="")
+        yield Place(known, site.scope, role, usual, is_catalogued=False)
+
+
+def _rows_for(config: Config, known: Known) -> tuple[Scope, list[Sizes]]:
+    """The site's own rows, or else those of its tower's type, and where the config of their model type lies."""
     site = known.site
     rows = [row for row in sizes_for(known.model_type) if f".{site.at}".endswith(f".{row.at}")]
-    rows = [row for row in rows if list(row.when.values()) == list(site.when.values())]
-    if not rows:
-        role = role_of(f"{site.at}.{site.up}", int("expert" in site.at))
-        usual = usual_sizes(part_of(config, site.scope), site.at, role)
-        if usual and site.at.count(NUMBER) > 1:  # stages, whose sizes are not the config's own
-            usual = replace(usual, hidden_size="", intermediate_size="", depth="")
-        return Place(known, site.scope, role, usual, is_catalogued=False) if usual else None
-    row = max(rows, key=lambda row: len(row.at))
     tops = (site.scope[:length] for length in range(len(site.scope) + 1))
     top = next((top for top in tops if model_type_of(part_of(config, top)) == known.model_type), ())
-    role = role_of(f"{row.at}.{site.up}", int(row.experts is not None))
-    was_flat = site.scope == ("text_config",) and config.keys() - config["text_config"].keys() == {"text_config"}
-    return Place(known, site.scope, role, row, row.flat or not was_flat, top)
+    if not rows and site.scope_type:
+        within_layer = site.at.partition(NUMBER)[2]
+        top, rows = site.scope, [row for row in sizes_for(site.scope_type) if row.at.endswith(NUMBER + within_layer)]
+    longest = max((len(row.at) for row in rows), default=0)
+    return top, [row for row in rows if len(row.at) == longest and [*row.when.values()] == [*site.when.values()]]
+
+
+def _with_declared_keys(row: Sizes, usual: Sizes, part: Config) -> Sizes:
+    """Other code may read other keys, so one that is there is a better guess than transformers' default."""
+    products = {
+        field: getattr(usual, field)
+        for field in ("hidden_size", "intermediate_size", "experts", "depth")
+        if getattr(usual, field) and getattr(row, field) and not part.get(getattr(row, field).split(" * ")[-1])
+    }
+    return replace(row, **products, layer_keys=(*row.layer_keys, *usual.layer_keys))
 
 
 def _missing_beside(routed: Place, places: list[Place], config: Config) -> Iterator[Place]:
@@ -107,9 +138,10 @@ def _missing_beside(routed: Place, places: list[Place], config: Config) -> Itera
 
 
 def _is_a_tower(config: Config, scope: Scope) -> bool:
-    """Projectors and wrappers have sizes too, but no layers."""
-    row = usual_sizes(part_of(config, scope), "", "dense")
-    return bool(row and row.depth and (row.hidden_size or row.intermediate_size))
+    """Projectors and wrappers have sizes too, but no layers. A pure state-space model has both, but no FFN."""
+    part = part_of(config, scope)
+    row, is_state_space = usual_sizes(part, "", "dense"), "state_size" in part and "num_attention_heads" not in part
+    return bool(row and row.depth and (row.hidden_size or row.intermediate_size)) and not is_state_space
 
 
 def _by_rules(config: Config, scope: Scope) -> Iterator[Place]:

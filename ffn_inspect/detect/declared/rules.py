@@ -20,6 +20,8 @@ WIDTH_KEYS = (
     "d_inner",
     "mlp_dim",
     "ff_intermediate_size",
+    "inner_hidden_size",
+    "vt_intermediate_size",
 )
 _RATIO_KEYS = ("mlp_ratio", "expansion_ratio")
 _EXPERT_WIDTH_KEYS = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size")
@@ -41,7 +43,7 @@ def usual_sizes(part: Config, at: str, role: Role) -> Sizes | None:
         return next((key for key in keys if lookup(part, key)), "")
 
     side = "decoder" if "decoder" in at else "encoder"
-    hidden_size = declared(HIDDEN_SIZE_KEYS)
+    hidden_size = declared((*HIDDEN_SIZE_KEYS, "vt_hidden_size"))
     width = declared((f"{side}_ffn_dim", *WIDTH_KEYS))
     if not width and hidden_size and (ratio := declared(_RATIO_KEYS)):
         width = f"{ratio} * {hidden_size}"
@@ -60,7 +62,7 @@ def usual_sizes(part: Config, at: str, role: Role) -> Sizes | None:
         hidden_size=hidden_size,
         intermediate_size=width,
         experts=experts if role == "routed_experts" else None,
-        depth=declared((f"{side}_layers", f"num_{side}_layers", *LAYER_COUNT_KEYS)),
+        depth=declared((f"{side}_layers", f"num_{side}_layers", *LAYER_COUNT_KEYS, "vt_num_hidden_layers")),
         on="all" if not is_mixed else "dense" if role == "dense" else "sparse",
         layer_keys=layer_keys,
         defaults={} if layer_keys else {"first_k_dense_replace": "0"},

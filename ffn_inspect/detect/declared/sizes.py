@@ -12,6 +12,7 @@ from ffn_inspect.detect.declared.layers import declared_depth, declared_layers
 from ffn_inspect.detect.declared.values import LARGEST_SIZE, Origin, Reader, joined, unknown
 
 _LATENT_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
+SWITCHES = (*_LATENT_KEYS, "use_double_wide_mlp", "block_configs")
 
 Size = tuple[int | None, Origin]
 
@@ -44,6 +45,8 @@ def sized_layers(reader: Reader, top: Scope, may_be_empty: bool) -> Iterator[Siz
         sizes: dict[Field, Size] = {"hidden_size": _hidden_size(reader), "intermediate_size": width}
         if row.experts is not None:
             sizes["experts"] = reader.size(row.experts, layer)
+        if any(value == 0 and origin.default for value, origin in sizes.values()):
+            continue
         sizes = {field: _usable(reader, size, layer) for field, size in sizes.items() if field not in unmet}
         values = {field: value for field, (value, _) in sizes.items()}
         origins = common | {field: origin for field, (_, origin) in sizes.items()} | untested

@@ -1,0 +1,71 @@
+"""Find, by trial, the keys that decide in which layers a site lies."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from ffn_inspect.detect.catalog.sizes import Sizes
+from ffn_inspect.detect.config import Config, Scope, dotted, part_of
+from ffn_inspect.detect.declared.layers import FILTERS, KIND_LISTS, LAYER_KEYS, declared_layers
+from ffn_inspect.detect.declared.values import Reader
+from tools.census.sizes_built import built_sites, parsed_value, resized, unwritten_keys
+from tools.census.trials import DELETED, changed
+
+_DEPTH = 7
+_TRIED: dict[str, Any] = dict.fromkeys(FILTERS, 3) | {
+    "mlp_layer_types": ["sparse", "dense", "sparse", "sparse", "dense", "dense", "sparse"],
+    "layers_block_type": ["moe", "mlp", "full_attention", "mlp", "linear_attention", "moe", "moe"],
+    "hybrid_override_pattern": "M-E*E-E",
+    "moe_layers": [0, 3, 4],
+    "moe_layers_enum": "2,5",
+    "mlp_only_layers": [1, 5],
+    "first_k_dense_replace": 4,
+    "moe_layer_end_index": 5,
+    "expert_layer_offset": 0,
+}
+
+
+def with_layers(row: Sizes, scope: Scope, configs: list[Config]) -> Sizes:
+    """The row with a rule that is right in every trial or, if there is none, without a depth."""
+    base = configs[0]
+    named = [*part_of(base, scope), *unwritten_keys(base, scope)]
+    keys = [key for key in LAYER_KEYS if key in named]
+    if not keys and _layers(base, row.at) == tuple(range((built_sites(base) or {})[row.at].depth)):
+        return row if all(_is_right(row, scope, config) for config in configs) else replace(row, depth="")
+    deep = resized(base, {dotted(scope, row.depth): _DEPTH}) if row.depth and " * " not in row.depth else base
+    bare = changed(deep, {dotted(scope, key): DELETED for key in keys})
+    trials = {key: changed(bare, {dotted(scope, key): _TRIED[key]}) for key in keys}
+    heeded = [key for key in keys if _layers(trials[key], row.at) != _layers(bare, row.at)]
+    heeded = [key for key in heeded if built_sites(trials[key]) is not None]
+    filters = {dotted(scope, key): _TRIED[key] for key in heeded if key in FILTERS}
+    together = [changed(bare, filters), *(changed(trials[key], filters) for key in heeded if key not in FILTERS)]
+    for rule in _rules(row, scope, bare, heeded):
+        configs_tried = [*configs, bare, *trials.values(), *together]
+        if declared_layers(Reader(base, scope, rule))[0] and all(_is_right(rule, scope, c) for c in configs_tried):
+            return rule
+    return replace(row, depth="")
+
+
+def _rules(row: Sizes, scope: Scope, bare: Config, keys: list[str]) -> Iterator[Sizes]:
+    """Those that say most first."""
+    yield row
+    parsed = {key: parsed_value(bare, dotted(scope, key)) for key in keys if key in FILTERS}
+    defaults = {key: json.dumps(value) for key, value in parsed.items() if isinstance(value, int | list)}
+    dense_first = [defaults | {"first_k_dense_replace": str(count)} for count in range(_DEPTH)]
+    if not row.depth and not set(keys) & set(KIND_LISTS):
+        return
+    for fallback in [*filter(None, [defaults]), *dense_first, {}] if row.depth else [{}]:
+        for on in ("sparse", "dense"):
+            yield replace(row, on=on, layer_keys=tuple(keys), defaults=row.defaults | fallback)
+
+
+def _layers(config: Config, at: str) -> tuple[int, ...] | None:
+    sites = built_sites(config)
+    return None if sites is None else tuple(sorted(sites[at].layers)) if at in sites else ()
+
+
+def _is_right(row: Sizes, scope: Scope, config: Config) -> bool:
+    said, built = declared_layers(Reader(config, scope, row))[0], _layers(config, row.at)
+    return said is None or built is None or said == built
