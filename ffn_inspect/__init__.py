@@ -6,11 +6,14 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from ffn_inspect.activations import measure_activations
     from ffn_inspect.detect import inspect_model
+    from ffn_inspect.diff import diff_models
     from ffn_inspect.errors import InspectError
     from ffn_inspect.forms import Form
     from ffn_inspect.params import count_params
     from ffn_inspect.params.sizes import equal_budget_width
+    from ffn_inspect.verify import verify_model
 
 # Each name loads on first use, so that reading headers never waits for torch.
 _HOMES = {
@@ -18,15 +21,21 @@ _HOMES = {
     "InspectError": "errors",
     "count_params": "params",
     "equal_budget_width": "params.sizes",
+    "diff_models": "diff",
     "inspect_model": "detect",
+    "measure_activations": "activations",
+    "verify_model": "verify",
 }
 
 __all__ = [
     "Form",
     "InspectError",
     "count_params",
+    "diff_models",
     "equal_budget_width",
     "inspect_model",
+    "measure_activations",
+    "verify_model",
 ]
 
 

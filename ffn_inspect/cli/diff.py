@@ -1,0 +1,50 @@
+"""`ffn-inspect diff`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from ffn_inspect.cli.common import COULD_NOT_TELL, FINDING, FINE, Json, Revision, Subfolder, progress_display
+from ffn_inspect.diff import DEFAULT_SAMPLE, diff_models
+
+_CODES = {"same": FINE, "same_structure": FINE, "different": FINDING, "unconfirmed": COULD_NOT_TELL}
+_TOLERANCE_HELP = "The relative error that each matrix may have. Default: what rounding between the formats explains."
+
+
+def command(
+    a: Annotated[str, typer.Argument(metavar="A", help="The source: any MODEL.", show_default=False)],
+    b: Annotated[str, typer.Argument(metavar="B", help="What was made from it.", show_default=False)],
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    revision_b: Annotated[str | None, typer.Option(metavar="REV", help="B's revision, if it is not A's.")] = None,
+    subfolder_b: Annotated[str | None, typer.Option(metavar="DIR", help="B's subfolder, if it is not A's.")] = None,
+    tolerance: Annotated[float | None, typer.Option(metavar="ERROR", help=_TOLERANCE_HELP)] = None,
+    headers_only: Annotated[bool, typer.Option("--headers-only", help="Compare structure; read no weights.")] = False,
+    sample: Annotated[float, typer.Option(metavar="GB", help="Sample FFNs larger than this.")] = DEFAULT_SAMPLE / 1e9,
+    everything: Annotated[bool, typer.Option("--all", help="Read every FFN weight, however many.")] = False,
+    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    json: Json = False,
+) -> None:
+    """Tell what a conversion, merge or quantization did to the FFNs."""
+    with progress_display() as progress:
+        diff = diff_models(
+            a,
+            b,
+            revision=revision,
+            subfolder=subfolder,
+            revision_b=revision_b,
+            subfolder_b=subfolder_b,
+            tolerance=tolerance,
+            headers_only=headers_only,
+            sample_bytes=None if everything else sample * 1e9,
+            progress=progress,
+        )
+    if json or format == "json":
+        from ffn_inspect.views.diff_json import diff_json
+
+        print(diff_json(diff))
+    else:
+        from ffn_inspect.views.diff import print_diff
+
+        print_diff(diff)
+    raise typer.Exit(_CODES[diff.status])

@@ -1,0 +1,126 @@
+"""What a comparison of two checkpoints finds."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from ffn_inspect.detect.blocks import Inspection
+
+Relation = Literal[
+    "identical", "close", "changed", "swapped", "transposed", "permuted", "unrelated", "reshaped", "missing"
+]
+Status = Literal["same", "same_structure", "different", "unconfirmed"]
+
+SAME = ("identical", "close")
+
+
+class Place(Struct, frozen=True):
+    """Where something is, by A's names unless only B has it. `role` is an FFN's, `mixture` or `unrecognised`."""
+
+    tower: str
+    stack: str
+    layer: int | None
+    module: str
+    role: str
+
+
+class Verdict(Struct, frozen=True):
+    """How one matrix or vector of B relates to A's. `error` is ‖B − A‖ / ‖A‖, after any rearrangement is undone."""
+
+    relation: Relation
+    error: float | None = None
+    detail: str | None = None
+
+    @property
+    def is_same(self) -> bool:
+        return self.relation in SAME
+
+
+IDENTICAL = Verdict("identical", 0.0)
+
+
+class Change(Struct, frozen=True):
+    """One part of one layer, for the experts in which it has this relation. `error` is that of the worst."""
+
+    place: Place
+    part: str
+    relation: Relation
+    error: float | None = None
+    detail: str | None = None
+    experts: tuple[int, ...] = ()  # by B's numbers, unless B lacks them
+    permutation: tuple[int, ...] = ()  # for each of `experts`, the expert of A that it holds
+    router_followed: bool | None = None
+
+
+class Difference(Struct, frozen=True):
+    """A difference that config and headers show. One that is not a `finding` is a matter of storage."""
+
+    place: Place
+    what: str
+    a: str
+    b: str
+    finding: bool = True
+
+
+class Gap(Struct, frozen=True):
+    """Something that could not be compared."""
+
+    reason: str
+    place: Place | None = None
+
+
+class OutputError(Struct, frozen=True):
+    """The relative error of an FFN's output on shared probes; for experts, the root mean square over them."""
+
+    place: Place
+    error: float
+
+
+class Tally(Struct, frozen=True):
+    total: int = 0
+    compared: int = 0
+    changed: int = 0  # neither identical nor close
+
+
+class Diff(Struct, frozen=True, kw_only=True):
+    a: Inspection
+    b: Inspection
+    headers_only: bool
+    tolerance: float | None
+    structure: tuple[Difference, ...]
+    changes: tuple[Change, ...]
+    gaps: tuple[Gap, ...]
+    output_errors: tuple[OutputError, ...]  # the largest first
+    tallies: dict[str, Tally]  # by role
+    notes: tuple[str, ...]
+
+    @property
+    def status(self) -> Status:
+        if any(change.relation not in SAME for change in self.changes):
+            return "different"
+        if self.gaps:
+            return "unconfirmed"
+        return "same_structure" if self.headers_only else "same"
+
+
+class Ledger:
+    """Collects results as they are found."""
+
+    def __init__(self) -> None:
+        self.structure: list[Difference] = []
+        self.changes: list[Change] = []
+        self.gaps: dict[Gap, None] = {}
+        self.output_errors: list[OutputError] = []
+        self.tallies: dict[str, Tally] = {}
+
+    def differ(self, place: Place, what: str, a: str, b: str, relation: Relation = "changed") -> None:
+        """A finding of the headers is a change too, so that `changes` alone tells a script whether all is well."""
+        self.structure.append(Difference(place, what, a, b))
+        self.changes.append(Change(place, what, relation, detail=f"{a} → {b}"))
+
+    def skip(self, reason: str, place: Place | None = None) -> None:
+        self.gaps[Gap(reason, place)] = None
+
+    def count(self, role: str, total: int, compared: int, changed: int) -> None:
+        old = self.tallies.get(role, Tally())
+        self.tallies[role] = Tally(old.total + total, old.compared + compared, old.changed + changed)

@@ -1,0 +1,98 @@
+"""The numbers in a matrix, and how far those of two matrices lie apart."""
+
+import math
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+from torch.linalg import vector_norm
+
+from ffn_inspect.compute.dequantize import dequantize
+from ffn_inspect.compute.dequantize_bits import TORCH_DTYPES
+from ffn_inspect.diff.matrix import Matrix
+from ffn_inspect.errors import InspectError
+
+
+class UndecodableError(InspectError):
+    """The bytes were read, but what they stand for is not known."""
+
+
+def values(matrix: Matrix, slab: slice = slice(None)) -> Tensor:
+    """Some rows in float32. They may share memory with what the matrix keeps."""
+    sheet, dtype = matrix.sheet, TORCH_DTYPES.get(matrix.weight.values.dtype)
+    if sheet.item_size and dtype:
+        return torch.from_numpy(matrix.codes(slab)).view(dtype).float()
+    if sheet.decoded is None:
+        raw = sheet.raw
+        try:
+            flat = dequantize(raw)
+        except InspectError as error:
+            raise UndecodableError(error.message) from error
+        shape = sheet.outputs, sheet.inputs
+        sheet.decoded = flat.reshape(shape[::-1]).T if sheet.transposed else flat.reshape(shape)
+    rows, decoded = matrix.rows[slab], sheet.decoded
+    selected: Tensor = decoded[rows.start : rows.stop : rows.step] if isinstance(rows, range) else decoded[list(rows)]
+    return selected
+
+
+def values_at(matrix: Matrix, rows: Tensor, columns: Tensor) -> Tensor:
+    """The values at scattered positions. Those in rows that the matrix does not have are 0."""
+    found = torch.zeros(rows.shape)
+    for slab in matrix.slabs():
+        within = (rows >= slab.start) & (rows < slab.stop)
+        found[within] = values(matrix, slab)[rows[within] - slab.start, columns[within]]
+    matrix.sheet.release()
+    return found
+
+
+class Distance(Struct, frozen=True):
+    """Sums of squares, in float64, over the values that are finite on both sides."""
+
+    a: Tensor  # by row
+    b: Tensor
+    delta: Tensor
+    a_columns: Tensor  # by column, if asked for
+    delta_columns: Tensor
+    products: tuple[Tensor, Tensor] | None  # each side's inputs times its matrix, if inputs were given
+    non_finite: tuple[int, int]  # how many NaNs and infinities each side has
+    non_finite_differ: bool
+
+    @property
+    def error(self) -> float:
+        delta, a = float(self.delta.sum()), float(self.a.sum())
+        return math.sqrt(delta / a) if a else math.inf if delta else 0.0
+
+    @property
+    def cosine(self) -> float:
+        a, b, delta = (float(sums.sum()) for sums in (self.a, self.b, self.delta))
+        return (a + b - delta) / (2 * math.sqrt(a * b)) if a and b else 0.0
+
+
+def distance(a: Matrix, b: Matrix, inputs: tuple[Tensor, Tensor] | None = None, by_column: bool = False) -> Distance:
+    """One pass over both matrices, which also multiplies each by its `[tokens, inputs]`."""
+    height, width = a.shape
+    by_row = torch.zeros(3, height, dtype=torch.float64)
+    columns = torch.zeros(2, width, dtype=torch.float64)
+    products = torch.zeros(2, height, len(inputs[0]) if inputs else 0)
+    non_finite, differ = [0, 0], False
+    for slab in a.slabs():
+        one, other = values(a, slab), values(b, slab)
+        if inputs:
+            products[0, slab], products[1, slab] = one @ inputs[0].T, other @ inputs[1].T
+        delta = other - one
+        norms = torch.stack([vector_norm(each, dim=1) for each in (one, other, delta)])
+        # In float32 a square can overflow, or vanish and so hide a difference.
+        if not norms.isfinite().all() or (norms[2].min() < 1e-15 and delta[norms[2] < 1e-15].any()):
+            finite = one.isfinite(), other.isfinite()
+            non_finite = [count + int((~mask).sum()) for count, mask in zip(non_finite, finite, strict=True)]
+            both = finite[0] & finite[1]
+            differ |= not torch.allclose(one[~both], other[~both], rtol=0, atol=0, equal_nan=True)
+            one, other = one.double().where(both, 0), other.double().where(both, 0)
+            delta = other - one
+            norms = torch.stack([vector_norm(each, dim=1) for each in (one, other, delta)])
+        by_row[:, slab] = norms.double().square()
+        if by_column:
+            columns += torch.stack([one.square().sum(0), delta.square().sum(0)])
+    both_products = (products[0].T, products[1].T) if inputs else None
+    counts = non_finite[0], non_finite[1]
+    return Distance(by_row[0], by_row[1], by_row[2], columns[0], columns[1], both_products, counts, differ)

@@ -1,0 +1,97 @@
+"""What the views of a comparison share: its results in words."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from ffn_inspect.diff import Diff
+from ffn_inspect.diff.results import SAME, Change, Place
+from ffn_inspect.views.show_facts import ROLE_WORDS, grouped
+from ffn_inspect.wording import counted, ranges
+
+_NOUNS = {"dense": "dense FFN", "routed_experts": "expert", "shared_experts": "shared FFN"}
+_MOST_MOVES = 64
+
+
+def summary(diff: Diff) -> list[str]:
+    """`0 of 128 experts changed`, and so on."""
+    facts = ["the structure differs"] * any(difference.finding for difference in diff.structure)
+    facts += [
+        f"{tally.changed:,} of {counted(tally.compared, _NOUNS[role])} changed"
+        + f" ({tally.total - tally.compared:,} more not compared)" * (tally.compared < tally.total)
+        for role, tally in diff.tallies.items()
+        if tally.compared
+    ]
+    findings = [change for change in diff.changes if change.relation not in SAME]
+    if places := {change.place for change in findings if change.place.role == "mixture"}:
+        facts.append(f"the router or other parts of {counted(len(places), 'MoE layer')} changed")
+    if parts := {change.part for change in findings if change.place.role == "unrecognised"}:
+        facts.append(f"{counted(len(parts), 'unrecognised tensor')} changed")
+    missing = [change for change in findings if change.relation == "missing" and change.part == "all"]
+    for changes in grouped(missing, lambda change: (bool(change.experts), change.detail)):
+        count = sum(len(change.experts) or 1 for change in changes)
+        facts.append(f"{counted(count, 'expert' if changes[0].experts else 'FFN')} {changes[0].detail}")
+    return [*facts, qualifier] if (qualifier := _qualifier(diff)) else facts
+
+
+def _qualifier(diff: Diff) -> str:
+    if diff.headers_only or not any(tally.compared for tally in diff.tallies.values()):
+        return "no values were compared"
+    if diff.status != "same":
+        return ""
+    errors = [change.error or 0 for change in diff.changes if change.relation == "close"]
+    if not errors:
+        return "all values are identical"
+    bound = "rounding" if diff.tolerance is None else "the tolerance"
+    return f"the largest error, {percent(max(errors))}, is within {bound}"
+
+
+def percent(error: float | None) -> str:
+    if error is None:
+        return ""
+    if error >= 10:
+        return "∞" if math.isinf(error) else f"{error:.3g}×"
+    return f"{error * 100:.3g}%" if error >= 1e-6 or not error else f"{error * 100:.1e}%"
+
+
+class Namer:
+    """Names places as briefly as the model allows."""
+
+    def __init__(self, diff: Diff) -> None:
+        ffns = [*diff.a.ffns, *diff.b.ffns]
+        self._has_stacks = any(len({ffn.stack for ffn in side.ffns}) > 1 for side in (diff.a, diff.b))
+        self._has_roles = len({ffn.role for ffn in ffns}) > 1 or ffns[0].role != "dense"
+        self._has_modules = any(
+            len({ffn.module for ffn in alike}) > 1
+            for side in (diff.a, diff.b)
+            for alike in grouped(side.ffns, lambda ffn: (ffn.stack, ffn.role))
+        )
+
+    def kind(self, place: Place) -> str:
+        """What a place is, apart from its layer."""
+        role = ROLE_WORDS.get(place.role, "MoE") * self._has_roles
+        words = (place.stack * self._has_stacks, place.module * self._has_modules, role)
+        return "unrecognised" if place.role == "unrecognised" else " ".join(filter(None, words))
+
+    def places(self, places: Iterable[Place]) -> str:
+        """`routed 3-60; dense 0-2`."""
+        return "; ".join(f"{self.kind(alike[0])} {layers(alike)}".strip() for alike in grouped(places, self.kind))
+
+
+def layers(places: Iterable[Place]) -> str:
+    return ranges((place.layer for place in places if place.layer is not None), most=3)
+
+
+def remarks(changes: Sequence[Change]) -> list[str]:
+    """The detail of the worst of some changes, and the permutation that they share."""
+    worst = max(changes, key=lambda c: (bool(c.detail), math.inf if c.error is None else c.error))
+    lines = []
+    if worst.detail:
+        is_general = all(change.detail == worst.detail for change in changes)
+        lines.append(worst.detail if is_general else f"{worst.part} of layer {worst.place.layer}: {worst.detail}")
+    if worst.permutation:
+        moves = [f"{number}←{source}" for number, source in zip(worst.experts, worst.permutation, strict=True)]
+        rest = f" and {len(moves) - _MOST_MOVES:,} more (see --json)" * (len(moves) > _MOST_MOVES)
+        lines.append(f"B's expert ← A's: {' '.join(moves[:_MOST_MOVES])}{rest}")
+        if worst.router_followed is not None:
+            lines[-1] += "; the router followed" if worst.router_followed else "; the router did not follow"
+    return lines

@@ -1,0 +1,41 @@
+"""A comparison as JSON."""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.diff import Diff
+from ffn_inspect.views.diff_facts import summary
+from ffn_inspect.views.json_lines import json_line
+
+
+def diff_json(diff: Diff) -> str:
+    return json_line(
+        {
+            "a": _model(diff.a),
+            "b": _model(diff.b),
+            "status": diff.status,
+            "summary": "; ".join(summary(diff)),
+            "tolerance": diff.tolerance,
+            "headers_only": diff.headers_only,
+            "counts": diff.tallies,
+            "structure": [_flat(difference) for difference in diff.structure],
+            "changes": [_flat(change) for change in diff.changes],
+            "output_errors": [_flat(found) for found in diff.output_errors],
+            "not_compared": [_flat(gap) for gap in diff.gaps],
+            "notes": diff.notes,
+        }
+    )
+
+
+def _model(inspection: Inspection) -> dict[str, str | None]:
+    checkpoint = inspection.checkpoint
+    return {"model": checkpoint.name, "revision": checkpoint.revision, "model_type": inspection.model_type}
+
+
+def _flat(record: Struct) -> dict[str, Any]:
+    fields = asdict(record)
+    place = fields.pop("place")
+    return (asdict(place) if place else {}) | fields
