@@ -10,7 +10,7 @@ from ffn_inspect.compute.routing import Choice, margins, route, scores_of, weigh
 from ffn_inspect.detect.mixture import Routing, Score
 
 _SCORES: tuple[Score, ...] = ("softmax", "sigmoid", "sqrt_softplus")
-_MOST_GROUPS = 32
+_MOST_GROUPS = 16
 _TIE = 1e-5  # a smaller margin is within float32's rounding of the logits
 
 
@@ -32,8 +32,10 @@ def identify_routing(
     """
     for chooser in _choosers(like, logits.shape[-1], selection_bias is not None, observed.experts):
         experts = route(chooser, logits, selection_bias, observed.experts).experts
-        decisive = margins(chooser, logits, selection_bias) > _TIE
         is_same = (experts.sort().values == observed.experts.sort().values).all(-1)
+        if 2 * is_same.sum() < len(is_same):
+            continue
+        decisive = margins(chooser, logits, selection_bias) > _TIE
         if 2 * decisive.sum() < len(decisive) or not is_same[decisive].all():
             continue
         for renormalize in (like.renormalize, not like.renormalize):
@@ -54,9 +56,9 @@ def _choosers(like: Routing, experts: int, has_bias: bool, chosen: Tensor) -> It
     groupings = [(1, 1)]
     for groups in range(2, min(experts // 2, _MOST_GROUPS) + 1):
         if experts % groups == 0:
-            # Experts of dropped groups can win if they rank as 0, so go by the usual token and not by the widest.
+            # Experts of dropped groups can win if they rank as 0, so the widest token is only an upper bound.
             touched = 1 + (chosen.sort().values // (experts // groups)).diff().ne(0).sum(-1)
-            groupings += [(groups, kept) for kept in range(int(touched.median()), groups)]
+            groupings += [(groups, kept) for kept in range(int(touched.median()), min(int(touched.max()) + 1, groups))]
     biases = [(False, False), (True, False), (True, True)] if has_bias else [(False, False)]
     seen = set()
     for zeroes, (groups, kept), (biased, on_logits), score, group_score in product(
@@ -109,26 +111,3 @@ def _mistaken_rules(rule: Routing, experts: int) -> dict[str, Routing]:
         changes[f"{score} scores instead of {rule.score}".replace("_", "-")] = {"score": score}
     rules = {name: replace(rule, **change).simplified() for name, change in changes.items()}
     return {name: other for name, other in rules.items() if other != rule.simplified()}
-
-
-def explain_routing(
-    routing: Routing,
-    logits: Tensor,
-    selection_bias: Tensor | None,
-    hashed_experts: Tensor | None,
-    observed: Choice,
-    tolerance: float = 1e-5,
-) -> str | None:
-    """The mistake that makes `observed`, else the other rule that does. `None` if there is no mistake or none fits."""
-    decisive = margins(routing, logits, selection_bias) > _TIE
-    if agrees(route(routing, logits, selection_bias, hashed_experts), observed, decisive, tolerance):
-        return None
-    rules = _mistaken_rules(routing, logits.shape[-1])
-    rounded = None if selection_bias is None else selection_bias.bfloat16().to(selection_bias.dtype)
-    for name, choice in routing_mistakes(routing, logits, selection_bias, hashed_experts).items():
-        # A mistaken rule has ties of its own.
-        gaps = margins(rules.get(name, routing), logits, rounded if "bfloat16" in name else selection_bias)
-        if agrees(choice, observed, gaps > _TIE, tolerance):
-            return name
-    other = identify_routing(routing, logits, selection_bias, observed, tolerance)
-    return f"routes by another rule: {other.text}" if other and other != routing.simplified() else None

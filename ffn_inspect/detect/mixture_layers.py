@@ -11,7 +11,14 @@ from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.config import Config, part_of, quoted
 from ffn_inspect.detect.grouping import merged
 from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.detect.mixture_parts import faults_of_parts, faults_of_rule, find_parts, module_of, unmodelled
+from ffn_inspect.detect.mixture_parts import (
+    fault_of_router,
+    faults_of_parts,
+    faults_of_rule,
+    find_parts,
+    module_of,
+    unmodelled,
+)
 from ffn_inspect.detect.routing import Ruling, ruling_for
 from ffn_inspect.detect.routing_keys import for_layer, hashing_key, meaning, varies_by_layer
 from ffn_inspect.detect.stored import Neighbours
@@ -44,10 +51,15 @@ def with_mixtures(
 def _mixtures(ffn: Ffn, neighbours: Neighbours, claimed: set[int], architecture: Architecture) -> Iterator[Mixture]:
     module, part = module_of(ffn), part_of(architecture.config, ffn.scope)
     varies = varies_by_layer(part)
-    rulings: dict[bool | None, Ruling] = {}
+    by_config = ruling_for(architecture, ffn, part, None)
+    rulings: dict[bool | None, Ruling] = {None: by_config}
+    # In a plain softmax router, `gate.bias` is most likely just the bias of a linear layer.
+    is_plain = not by_config.row and by_config.routing.score == "softmax" and not by_config.routing.selection_bias
     for layer in ffn.layers:
         layer_path = f"{ffn.stack}.{layer}"
         parts = find_parts(layer_path, module, neighbours, claimed) if ffn.blocks else {}
+        if is_plain and "selection_bias" in parts and parts["selection_bias"].name.endswith(".gate.bias"):
+            parts["router_bias"] = parts.pop("selection_bias")
         has_bias = "selection_bias" in parts if ffn.blocks else None
         if varies or has_bias not in rulings:
             rulings[has_bias] = ruling_for(architecture, ffn, for_layer(part, layer) if varies else part, has_bias)
@@ -71,7 +83,9 @@ def _with_hashing(ruling: Ruling, ffn: Ffn, part: Config, layer: int, parts: dic
 
 def _mixture(ffn: Ffn, layer: int, path: str, ruling: Ruling, part: Config, parts: dict[str, Weight]) -> Mixture:
     routing, row = ruling.routing.simplified(), ruling.row
-    if routing.score is None or routing.top_k is None:
+    if ffn.blocks and not row and (fault := fault_of_router(parts, ffn.experts)):  # so it is none of the usual kind
+        routing, obstacles = replace(routing, score=None).simplified(), [fault]
+    elif routing.score is None or routing.top_k is None:
         missing = "score" if routing.score is None else "number of experts per token"
         obstacles = [(row and row.reason) or f"the config does not tell the router's {missing}"]
     else:

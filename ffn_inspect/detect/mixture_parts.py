@@ -10,7 +10,7 @@ from ffn_inspect.detect.mixture import Routing
 from ffn_inspect.detect.stored import Neighbours
 
 _ROLES = {
-    "router": r"(gate|router)(\.(gate|layer|wg|proj|classifier|linear))?\.weight|gate_kernel",
+    "router": r"(gate|router)(\.(gate|layer|wg|proj|classifier|linear))?\.weight|gate_(kernel|weight)",
     "router_bias": r"router(\.classifier)?\.bias",
     "router_scale": r"router\.scale",
     # DeepSeek's and Inkling's `gate.bias` is never added to the logits.
@@ -67,12 +67,17 @@ def faults_of_rule(routing: Routing, experts: int | None) -> Iterator[str]:
         yield f"{routing.top_k} experts are to be chosen from {eligible}"
 
 
+def fault_of_router(parts: dict[str, Weight], experts: int | None) -> str | None:
+    if "router" not in parts:
+        return "no router was found among the tensors"
+    shape = list(parts["router"].shape)
+    return None if len(shape) == 2 and experts in shape else f"the router is {shape}, but there are {experts} experts"
+
+
 def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None) -> Iterator[str]:
     """Where the tensors depart from what the rule needs."""
-    if "router" not in parts:
-        yield "no router was found among the tensors"
-    elif len(shape := parts["router"].shape) != 2 or experts not in shape:
-        yield f"the router is {list(shape)}, but there are {experts} experts"
+    if fault := fault_of_router(parts, experts):
+        yield fault
     for role, is_needed in (("selection_bias", routing.selection_bias), ("hash_table", routing.hashed)):
         name = role.replace("_", " ")
         if is_needed and role not in parts:

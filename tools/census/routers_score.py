@@ -30,7 +30,7 @@ from tools.census.routers_observe import moe_blocks
 from tools.census.sweep import options, sweep
 from tools.census.trials import DELETED, changed, leaves
 
-EXPERTS = 32  # enough for every type's default groups and top k
+EXPERTS = 24  # suits every type's default groups and top k
 TOKENS = 24
 VERDICTS = ("whole", "router only", "declined", "wrong")
 # The catalog is not measured with these, so they test its rules and not its memory.
@@ -54,7 +54,10 @@ def score(model_type: str) -> list[Outcome]:
     saved = build(config)
     if not any(moe_blocks(saved)):
         return []
-    outcomes = []
+    with TemporaryDirectory() as folder:
+        saved.save_pretrained(folder, save_original_format=False)
+        judged = judge(detect(open_checkpoint(folder)), saved)
+    outcomes = [Outcome("resaved", *judged)] if judged else []
     with TemporaryDirectory() as folder:
         saved.save_pretrained(folder)
         checkpoint = open_checkpoint(folder)
@@ -66,6 +69,8 @@ def score(model_type: str) -> list[Outcome]:
             mixtures = detect(replace(checkpoint, config=other)).mixtures
             if model and (judged := judge(replace(inspection, mixtures=mixtures), model)):
                 outcomes.append(Outcome(condition, *judged[:2], f"{judged[2]} {', '.join(changes)[:120]}"))
+    if all(outcome.condition != "as saved" for outcome in outcomes):
+        raise RuntimeError("transformers could not run the MoE layers")
     return outcomes
 
 
@@ -176,9 +181,12 @@ def main() -> None:
         for outcome in outcomes:
             verdicts[outcome.condition][outcome.verdict] += 1
             wrong_from_catalog += (outcome.verdict, outcome.basis) == ("wrong", "catalog")
-            is_usual = outcome.condition == "as saved"
+            is_usual = outcome.condition in ("as saved", "resaved")
             if outcome.verdict == "wrong" or (is_usual and (outcome.verdict, outcome.basis) != ("whole", "catalog")):
-                print(f"{model_type} ({outcome.condition}): {outcome.verdict}, {outcome.basis}: {outcome.detail}")
+                print(
+                    f"{model_type} ({outcome.condition}): {outcome.verdict}, {outcome.basis}: {outcome.detail}",
+                    flush=True,
+                )
     for condition, counts in verdicts.items():
         print(f"{condition}: {counts.total()} configs, " + ", ".join(f"{counts[v]} {v}" for v in VERDICTS))
     print(f"wrong answers labelled catalog: {wrong_from_catalog}")
