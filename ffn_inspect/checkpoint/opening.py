@@ -63,7 +63,7 @@ def open_checkpoint(
         _note_adapter(source, choice, notes, problems)
     store = Store(source, shards)
     weights = logical_weights(store, quantization)
-    if has_unknown_packing(weights, quantization):
+    if _has_unknown_packing(weights, quantization):
         notes.append("some weights are packed in a layout that is not known, so their sizes are the stored ones")
     return Checkpoint(
         name=location.name,
@@ -130,7 +130,7 @@ def _is_shard(source: Source, file: str) -> bool:
     return not is_whole and source.exists("model.safetensors.index.json") and len(choices.weight_files(source)) > 1
 
 
-def has_unknown_packing(weights: tuple[Weight, ...], quantization: Quantization | None) -> bool:
+def _has_unknown_packing(weights: tuple[Weight, ...], quantization: Quantization | None) -> bool:
     layouts = {weight.layout for weight in weights}
     if quantization and layouts == {None}:
         return any(is_packed(weight.values) and len(weight.shape) > 1 for weight in weights)

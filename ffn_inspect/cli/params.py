@@ -13,7 +13,9 @@ def command(
     by_layer: Annotated[bool, typer.Option("--by-layer", help="Also count each layer.")] = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
-    format: Annotated[Literal["text", "table", "json", "csv", "markdown"], typer.Option(help="The view.")] = "text",
+    format: Annotated[
+        Literal["text", "table", "json", "csv", "markdown", "html"], typer.Option(help="The view.")
+    ] = "text",
     json: Json = False,
 ) -> None:
     """Count the parameters: how many, where, and how many a token meets. Several models are set side by side."""
@@ -35,6 +37,10 @@ def command(
         from ffn_inspect.views.params_markdown import params_markdown
 
         print(params_markdown(reports, by_layer))
+    elif format == "html":
+        from ffn_inspect.views.html.models import params_page
+
+        print(params_page(reports, by_layer))
     else:
         from ffn_inspect.views.params import print_params
 

@@ -13,7 +13,7 @@ def command(
     models: Models,
     revision: Revision = None,
     subfolder: Subfolder = None,
-    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
     json: Json = False,
 ) -> None:
     """Tell what exactly each FFN computes, and how we know. Several models are set side by side."""
@@ -26,6 +26,10 @@ def command(
 
         for report in reports:
             print(show_json(report))
+    elif reports and format == "html":
+        from ffn_inspect.views.html.models import show_page
+
+        print(show_page(reports))
     elif len(reports) > 1:
         from ffn_inspect.views.show_comparison import print_comparison
 

@@ -1,9 +1,11 @@
 """From an inspection to its parameter counts."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
-from ffn_inspect.checkpoint.opening import has_unknown_packing
+from ffn_inspect.checkpoint import Weight, is_bookkeeping
+from ffn_inspect.checkpoint.families import is_packed
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
@@ -11,6 +13,8 @@ from ffn_inspect.params.reconcile import bytes_of, reconciliation
 from ffn_inspect.params.report import CountBasis, Layer, Params
 from ffn_inspect.params.sizes import entry_size
 from ffn_inspect.params.standing import standings, unstored
+
+_MATRIX = re.compile(r"weight|proj|experts|mlp\.(?!gate\.)")
 
 
 def count(inspection: Inspection) -> Params:
@@ -32,8 +36,8 @@ def _from_headers(inspection: Inspection) -> Params:
     total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
     basis: CountBasis = "one_shard" if checkpoint.partial else "headers"
     steps = tuple(reconciliation(by_standing, computed))
-    if has_unknown_packing(checkpoint.weights, checkpoint.quantization):
-        note = "without the logical size of each weight, there is no parameter count"
+    if opaque := next((placed.weight for placed in weights if _hides_its_size(placed.weight)), None):
+        note = f"there is no parameter count, as the logical size of {opaque.name} ({opaque.values.dtype}) is not known"
         return Params(inspection=inspection, basis=basis, reconciliation=steps[:1], notes=(note,))
     idle = None if checkpoint.partial else active_steps(counted, inspection)
     active = None if idle is None else total + sum(step.count for step in idle)
@@ -55,6 +59,13 @@ def _from_headers(inspection: Inspection) -> Params:
         bits_per_weight=8 * sum(bytes_of(p.weight) for p in counted) / stored_total if stored_total else None,
         notes=tuple(notes if idle is None and not checkpoint.partial else ()),
     )
+
+
+def _hides_its_size(weight: Weight) -> bool:
+    """Whether it is packed in a way that is not known. Integers that are named like no matrix are masks or indices."""
+    if weight.layout or len(weight.shape) < 2 or not is_packed(weight.values):
+        return weight.layout == "unknown"
+    return not is_bookkeeping(weight.name) and _MATRIX.search(weight.name) is not None
 
 
 def _from_config(inspection: Inspection) -> Params:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import accumulate
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -19,7 +19,7 @@ PARTS: tuple[Part, ...] = get_args(Part)
 FFN_PARTS: tuple[Part, ...] = ("dense", "routed_experts", "shared_experts", "latent", "routers")
 
 _NORM = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])")
-_ATTENTION = re.compile(r"att(n|ention)|(^|\.)(att|(wqkv|qkv|[qkvo]_proj))($|\.)|#\.wo\.")
+_ATTENTION = re.compile(r"att(n|ention)|[._]att[._]|\.(w?qkv|[qkvo]_proj)\.|#\.wo\.")
 _EMBEDDING = re.compile(r"emb(ed|$|[._])|(^|\.)(wte|wpe|shared|lm_head|proj_out)\.|^(head|output)\.|predictions\.dec")
 _BRIDGE = re.compile(r"projector|aligner|connector")
 
@@ -53,11 +53,12 @@ def placed_weights(inspection: Inspection) -> Iterator[Placed]:
         for role, weight in mixture.weights.items()
     }
     stacks = {stack.name: stack for stack in inspection.stacks}
+    towers = _Towers(inspection)
     kinds: dict[str, _Kind] = {}
     for weight in inspection.checkpoint.weights:
         pattern = pattern_of(weight.name)
         if (kind := kinds.get(pattern)) is None:
-            kind = kinds[pattern] = _kind(weight, pattern, inspection)
+            kind = kinds[pattern] = _kind(weight, pattern, towers.of(pattern))
         name, layer = _layer(weight.name, kind.numbers, stacks)
         stack, ffn = stacks.get(name or ""), owners.get(id(weight))
         part = ffn.role if ffn else serving.get(id(weight), kind.part)
@@ -65,10 +66,9 @@ def placed_weights(inspection: Inspection) -> Iterator[Placed]:
         yield Placed(weight, weight.elements, pattern, part, (stack or kind).tower, name, layer, mtp, ffn)
 
 
-def _kind(weight: Weight, pattern: str, inspection: Inspection) -> _Kind:
-    words = weight.name.split(".")
-    numbers = tuple(at for at, word in enumerate(pattern.split(".")) if word == NUMBER != words[at])
-    return _Kind(_part_named(pattern.lower(), weight), _tower(pattern, inspection), sounds_like_mtp(pattern), numbers)
+def _kind(weight: Weight, pattern: str, tower: str) -> _Kind:
+    numbers = tuple(at for at, word in enumerate(pattern.split(".")) if word == NUMBER)
+    return _Kind(_part_named(pattern.lower(), weight), tower, sounds_like_mtp(pattern), numbers)
 
 
 def _part_named(pattern: str, weight: Weight) -> Part:
@@ -82,18 +82,26 @@ def _part_named(pattern: str, weight: Weight) -> Part:
     return "embeddings" if _EMBEDDING.search(pattern) else "other"
 
 
-def _tower(pattern: str, inspection: Inspection) -> str:
-    """For a weight outside the stacks: the tower that it names, or that of the stack named most like it."""
-    towers = {stack.tower for stack in inspection.stacks}
-    if len(towers) > 1 and _BRIDGE.search(pattern):
-        return "other"
-    if (named := tower_named(pattern)) and named in towers:
-        return named
-    if not towers:
-        return named or tower_of(inspection.checkpoint.config, (), "")
-    words = pattern.split(".")
-    nearest = max(inspection.stacks, key=lambda stack: len(commonprefix([words, stack.name.split(".")])))  # noqa: RUF071
-    return nearest.tower
+class _Towers:
+    """Tells the tower of a weight that lies outside the stacks."""
+
+    def __init__(self, inspection: Inspection) -> None:
+        self._present = {stack.tower for stack in inspection.stacks}
+        self._main = inspection.stacks[0].tower if self._present else tower_of(inspection.checkpoint.config, (), "")
+        self._by_prefix = {p: stack.tower for stack in reversed(inspection.stacks) for p in _prefixes(stack.name)}
+
+    def of(self, pattern: str) -> str:
+        """The tower that it names, or that of the stack whose name begins most like its own."""
+        if len(self._present) > 1 and _BRIDGE.search(pattern):
+            return "other"
+        if (named := tower_named(pattern)) and (named in self._present or not self._present):
+            return named
+        nearest = [self._by_prefix[prefix] for prefix in _prefixes(pattern) if prefix in self._by_prefix]
+        return nearest[-1] if nearest else self._main
+
+
+def _prefixes(name: str) -> Iterator[str]:
+    return accumulate(f"{word}." for word in name.split("."))
 
 
 def _layer(name: str, numbers: tuple[int, ...], stacks: dict[str, Stack]) -> tuple[str | None, int | None]:
@@ -104,4 +112,4 @@ def _layer(name: str, numbers: tuple[int, ...], stacks: dict[str, Stack]) -> tup
     for at in reversed(numbers):
         if (prefix := ".".join(words[:at])) in stacks:
             break
-    return prefix, int(words[at])
+    return (None, None) if words[at] == NUMBER else (prefix, int(words[at]))

@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Collection, Mapping, Sequence
+from itertools import groupby
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -53,6 +54,20 @@ class Page:
                     padding = widths[at] - piece.cell_len
                     piece.pad_left(padding) if at in right else piece.pad_right(padding)
                 self._lines.append(Text(" " * _INDENT) + Text(" " * _GAP).join(pieces))
+
+    def labelled(self, rows: Sequence[tuple[str, Cell]]) -> None:
+        """A label stands once: beside the first of its rows or, if it is long, above it."""
+        width = max((len(label) for label, _ in rows if len(label) <= _LABEL_WIDTH), default=0)
+        indent = _INDENT + width + _GAP * any(label for label, _ in rows)
+        for label, members in groupby(rows, lambda row: row[0]):
+            title = text(label, QUIET)
+            if title.cell_len > width:
+                self.paragraph(title)
+            first = len(self._lines)
+            for _, cell in members:
+                self.paragraph(cell, indent)
+            if 0 < title.cell_len <= width:
+                self._lines[first] = Text(" " * _INDENT) + title + self._lines[first][_INDENT + title.cell_len :]
 
     def side_by_side(
         self, names: Sequence[str], models: Sequence[Mapping[str, Cell]], labels: Sequence[str], right: bool = False

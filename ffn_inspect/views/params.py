@@ -14,6 +14,11 @@ _BAR_WIDTH = 24
 
 def print_params(reports: Sequence[Params], by_layer: bool) -> None:
     page = Page()
+    write_params(page, reports, by_layer)
+    page.print()
+
+
+def write_params(page: Page, reports: Sequence[Params], by_layer: bool) -> None:
     if len(reports) == 1:
         print_title(page, reports[0])
         for table in tables(reports[0], by_layer):
@@ -25,7 +30,6 @@ def print_params(reports: Sequence[Params], by_layer: bool) -> None:
             for table in layer_tables(report):
                 _print_table(page, table, name)
     print_notes(page, named_notes(reports))
-    page.print()
 
 
 def _print_table(page: Page, table: Table, aside: str = "") -> None:

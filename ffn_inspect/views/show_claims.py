@@ -5,15 +5,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from ffn_inspect.detect.blocks import Ffn
-from ffn_inspect.views.show_facts import ROLE_WORDS, grouped, role_word
+from ffn_inspect.views.show_facts import ROLE_WORDS, grouped, layer_names, role_word, short_stack_names
 from ffn_inspect.wording import ranges
 
 _MOST_ALIKE = 4
+_SEVERAL = "several"
 _NUMBER = re.compile(r"\d+")
 
 
-def claims(ffns: Sequence[Ffn], lines: Callable[[Ffn], Iterable[str]], everyone: str = "all") -> list[tuple[str, str]]:
-    """Each distinct line after its subject. Many lines that differ only in numbers are given by their first."""
+def claims(ffns: Sequence[Ffn], lines: Callable[[Ffn], Iterable[str]]) -> list[tuple[str, str]]:
+    """Each distinct line after its subject, which is empty if it holds for all.
+
+    Many lines that differ only in numbers are given by their first.
+    """
     holders: dict[str, list[Ffn]] = defaultdict(list)
     for ffn in ffns:
         for line in dict.fromkeys(lines(ffn)):
@@ -24,7 +28,9 @@ def claims(ffns: Sequence[Ffn], lines: Callable[[Ffn], Iterable[str]], everyone:
             rows.append((holders[alike[0]], f"{alike[0]}, and {len(alike) - 1} more like it"))
         else:
             rows += [(holders[line], line) for line in alike]
-    named = [(everyone if len(members) == len(ffns) else subject(members, ffns), line) for members, line in rows]
+    towers = list(dict.fromkeys(ffn.tower for ffn in ffns))
+    rows.sort(key=lambda row: (towers.index(row[0][0].tower), -len(row[0])))
+    named = [("" if len(members) == len(ffns) else subject(members, ffns), line) for members, line in rows]
     return [row for group in grouped(named, lambda row: row[0]) for row in group]
 
 
@@ -37,13 +43,15 @@ def subject(members: Sequence[Ffn], ffns: Sequence[Ffn]) -> str:
         if len(ffns) == len(members):
             return tower
         # A text tower is the model proper, so its parts need no further name.
-        return subject(members, ffns) if tower == "text" else f"{tower} {subject(members, ffns)}"
+        within = subject(members, ffns)
+        return within if tower == "text" else f"part of {tower}" if within == _SEVERAL else f"{tower} {within}"
+    stack_names = short_stack_names(ffns)
     namers: tuple[Callable[[Ffn], str], ...] = (
         lambda ffn: ffn.tower,
         lambda ffn: ROLE_WORDS[ffn.role],
         lambda ffn: "MTP" if ffn.mtp else "not MTP",
         role_word,
-        lambda ffn: ffn.stack,
+        lambda ffn: stack_names[ffn.stack],
         lambda ffn: ffn.module,
     )
     for name_of in namers:
@@ -51,6 +59,9 @@ def subject(members: Sequence[Ffn], ffns: Sequence[Ffn]) -> str:
         if len(names) <= 2 and all(id(ffn) in chosen for ffn in ffns if name_of(ffn) in names):
             return ", ".join(names)
     if len({ffn.stack for ffn in members}) > 1:
-        return "several"
-    roles = ", ".join(dict.fromkeys(ROLE_WORDS[ffn.role] for ffn in members))
-    return f"{roles} {ranges((layer for ffn in members for layer in ffn.layers), most=2)}"
+        return _SEVERAL
+    held = {layer for ffn in members for layer in ffn.layers}
+    stack = f"{stack_names[members[0].stack]} " * (len(stack_names) > 1)
+    if all(id(ffn) in chosen for ffn in ffns if ffn.stack == members[0].stack and not held.isdisjoint(ffn.layers)):
+        return stack + layer_names(held)
+    return stack + f"{', '.join(dict.fromkeys(ROLE_WORDS[ffn.role] for ffn in members))} {ranges(held, most=2)}"

@@ -7,7 +7,7 @@ from rich.text import Text
 from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.params import Params
 from ffn_inspect.views.page import Cell, Page
-from ffn_inspect.views.show import BASIS_STYLES, print_notes
+from ffn_inspect.views.show import print_notes
 from ffn_inspect.views.show_facts import (
     ROLE_WORDS,
     column_names,
@@ -20,6 +20,7 @@ from ffn_inspect.views.show_facts import (
     router_rules,
     span,
 )
+from ffn_inspect.views.show_families import BASIS_STYLES
 from ffn_inspect.views.terminal import ACCENT, text
 from ffn_inspect.wording import short_count
 
@@ -28,9 +29,13 @@ _MOST_FORMS = 3
 
 def print_comparison(reports: Sequence[Params]) -> None:
     page = Page()
+    write_comparison(page, reports)
+    page.print()
+
+
+def write_comparison(page: Page, reports: Sequence[Params]) -> None:
     page.side_by_side(column_names(reports), [_column(r) for r in reports], _ROWS)
     print_notes(page, named_notes(reports))
-    page.print()
 
 
 _ROWS = (

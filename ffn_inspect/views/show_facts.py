@@ -1,7 +1,7 @@
 """What the views of an inspection share: its facts in words."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import groupby
 from os.path import commonprefix
 from typing import TypeVar
@@ -9,7 +9,7 @@ from typing import TypeVar
 from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.params import Params
-from ffn_inspect.wording import counted, short_count
+from ffn_inspect.wording import counted, ranges, short_count
 
 Item = TypeVar("Item")
 
@@ -18,6 +18,10 @@ ROLE_WORDS = {"dense": "dense", "routed_experts": "routed", "shared_experts": "s
 
 def role_word(ffn: Ffn) -> str:
     return f"MTP {ROLE_WORDS[ffn.role]}" if ffn.mtp else ROLE_WORDS[ffn.role]
+
+
+def layer_names(layers: Collection[int]) -> str:
+    return f"{'layer' if len(layers) == 1 else 'layers'} {ranges(layers, most=2)}"
 
 
 def span(values: Iterable[int | None]) -> str:
@@ -92,8 +96,21 @@ def column_names(reports: Sequence[Params]) -> list[str]:
     names = [report.inspection.checkpoint.name for report in reports]
     if len(set(names)) == 1 or any(report.inspection.checkpoint.revision for report in reports):
         return names
-    common = len(commonprefix([name.split("/")[:-1] for name in names]))  # noqa: RUF071 - of words, not letters
-    return ["/".join(name.split("/")[common:]) for name in names]
+    return _without_shared_start(names, "/")
+
+
+def short_stack_names(ffns: Sequence[Ffn]) -> dict[str, str]:
+    """Without the words that all stacks begin or end with: `encoder` for `model.encoder.layers`."""
+    stacks = list(dict.fromkeys(ffn.stack for ffn in ffns))
+    backwards = _without_shared_start([name[::-1] for name in _without_shared_start(stacks, ".")], ".")
+    names = [name[::-1] for name in backwards]
+    return {stack: f"stage {name}" if name.isdecimal() else name for stack, name in zip(stacks, names, strict=True)}
+
+
+def _without_shared_start(names: list[str], separator: str) -> list[str]:
+    paths = [name.split(separator) for name in names]
+    shared = len(commonprefix([words[:-1] for words in paths]))  # noqa: RUF071 - of words, not letters
+    return [separator.join(words[shared:]) for words in paths]
 
 
 def named_notes(reports: Sequence[Params]) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.detect.parallel import USUAL_SIZES, splits_evenly
 from ffn_inspect.params import Params
 from ffn_inspect.params.sizes import entry_size
@@ -24,16 +25,13 @@ def totals(report: Params) -> dict[str, Any]:
 def show_json(report: Params) -> str:
     inspection = report.inspection
     quantization = inspection.checkpoint.quantization
-    routers = [
-        {"stack": first.stack, "layers": layers, **asdict(first.routing)}
-        | {"text": first.routing.text, "basis": first.basis, "evidence": first.evidence, "doubts": first.doubts}
-        for first, layers in router_rules(inspection)
-    ]
+    rules = router_rules(inspection)
     return json_line(
         identity(inspection)
         | {
-            "ffns": [_entry(ffn, routers) for ffn in inspection.ffns],
+            "ffns": [_entry(ffn, rules) for ffn in inspection.ffns],
             "params": totals(report),
+            "routers": [_router(first) | {"stack": first.stack, "layers": layers} for first, layers in rules],
             "stacks": inspection.stacks,
             "quantization": quantization and {"method": quantization.method, "format": quantization.format},
             "unrecognised": [weight.name for weight in inspection.unrecognised],
@@ -42,14 +40,14 @@ def show_json(report: Params) -> str:
     )
 
 
-def _entry(ffn: Ffn, routers: list[dict[str, Any]]) -> dict[str, Any]:
-    own = [
-        {key: value for key, value in router.items() if key != "stack"} | {"layers": layers}
-        for router in routers
-        if ffn.role == "routed_experts"
-        and router["stack"] == ffn.stack
-        and (layers := sorted({*router["layers"]} & {*ffn.layers}))
-    ]
+def _router(mixture: Mixture) -> dict[str, Any]:
+    grounds = {"basis": mixture.basis, "evidence": (*mixture.evidence, *mixture.doubts), "doubts": mixture.doubts}
+    return asdict(mixture.routing) | {"text": mixture.routing.text} | grounds
+
+
+def _entry(ffn: Ffn, rules: list[tuple[Mixture, list[int]]]) -> dict[str, Any]:
+    own = [first for first, layers in rules if first.stack == ffn.stack and not set(layers).isdisjoint(ffn.layers)]
+    has_one_rule = ffn.role == "routed_experts" and len({mixture.routing for mixture in own}) == 1
     return {
         "stack": ffn.stack,
         "layers": ffn.layers,
@@ -74,6 +72,6 @@ def _entry(ffn: Ffn, routers: list[dict[str, Any]]) -> dict[str, Any]:
         "module": ffn.module,
         "biases": ffn.biases,
         "parameters": entry_size(ffn),
-        "routers": own,
+        "router": _router(own[0]) if has_one_rule else None,
         "tensor_parallel": ffn.intermediate_size and [n for n in USUAL_SIZES if splits_evenly(ffn, n)],
     }
