@@ -7,6 +7,7 @@ __version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from ffn_inspect.activations import measure_activations
+    from ffn_inspect.checks import check_model
     from ffn_inspect.detect import inspect_model
     from ffn_inspect.diff import diff_models
     from ffn_inspect.errors import InspectError
@@ -22,6 +23,7 @@ _HOMES = {
     "count_params": "params",
     "equal_budget_width": "params.sizes",
     "diff_models": "diff",
+    "check_model": "checks",
     "inspect_model": "detect",
     "measure_activations": "activations",
     "verify_model": "verify",
@@ -33,6 +35,7 @@ __all__ = [
     "count_params",
     "diff_models",
     "equal_budget_width",
+    "check_model",
     "inspect_model",
     "measure_activations",
     "verify_model",

@@ -3,15 +3,17 @@
 The three steps are apart so that several forms can share one pair of widening products.
 """
 
+import math
+from collections.abc import Callable
 from statistics import NormalDist
 from typing import Any
 
 import torch
 from msgspec import Struct
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import conv2d, linear
 
-from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.formulas import Activation, hidden, learned_activation
 from ffn_inspect.compute.matrices import Matrices
@@ -19,6 +21,7 @@ from ffn_inspect.detect.blocks import Block, Extra
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
 
+_ROWS_AT_ONCE = 256
 _LEARNED_WEIGHTS = {"prelu": {"weight"}, "xielu": {"alpha_p", "alpha_n", "beta", "eps"}}
 
 
@@ -44,23 +47,28 @@ class Extras(Struct, frozen=True):
     sparsity: float | None = None
     learned: Activation | None = None
     norm: Norm | None = None
+    convolution: tuple[Tensor, Tensor] | None = None  # a depthwise kernel and its bias, over a square of tokens
 
 
 NO_EXTRAS = Extras()
 
 
 def forward(matrices: Matrices, form: Form, x: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
-    """`x` and the result are [tokens, hidden]."""
+    """`x` and the result are [tokens, hidden]. The precision is that of `x`."""
     gate, up = widen(matrices, x, extras)
     return narrow(matrices, hidden(form, gate, up, extras.learned), extras)
 
 
 def widen(matrices: Matrices, x: Tensor, extras: Extras = NO_EXTRAS) -> tuple[Tensor | None, Tensor]:
     """`g` and `u`, as the form receives them."""
-    up = _scaled(linear(x, matrices.up, matrices.up_bias), extras, "up")
+    up = _scaled(_product(x, matrices.up, matrices.up_bias), extras, "up")
+    if extras.convolution:
+        image = up.T.unflatten(1, (math.isqrt(len(up)), -1))
+        kernel, bias = (tensor.to(up.dtype) for tensor in extras.convolution)
+        up = conv2d(image, kernel, bias, padding="same", groups=len(image)).flatten(1).T
     if matrices.gate is None:
         return None, up
-    gate = _scaled(linear(x, matrices.gate, matrices.gate_bias), extras, "gate")
+    gate = _scaled(_product(x, matrices.gate, matrices.gate_bias), extras, "gate")
     if extras.sparsity:
         std, mean = torch.std_mean(gate, -1, correction=0, keepdim=True)
         gate = (gate - (mean + std * NormalDist().inv_cdf(extras.sparsity))).clamp(min=0)
@@ -68,7 +76,15 @@ def widen(matrices: Matrices, x: Tensor, extras: Extras = NO_EXTRAS) -> tuple[Te
 
 
 def narrow(matrices: Matrices, h: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
-    return _scaled(linear(extras.norm(h) if extras.norm else h, matrices.down, matrices.down_bias), extras, "down")
+    return _scaled(_product(extras.norm(h) if extras.norm else h, matrices.down, matrices.down_bias), extras, "down")
+
+
+def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
+    if x.dtype == matrix.dtype:
+        return linear(x, matrix, bias)
+    # A float64 copy of a whole matrix can take gigabytes.
+    y = torch.cat([linear(x, rows.to(x.dtype)) for rows in matrix.split(_ROWS_AT_ONCE)], -1)
+    return y if bias is None else y + bias
 
 
 def _scaled(values: Tensor, extras: Extras, projection: str) -> Tensor:
@@ -77,14 +93,20 @@ def _scaled(values: Tensor, extras: Extras, projection: str) -> Tensor:
 
 def load_extras(checkpoint: Checkpoint, block: Block, device: torch.device | str = "cpu") -> Extras:
     """What follows the down projection (`after_down`) is left out. Any other extra that cannot be computed raises."""
+    if mixing := [extra for extra in block.extras if extra.kind == "convolution"]:
+        raise _unsupported(mixing[0])
+    return extras_of(block, lambda weight: dequantize(checkpoint.read_weight(weight), device))
+
+
+def extras_of(block: Block, values_of: Callable[[Weight], Tensor]) -> Extras:
+    """Like `load_extras`, for a caller whose tokens can pass for a square image."""
     fields: dict[str, Any] = {}
     for extra in block.extras:
         if extra.kind == "after_down":
             continue
-        if extra.kind in ("convolution", "adapter") or any(weight.per_expert for weight in extra.weights.values()):
+        if any(weight.per_expert for weight in extra.weights.values()):
             raise _unsupported(extra)
-        weights = {name: dequantize(checkpoint.read_weight(weight), device) for name, weight in extra.weights.items()}
-        fields |= _fields(extra, weights)
+        fields |= _fields(extra, {name: values_of(weight) for name, weight in extra.weights.items()})
     return Extras(**fields)
 
 
@@ -96,6 +118,8 @@ def _fields(extra: Extra, weights: dict[str, Tensor]) -> dict[str, Any]:
         return {"sparsity": values["share"]}
     if extra.kind == "norm" and values.get("type") in ("rms", "layer", "l2") and "eps" in values:
         return {"norm": Norm(values["type"], values["eps"], weights.get("weight"), weights.get("bias"))}
+    if extra.kind == "convolution" and sorted(weight.ndim for weight in weights.values()) == [1, 4]:
+        return {"convolution": tuple(sorted(weights.values(), key=Tensor.dim, reverse=True))}
     for name, needed in _LEARNED_WEIGHTS.items():
         if extra.kind == "learned_activation" and needed <= weights.keys():
             return {"learned": learned_activation(name, weights)}

@@ -1,10 +1,12 @@
 """The float32 matrices of one FFN or one expert, however they are stored."""
 
+from collections.abc import Callable
+
 import torch
 from msgspec import Struct
 from torch import Tensor
 
-from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.checkpoint import Checkpoint, RawWeight
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.formulas import split_fused
 from ffn_inspect.detect.blocks import Block, Ffn
@@ -37,13 +39,18 @@ def load_matrices(
 
 def to_matrices(raw: RawBlock, device: torch.device | str = "cpu") -> Matrices:
     """The second half of `load_matrices`, for bytes that `read_block` read ahead."""
+    return arranged(raw, lambda weight: dequantize(weight, device))
+
+
+def arranged(raw: RawBlock, values_of: Callable[[RawWeight], Tensor]) -> Matrices:
+    """The matrices as views of each weight's values."""
     matrices, biases = {}, {}
     for role, projection in raw.block.projections.items():
         inputs, outputs = projection.inputs, projection.outputs
-        values = _shaped(dequantize(raw.weights[role], device), projection.weight.name, inputs * outputs)
+        values = _shaped(values_of(raw.weights[role]), projection.weight.name, inputs * outputs)
         matrices[role] = values.reshape(inputs, outputs).T if projection.transposed else values.reshape(outputs, inputs)
         if bias := raw.biases.get(role):
-            biases[role] = _shaped(dequantize(bias, device), bias.weight.name, outputs).flatten()
+            biases[role] = _shaped(values_of(bias), bias.weight.name, outputs).flatten()
     if raw.ffn.fused:
         for parts in (matrices, biases):
             if "up" in parts:

@@ -1,0 +1,84 @@
+"""`ffn-inspect verify`."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from ffn_inspect.cli.common import (
+    COULD_NOT_TELL,
+    FINDING,
+    FINE,
+    Device,
+    Json,
+    Model,
+    Revision,
+    Subfolder,
+    progress_display,
+)
+from ffn_inspect.verify import verify_model
+from ffn_inspect.verify.results import Precision
+
+_EXIT_CODES = {"verified": FINE, "mismatch": FINDING, "unconfirmed": COULD_NOT_TELL}
+_ENGINE = "Your engine"
+
+
+def command(
+    model: Model,
+    layer: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="This layer; may be repeated. Default: one of each kind.")
+    ] = None,
+    all_layers: Annotated[bool, typer.Option("--all-layers", help="Every layer, one at a time.")] = False,
+    all_experts: Annotated[bool, typer.Option("--all-experts", help="Every expert of a layer, one at a time.")] = False,
+    claim: Annotated[
+        str | None,
+        typer.Option("--as", metavar="SPEC", help="Test this form, such as geglu:gelu, not the detected one."),
+    ] = None,
+    device: Device = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Fetch and run the repository's own code as the reference.")
+    ] = False,
+    export: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Write probes and expected outputs.", rich_help_panel=_ENGINE)
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Judge its outputs and name its mistake.", rich_help_panel=_ENGINE),
+    ] = None,
+    precision: Annotated[
+        Precision | None,
+        typer.Option(help="What it computes in. Default: what its values show.", rich_help_panel=_ENGINE),
+    ] = None,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    json: Json = False,
+) -> None:
+    """Prove the formula: recompute a layer from its raw tensors and compare it with the architecture's own code.
+
+    Exit 0: verified. Exit 1: a mismatch. Exit 2: unconfirmed.
+    """
+    with progress_display() as progress:
+        verification = verify_model(
+            model,
+            revision=revision,
+            subfolder=subfolder,
+            layers=layer or (),
+            all_layers=all_layers,
+            all_experts=all_experts,
+            claim=claim,
+            device=device,
+            trust_remote_code=trust_remote_code,
+            export=export,
+            against=against,
+            precision=precision,
+            progress=progress,
+        )
+    if json or format == "json":
+        from ffn_inspect.views.verify_json import verify_json
+
+        print(verify_json(verification))
+    else:
+        from ffn_inspect.views.verify import print_verification
+
+        print_verification(verification, export)
+    raise typer.Exit(_EXIT_CODES[verification.status])

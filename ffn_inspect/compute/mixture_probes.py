@@ -1,0 +1,84 @@
+"""Probes for a mixture: many for the router, which is cheap, and a few that all go to the same experts."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ffn_inspect.compute.mixture import Parts, logits_of
+from ffn_inspect.compute.probes import TOKENS, Ruler, castable, gain_of, noise
+from ffn_inspect.compute.routing import margins, route
+from ffn_inspect.detect.mixture import Mixture
+
+ROUTER_TOKENS = 256
+_CANDIDATES = 1024
+_LOGIT_SCALES = (0.5, 2.0)  # standard deviations; beyond these, scores either tie or saturate
+_SHAKES = 8
+
+
+class Tokens(NamedTuple):
+    x: Tensor  # [tokens, hidden]
+    ids: Tensor | None = None  # [tokens], where a hash table picks the experts
+
+    def only(self, kept: Tensor) -> "Tokens":
+        return Tokens(self.x[kept], None if self.ids is None else self.ids[kept])
+
+
+def router_probes(mixture: Mixture, parts: Parts, width: int) -> Tokens:
+    """Tokens that go all over the experts, and are as far from a tie as chance allows."""
+    sizes = torch.linspace(*_LOGIT_SCALES, ROUTER_TOKENS) / gain_of(_router(parts, width))
+    x = castable(noise(_CANDIDATES, width, seed=1) * sizes.repeat(_CANDIDATES // ROUTER_TOKENS)[:, None])
+    x = x.to(parts["router"].device)
+    # The best of each size, or the largest would win.
+    best = _margins(mixture, parts, x).reshape(-1, ROUTER_TOKENS).argmax(0)
+    x = x[best * ROUTER_TOKENS + torch.arange(ROUTER_TOKENS, device=x.device)]
+    if not mixture.routing.hashed:
+        return Tokens(x)
+    return Tokens(x, torch.linspace(0, len(parts["hash_table"]) - 1, ROUTER_TOKENS).long().to(x.device))
+
+
+def steadiest(mixture: Mixture, parts: Parts, tokens: Tokens) -> Tokens:
+    """The one token, of those with moderate logits, that is furthest from a tie."""
+    return tokens.only(_margins(mixture, parts, tokens.x[: len(tokens.x) // 2]).argmax()[None])
+
+
+def probes_routed_like(mixture: Mixture, parts: Parts, seed: Tokens, ruler: Ruler) -> Tokens:
+    """Tokens at every scale that go to the experts of `seed`, so that few experts have to be read.
+
+    They differ from it almost only in directions to which the router is blind.
+    """
+    width = seed.x.shape[1]
+    router = _router(parts, width)
+    # An engine may round the router's weights. Large probes must not make much of that.
+    residues = [router - router.to(dtype).float() for dtype in (torch.bfloat16, torch.float16)]
+    rows = torch.cat([router, *(residue for residue in residues if residue.any())])
+    seen = torch.linalg.qr((rows if len(rows) < width else router)[: width - 1].T.nan_to_num()).Q
+    free = noise(TOKENS, width, seed=2).to(router.device)
+    free = ruler.spread(free - free @ seen @ seen.T)
+    jitter = 1 + 0.02 * noise(TOKENS, 1, seed=3).to(router.device)
+    x = castable(free + jitter * (seed.x @ seen @ seen.T))
+    return Tokens(x, None if seed.ids is None else seed.ids.repeat(TOKENS))
+
+
+def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tensor:
+    """[tokens]: whether the choice of experts survives this much relative error in the logits."""
+    routing, logits, bias = mixture.routing, logits_of(mixture, parts, x), parts.get("selection_bias")
+    holds = logits.isfinite().all(-1) & (margins(routing, logits, bias) > 1e-5)
+    if routing.hashed:
+        return holds
+    chosen = route(routing, logits, bias).experts.sort().values
+    against_the_winners = torch.ones_like(logits).scatter(-1, chosen, -1.0)
+    at_random = (noise(*logits.shape, seed=seed).sign().to(x.device) for seed in range(_SHAKES))
+    for signs in (against_the_winners, *at_random):
+        shaken = logits + signs * rounding * (1 + logits.abs())
+        holds &= (route(routing, shaken, bias).experts.sort().values == chosen).all(-1)
+    return holds
+
+
+def _router(parts: Parts, width: int) -> Tensor:
+    router = parts["router"] if parts["router"].shape[1] == width else parts["router"].T
+    return router * parts["router_scale"] if "router_scale" in parts else router
+
+
+def _margins(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+    return margins(mixture.routing, logits_of(mixture, parts, x), parts.get("selection_bias"))

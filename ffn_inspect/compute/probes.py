@@ -1,0 +1,84 @@
+"""Inputs that make an FFN show its form, and errors measured at each scale apart.
+
+Small inputs tell activations apart and large ones reach the clamps. In one sum, the large would drown the small.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from msgspec import Struct
+from torch import Tensor
+
+from ffn_inspect.compute.forward import Extras
+from ffn_inspect.compute.matrices import Matrices
+from ffn_inspect.forms import Form
+
+SCALES = (0.1, 1.0, 3.0, 10.0, 40.0)  # standard deviations of `g`, or of `u` where there is no gate
+TOKENS = 25  # five at each scale; a square number, so that they can pass for an image
+_ROWS_SAMPLED = 256
+
+
+class Ruler(Struct, frozen=True):
+    """Relates the size of a block's input to the scale of its pre-activations."""
+
+    gain: float
+    scales: tuple[float, ...] = SCALES
+
+    def spread(self, directions: Tensor) -> Tensor:
+        """`TOKENS` directions, stretched so that equally many lie at each scale."""
+        sizes = torch.tensor(self.scales).repeat_interleave(TOKENS // len(self.scales)) / self.gain
+        return directions / _rms(directions)[:, None] * sizes[:, None].to(directions.device)
+
+    def scales_of(self, x: Tensor) -> list[float]:
+        """The scale that each token is nearest to."""
+        distances = (self.gain * _rms(x.double()).cpu()[:, None] / torch.tensor(self.scales)).log().abs()
+        return [self.scales[nearest] for nearest in distances.argmin(-1).tolist()]
+
+
+def ruler_for(matrices: Matrices, extras: Extras, forms: Iterable[Form]) -> Ruler:
+    """The largest scale lies well beyond any cap that one of the forms has."""
+    name, matrix = ("up", matrices.up) if matrices.gate is None else ("gate", matrices.gate)
+    factor = torch.as_tensor(extras.factors.get(name, 1.0)).reshape(1, -1)
+    caps = [4 * form.limit for form in forms if form.limit]
+    return Ruler(gain_of(matrix) * gain_of(factor.T), (*SCALES[:-1], max([SCALES[-1], *caps])))
+
+
+def gain_of(matrix: Tensor) -> float:
+    """The standard deviation of the outputs, for inputs of standard deviation 1. It is 1 for a useless matrix."""
+    rows = matrix[:: max(1, len(matrix) // _ROWS_SAMPLED)]
+    gain = float(rows.double().norm()) / math.sqrt(len(rows))
+    return gain if 0 < gain < math.inf else 1.0
+
+
+def noise(tokens: int, width: int, seed: int = 0) -> Tensor:
+    """Drawn on the CPU, so that every device gets the same."""
+    return torch.randn(tokens, width, generator=torch.Generator().manual_seed(seed), dtype=torch.float32)
+
+
+def probes_for(matrices: Matrices, ruler: Ruler) -> Tensor:
+    return castable(ruler.spread(noise(TOKENS, matrices.up.shape[1]))).to(matrices.up.device)
+
+
+def castable(x: Tensor) -> Tensor:
+    """Rounded so that an engine loses nothing by casting to bfloat16 or, within its range, to float16."""
+    x = x.bfloat16()
+    return torch.where(x.half().isfinite(), x.half().float(), x.float())
+
+
+def errors_by_scale(found: Tensor, expected: Tensor, scales: list[float]) -> dict[float, float]:
+    """Relative L2 error of the tokens at each scale. One at which both sides are zero says nothing, and is absent."""
+    found, expected = found.double(), expected.double()
+    squares = torch.stack([(found - expected).square().sum(-1), expected.square().sum(-1)], -1).tolist()
+    errors = {}
+    for scale in sorted(set(scales)):
+        wrong, whole = map(
+            sum, zip(*(pair for pair, at in zip(squares, scales, strict=True) if at == scale), strict=True)
+        )
+        if wrong or whole:
+            errors[scale] = math.sqrt(wrong / whole) if whole and math.isfinite(wrong + whole) else math.inf
+    return errors
+
+
+def _rms(x: Tensor) -> Tensor:
+    return x.square().mean(-1).sqrt()

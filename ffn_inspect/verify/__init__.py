@@ -1,0 +1,68 @@
+"""Prove what a checkpoint's FFNs compute, and test an engine against that."""
+
+from collections.abc import Collection
+from os import PathLike
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ffn_inspect.detect import inspect_model
+from ffn_inspect.errors import InspectError, require_verify_extra
+from ffn_inspect.progress import Progress, no_progress
+from ffn_inspect.spec import parse_spec
+from ffn_inspect.verify import vectors
+from ffn_inspect.verify.plan import Job, all_cases, chosen, named, not_covered
+from ffn_inspect.verify.reading import read_ahead, read_case
+from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
+
+_CASES_AHEAD = 2
+
+
+def verify_model(
+    model: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    layers: Collection[int] = (),
+    all_layers: bool = False,
+    all_experts: bool = False,
+    claim: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    export: str | PathLike[str] | None = None,
+    against: str | PathLike[str] | None = None,
+    precision: Precision | None = None,
+    progress: Progress = no_progress,
+) -> Verification:
+    """Recompute one layer of each kind from the raw tensors, and compare it with the architecture's own code.
+
+    `claim` is a SPEC to test in place of the detected form. `export` is a file to write test vectors to, and `against`
+    one with an engine's outputs for them; `precision` is the engine's, where its values do not show it.
+    """
+    require_verify_extra("verify")
+    if sum(map(bool, (layers, all_layers, against))) > 1:
+        raise InspectError("--layer, --all-layers and --against each choose the layers; give only one")
+    if export and against:
+        raise InspectError("--export and --against are two steps; give only one")
+    if precision and (not against or precision not in TOLERANCES):
+        raise InspectError(f"--precision goes with --against, and is one of {', '.join(TOLERANCES)}")
+    spec = None if claim is None else parse_spec(claim)
+    export, against = (None if file is None else Path(file) for file in (export, against))
+    if export:
+        vectors.refuse_to_overwrite(export)
+    answered = vectors.answered(against) if against else {}
+    inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
+    possible = all_cases(inspection, spec)
+    cases = named(possible, answered) if answered else chosen(possible, layers, all_layers)
+    job = Job(cases, all_experts, device, trust_remote_code, export, against, answered, precision)
+    with read_ahead(lambda case: read_case(inspection.checkpoint, case, progress), cases, _CASES_AHEAD) as raws:
+        # Importing torch and transformers takes seconds, in which the weights arrive.
+        from ffn_inspect.verify.run import run
+
+        verification = run(inspection, job, raws, progress)
+    unanswered = [name for name, fields in answered.items() if not fields & set(vectors.ANSWERS)]
+    left = (
+        *(f"{name}, for which the engine gave no output" for name in unanswered),
+        *not_covered(inspection, possible, cases),
+    )
+    return replace(verification, not_covered=left, is_complete=verification.is_complete and not unanswered)

@@ -1,0 +1,81 @@
+"""An engine's tensors for one block, checked for shape and type."""
+
+import torch
+from torch import Tensor
+
+from ffn_inspect.compute.mixture_probes import Tokens
+from ffn_inspect.errors import InspectError
+from ffn_inspect.verify.layer import Layer
+from ffn_inspect.verify.results import Precision
+
+MOST_TOKENS = 4096
+_OUTPUTS = ("output", "routed", "shared")
+_WHOLE_NUMBERS = ("token_ids", "router_token_ids", "router_experts")
+_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
+
+class Answers:
+    def __init__(self, layer: Layer, fields: dict[str, Tensor], precision: Precision | None) -> None:
+        self._name = layer.case.name
+        allowed = ["input", "output"]
+        if layer.case.is_routed:
+            allowed = [field for field in fields if field != "shared" or layer.case.shared]
+        for field, values in fields.items():
+            if field not in allowed:
+                raise self._invalid(field, "is about a part that this block does not have")
+            if field in _WHOLE_NUMBERS and (values.is_floating_point() or values.is_complex()):
+                raise self._invalid(field, "must hold integers")
+            if field not in _WHOLE_NUMBERS and values.dtype not in _FLOATS:
+                raise self._invalid(field, "must be float64, float32, float16 or bfloat16")
+        self.fields = {
+            field: values.to(layer.device, torch.long if field in _WHOLE_NUMBERS else torch.float32)
+            for field, values in fields.items()
+        }
+        self.outputs = {field: self._rows(field, layer.width, like="input") for field in _OUTPUTS if field in fields}
+        numbers = [self.fields[field] for field in (*_OUTPUTS, "router_weights") if field in fields]
+        self.precision = precision or _precision_of(numbers)
+
+    def tokens(self, layer: Layer, prefix: str = "") -> Tokens:
+        x = self._rows(f"{prefix}input", layer.width)
+        if not x.isfinite().all():
+            raise self._invalid(f"{prefix}input", "is not finite")
+        if "hash_table" not in layer.parts:
+            return Tokens(x)
+        ids, vocabulary = self.fields.get(f"{prefix}token_ids"), len(layer.parts["hash_table"])
+        if ids is None or ids.numel() != len(x) or not 0 <= ids.min() <= ids.max() < vocabulary:
+            raise self._invalid(f"{prefix}token_ids", f"must give each token an id from 0 to {vocabulary - 1}")
+        return Tokens(x, ids.flatten())
+
+    def router_tokens(self, layer: Layer) -> Tokens:
+        return self.tokens(layer, "router_")
+
+    def choice(self, count: int) -> tuple[Tensor, Tensor]:
+        top_k = max(1, (1, *self.fields["router_experts"].shape)[-1])
+        experts, weights = (self._rows(f"router_{what}", top_k, like="router_input") for what in ("experts", "weights"))
+        if not 0 <= experts.min() <= experts.max() < count:
+            raise self._invalid("router_experts", f"must be numbers from 0 to {count - 1}")
+        return experts, weights
+
+    def _rows(self, field: str, width: int, like: str | None = None) -> Tensor:
+        """Engines may keep a batch axis."""
+        values = self.fields[field]
+        tokens = self.fields[like or field].shape[:-1].numel()
+        if not 0 < tokens <= MOST_TOKENS:
+            raise self._invalid(like or field, f"must hold from 1 to {MOST_TOKENS:,} tokens")
+        if values.shape[-1:] != (width,) or values.numel() != tokens * width:
+            raise self._invalid(field, f"is {list(values.shape)}, where [{tokens}, {width}] was expected")
+        return values.reshape(tokens, width)
+
+    def _invalid(self, field: str, fault: str) -> InspectError:
+        return InspectError(f"the engine's {self._name}.{field} {fault}")
+
+
+def _precision_of(tensors: list[Tensor]) -> Precision:
+    """By the values and not by the stored dtype, as many programs widen their outputs to save them."""
+    for precision in ("bfloat16", "float16"):
+        for values in tensors:
+            finite = values[values.isfinite()]
+            # Zeros, or the ones of a router that picks a single expert, fit any precision.
+            if len(finite.unique()) > 2 and finite.to(getattr(torch, precision)).float().equal(finite):
+                return precision
+    return "float32"

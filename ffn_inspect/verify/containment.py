@@ -1,0 +1,59 @@
+"""Run code that we did not write: quietly, offline, on loaded weights only, and with its failures as reasons."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ffn_inspect.compute.model_code import offline, quietly
+from ffn_inspect.errors import InspectError
+from ffn_inspect.verify.results import UnconfirmedError
+
+
+@contextmanager
+def contained(doing: str) -> Iterator[None]:
+    """Any failure within becomes an `UnconfirmedError`, except a full GPU, which no other block would survive."""
+    try:
+        with quietly(f"{doing} failed"), offline():
+            yield
+    except InspectError as error:
+        if isinstance(error.__cause__, torch.OutOfMemoryError):
+            raise error.__cause__ from None
+        raise error if isinstance(error, UnconfirmedError) else UnconfirmedError(error.message) from None
+
+
+class Guard(TorchFunctionMode):
+    """Refuses operations that would spoil a comparison: on a weight that was not loaded, or in half precision.
+
+    torch does not always complain of the first. Until `is_strict`, such a weight counts as ones.
+    """
+
+    def __init__(self, module: nn.Module, device: torch.device, is_strict: bool = True) -> None:
+        super().__init__()
+        self.module, self.device, self.is_strict = module, device, is_strict
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if getattr(func, "__name__", "") == "__get__":  # a shape or a dtype
+            return func(*args, **kwargs)
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        if unloaded := [tensor for tensor in tensors if tensor.is_meta]:
+            if self.is_strict:
+                raise not_loaded(self.module, unloaded[0])
+            args, kwargs = tree_map_only(Tensor, self._filled, (args, kwargs))
+        if self.is_strict and any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors):
+            raise UnconfirmedError(f"{type(self.module).__name__} insists on half precision, which hides near misses")
+        return func(*args, **kwargs)
+
+    def _filled(self, tensor: Tensor) -> Tensor:
+        return torch.ones((), dtype=tensor.dtype, device=self.device).expand(tensor.shape) if tensor.is_meta else tensor
+
+
+def not_loaded(module: nn.Module, tensor: Tensor) -> UnconfirmedError:
+    named = (*module.named_parameters(), *module.named_buffers())
+    name = next((name for name, own in named if own is tensor), "a weight")
+    return UnconfirmedError(f"{type(module).__name__} also uses {name}, which the recomputation does not")

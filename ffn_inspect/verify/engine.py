@@ -1,0 +1,156 @@
+"""Judge an engine's outputs, and name the mistake that explains them."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect.compute.mixture import choose
+from ffn_inspect.compute.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.probes import TOKENS
+from ffn_inspect.compute.rivals import difference
+from ffn_inspect.compute.routing import Choice
+from ffn_inspect.verify.answers import Answers
+from ffn_inspect.verify.blocks import described, located, unconfirmed
+from ffn_inspect.verify.judging import Observed, judge, judge_form, largest, search
+from ffn_inspect.verify.layer import Layer
+from ffn_inspect.verify.recomputed import Branches, Mistaken, fields_of, recompute
+from ffn_inspect.verify.results import TOLERANCES, Part, UnconfirmedError, Verdict
+from ffn_inspect.verify.router import ROUNDING, judge_router, spread
+from ffn_inspect.wording import counted
+
+_SAFE_IN_FLOAT16 = 30_000.0  # its largest number is 65,504, and a sum may pass through larger ones than its result
+_PARTS: dict[str, Part] = {"routed": "routed_sum", "shared": "shared_experts", "output": "sum"}
+
+
+def judge_engine(layer: Layer, answers: Answers) -> list[Verdict]:
+    verdicts = []
+    try:
+        layer.refuse_mixing_of_tokens()
+        if "router_experts" in answers.fields:
+            verdicts.append(located(_router(layer, answers), layer, "router"))
+        if answers.outputs:
+            verdicts += _mixture(layer, answers) if layer.case.is_routed else [_dense(layer, answers)]
+    except UnconfirmedError as error:
+        verdicts.append(located(unconfirmed(error), layer, "sum" if layer.case.is_routed else layer.case.main.ffn.role))
+    return [replace(verdict, against=answers.precision) for verdict in verdicts]
+
+
+def _router(layer: Layer, answers: Answers) -> Verdict:
+    mixture, count = layer.routable(), len(layer.expert_numbers)
+    tokens, choice = answers.router_tokens(layer), answers.choice(count)
+    verdict = judge_router(mixture, layer.parts, tokens, spread(Choice(*choice), count), answers.precision)
+    return replace(verdict, form=mixture.routing.text, expert_count=count)
+
+
+def _dense(layer: Layer, answers: Answers) -> Verdict:
+    operands, tokens = layer.block(layer.case.main), answers.tokens(layer)
+    kept, notes = _within_range(answers, recompute(layer, tokens).peaks)
+    x, form = tokens.x[kept], layer.form(operands.subject)
+    observed = Observed(
+        answers.outputs["output"][kept], layer.ruler(operands).scales_of(x), TOLERANCES[answers.precision]
+    )
+    trial = operands.on(x)
+    verdict = judge_form(observed, trial, form, operands.rivals(form))
+    verdict = (
+        _with_reason(verdict, observed, recompute(layer, Tokens(x)).fields["output"])
+        if _unexplained(verdict)
+        else verdict
+    )
+    return described(replace(verdict, notes=notes), layer, operands.subject)
+
+
+def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
+    mixture, tokens, tolerance = layer.whole(), answers.tokens(layer), TOLERANCES[answers.precision]
+    expected, peaks = recompute(layer, tokens)
+    kept, notes = _within_range(answers, peaks)
+    clear = decisive(mixture, layer.parts, tokens.x, ROUNDING[answers.precision])
+    if ties := int((kept & ~clear).sum()):
+        notes += (f"left out: {counted(ties, 'token')} whose experts nearly tie",)
+    if not (kept := kept & clear).any():
+        raise UnconfirmedError(f"in {answers.precision}, the experts of every token nearly tie")
+    tokens, experts = tokens.only(kept), choose(mixture, layer.parts, *tokens.only(kept)).by_expert().experts
+    outputs = {field: values[kept] for field, values in answers.outputs.items()}
+    expected = {field: expected.get(field, expected["output"])[kept] for field in outputs}
+    scales = torch.tensor(layer.mixture_ruler.scales_of(tokens.x), dtype=torch.float64, device=layer.device)
+    # Mistakes are tried on the tokens that share their experts with the worst one, which bounds time and memory.
+    misses = sum((outputs[f] - expected[f]).norm(dim=-1) / expected[f].norm(dim=-1) for f in outputs)
+    alike = torch.where((experts == experts[torch.as_tensor(misses).nan_to_num(torch.inf).argmax()]).all(-1))[0]
+    alike = alike[:: -(-len(alike) // TOKENS)]
+    mistaken = Mistaken(layer, tokens.only(alike))
+    verdicts = []
+    for field in (field for field in _PARTS if field in outputs):
+        of_all = Observed(outputs[field], scales.tolist(), tolerance)
+        verdict = judge(of_all, expected[field], {})
+        if verdict.status != "unconfirmed":
+            few = Observed(outputs[field][alike], scales[alike].tolist(), tolerance)
+            verdict = _studied(verdict, few, expected[field][alike], mistaken, field)
+            verdict = _with_reason(verdict, of_all, expected[field]) if _unexplained(verdict) else verdict
+        verdict = replace(verdict, experts=tuple(experts.unique().tolist()), expert_count=len(layer.expert_numbers))
+        verdicts.append(
+            located(replace(verdict, notes=notes), layer, _PARTS[field] if layer.case.shared else "routed_sum")
+        )
+    return verdicts
+
+
+def _studied(verdict: Verdict, observed: Observed, expected: Tensor, mistaken: Mistaken, field: str) -> Verdict:
+    def output(branches: Callable[[], Branches]) -> Tensor:
+        fields = fields_of(mistaken.layer, branches())
+        return fields.get(field, fields["output"])[:, : mistaken.channels]
+
+    candidates = dict((*mistaken.in_the_experts(), *mistaken.in_the_mixing()))
+    if field != "output":
+        own = Branches._fields.index(field)
+        candidates = {
+            name: branches
+            for name, branches in candidates.items()
+            if not name.endswith((", in the routed experts", ", in the shared experts"))
+            or (name.endswith(f"{field} experts") and name.rpartition(", in")[0] not in candidates)
+            if branches()[own] is not mistaken.right[own]
+        }
+    study = judge(observed, expected, {name: partial(output, branches) for name, branches in candidates.items()})
+    if verdict.status == "verified":
+        return (
+            replace(verdict, rivals=study.rivals, status=study.status, reason=study.reason)
+            if study.status != "mismatch"
+            else verdict
+        )
+    verdict = replace(verdict, rivals=study.rivals)
+    if study.status != "mismatch" or observed.distance(expected[:, : mistaken.channels]) <= observed.tolerance:
+        return verdict
+    if study.mistake:
+        return replace(verdict, mistake=study.mistake)
+    for name, branches in mistaken.with_other_experts() if field != "shared" else ():
+        if observed.distance(output(branches)) <= observed.tolerance:
+            return replace(verdict, mistake=name)
+    form = mistaken.form
+    fit = search(observed, lambda other: output(partial(mistaken.with_form, other)), bool(form.gated), form)
+    return replace(verdict, mistake=difference(form, fit), fits=fit.spec) if fit else verdict
+
+
+def _within_range(answers: Answers, peaks: Tensor) -> tuple[Tensor, tuple[str, ...]]:
+    """Which tokens a right engine can compute at its precision."""
+    kept = ~(peaks > (_SAFE_IN_FLOAT16 if answers.precision == "float16" else torch.inf))
+    if not kept.any():
+        raise UnconfirmedError("every token would overflow in float16")
+    return kept, (f"left out: {counted(int((~kept).sum()), 'token')} that may overflow in float16",) * (not kept.all())
+
+
+def _unexplained(verdict: Verdict) -> bool:
+    return verdict.status == "mismatch" and verdict.mistake is None
+
+
+def _with_reason(verdict: Verdict, observed: Observed, expected: Tensor) -> Verdict:
+    """What can still be said of a difference that no known mistake explains."""
+    if not observed.output.isfinite().all():
+        return replace(verdict, reason="the output is not finite")
+    if not observed.output.any():
+        return replace(verdict, reason="the output is zero")
+    factor = float(((observed.output * expected).sum(-1) / expected.square().sum(-1)).nanmedian())
+    if observed.distance(expected * factor) <= observed.tolerance < abs(factor - 1):
+        return replace(verdict, mistake=f"wrong scale: {factor:.3g} times the right output")
+    coarser = next((name for name, tolerance in TOLERANCES.items() if largest(verdict.errors) <= tolerance), None)
+    advice = f"; if the engine rounds as {coarser} does, pass --precision {coarser}" if coarser else ""
+    return replace(verdict, reason=f"no known mistake fits{advice}")

@@ -1,0 +1,90 @@
+"""From two outputs to a verdict. Agreement counts only if wrong answers would have disagreed."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect.compute.identify import identify
+from ffn_inspect.compute.probes import errors_by_scale
+from ffn_inspect.compute.rivals import Trial, Variant, difference
+from ffn_inspect.forms import Form
+from ffn_inspect.verify.results import TOLERANCES, Rival, Verdict
+
+CHANNELS = 256  # of the output, on which rivals are tried
+ALL_ZERO = "the output is zero, which any formula would give"
+
+Outputs = Mapping[str, Callable[[], Tensor]]
+"""What each mistake would give, by its name."""
+
+
+class Observed(Struct, frozen=True):
+    """What the other side returned."""
+
+    output: Tensor
+    scales: list[float]  # of each token
+    tolerance: float = TOLERANCES["float32"]
+
+    def errors(self, candidate: Tensor) -> dict[float, float]:
+        """A candidate may have only the first channels."""
+        return errors_by_scale(self.output[:, : candidate.shape[1]], candidate, self.scales)
+
+    def distance(self, candidate: Tensor) -> float:
+        return max(self.errors(candidate).values(), default=0.0)
+
+
+def judge(observed: Observed, ours: Tensor, rivals: Outputs) -> Verdict:
+    errors = observed.errors(ours)
+    verdict = Verdict(status="verified", errors=errors, tolerance=observed.tolerance)
+    if not ours.isfinite().all():
+        return replace(verdict, status="unconfirmed", reason="the recomputed output is not finite", errors={})
+    if not errors:
+        return replace(verdict, status="unconfirmed", reason=ALL_ZERO)
+    distances = {name: observed.distance(output()) for name, output in rivals.items()}
+    return weigh_rivals(verdict, max(errors.values()), distances)
+
+
+def weigh_rivals(verdict: Verdict, error: float, distances: Mapping[str, float]) -> Verdict:
+    rivals = tuple(Rival(name, distance, distance > verdict.tolerance) for name, distance in distances.items())
+    verdict = replace(verdict, rivals=rivals)
+    if error > verdict.tolerance:
+        closest = min(rivals, key=lambda rival: rival.error, default=None)
+        explains = closest is not None and not closest.refuted and closest.error < error / 2
+        return replace(verdict, status="mismatch", mistake=closest.name if closest and explains else None)
+    if 2 * sum(rival.refuted for rival in rivals) < len(rivals):
+        return replace(verdict, status="unconfirmed", reason="most wrong formulas give the same output here")
+    return verdict
+
+
+def judge_form(observed: Observed, trial: Trial, form: Form, rivals: Mapping[str, Variant]) -> Verdict:
+    outputs = {name: partial(trial.output, variant, CHANNELS) for name, variant in rivals.items()}
+    verdict = judge(observed, trial.output(Variant(form)), outputs)
+    if verdict.status != "mismatch":
+        return verdict
+    # A fault may lie in channels that the rivals were not tried on.
+    if verdict.mistake and observed.distance(trial.output(rival := rivals[verdict.mistake])) <= observed.tolerance:
+        return replace(verdict, fits=None if rival.slip else rival.form.spec)
+    fit = form_behind(observed, trial, form)
+    return replace(verdict, mistake=difference(form, fit), fits=fit.spec) if fit else replace(verdict, mistake=None)
+
+
+def form_behind(observed: Observed, trial: Trial, hint: Form) -> Form | None:
+    fit = search(observed, lambda form: trial.output(Variant(form), CHANNELS), trial.gate is not None, hint)
+    return fit if fit and observed.distance(trial.output(Variant(fit))) <= observed.tolerance else None
+
+
+def search(observed: Observed, output_of: Callable[[Form], Tensor], gated: bool, hint: Form) -> Form | None:
+    if not observed.output.isfinite().all() or not observed.output.any():
+        return None
+    hints = [hint] if hint.activation == "situ" or hint.limit else []
+    fit = identify(
+        lambda form: observed.distance(output_of(form)), gated=gated, tolerance=observed.tolerance, hints=hints
+    )
+    return fit.form if fit else None
+
+
+def largest(errors: Mapping[float, float]) -> float:
+    return max(errors.values(), default=math.inf)

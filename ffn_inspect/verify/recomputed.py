@@ -1,0 +1,147 @@
+"""A whole mixture as we compute it, and as each mistake would."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing
+from functools import cache, partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
+from ffn_inspect.compute.mixture_probes import Tokens
+from ffn_inspect.compute.rivals import Trial, Variant
+from ffn_inspect.compute.routing import Choice
+from ffn_inspect.forms import Form
+from ffn_inspect.verify.judging import CHANNELS
+from ffn_inspect.verify.layer import Layer, Operands
+from ffn_inspect.verify.router import mistaken_choices
+
+
+class Branches(NamedTuple):
+    routed: Tensor
+    shared: Tensor | None
+
+
+class Recomputation(NamedTuple):
+    fields: dict[str, Tensor]  # `output` and, where there are shared experts, `routed` and `shared`
+    peaks: Tensor  # [tokens]: the largest number on the way
+
+
+def recompute(layer: Layer, tokens: Tokens) -> Recomputation:
+    """Any tokens through a dense block or a mixture, whose experts are streamed."""
+    peaks = tokens.x.abs().amax(-1)
+
+    def output(operands: Operands, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+        trial, variant = operands.on(x), Variant(layer.computable_form(operands))
+        y = trial.output(variant)
+        for values in (trial.gate, trial.up, trial.hidden(variant), y):
+            peaks[rows] = peaks[rows] if values is None else peaks[rows].maximum(values.abs().amax(-1))
+        return y
+
+    if not layer.case.is_routed:
+        return Recomputation({"output": output(layer.block(layer.case.main), tokens.x)}, peaks)
+    mixture, parts = layer.whole(), layer.parts
+    choice = choose(mixture, parts, *tokens)
+    with closing(layer.experts(choice.experts.unique().tolist())) as experts:
+        routed = routed_output(
+            mixture, parts, tokens.x, choice, lambda n, x: output(next(experts), x, torch.where(choice.experts == n)[0])
+        )
+    shared = None
+    for subject in layer.case.shared:
+        shared = shared_output(mixture, parts, tokens.x, output(layer.block(subject), tokens.x))
+    fields = fields_of(layer, Branches(routed, shared))
+    return Recomputation(fields, peaks.maximum(fields["output"].abs().amax(-1)))
+
+
+def fields_of(layer: Layer, branches: Branches) -> dict[str, Tensor]:
+    output = combined(layer.whole(), layer.parts, *branches)
+    if branches.shared is None:
+        return {"output": output}
+    return {"routed": branches.routed, "shared": branches.shared, "output": output}
+
+
+class Mistaken:
+    """The branches that mistakes give, for tokens that share their experts. Only the first `channels` are computed."""
+
+    def __init__(self, layer: Layer, tokens: Tokens) -> None:
+        self.layer, self.tokens, self.mixture, self.parts = layer, tokens, layer.whole(), layer.parts
+        self.choice = choose(self.mixture, self.parts, *tokens)
+        self.channels = None if self.parts.keys() & {"latent_norm", "latent_up", "output_norm"} else CHANNELS
+        self.form = layer.form(layer.case.main)
+        self._trials: dict[int, Trial] = {}
+        self._shared = [(operands := layer.block(subject), operands.on(tokens.x)) for subject in layer.case.shared]
+        self.routed, self.shared = cache(self._routed), cache(self._shared_branch)
+        self.right = Branches(self.routed(Variant(self.form)), self.shared(None))
+
+    def in_the_experts(self) -> Iterator[tuple[str, Callable[[], Branches]]]:
+        routed = self.layer.expert(int(self.choice.experts.min())).rivals(self.form)
+        shared = {name: v for operands, _ in self._shared for name, v in self._rivals_of(operands).items()}
+        for name in routed | shared:
+            if name in routed and (name in shared or not shared):
+                yield name, partial(self._branches, routed[name], shared.get(name))
+            if name in routed and shared:
+                yield f"{name}, in the routed experts", partial(self._branches, routed[name], None)
+            if name in shared:
+                yield f"{name}, in the shared experts", partial(self._branches, Variant(self.form), shared[name])
+
+    def in_the_mixing(self) -> Iterator[tuple[str, Callable[[], Branches]]]:
+        """Those that need no other experts than the right ones."""
+        (routed, shared), scale = self.right, self.mixture.routing.scale
+        for name, choice in mistaken_choices(self.mixture, self.parts, self.tokens).items():
+            if choice.by_expert().experts.equal(self.choice.by_expert().experts):
+                yield name, partial(self._rerouted, choice)
+        if shared is not None:
+            yield "shared experts left out", lambda: Branches(routed, shared * 0)
+            yield "shared experts added twice", lambda: Branches(routed, shared * 2)
+            if scale != 1:
+                yield "routed scale applied to the shared experts too", lambda: Branches(routed, shared * scale)
+            if "shared_gate" in self.parts:
+                yield "shared experts' gate ignored", lambda: Branches(routed, self._shared_branch(None, parts={}))
+
+    def with_other_experts(self) -> Iterator[tuple[str, Callable[[], Branches]]]:
+        """These cost reading, so they are tried last."""
+        in_string_order = torch.tensor(sorted(self.layer.expert_numbers, key=str), device=self.layer.device)
+        choices = mistaken_choices(self.mixture, self.parts, self.tokens)
+        choices["experts in string order, 10 before 2"] = Choice(
+            in_string_order[self.choice.experts], self.choice.weights
+        )
+        for name, choice in choices.items():
+            if not choice.by_expert().experts.equal(self.choice.by_expert().experts):
+                yield f"wrong experts: {name}", partial(self._rerouted, choice)
+
+    def with_form(self, form: Form) -> Branches:
+        return Branches(self._routed(Variant(form)), self._shared_branch(Variant(form)))
+
+    def _rivals_of(self, operands: Operands) -> dict[str, Variant]:
+        return operands.rivals(self.layer.form(operands.subject))
+
+    def _branches(self, routed: Variant, shared: Variant | None) -> Branches:
+        return Branches(self.routed(routed), self.shared(shared))
+
+    def _rerouted(self, choice: Choice) -> Branches:
+        return Branches(self._routed(Variant(self.form), choice), self.right.shared)
+
+    def _routed(self, variant: Variant, choice: Choice | None = None) -> Tensor:
+        def answer(number: int, x: Tensor) -> Tensor:
+            trial = self._trials.get(number)
+            if trial is None:
+                trial = self.layer.expert(number).on(x)
+            elif not trial.x.equal(x):
+                trial = Trial(trial.matrices, trial.extras, x)
+            if choice is None:
+                self._trials[number] = trial
+            return self._padded(trial, variant)
+
+        return routed_output(self.mixture, self.parts, self.tokens.x, choice or self.choice, answer)
+
+    def _shared_branch(self, variant: Variant | None, parts: Mapping[str, Tensor] | None = None) -> Tensor | None:
+        for operands, trial in self._shared:
+            y = self._padded(trial, variant or Variant(self.layer.form(operands.subject)))
+            return shared_output(self.mixture, self.parts if parts is None else parts, self.tokens.x, y)
+        return None
+
+    def _padded(self, trial: Trial, variant: Variant) -> Tensor:
+        y = trial.output(variant, self.channels)
+        return pad(y, (0, trial.x.shape[1] - y.shape[1]))

@@ -1,0 +1,110 @@
+"""Run one FFN of the reference, whether or not it is a module of its own."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.compute.isolate import Reached, run_isolated
+from ffn_inspect.verify.containment import Guard, contained, not_loaded
+from ffn_inspect.verify.layer import Operands
+from ffn_inspect.verify.reference import Reference
+from ffn_inspect.verify.results import UnconfirmedError
+
+
+class ReferenceFfn:
+    """The probes replace the inputs of the widening projections; what precedes those is no part of the FFN.
+
+    The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's.
+    """
+
+    def __init__(self, reference: Reference, operands: Operands) -> None:
+        block, tensors = operands.subject.block, operands.tensors
+        self.placed = reference.load(tensors)
+        self.module = self.placed.owner
+
+        def holders(*weights: Weight) -> list[nn.Module]:
+            """Loading some of them again shows where they went."""
+            return reference.load({weight.name: tensors[weight.name] for weight in weights}, beside=self.placed).holders
+
+        self._widening = holders(*(projection.weight for projection in (block.gate, block.up) if projection))
+        self._down = holders(block.down.weight)[0]
+        self._layer = block.layer
+        self._is_whole = not any(weight.is_meta for weight in self.module.state_dict().values())
+
+    def __call__(self, x: Tensor) -> Tensor:
+        with contained(f"running {type(self.module).__name__}"):
+            narrowed, returned = self._run(x, x)
+            if narrowed is None and returned is not None and returned.numel() == x.numel():
+                return returned.reshape(x.shape)
+            if narrowed is None:
+                raise UnconfirmedError(f"the output of {type(self.module).__name__}'s FFN cannot be seen")
+            is_altered = returned is not None and returned.shape == narrowed.shape and not returned.equal(narrowed)
+            if is_altered and returned is not None and _same(self._run(x, -x)[1], returned):
+                narrowed = returned
+            return (narrowed.movedim(1, -1) if isinstance(self._down, _ConvNd) else narrowed).reshape(x.shape)
+
+    def _run(self, x: Tensor, outer_input: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """What the down projection gives and, if it is run to its end, what the module gives."""
+        guard, seen = Guard(self.module, x.device), dict[str, Any]()
+
+        def feed(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            guard.is_strict = seen["fed"] = True
+            return _laid_out(x, module, args[0]), *args[1:]
+
+        def take(module: nn.Module, args: object, output: Tensor) -> None:
+            if "fed" in seen and "narrowed" not in seen:
+                seen["narrowed"] = output.clone()
+                if not self._is_whole:
+                    raise Reached
+
+        def refuse(module: nn.Module, args: object) -> None:
+            # Such a module has been stood in for, so the guard would not see it.
+            if "fed" in seen:
+                raise not_loaded(self.module, next(module.parameters()))
+
+        def attempt(call: Callable[[], object]) -> None:
+            seen.clear()
+            guard.is_strict = self._is_whole
+            try:
+                with guard:
+                    result = call()
+            except UnconfirmedError as error:
+                seen["refusal"] = error
+                raise Reached from error
+            if self._is_whole:
+                seen["returned"] = result[0] if isinstance(result, tuple) else result
+                raise Reached
+
+        with ExitStack() as hooks:
+            if self.module not in (*self._widening, self._down):
+                for module in self._widening:
+                    hooks.enter_context(module.register_forward_pre_hook(feed))
+                hooks.enter_context(self._down.register_forward_hook(take))
+            for module in self.module.modules():
+                if (weights := list(module.parameters())) and all(weight.is_meta for weight in weights):
+                    hooks.enter_context(module.register_forward_pre_hook(refuse))
+            failure = run_isolated(self.module, set(self.placed.holders), outer_input, attempt, self._layer)
+        if failure := seen.get("refusal", failure):
+            raise failure
+        return seen.get("narrowed"), seen.get("returned")
+
+
+def _laid_out(x: Tensor, projection: nn.Module, like: Tensor) -> Tensor:
+    if isinstance(projection, _ConvNd):
+        side = math.isqrt(len(x))
+        return x.T.reshape(1, -1, *{1: (len(x),), 2: (side, side), 3: (1, side, side)}[len(projection.kernel_size)])
+    return (
+        x.reshape(like.shape).clone()
+        if like.numel() == x.numel() and like.shape[-1] == x.shape[-1]
+        else x[None].clone()
+    )
+
+
+def _same(first: Tensor | None, second: Tensor) -> bool:
+    return first is not None and torch.allclose(first, second, rtol=1e-6, atol=0)

@@ -1,0 +1,177 @@
+"""Run the reference's MoE module while it holds one expert at a time.
+
+The module runs with its experts stood in for: once to note what each would receive, and again, after each has really
+been run on that, with their answers.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from ffn_inspect.compute.mixture_probes import Tokens
+from ffn_inspect.verify.containment import Guard, contained
+from ffn_inspect.verify.layer import Layer, Operands
+from ffn_inspect.verify.reference import Placed, Reference
+from ffn_inspect.verify.results import UnconfirmedError
+
+Answer = Callable[[int, Tensor, Tensor | None], Tensor]
+"""Stands in for an expert: given its number, its inputs and, if the experts' module applies them, their weights."""
+
+_TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
+
+
+class ReferenceExperts:
+    """Experts come in three shapes: a module each, a stack that is told the router's choice, or one that is not."""
+
+    def __init__(self, reference: Reference, layer: Layer, first: Operands) -> None:
+        self._reference, self.count = reference, len(layer.expert_numbers)
+        self.placed = reference.load(first.tensors, self.count)
+        self._held = first.expert
+        # Where the layer as a whole is not recomputed, a norm after each expert is no part of the comparison.
+        self._skips_norm = not layer.can_recompute_whole
+        model, path = self.placed.model, self.placed.path
+        outer = path.rpartition(".")[0]
+        self.is_modular = isinstance(model.get_submodule(outer), nn.ModuleList | nn.ModuleDict) and "expert" in outer
+        self.path = outer if self.is_modular or outer.endswith("experts") else path
+        self.module = model.get_submodule(self.path)
+        arguments = inspect.signature(self.module.forward).parameters
+        self.is_told = not self.is_modular and len(arguments) >= 3
+        if not self.is_modular and not self.path.endswith("experts"):
+            raise UnconfirmedError(f"the experts of {type(self.module).__name__} cannot be run apart from its router")
+
+    @property
+    def title(self) -> str:
+        return type(self.placed.owner if self.is_modular else self.module).__name__
+
+    def run(self, expert: Operands, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        if expert.expert != self._held:
+            self.placed.free()
+            self.placed, self._held = self._reference.load(expert.tensors, self.count, self.placed), expert.expert
+        module = self.placed.owner if self.is_modular else self.module
+        with contained(f"running {self.title}"), ExitStack() as stand_ins:
+            for name, child in module.named_children() if self._skips_norm else ():
+                if name.startswith("post") and name.endswith("norm"):
+                    stand_ins.enter_context(patch.object(child, "forward", lambda y, *_: y))
+            with Guard(module, x.device):
+                if not self.is_told:
+                    return _first(module(x.clone())).reshape(x.shape)
+                # The stack has been cut down to this expert, which is therefore number 0.
+                first = torch.zeros(len(x), 1, dtype=torch.long, device=x.device)
+                weights = torch.ones(len(x), 1, device=x.device) if weights is None else weights
+                return _first(module(x.clone(), first, weights)).reshape(x.shape)
+
+    @contextmanager
+    def answering(self, answer: Answer) -> Iterator[None]:
+        def one(number: int) -> Callable[[Tensor], Tensor]:
+            return lambda x: answer(number, x.reshape(-1, x.shape[-1]), None).reshape(x.shape) if x.numel() else x
+
+        def told(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            rows = x.reshape(-1, x.shape[-1])
+            chosen, weights, y = chosen.reshape(len(rows), -1), weights.reshape(len(rows), -1), torch.zeros_like(rows)
+            for number in chosen.unique().tolist():
+                tokens, ranks = torch.where(chosen == number)
+                y.index_add_(0, tokens, answer(number, rows[tokens], weights[tokens, ranks, None]))
+            return y.reshape(x.shape)
+
+        def untold(x: Tensor) -> Tensor:
+            copies = x.reshape(self.count, -1, x.shape[-1])
+            return torch.cat([answer(n, rows, None) if rows.any() else rows for n, rows in enumerate(copies)])
+
+        with ExitStack() as stand_ins:
+            for number, expert in enumerate(self.module.children() if self.is_modular else ()):
+                stand_ins.enter_context(patch.object(expert, "forward", one(number)))
+            if not self.is_modular:
+                stand_ins.enter_context(patch.object(self.module, "forward", told if self.is_told else untold))
+            yield
+
+
+class ReferenceMixture:
+    def __init__(self, reference: Reference, layer: Layer, experts: ReferenceExperts, shared: list[nn.Module]) -> None:
+        mixture = layer.routable()
+        self._experts, self._shared, self._width = experts, shared, layer.case.main.block.down.outputs
+        self._parts: dict[str, Placed] = {}
+        for role, values in layer.parts.items():
+            try:
+                self._parts[role] = reference.load({mixture.weights[role].name: values}, beside=experts.placed)
+            except UnconfirmedError:
+                if not mixture.weights[role].name.endswith(f".{role}"):  # one without a role may well be unused
+                    raise
+        self.module = (self._parts["router"] + experts.placed).owner
+        # Gemma 4's router and experts lie in the decoder layer, with no module around just the two.
+        self._is_loose = mixture.path == f"{mixture.stack}.{mixture.layer}"
+        if self._is_loose:
+            children = self.module.children()
+            self.module = next(child for child in children if self._parts["router"].owner in child.modules())
+
+    @property
+    def title(self) -> str:
+        return type(self.module).__name__
+
+    def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
+        with contained(f"running {self.title}"), ExitStack() as stand_ins:
+            for module in () if with_shared else self._shared:
+                stand_ins.enter_context(patch.object(module, "forward", lambda x, *_, **__: torch.zeros_like(x)))
+            stand_ins.enter_context(self._experts.answering(answer))
+            with Guard(self.module, tokens.x.device):
+                return self._call(tokens)
+
+    def expert_weights(self, tokens: Tokens) -> Tensor:
+        """[tokens, experts]: the weight that the module gives each expert, which is 0 unless it is chosen."""
+        if self._experts.is_modular:
+            return self._weights_in_the_sum(tokens)
+        positions = torch.arange(len(tokens.x), device=tokens.x.device).split(_TOKENS_AT_ONCE)
+        return torch.cat([self._weights_on_arrival(tokens.only(some)) for some in positions])
+
+    def _weights_on_arrival(self, tokens: Tokens) -> Tensor:
+        arrived: list[Tensor] = []
+
+        def note(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            arrived.extend(args)
+            raise _SeenEnough("the experts were reached")
+
+        with self._experts.module.register_forward_pre_hook(note), suppress(_SeenEnough):
+            self.output(tokens, lambda _, x, __: x, with_shared=False)
+        count, x = self._experts.count, tokens.x
+        with contained(f"reading the choices of {self.title}"):
+            if not self._experts.is_told:
+                return torch.div(arrived[0].reshape(count, *x.shape).norm(dim=-1), x.norm(dim=-1)).T
+            _, chosen, weights = (tensor.reshape(len(x), -1) for tensor in arrived)
+            return x.new_zeros(len(x), count).scatter_add(-1, chosen.long(), weights.float())
+
+    def _weights_in_the_sum(self, tokens: Tokens) -> Tensor:
+        """If expert `n` answers with the `n`th unit vector, the weighted sum spells out the weights."""
+        count, summed = self._experts.count, list[Tensor]()
+        if count > self._width:
+            raise UnconfirmedError(f"the choices of {self.title} cannot be seen")
+
+        def unit(number: int, x: Tensor, _: Tensor | None) -> Tensor:
+            return torch.zeros_like(x).index_fill(-1, torch.tensor([number], device=x.device), 1.0)
+
+        with ExitStack() as hooks:
+            for role in self._parts.keys() & {"latent_norm", "latent_up", "output_norm"}:
+                module = self._parts[role].owner
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, args: summed.append(args[0].clone())))
+            summed.append(self.output(tokens, unit, with_shared=False))
+        return summed[0].reshape(len(tokens.x), -1)[:, :count]
+
+    def _call(self, tokens: Tokens) -> Tensor:
+        if self._is_loose:
+            *_, weights, chosen = self.module(tokens.x.clone())
+            return _first(self._experts.module(tokens.x.clone(), chosen, weights))
+        ids = {} if tokens.ids is None else {"input_ids": tokens.ids[:, None]}
+        # Each token is a sequence of its own, as some routers drop tokens beyond an expert's capacity in one.
+        return _first(self.module(tokens.x[:, None].clone(), **ids)).reshape(tokens.x.shape)
+
+
+class _SeenEnough(UnconfirmedError):
+    """Ends a run early, and passes through `contained`."""
+
+
+def _first(result: Any) -> Tensor:
+    output: Tensor = result[0] if isinstance(result, tuple) else result
+    return output

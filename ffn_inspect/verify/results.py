@@ -1,0 +1,71 @@
+"""What a verification finds."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.errors import InspectError
+
+Status = Literal["verified", "mismatch", "unconfirmed"]
+Part = Literal["dense", "routed_experts", "shared_experts", "router", "routed_sum", "sum"]
+Precision = Literal["float32", "float16", "bfloat16"]
+
+# Relative L2 error. Rounding alone gives about 4e-7, 6e-4 and 5e-3; a clamp at 10 on the wrong side of SiLU, 4e-5.
+TOLERANCES: dict[Precision, float] = {"float32": 1e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+class UnconfirmedError(InspectError):
+    """One comparison cannot be made. Its message becomes the `reason` of a verdict; it never reaches a caller."""
+
+
+class Rival(Struct, frozen=True):
+    name: str
+    error: float  # at the scale where it is largest
+    refuted: bool
+
+
+class Verdict(Struct, frozen=True, kw_only=True):
+    """One part of one layer, set against a reference or an engine."""
+
+    name: str = ""  # the path of the block, or of the mixture that it is part of
+    stack: str = ""
+    layer: int = 0
+    part: Part = "dense"
+    status: Status
+    reason: str | None = None  # always there unless it is verified
+    form: str | None = None  # what was tested: a SPEC, or a router's rule
+    formula: str | None = None
+    origin: Literal["detected", "claimed", "identified"] = "detected"
+    against: str | None = None  # the class that was run, `float64`, or an engine's precision
+    tolerance: float = TOLERANCES["float32"]
+    errors: dict[float, float] = {}  # by scale
+    rivals: tuple[Rival, ...] = ()
+    mistake: str | None = None  # how the other side departs from `form`
+    fits: str | None = None  # the SPEC that the other side computes
+    experts: tuple[int, ...] = ()  # those that took part
+    expert_count: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+class Verification(Struct, frozen=True, kw_only=True):
+    inspection: Inspection
+    device: str
+    reference: str | None  # whose code was run
+    blocks: tuple[Verdict, ...]
+    engine: tuple[Verdict, ...] = ()
+    exported: tuple[str, ...] = ()  # the names of the blocks in the exported file
+    is_complete: bool = True  # false if a block could not be exported, or an engine left one unanswered
+    not_covered: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def status(self) -> Status:
+        statuses = [verdict.status for verdict in (*self.blocks, *self.engine)]
+        return worst(statuses if self.is_complete else [*statuses, "unconfirmed"])
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    found = set(statuses)
+    return "mismatch" if "mismatch" in found else "verified" if found == {"verified"} else "unconfirmed"

@@ -1,0 +1,85 @@
+"""Set a router's choices and weights against ours."""
+
+import math
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect.compute.mixture import Parts, choose, logits_of, with_expert_scale
+from ffn_inspect.compute.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.routing import Choice
+from ffn_inspect.compute.routing_mistakes import identify_routing, routing_mistakes
+from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.verify.judging import weigh_rivals
+from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict
+
+# How far each precision may move a logit, relative to its size.
+ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_SHARE_EXPLAINED = 0.9  # a mistaken rule has ties of its own, so it need not explain every token
+
+
+def judge_router(
+    mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor, precision: Precision = "float32"
+) -> Verdict:
+    """`observed` is [tokens, experts]: each expert's weight, 0 unless it was chosen."""
+    kept = decisive(mixture, parts, tokens.x, ROUNDING[precision])
+    if not kept.any():
+        return Verdict(status="unconfirmed", reason="the router's scores tie, or are not finite, for every token")
+    tokens, observed, tolerance = tokens.only(kept), observed[kept], TOLERANCES[precision]
+    ours = choose(mixture, parts, *tokens)
+    errors = _errors(ours, observed)
+    mistakes = {name: _errors(choice, observed) for name, choice in mistaken_choices(mixture, parts, tokens).items()}
+    is_right = bool(errors.max() <= tolerance)
+    distances = {
+        name: float(found.max() if is_right else found.quantile(_SHARE_EXPLAINED, interpolation="higher"))
+        for name, found in mistakes.items()
+        # Where few tokens are wrong, a rival must explain those too.
+        if is_right or found[errors > tolerance].median() <= tolerance
+    }
+    verdict = Verdict(
+        status="verified",
+        tolerance=tolerance,
+        errors={1.0: float(errors.max())},
+        experts=tuple(ours.experts.unique().tolist()),
+    )
+    verdict = weigh_rivals(verdict, float(errors.max()), distances)
+    if verdict.status == "unconfirmed" and any(rival.refuted for rival in verdict.rivals):
+        return replace(verdict, status="verified", reason=None)  # many mistakes need a part that this router lacks
+    if verdict.status != "mismatch":
+        return verdict
+    elsewhere = int(((spread(ours, observed.shape[1]) != 0) != (observed != 0)).any(-1).sum())
+    reason = f"{elsewhere} of {len(errors)} tokens go to other experts" if elsewhere else "the weights differ"
+    mistake = verdict.mistake or _other_rule(mixture, parts, tokens, observed, tolerance)
+    return replace(verdict, reason=reason, mistake=mistake or ("wrong experts" if elsewhere else None))
+
+
+def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[str, Choice]:
+    hashed = None if tokens.ids is None else parts["hash_table"][tokens.ids]
+    mistakes = routing_mistakes(
+        mixture.routing, logits_of(mixture, parts, tokens.x), parts.get("selection_bias"), hashed
+    )
+    return {name: with_expert_scale(parts, choice) for name, choice in mistakes.items()}
+
+
+def spread(choice: Choice, experts: int) -> Tensor:
+    """[tokens, experts]"""
+    weights = choice.weights.float()
+    return weights.new_zeros(len(weights), experts).scatter_add(-1, choice.experts.long(), weights)
+
+
+def _errors(choice: Choice, observed: Tensor) -> Tensor:
+    """[tokens]: relative error of the weights. Another expert counts as at least 1, however little it weighs."""
+    expected = spread(choice, observed.shape[1])
+    errors = ((observed - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(math.inf, math.inf)
+    return torch.where(((expected != 0) != (observed != 0)).any(-1), errors.clamp(min=1), errors)
+
+
+def _other_rule(mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor, tolerance: float) -> str | None:
+    top_k = int((observed != 0).sum(-1).max())
+    if not top_k or not observed.isfinite().all():
+        return None
+    experts = observed.abs().topk(top_k).indices
+    logits, choice = logits_of(mixture, parts, tokens.x), Choice(experts, observed.gather(-1, experts))
+    rule = identify_routing(mixture.routing, logits, parts.get("selection_bias"), choice, tolerance)
+    return f"another rule: {rule.text}" if rule and rule != mixture.routing.simplified() else None

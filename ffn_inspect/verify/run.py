@@ -1,0 +1,103 @@
+"""Go through the cases. This is where torch and transformers are imported."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect import __version__
+from ffn_inspect.compute.device import choose_device, device_title, true_float32
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.progress import Progress
+from ffn_inspect.verify.answers import Answers
+from ffn_inspect.verify.cases import verify_case
+from ffn_inspect.verify.engine import judge_engine
+from ffn_inspect.verify.export import provenance, vectors_of
+from ffn_inspect.verify.layer import Layer
+from ffn_inspect.verify.plan import Case, Job
+from ffn_inspect.verify.reading import RawCase
+from ffn_inspect.verify.reference import Reference
+from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification, worst
+from ffn_inspect.verify.vectors import ANSWERS, read_fields, write_vectors
+
+
+def run(inspection: Inspection, job: Job, raws: Iterable[RawCase], progress: Progress) -> Verification:
+    checkpoint, device = inspection.checkpoint, choose_device(job.device)
+    reference = Reference(checkpoint, {case.main.block.layer for case in job.cases}, device, job.trust_remote_code)
+    verdicts: dict[str, list[Verdict]] = {}
+    engine: list[Verdict] = []
+    vectors: dict[str, dict[str, Tensor]] = {}
+    notes: list[str] = []
+    with true_float32(device):
+        for done, raw in enumerate(raws):
+            progress("verifying", done, len(job.cases))
+            layer, name = Layer(checkpoint, raw, device, progress), raw.case.name
+            verdicts[name] = [_tempered(v, reference, raw.case) for v in verify_case(layer, reference, job.all_experts)]
+            # Vectors of a form that is known to be wrong would lead a porter astray.
+            is_sound = worst(verdict.status for verdict in verdicts[name]) != "mismatch"
+            if job.export:
+                try:
+                    if not is_sound:
+                        raise UnconfirmedError("it is a mismatch")
+                    vectors[name] = vectors_of(layer)
+                except UnconfirmedError as error:
+                    notes.append(f"{name} was not exported: {error}")
+            if job.against and job.answered[name] & set(ANSWERS):
+                answers = Answers(layer, read_fields(job.against, name, job.answered[name]), job.precision)
+                engine += judge_engine(layer, answers)
+            del layer, raw  # before the next one is dequantized
+    progress("verifying", len(job.cases), len(job.cases))
+    verification = Verification(
+        inspection=inspection,
+        device=device_title(device),
+        reference=reference.title if reference.was_loaded else None,
+        blocks=tuple(verdict for some in verdicts.values() for verdict in some),
+        engine=tuple(engine),
+        exported=tuple(vectors),
+        is_complete=not job.export or len(vectors) == len(job.cases),
+        notes=(*_notes(job.cases, reference), *notes),
+    )
+    if job.export and vectors:
+        _export(job.export, verification, vectors, verdicts)
+    return verification
+
+
+def _tempered(verdict: Verdict, reference: Reference, case: Case) -> Verdict:
+    """A namesake of the repository's own code can confirm only if it is the class that the config names."""
+    if not reference.is_namesake or verdict.status == "unconfirmed":
+        return verdict
+    refutes_a_claim = any(s.claim and s.ffn.form.spec == verdict.fits for s in case.subjects)
+    if reference.has_the_named_class and (verdict.status == "verified" or refutes_a_claim):
+        return verdict
+    outcome = "agrees" if verdict.status == "verified" else "disagrees"
+    return replace(verdict, status="unconfirmed", reason=f"transformers {outcome}, but {reference.doubt}")
+
+
+def _notes(cases: list[Case], reference: Reference) -> Iterator[str]:
+    if not reference.was_loaded:
+        return
+    if reference.is_namesake and reference.has_the_named_class:
+        yield f"the repository's code was not run: {reference.doubt}"
+    weights = [weight for case in cases for subject in case.subjects for weight in subject.block.weights]
+    if layouts := sorted({weight.layout for weight in weights if weight.layout}):
+        yield (
+            f"the reference was fed our dequantized weights ({', '.join(layouts)}), "
+            "so it confirms the formula and not the dequantization"
+        )
+
+
+def _export(
+    path: Path, verification: Verification, vectors: dict[str, dict[str, Tensor]], verdicts: dict[str, list[Verdict]]
+) -> None:
+    checkpoint = verification.inspection.checkpoint
+    metadata = {
+        "producer": f"ffn-inspect {__version__}",
+        "model": checkpoint.name.encode(errors="replace").decode(),
+        "revision": checkpoint.revision or "",
+        "device": verification.device,
+        "reference": verification.reference or "",
+        "blocks": msgspec.json.encode({name: provenance(verdicts[name]) for name in vectors}).decode(),
+    }
+    write_vectors(path, {name: values for some in vectors.values() for name, values in some.items()}, metadata)

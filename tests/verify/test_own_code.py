@@ -1,0 +1,108 @@
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import dynamic_module_utils
+
+from ffn_inspect import verify_model
+from fixtures import own_code
+from fixtures.checkpoints import write_checkpoint
+from fixtures.hub_fixture import hub  # noqa: F401
+
+CONFIG = {
+    "model_type": "outsider",
+    "architectures": ["OutsiderModel"],
+    "auto_map": {"AutoConfig": "modeling.OutsiderConfig", "AutoModel": "modeling.OutsiderModel"},
+    "hidden_act": "situ",
+    "activation_situ_beta": 4.0,
+    "activation_situ_linear_beta": 25.0,
+    "hidden_size": 48,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 40,
+    "routed_expert_hidden_size": 24,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "num_experts": 12,
+    "num_experts_per_token": 3,
+    "num_shared_experts": 2,
+    "moe_router_activation_func": "sigmoid",
+    "moe_renormalize": True,
+    "rms_norm_eps": 1e-5,
+}
+CODE = Path(own_code.__file__).read_text()
+
+
+@pytest.fixture
+def repository(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+
+    def write(code=CODE, **settings):
+        model, generator = own_code.OutsiderModel(own_code.OutsiderConfig(**CONFIG)), torch.Generator().manual_seed(0)
+        tensors = {name: 0.2 * torch.randn(w.shape, generator=generator) for name, w in model.state_dict().items()}
+        folder = write_checkpoint(tmp_path / "repository", CONFIG | settings, tensors)
+        (folder / "modeling.py").write_text(code)
+        return folder
+
+    return write
+
+
+def test_the_repositorys_code_confirms_situ_and_the_whole_latent_mixture(repository, hub):  # noqa: F811
+    verification = verify_model(hub.add("org/outsider", repository()), trust_remote_code=True)
+    parts = ["dense", "router", "routed_experts", "shared_experts", "routed_sum", "sum"]
+    assert [(verdict.part, verdict.status) for verdict in verification.blocks] == [(part, "verified") for part in parts]
+    assert verification.blocks[0].form == "situ,beta=4,linear_beta=25"
+    commit = verification.inspection.checkpoint.revision
+    assert verification.reference == f"the repository's own code at {commit[:7]}"
+    assert all(commit in request.path for request in hub.requests if request.origin == "hub" and ".py" in request.path)
+
+
+def test_without_the_flag_no_code_is_fetched_or_run(repository, hub, tmp_path):  # noqa: F811
+    folder = repository(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
+    for model in (folder, hub.add("org/outsider", folder)):
+        verification = verify_model(model)
+        assert {verdict.status for verdict in verification.blocks} == {"unconfirmed"}
+        assert [v.part for v in verification.blocks if v.against == "float64"] == [
+            "dense",
+            "routed_experts",
+            "shared_experts",
+        ]
+        assert "--trust-remote-code" in verification.blocks[0].reason
+    assert not (tmp_path / "ran").exists()
+    assert not [request for request in hub.requests if ".py" in request.path]
+
+
+def test_code_that_departs_from_its_config_is_a_mismatch_and_its_prints_stay_out_of_the_json(repository, cli):
+    code = CODE.replace("config.activation_situ_beta,", "3.0,") + "\nprint('hello')\n"
+    outcome = cli("verify", repository(code), "--trust-remote-code", "--layer", 0, "--json")
+    assert (outcome.code, outcome.json["blocks"][0]["fits"]) == (1, "situ,beta=3,linear_beta=25")
+
+
+@pytest.mark.parametrize(
+    ("code", "settings", "reason"),
+    [
+        ("import a_package_that_is_not_installed\n" + CODE, {}, "a_package_that_is_not_installed"),
+        (CODE.replace("g, u = gate(x), up(x)", "g, u = gate(x).half().float(), up(x)"), {}, "half precision"),
+        (CODE, {"auto_map": {"AutoModel": "org/other--modeling.OutsiderModel"}}, "another repository"),
+    ],
+    ids=["import", "precision", "elsewhere"],
+)
+def test_code_that_cannot_serve_is_unconfirmed(repository, code, settings, reason):
+    (verdict,) = verify_model(repository(code, **settings), layers=[0], trust_remote_code=True).blocks
+    assert verdict.status == "unconfirmed"
+    assert reason in verdict.reason
+
+
+def test_a_namesake_confirms_only_the_class_that_it_shares_a_name_with(tiny, altered):
+    same = verify_model(altered(tiny("llama"), auto_map={"AutoModelForCausalLM": "modeling.LlamaForCausalLM"}))
+    assert same.status == "verified"
+    assert "the repository's code was not run" in same.notes[0]
+    other = verify_model(altered(tiny("llama"), auto_map={"AutoModelForCausalLM": "modeling.OtherForCausalLM"}))
+    assert other.status == "unconfirmed"
+    assert "transformers agrees, but the config points at its own code" in other.blocks[0].reason
+
+
+def test_a_reference_cannot_reach_the_hub(repository, hub):  # noqa: F811
+    code = "import huggingface_hub\nhuggingface_hub.model_info('org/kernel')\n" + CODE
+    (verdict,) = verify_model(repository(code), layers=[0], trust_remote_code=True).blocks
+    assert "offline" in verdict.reason
+    assert not hub.requests
