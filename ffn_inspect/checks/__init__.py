@@ -1,0 +1,70 @@
+"""Is this checkpoint sound? Rules over its files, config, shapes and values. Nothing here needs torch."""
+
+from collections.abc import Sequence
+from os import PathLike
+
+from ffn_inspect.checkpoint import open_checkpoint
+from ffn_inspect.checks import demands, files, keys, quantization, shapes, stacks, values  # noqa: F401 (they register)
+from ffn_inspect.checks.expectations import expectations_of, read_expectations, require_writable, write_expectations
+from ffn_inspect.checks.findings import CheckResult, Finding, Skip
+from ffn_inspect.checks.registry import RULES, Rule, selected
+from ffn_inspect.checks.running import run_rules
+from ffn_inspect.checks.settings import parse_layers
+from ffn_inspect.checks.subject import Subject
+from ffn_inspect.errors import InspectError
+from ffn_inspect.progress import Progress, no_progress
+from ffn_inspect.spec import parse_spec
+
+__all__ = ["RULES", "CheckResult", "Finding", "Rule", "Skip", "check_model"]
+
+
+def check_model(
+    model: str | PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    weights: bool = False,
+    layers: str | None = None,
+    tp: int | Sequence[int] = (),
+    expect_form: str | Sequence[str] = (),
+    expect: str | PathLike[str] | None = None,
+    write_expect: str | PathLike[str] | None = None,
+    select: str | Sequence[str] = (),
+    ignore: str | Sequence[str] = (),
+    strict: bool = False,
+    progress: Progress = no_progress,
+) -> CheckResult:
+    """Check one model, as `ffn-inspect check` does with the options of these names.
+
+    Damage is a finding. `InspectError` is for a model that cannot be reached, and for arguments that cannot be used.
+    `write_expect` is written only if the check passes.
+    """
+    rules = selected(_several(select), _several(ignore))
+    devices = (tp,) if isinstance(tp, int) else tp
+    if any(count < 1 for count in devices):
+        raise InspectError("--tp takes a number of devices, from 1 up")
+    if layers is not None and not weights:
+        raise InspectError("--layers chooses whose values are read, so it needs --weights")
+    spans = None if layers is None else parse_layers(layers)
+    specs = [parse_spec(text) for text in _several(expect_form)]
+    expectations = read_expectations(expect) if expect is not None else None
+    if write_expect is not None:
+        require_writable(write_expect)
+    # An option that asks a question is never silenced by a narrow `select`.
+    asked = {"FFN601": specs, "FFN602": expectations, "FFN603": devices}
+    unless_ignored = selected((), _several(ignore))
+    rules += [rule for rule in unless_ignored if asked.get(rule.code) and rule not in rules]
+    checkpoint = open_checkpoint(model, revision=revision, subfolder=subfolder, tolerant=True, progress=progress)
+    subject = Subject(
+        checkpoint, weights=weights, layers=spans, tp=devices, specs=specs, expectations=expectations, progress=progress
+    )
+    result = run_rules(subject, rules, strict)
+    if write_expect is not None and result.status == "passed":
+        if subject.has_unknown_losses or subject.lost_layers:
+            raise InspectError(f"only a part of {checkpoint.name} was read, so it cannot be pinned", "give its folder")
+        write_expectations(expectations_of(subject.inspection), write_expect)
+    return result
+
+
+def _several(words: str | Sequence[str]) -> Sequence[str]:
+    return (words,) if isinstance(words, str) else words

@@ -1,0 +1,121 @@
+"""The file that pins a model's forms, sizes and counts."""
+
+import json
+import os
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.errors import InspectError
+from ffn_inspect.wording import printable, short_bytes
+
+FORMAT_VERSION = 1
+_MARKER = "ffn_inspect_expectations"
+_SIZE_LIMIT = 5_000_000
+_HEADING = "# Written by `ffn-inspect check MODEL --write-expect FILE`; `--expect FILE` fails if the model drifts."
+
+
+class PinnedFfn(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    stack: str
+    module: str
+    layers: tuple[int, ...]
+    role: str
+    form: str  # a SPEC
+    hidden_size: int | None = None
+    intermediate_size: int | None = None
+    experts: int | None = None
+    experts_per_token: int | None = None
+    fused: str | None = None
+    biases: tuple[str, ...] = ()
+    mtp: bool = False
+
+
+class PinnedParams(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A count that is left out is not checked."""
+
+    total: int | None = None
+    active: int | None = None
+    ffn: int | None = None
+    mtp: int | None = None
+
+
+class Expectations(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    ffn_inspect_expectations: int
+    model_type: str | None = None
+    params: PinnedParams = PinnedParams()
+    ffns: tuple[PinnedFfn, ...] = ()
+
+
+def expectations_of(inspection: Inspection) -> Expectations:
+    from ffn_inspect.params import count
+
+    params = count(inspection)
+    return Expectations(
+        FORMAT_VERSION,
+        inspection.model_type and printable(inspection.model_type),
+        PinnedParams(params.total, params.active, params.ffn, params.mtp),
+        tuple(map(_pinned, inspection.ffns)),
+    )
+
+
+def _pinned(ffn: Ffn) -> PinnedFfn:
+    sizes = ffn.hidden_size, ffn.intermediate_size, ffn.experts, ffn.experts_per_token
+    place = printable(ffn.stack), printable(ffn.module), ffn.layers
+    return PinnedFfn(*place, ffn.role, ffn.form.spec, *sizes, ffn.fused, ffn.biases, ffn.mtp)
+
+
+def read_expectations(path: str | PathLike[str]) -> Expectations:
+    hint = "write one with --write-expect FILE"
+    try:
+        if (size := Path(path).stat().st_size) > _SIZE_LIMIT:
+            raise InspectError(f"{path} is {short_bytes(size)}, which is no expectation file", hint)
+        document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
+        if _MARKER not in document:
+            raise InspectError(f"{path} is not an expectation file: it lacks the key {_MARKER}", hint)
+        if (version := document[_MARKER]) != FORMAT_VERSION:
+            message = f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}"
+            raise InspectError(message, "upgrade ffn-inspect")
+        return msgspec.convert(document, Expectations)
+    except OSError as error:
+        raise InspectError(f"cannot read {path}: {error.strerror}", hint) from error
+    except (ValueError, RecursionError) as error:
+        raise InspectError(f"{path} is not a valid expectation file: {error}", hint) from error
+
+
+def require_writable(path: str | PathLike[str]) -> None:
+    """Only an earlier expectation file is ever replaced."""
+    target = Path(path)
+    if target.suffix != ".toml":
+        raise InspectError(f"an expectation file is TOML, so its name must end in .toml, unlike {path}")
+    try:
+        if target.exists():
+            with target.open("rb") as stream:
+                if _MARKER.encode() not in stream.read(4096):
+                    raise InspectError(f"{path} exists and is not an expectation file", "choose another name")
+    except OSError as error:
+        raise InspectError(f"cannot write {path}: {error.strerror}") from error
+
+
+def write_expectations(expectations: Expectations, path: str | PathLike[str]) -> None:
+    document = msgspec.to_builtins(expectations)
+    tables = [("[params]", document.pop("params", {})), *(("[[ffns]]", ffn) for ffn in document.pop("ffns", ()))]
+    text = "\n".join(_table(title, table) for title, table in [(_HEADING, document), *tables])
+    target = Path(path)
+    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        try:
+            draft.write_text(text, encoding="utf-8", newline="\n")
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InspectError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _table(title: str, table: dict[str, Any]) -> str:
+    """TOML writes printable strings, integers, booleans and lists as JSON does."""
+    return f"{title}\n" + "".join(f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items())

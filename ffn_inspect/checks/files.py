@@ -1,0 +1,93 @@
+"""Rules about the files and the index. The reader finds the problems; these weigh them and gather repeats."""
+
+from ffn_inspect.checkpoint import ProblemKind
+from ffn_inspect.checks.findings import Finding
+from ffn_inspect.checks.places import layers_of, some, where
+from ffn_inspect.checks.registry import Outcomes, rule
+from ffn_inspect.checks.subject import Subject
+from ffn_inspect.wording import counted
+
+
+def problems_of(subject: Subject, *kinds: ProblemKind) -> Outcomes:
+    """One finding for each kind of problem, however many files have it."""
+    for kind in kinds:
+        if problems := [problem for problem in subject.checkpoint.problems if problem.kind == kind]:
+            first, *others = problems
+            message = first.message
+            if kind in ("duplicate_key", "broken_config"):
+                message = some((problem.message for problem in problems), between="; ")
+            elif others:
+                message += f"; likewise {counted(len(others), 'more file')}: {some(other.file for other in others)}"
+            tensors = tuple(name for problem in problems for name in subject.tensors_of(problem))
+            if layers := dict.fromkeys(layer for name in tensors for layer in layers_of(name)[:1]):
+                message += f" (in {where(layers)})"
+            yield Finding(message, first.hint, first.file, tensors)
+
+
+@rule("FFN101", "error", "files")
+def missing_shard(subject: Subject) -> Outcomes:
+    """A shard that the index, the config or the numbering calls for is absent. Some engines start all the same, on
+    uninitialised weights."""
+    return problems_of(subject, "missing_shard")
+
+
+@rule("FFN102", "error", "files")
+def wrong_file_size(subject: Subject) -> Outcomes:
+    """A file is shorter or longer than its header says. A loader that maps it into memory may not notice."""
+    return problems_of(subject, "truncated", "trailing_bytes")
+
+
+@rule("FFN103", "error", "files")
+def lfs_pointer(subject: Subject) -> Outcomes:
+    """A Git LFS pointer stands where the file should be."""
+    return problems_of(subject, "lfs_pointer")
+
+
+@rule("FFN104", "error", "files")
+def broken_header(subject: Subject) -> Outcomes:
+    """A safetensors header cannot be parsed, or its offsets do not fit its shapes."""
+    return problems_of(subject, "broken_header", "oversized_header", "inconsistent_header")
+
+
+@rule("FFN105", "warning", "files")
+def unknown_dtype(subject: Subject) -> Outcomes:
+    """A tensor has a dtype that safetensors 0.8 does not define. Its size is taken from its offsets."""
+    return problems_of(subject, "unknown_dtype")
+
+
+@rule("FFN106", "error", "files")
+def broken_index(subject: Subject) -> Outcomes:
+    """The index cannot be parsed, or promises tensors that no shard holds."""
+    return problems_of(subject, "broken_index", "missing_tensors")
+
+
+@rule("FFN107", "error", "files")
+def escaping_shard(subject: Subject) -> Outcomes:
+    """The index or the config names a file outside the model's folder. That file is never opened."""
+    return problems_of(subject, "escaping_shard")
+
+
+@rule("FFN108", "warning", "files")
+def stale_index(subject: Subject) -> Outcomes:
+    """The index is absent, or describes another save than the files. Loaders that take every file still work; those
+    that follow the index may not."""
+    return problems_of(subject, "stale_index", "missing_index", "misplaced_tensors")
+
+
+@rule("FFN109", "warning", "files")
+def unindexed_tensors(subject: Subject) -> Outcomes:
+    """A file or a tensor is not in the index, so only some loaders read it."""
+    return problems_of(subject, "unindexed_file", "unindexed_tensors")
+
+
+@rule("FFN110", "warning", "files")
+def duplicate_tensors(subject: Subject) -> Outcomes:
+    """Two shards hold a tensor of one name, so the result depends on the loader. Overlays do this on purpose. The
+    other rules follow the index."""
+    return problems_of(subject, "duplicate_tensors")
+
+
+@rule("FFN111", "warning", "files")
+def leftover_adapter(subject: Subject) -> Outcomes:
+    """An adapter lies beside full weights, and some loaders apply it."""
+    return problems_of(subject, "leftover_adapter")

@@ -1,0 +1,128 @@
+"""Rules about the config's own keys."""
+
+from ffn_inspect.checks.files import problems_of
+from ffn_inspect.checks.findings import Finding, Severity, Skip
+from ffn_inspect.checks.places import grouped, some
+from ffn_inspect.checks.registry import Outcomes, rule
+from ffn_inspect.checks.shapes import is_gated
+from ffn_inspect.checks.subject import Subject
+from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Scope, dotted, lookup, part_of, quoted, size_of
+from ffn_inspect.detect.declared import Origin
+from ffn_inspect.wording import counted
+
+_SYNONYMS = (("hidden_act", "hidden_activation"), ("dense_act_fn", "feed_forward_proj"))
+
+
+@rule("FFN301", "error", "files")
+def broken_config(subject: Subject) -> Outcomes:
+    """A config file is not a JSON object. The rules that need no config still run."""
+    return problems_of(subject, "broken_config")
+
+
+@rule("FFN302", "warning", "config")
+def duplicate_key(subject: Subject) -> Outcomes:
+    """A key stands twice in one object, and parsers differ in which value they keep."""
+    return problems_of(subject, "duplicate_key")
+
+
+@rule("FFN303", "warning", "config")
+def non_finite_json(subject: Subject) -> Outcomes:
+    """The config holds a bare `Infinity` or `NaN`. Python reads it; strict parsers refuse the whole file."""
+    return problems_of(subject, "non_finite_json")
+
+
+@rule("FFN304", "error", "config")
+def unusable_value(subject: Subject) -> Outcomes:
+    """A key that the model type reads holds no size or no known activation, or asks for more experts a token than
+    there are."""
+    is_catalogued = any(not known.overridden for known in subject.architecture.known)
+    severity: Severity | None = None if is_catalogued else "warning"
+    for origin in _origins(subject):
+        is_by_part = any(isinstance(lookup(subject.config, key), dict) for key in origin.keys)  # as LXMERT's layers
+        if is_catalogued and not origin.text and origin.doubt and "usable" in origin.doubt and not is_by_part:
+            yield Finding(origin.doubt, "correct the config", keys=origin.keys)
+    for ffn in subject.inspection.ffns:
+        if (key := ffn.activation_key) and ffn.form.activation is None and is_catalogued:
+            yield Finding(ffn.doubts[0], "correct the config", keys=(key,))
+    for ffn in subject.inspection.ffns:
+        count = max(expert_counts(subject, ffn.scope).values(), default=None)
+        if count and ffn.experts_per_token and ffn.experts_per_token > max(count, ffn.experts or 0):
+            message = f"each token is to meet {ffn.experts_per_token} experts, of {count}"
+            yield Finding(message, "correct the config", found=ffn.experts_per_token, severity=severity)
+
+
+def _origins(subject: Subject) -> list[Origin]:
+    fields = ((d.hidden_size, d.intermediate_size, d.experts, d.layers) for d in subject.declared if d.site)
+    return list(dict.fromkeys(origin for origins in fields for origin in origins))
+
+
+def expert_counts(subject: Subject, scope: Scope) -> dict[str, int]:
+    part = part_of(subject.config, scope)
+    return {dotted(scope, key): count for key in EXPERT_COUNT_KEYS if (count := size_of(part, (key,)))}
+
+
+@rule("FFN305", "error", "config")
+def conflicting_sizes(subject: Subject) -> Outcomes:
+    """Two keys name the same size and disagree, so what is built depends on the loader and its version. It is a
+    warning if the key that transformers reads fits the tensors."""
+    reported: set[str] = set()
+    routed = [ffn for ffn in subject.inspection.ffns if ffn.role == "routed_experts" and not ffn.mtp]
+    for scope, (ffn, *_) in grouped(routed, lambda ffn: ffn.scope).items():
+        if len(set((counts := expert_counts(subject, scope)).values())) > 1:
+            reported.update(counts)
+            message = f"{' and '.join(quoted(subject.config, key) for key in counts)} disagree"
+            if ffn.blocks:
+                fitting = some(key for key, count in counts.items() if count == ffn.experts) or "neither"
+                message += f"; {fitting} fits the {counted(ffn.experts or 0, 'stored expert')}"
+            is_harmless = any(d.experts.certain and d.ffn.experts == ffn.experts for d in subject.declared)
+            severity: Severity | None = "warning" if is_harmless else None
+            yield Finding(message, "remove the wrong key", keys=tuple(counts), severity=severity)
+    for origin in _origins(subject):
+        if origin.doubt and origin.doubt.endswith("disagree") and reported.isdisjoint(origin.keys):
+            yield Finding(origin.doubt, "remove the wrong key", keys=origin.keys)
+
+
+@rule("FFN306", "warning", "config")
+def conflicting_forms(subject: Subject) -> Outcomes:
+    """Two keys name different activations, or disagree on whether there is a gate. Engines differ in which they
+    read."""
+    for ffn in subject.inspection.ffns:
+        projection, switch = (dotted(ffn.scope, key) for key in ("feed_forward_proj", "is_gated_act"))
+        name, gated = lookup(subject.config, projection), lookup(subject.config, switch)
+        if isinstance(name, str) and isinstance(gated, bool) and name.startswith("gated") != gated:
+            message = f"{quoted(subject.config, projection)} and {quoted(subject.config, switch)} contradict each other"
+            message += f"; the tensors are {'gated' if is_gated(ffn) else 'not gated'}" if ffn.blocks else ""
+            yield Finding(message, "make the keys agree with the tensors", keys=(projection, switch))
+        elif (key := ffn.activation_key) and (rivals := _rival_keys(subject, ffn)):
+            others = " and ".join(quoted(subject.config, rival) for rival in rivals)
+            message = f"{quoted(subject.config, key)} and {others} disagree; transformers reads {key}"
+            yield Finding(message, "give them one value", keys=(key, *rivals))
+
+
+def _rival_keys(subject: Subject, ffn: Ffn) -> list[str]:
+    """The ignored keys that are another name for the one that rules."""
+    groups = ({dotted(ffn.scope, key) for key in group} for group in _SYNONYMS)
+    synonyms = next((group for group in groups if ffn.activation_key in group), set())
+    return [key for key in _unheeded(subject, ffn) if key in synonyms]
+
+
+def _unheeded(subject: Subject, ffn: Ffn) -> list[str]:
+    """A key that rules one FFN and not another, as a clamp on the routed experts alone does, is not ignored."""
+    alike = [other for other in subject.inspection.ffns if other.scope == ffn.scope and other.basis == "catalog"]
+    return [key for key in ffn.ignored_keys if all(key in other.ignored_keys for other in alike)]
+
+
+@rule("FFN307", "warning", "config")
+def ignored_key(subject: Subject) -> Outcomes:
+    """A key asks for an activation or a clamp that transformers does not compute for this model type. A port that
+    follows the key computes another function. It is a note outside the text model, where such a key mostly rules
+    another layer."""
+    for ffn in subject.inspection.ffns:
+        for key in _unheeded(subject, ffn):
+            if key not in _rival_keys(subject, ffn):
+                message = f"{quoted(subject.config, key)} is ignored: transformers computes {ffn.form.spec}"
+                hint = "remove the key, or make it say what is computed"
+                yield Finding(message, hint, keys=(key,), severity=None if ffn.tower == "text" else "note")
+    if not any(not known.overridden for known in subject.architecture.known) and subject.inspection.ffns:
+        yield Skip("the catalog has not seen this model's code")

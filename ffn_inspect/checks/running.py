@@ -1,0 +1,97 @@
+"""Run the rules, and account for each one: it found something, passed, or was skipped for a reason."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint.choice import other_weights
+from ffn_inspect.checkpoint.sources import Folder
+from ffn_inspect.checks.findings import SEVERITIES, CheckResult, Finding, Skip
+from ffn_inspect.checks.places import where
+from ffn_inspect.checks.registry import Rule
+from ffn_inspect.checks.subject import Subject
+
+
+def run_rules(subject: Subject, rules: Sequence[Rule], strict: bool) -> CheckResult:
+    checkpoint = subject.checkpoint
+    findings: list[Finding] = []
+    skipped: list[Skip] = []
+    passed, ran = [], []
+    for rule in (rule for rule in rules if _is_asked(subject, rule)):
+        if obstacle := _obstacle(subject, rule):
+            outcomes: list[Finding | Skip] = [obstacle]
+        else:
+            outcomes = list(dict.fromkeys([*rule.test(subject), *_blind_spots(subject, rule)]))
+        own = [_completed(outcome, rule, subject) for outcome in outcomes if isinstance(outcome, Finding)]
+        skips = [replace(outcome, code=rule.code, name=rule.name) for outcome in outcomes if isinstance(outcome, Skip)]
+        findings += own
+        skipped += skips
+        ran += [rule] * all(skip.partly for skip in skips)
+        passed += [rule.code] * (not skips and all(finding.severity == "note" for finding in own))
+    source = checkpoint.source
+    return CheckResult(
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        model_type=subject.inspection.model_type,
+        folder=str(source.path) if isinstance(source, Folder) else None,
+        files=tuple(filter(None, (checkpoint.config_file, checkpoint.index_file, *checkpoint.files))),
+        strict=strict,
+        findings=tuple(sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity or "note"))),
+        passed=tuple(passed),
+        skipped=tuple(skipped),
+        bytes_read=subject.scan.nbytes if any("values" in rule.needs for rule in ran) else None,
+        notes=checkpoint.notes,
+        unchecked=_why_unchecked(subject, skipped, ran),
+    )
+
+
+def _completed(finding: Finding, rule: Rule, subject: Subject) -> Finding:
+    file = finding.file or (subject.checkpoint.config_file if finding.keys else None)
+    return replace(finding, code=rule.code, name=rule.name, severity=finding.severity or rule.severity, file=file)
+
+
+def _is_asked(subject: Subject, rule: Rule) -> bool:
+    questions = {"tp": subject.tp, "expect_form": subject.specs, "expect": subject.expectations}
+    return all(questions.get(need, True) for need in rule.needs)
+
+
+def _obstacle(subject: Subject, rule: Rule) -> Skip | None:
+    checkpoint, needs = subject.checkpoint, set(rule.needs)
+    if "values" in needs and not subject.reads_values:
+        return Skip("the values were not read; add --weights")
+    if "files" in needs and not checkpoint.files and not checkpoint.problems:
+        return Skip("no tensors could be read")
+    if needs & {"ffns", "layers", "values"}:
+        if not checkpoint.weights:
+            return Skip("no tensors could be read")
+        # A config may still declare the FFNs that are absent.
+        if not subject.ffn_weights and not (rule.code == "FFN220" and any(d.layers.certain for d in subject.declared)):
+            return Skip("no FFN was found")
+    if "config" in needs and not checkpoint.config:
+        return Skip("there is no readable config")
+    if "layers" in needs and subject.has_unknown_losses:
+        return Skip("what seems absent may lie in a file that was not read")
+    return None
+
+
+def _blind_spots(subject: Subject, rule: Rule) -> Iterator[Skip]:
+    needs = set(rule.needs)
+    if "values" in needs and subject.scan.unread:
+        yield Skip(f"{where(sorted(subject.scan.unread))} could not be read", partly=True)
+    if "values" in needs and subject.layers is not None and len(subject.scan.weights) < len(subject.ffn_weights):
+        yield Skip("only the values of the layers given with --layers were read", partly=True)
+    if needs & {"ffns", "layers", "values", "tp", "expect_form"}:
+        if subject.has_unknown_losses:
+            yield Skip("not all of the model's files were read", partly=True)
+        elif layers := subject.lost_layers if "values" in needs else subject.obscured:
+            yield Skip(f"{where(sorted(layers))} could not be judged", partly=True)
+
+
+def _why_unchecked(subject: Subject, skipped: list[Skip], ran: list[Rule]) -> str | None:
+    checkpoint = subject.checkpoint
+    if not checkpoint.weights:
+        other = other_weights(checkpoint.source)
+        return f"no tensors could be read: found {other or 'no readable safetensors weights'}"
+    if decisive := next((skip for skip in skipped if skip.decisive), None):
+        return decisive.reason
+    return None if ran else "none of the selected rules could run"

@@ -1,0 +1,52 @@
+"""What to check, as a project's `pyproject.toml` or the command line says it."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from ffn_inspect.errors import InspectError
+
+_TABLE = "ffn-inspect"
+Devices = Annotated[int, Meta(ge=1)]
+
+
+class Settings(Struct, frozen=True, forbid_unknown_fields=True, rename="kebab"):
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    strict: bool = False
+    weights: bool = False
+    tp: Devices | tuple[Devices, ...] = ()
+    expect_form: str | tuple[str, ...] = ()
+    expect: str | None = None
+
+
+def project_settings(folder: Path) -> Settings:
+    """Those of the nearest `pyproject.toml`, from `folder` upwards, that has a `[tool.ffn-inspect]` table."""
+    for file in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
+        try:
+            if not file.is_file() or _TABLE.encode() not in file.read_bytes():
+                continue
+            tools = msgspec.toml.decode(file.read_text(encoding="utf-8-sig")).get("tool")
+            if isinstance(tools, dict) and _TABLE in tools:
+                settings = msgspec.convert(tools[_TABLE], Settings)
+                return replace(settings, expect=settings.expect and str(file.parent / settings.expect))
+        except (OSError, ValueError, RecursionError) as error:
+            keys = ", ".join(Settings.__struct_encode_fields__)
+            raise InspectError(f"cannot use {file}: {error}", f"the keys of [tool.{_TABLE}] are {keys}") from error
+    return Settings()
+
+
+def parse_layers(text: str) -> list[range]:
+    """`0-15,40,60-`"""
+    spans = []
+    for part in text.split(","):
+        found = re.fullmatch(r"\s*([0-9]{1,9})(?:(-)([0-9]{0,9}))?\s*", part)
+        span = found and range(int(found[1]), int(found[3] or 10**9 if found[2] else found[1]) + 1)
+        if not span:
+            raise InspectError(f"cannot use {text!r} as layers", "write numbers and ranges, such as 0-15,40,60-")
+        spans.append(span)
+    return spans

@@ -1,0 +1,120 @@
+"""`ffn-inspect check`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ffn_inspect.checks import CheckResult, check_model
+from ffn_inspect.checks.settings import Settings, project_settings
+from ffn_inspect.cli.common import (
+    COULD_NOT_TELL,
+    FINDING,
+    FINE,
+    Json,
+    Models,
+    Revision,
+    Subfolder,
+    progress_display,
+    report_error,
+)
+from ffn_inspect.errors import InspectError
+from ffn_inspect.wording import printable
+
+Format = Literal["text", "json", "junit", "sarif", "github"]
+
+
+def _list_rules(asked: bool) -> None:
+    if asked:
+        from ffn_inspect.views.check_rules import print_rules
+
+        print_rules()
+        raise typer.Exit
+
+
+def command(
+    models: Models,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    weights: Annotated[
+        bool | None, typer.Option("--weights/--no-weights", help="Also stream the values: NaN, Inf, zeros, magnitudes.")
+    ] = None,
+    layers: Annotated[
+        str | None, typer.Option(metavar="RANGES", help="Read only these layers' values, such as 0-15,40,60-.")
+    ] = None,
+    tp: Annotated[
+        list[int] | None, typer.Option(metavar="N", help="Require that the FFNs split over N devices. Repeatable.")
+    ] = None,
+    expect_form: Annotated[
+        list[str] | None, typer.Option(metavar="SPEC", help="Require a form, such as swiglu or plain:relu. Repeatable.")
+    ] = None,
+    expect: Annotated[str | None, typer.Option(metavar="FILE", help="Fail on drift from this file.")] = None,
+    write_expect: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Pin forms, sizes and counts in a .toml file.")
+    ] = None,
+    select: Annotated[
+        list[str] | None, typer.Option(metavar="RULES", help="Run only these: codes, prefixes or names.")
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(metavar="RULES", help="Leave these rules out.")] = None,
+    strict: Annotated[bool | None, typer.Option("--strict/--no-strict", help="Fail on warnings too.")] = None,
+    isolated: Annotated[bool, typer.Option("--isolated", help="Take no settings from pyproject.toml.")] = False,
+    list_rules: Annotated[
+        bool, typer.Option("--list-rules", callback=_list_rules, is_eager=True, help="List the rules and exit.")
+    ] = False,
+    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, junit, sarif or github.")] = "text",
+    json: Json = False,
+) -> None:
+    """Tell whether a checkpoint is sound: its files, its config against its tensors, and its quantization.
+
+    Exit 0: passed. Exit 1: an error, or with --strict a warning. Exit 2: could not be checked.
+    """
+    settings = Settings() if isolated else project_settings(Path.cwd())
+    if write_expect and len(models) > 1:
+        raise InspectError("--write-expect pins one model, but several are given")
+    if not select:  # as in ruff, a selection on the command line starts afresh
+        select, ignore = list(settings.select), [*settings.ignore, *(ignore or ())]
+    format = "json" if json else format
+    results: list[CheckResult] = []
+    errors: set[str] = set()
+    for model in models:
+        try:
+            with progress_display() as progress:
+                result = check_model(
+                    model,
+                    revision=revision,
+                    subfolder=subfolder,
+                    weights=settings.weights if weights is None else weights,
+                    layers=layers,
+                    tp=tp or settings.tp,
+                    expect_form=expect_form or settings.expect_form,
+                    expect=settings.expect if expect is None and not write_expect else expect,
+                    write_expect=write_expect,
+                    select=select,
+                    ignore=ignore or (),
+                    strict=settings.strict if strict is None else strict,
+                    progress=progress,
+                )
+            results.append(result)
+        except InspectError as error:
+            if error.message not in errors:
+                report_error(error)
+            errors.add(error.message)
+            # A report that left the model out would show as green in a CI system.
+            results += [CheckResult(model=model, unchecked=error.message)] * (format not in ("text", "json"))
+    _print(results, format)
+    statuses = {result.status for result in results}
+    if write_expect and not errors:
+        said = "wrote" if statuses == {"passed"} else "as the check did not pass, did not write"
+        typer.echo(f"{said} {printable(write_expect)}", err=True)
+    raise typer.Exit(COULD_NOT_TELL if errors or "unchecked" in statuses else FINDING if "failed" in statuses else FINE)
+
+
+def _print(results: list[CheckResult], format: Format) -> None:
+    if format == "text":
+        from ffn_inspect.views.check import print_results
+
+        print_results(results)
+    else:
+        from ffn_inspect.views.check_reports import REPORTS
+
+        print(REPORTS[format](results), end="")

@@ -1,0 +1,168 @@
+"""A check's results for programs: JSON, JUnit XML, SARIF and GitHub's workflow commands."""
+
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+from xml.etree import ElementTree
+
+from msgspec.structs import asdict
+
+from ffn_inspect import __version__
+from ffn_inspect.checks import RULES, CheckResult, Finding
+from ffn_inspect.checks.places import grouped
+from ffn_inspect.views.json_lines import json_line
+from ffn_inspect.wording import printable
+
+MOST_TENSORS = 100
+_SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+
+
+def as_json(results: Sequence[CheckResult]) -> str:
+    return "".join(f"{json_line(_encodable(_fields(result)))}\n" for result in results)
+
+
+def _fields(result: CheckResult) -> dict[str, Any]:
+    findings = [
+        {"code": f.code, "name": f.name, "severity": f.severity}
+        | asdict(f)
+        | {"tensors": f.tensors[:MOST_TENSORS], "tensor_count": len(f.tensors)}
+        for f in result.findings
+    ]
+    return {
+        "model": result.model,
+        "revision": result.revision,
+        "model_type": result.model_type,
+        "status": result.status,
+        "unchecked": result.unchecked,
+        "strict": result.strict,
+        "findings": findings,
+        "passed": result.passed,
+        "skipped": [{"code": s.code, "name": s.name, "reason": s.reason, "partly": s.partly} for s in result.skipped],
+        "bytes_read": result.bytes_read,
+        "notes": result.notes,
+    }
+
+
+def _encodable(fields: dict[str, Any]) -> dict[str, Any]:
+    """A config or a file name can hold half of a surrogate pair, which UTF-8 cannot."""
+    return dict(json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace")))
+
+
+def _text(finding: Finding) -> str:
+    return printable(finding.message) + (f"\nhelp: {printable(finding.hint)}" if finding.hint else "")
+
+
+def as_junit(results: Sequence[CheckResult]) -> str:
+    """A suite a model and a case a rule. A rule that ran only in part counts as skipped."""
+    root = ElementTree.Element("testsuites", name="ffn-inspect")
+    for result in results:
+        model = printable(result.model)
+        suite = ElementTree.SubElement(root, "testsuite", name=model)
+        findings, skips = grouped(result.findings, lambda f: f.code), grouped(result.skipped, lambda s: s.code)
+        for code in sorted({*findings, *skips, *result.passed}):
+            case = ElementTree.SubElement(suite, "testcase", classname=model, name=f"{code} {RULES[code].name}")
+            own = findings.get(code, [])
+            text = "\n".join(f"{finding.severity}: {_text(finding)}" for finding in own)
+            if failed := next(filter(result.fails, own), None):
+                ElementTree.SubElement(case, "failure", type=code, message=printable(failed.message)).text = text
+                continue
+            if code in skips:
+                reasons = (f"{'in part: ' * skip.partly}{printable(skip.reason)}" for skip in skips[code])
+                ElementTree.SubElement(case, "skipped", message="; ".join(reasons))
+            if text:
+                ElementTree.SubElement(case, "system-out").text = text
+        if result.status == "unchecked":
+            case = ElementTree.SubElement(suite, "testcase", classname=model, name="could be checked")
+            ElementTree.SubElement(case, "error", message=printable(result.unchecked or ""))
+        for count, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+            suite.set(count, str(len(suite.findall(f".//{tag}"))))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def _file(result: CheckResult, finding: Finding) -> Path | None:
+    """A local file to pin the finding to, relative to the working directory if it lies within."""
+    if result.folder is None:
+        return None
+    name = finding.file if finding.file in result.files else next(iter(result.files), "")
+    path = Path(result.folder, name).absolute()
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+
+
+def as_sarif(results: Sequence[CheckResult]) -> str:
+    rules = [
+        {
+            "id": rule.code,
+            "name": rule.name,
+            "shortDescription": {"text": rule.name.replace("-", " ")},
+            "fullDescription": {"text": rule.text},
+            "help": {"text": rule.text},
+            "defaultConfiguration": {"level": rule.severity},
+        }
+        for _, rule in sorted(RULES.items())
+    ]
+    notices = [
+        {"level": "note", "message": _message(r, skip.reason), "associatedRule": {"id": skip.code}}
+        for r in results
+        for skip in r.skipped
+    ]
+    unchecked = [result for result in results if result.status == "unchecked"]
+    notices += [{"level": "error", "message": _message(r, f"not checked: {r.unchecked}")} for r in unchecked]
+    run = {
+        "tool": {"driver": {"name": "ffn-inspect", "version": __version__, "rules": rules}},
+        "invocations": [{"executionSuccessful": not unchecked, "toolExecutionNotifications": notices}],
+        "results": [_sarif_result(result, finding) for result in results for finding in result.findings],
+    }
+    return json.dumps({"$schema": _SARIF_SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _message(result: CheckResult, *sentences: str | None) -> dict[str, str]:
+    """In SARIF, brackets make links and braces make placeholders."""
+    text = printable(f"{result.model}: {'; help: '.join(filter(None, sentences))}")
+    return {"text": text.translate(str.maketrans({"[": "\\[", "]": "\\]", "{": "{{", "}": "}}"}))}
+
+
+def _sarif_result(result: CheckResult, finding: Finding) -> dict[str, Any]:
+    # GitHub refuses a result without a file, so a model on the Hub gets the path that its clone would have.
+    file = _file(result, finding) or Path(result.model, finding.file or "config.json")
+    uri = file.as_uri() if file.is_absolute() else quote(file.as_posix(), errors="replace")
+    location = {"physicalLocation": {"artifactLocation": {"uri": uri}, "region": {"startLine": 1}}}
+    return {
+        "ruleId": finding.code,
+        "level": "error" if result.fails(finding) else finding.severity,
+        "message": _message(result, finding.message, finding.hint),
+        "locations": [location],
+    }
+
+
+def as_github(results: Sequence[CheckResult]) -> str:
+    lines = []
+    for result in results:
+        model = printable(result.model)
+        for finding in result.findings:
+            level = "error" if result.fails(finding) else "warning" if finding.severity == "warning" else "notice"
+            file = _file(result, finding)
+            place = {"file": printable(file.as_posix())} if file else {}
+            lines.append(_command(level, f"{model}: {_text(finding)}", title=f"{finding.code} {finding.name}", **place))
+        if result.status == "unchecked":
+            lines.append(_command("error", f"{model}: {printable(result.unchecked or '')}", title="not checked"))
+        elif reasons := dict.fromkeys(printable(skip.reason) for skip in result.skipped):
+            lines.append(_command("notice", f"{model}: {'; '.join(reasons)}", title="skipped rules"))
+    return "".join(lines)
+
+
+def _command(level: str, message: str, **properties: str) -> str:
+    in_message = {"%": "%25", "\r": "%0D", "\n": "%0A"}
+    in_property = str.maketrans(in_message | {":": "%3A", ",": "%2C"})
+    listed = ",".join(f"{name}={value.translate(in_property)}" for name, value in properties.items())
+    return f"::{level} {listed}::{message.translate(str.maketrans(in_message))}\n"
+
+
+REPORTS: dict[str, Callable[[Sequence[CheckResult]], str]] = {
+    "json": as_json,
+    "junit": as_junit,
+    "sarif": as_sarif,
+    "github": as_github,
+}

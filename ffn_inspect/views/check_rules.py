@@ -1,0 +1,50 @@
+"""The rules as a list, and as the reference page: `python -m ffn_inspect.views.check_rules > docs/rules.md`."""
+
+from ffn_inspect.checks import RULES, Rule
+from ffn_inspect.checks.places import grouped
+from ffn_inspect.views.page import Page
+
+_GROUPS = {
+    "FFN1": "Files and index",
+    "FFN2": "Config against tensors",
+    "FFN3": "Config keys",
+    "FFN4": "Quantization",
+    "FFN5": "Values, with --weights",
+    "FFN6": "Expectations",
+}
+
+_INTRODUCTION = """\
+# Rules
+
+<!-- Generated from the rules' docstrings: python -m ffn_inspect.views.check_rules > docs/rules.md -->
+
+`ffn-inspect check` runs these rules; [CI](ci.md) tells how to select them. Codes and names are stable. An error fails
+the check, a warning fails it under `--strict`, and a note never does.
+
+A mismatch with the config is an error where the catalog knows what the keys mean for the model type. For other types,
+and for repositories that bring their own code, it is a warning.
+"""
+
+
+def _by_group() -> dict[str, list[Rule]]:
+    return grouped((RULES[code] for code in sorted(RULES)), lambda rule: rule.code[:4])
+
+
+def print_rules() -> None:
+    page = Page()
+    for prefix, rules in _by_group().items():
+        page.heading(_GROUPS[prefix], prefix)
+        page.columns([[rule.code, rule.severity.ljust(7), rule.name] for rule in rules])
+    page.print()
+
+
+def rule_reference() -> str:
+    sections = [_INTRODUCTION]
+    for prefix, rules in _by_group().items():
+        rows = "".join(f"| {rule.code} | `{rule.name}` | {rule.severity} | {rule.text} |\n" for rule in rules)
+        sections.append(f"## {_GROUPS[prefix]}\n\n| Code | Name | Severity | Finds |\n|---|---|---|---|\n{rows}")
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    print(rule_reference(), end="")

@@ -1,0 +1,90 @@
+from pathlib import Path
+
+import pytest
+
+from ffn_inspect import InspectError
+from fixtures.small_models import decoder, fp8, llama, moe
+
+FIRST_VERSION = Path(__file__).with_name("expectations_v1.toml")
+
+
+def test_expect_form(only, clean):
+    clean(llama(), expect_form="swiglu")
+    finding = only(llama(hidden_act="gelu"), "FFN601", "error", "geglu:gelu, not swiglu", expect_form="swiglu")
+    assert finding.keys == ("hidden_act",)
+    only(llama(), "FFN601", "error", "no FFN is plain", expect_form=["swiglu", "plain"])
+    only(llama(), "FFN601", "error", expect_form="plain", select="FFN1")
+
+
+def test_an_unknown_form_is_no_pass(check):
+    assert check(decoder("novel"), expect_form="swiglu").status == "unchecked"
+
+
+def test_other_towers_are_not_held_to_the_form(tiny, clean):
+    assert "FFN601" not in clean(tiny("llava"), expect_form="swiglu").passed
+    assert "FFN601" in clean(tiny("llava"), expect_form=["swiglu", "plain"]).passed
+
+
+def test_the_first_format_version_still_opens(clean):
+    assert "FFN602" in clean(moe(), expect=FIRST_VERSION).passed
+    clean(fp8(moe()), expect=FIRST_VERSION)
+
+
+@pytest.mark.parametrize(
+    ("model", "words"),
+    [
+        (moe(hidden_act="relu"), "form: expected swiglu, found reglu"),
+        (moe(width=24), "intermediate_size: expected 16, found 24"),
+        (moe(num_experts_per_tok=3), "experts_per_token: expected 2, found 3"),
+        (moe(layers=3), "model.layers.2.mlp.experts: expected no FFN"),
+        (moe().drop("embed"), "params.total: expected 39,296, found 37,696"),
+    ],
+)
+def test_drift_is_shown(tmp_path, clean, only, model, words):
+    clean(moe(), write_expect=tmp_path / "pins.toml")
+    clean(moe(), expect=tmp_path / "pins.toml")
+    only(model, "FFN602", "error", words, expect=tmp_path / "pins.toml")
+
+
+def test_only_an_expectation_file_is_replaced(tmp_path, check):
+    folder = llama().save(tmp_path / "model")
+    (folder / "pyproject.toml").write_text("[project]")
+    before = {file: file.read_bytes() for file in folder.iterdir()}
+    for name in ("config.json", "model.safetensors", "adapter_config.json", "pyproject.toml", "no/folder.toml"):
+        with pytest.raises(InspectError):
+            check(folder, write_expect=folder / name)
+    assert {file: file.read_bytes() for file in folder.iterdir()} == before
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path, check, monkeypatch):
+    def fail(path, text, **_):
+        path.write_bytes(text[:10].encode())
+        raise OSError(28, "No space left on device")
+
+    folder, pins = llama().save(tmp_path / "model"), tmp_path / "pins.toml"
+    pins.write_bytes(FIRST_VERSION.read_bytes())
+    monkeypatch.setattr(Path, "write_text", fail)
+    with pytest.raises(InspectError, match="No space"):
+        check(folder, write_expect=pins)
+    assert pins.read_bytes() == FIRST_VERSION.read_bytes()
+    assert sorted(tmp_path.iterdir()) == [folder, pins]
+
+
+def test_a_broken_model_is_not_pinned(tmp_path, cli):
+    outcome = cli("check", llama(intermediate_size=8).save(tmp_path), "--write-expect", tmp_path / "pins.toml")
+    assert (outcome.code, "did not write" in outcome.err, (tmp_path / "pins.toml").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [("= 1\n", "= 2\n", "format version 2"), ("form =", "from =", "from"), ("[params]", "[", "not a valid")],
+)
+def test_a_bad_file_is_a_clear_error(tmp_path, check, old, new, words):
+    (tmp_path / "pins.toml").write_text(FIRST_VERSION.read_text().replace(old, new))
+    with pytest.raises(InspectError, match=words):
+        check(moe(), expect=tmp_path / "pins.toml")
+
+
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, clean):
+    (tmp_path / "pins.toml").write_text(FIRST_VERSION.read_text(), encoding="utf-8-sig", newline="\r\n")
+    clean(moe(), expect=tmp_path / "pins.toml")
