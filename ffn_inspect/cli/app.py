@@ -2,9 +2,10 @@
 
 import gc
 import io
+import os
 import sys
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -64,10 +65,29 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
+class _Pipe(io.FileIO):
+    """A reader such as `head` may stop early. That must not turn into exit 1, which means a finding."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
 def run() -> None:
     # Reading headers makes a million small objects and no cycles; the default threshold would rescan them all along.
     gc.set_threshold(200_000)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
-    sys.exit(main(sys.argv[1:]))
+    if not sys.stdout.isatty():
+        pipe = io.BufferedWriter(_Pipe(sys.stdout.fileno(), "w", closefd=False))
+        sys.stdout = io.TextIOWrapper(pipe, encoding="utf-8", errors="backslashreplace")
+    try:
+        code = main(sys.argv[1:])
+        sys.stdout.flush()
+    except Exception as error:  # Python would exit 1, and CI would take our fault for the checkpoint's
+        if os.environ.get("FFN_INSPECT_TRACEBACK"):
+            raise
+        hint = "if this looks like a fault of ffn-inspect, FFN_INSPECT_TRACEBACK=1 shows where it is"
+        report_error(InspectError(f"unexpected {type(error).__name__}: {error}", hint))
+        code = COULD_NOT_TELL
+    sys.exit(code)

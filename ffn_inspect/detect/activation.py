@@ -1,4 +1,4 @@
-"""Decide a block's form from the config: by the catalog's rule where there is one, else by what the keys usually mean."""
+"""Decide a block's form from the config: by the catalog's rule, or else by what the keys usually mean."""
 
 from typing import Any
 

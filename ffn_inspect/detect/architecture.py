@@ -30,12 +30,11 @@ class Architecture(Struct, frozen=True):
 
         Prefixes vary with the head that a model was saved with (`bert.encoder.layer`) and with its age.
         """
-        towers = {_tower(known.site) for known in self.known}
+        has_towers = any(known.site.scope for known in self.known)
         candidates = [
             (_distance(pattern, known.site.at), known)
             for known in self.known
-            if _tail(known.site.at) == _tail(pattern)
-            and (len(towers) == 1 or _tower(known.site) == (tower_named(pattern) or _tower(known.site, by_path=True)))
+            if _tail(known.site.at) == _tail(pattern) and (not has_towers or _is_same_tower(pattern, known.site))
         ]
         least = min((distance for distance, _ in candidates), default=0)
         return least, [known for distance, known in candidates if distance == least]
@@ -101,10 +100,10 @@ def _moved(site: Site, scope: Scope) -> Site:
     )
 
 
-def _tower(site: Site, by_path: bool = False) -> str | None:
-    """With `by_path`, the tower that an unnamed path may belong to if it lies at this site."""
-    tower = tower_named(dotted(site.scope, site.at)) or "text"
-    return tower if not by_path or tower == "text" or not tower_named(site.at) else None
+def _is_same_tower(pattern: str, site: Site) -> bool:
+    """A path that names no tower is the text model's, unless the site's own path names none either."""
+    ours, theirs = tower_named(pattern), tower_named(dotted(site.scope, site.at)) or "text"
+    return ours == theirs if ours else theirs == "text" or not tower_named(site.at)
 
 
 @cache

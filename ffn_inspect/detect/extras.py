@@ -13,7 +13,7 @@ from ffn_inspect.detect.geometry import Reading
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 
 _NORM = re.compile(r"norm|(^|[._])(ln|grn)($|[._])")
-_NORM_TITLES = {"rms": "RMSNorm", "layer": "LayerNorm", "l2": "L2 norm", "other": "norm"}
+_NORM_TITLES = {"rms": "RMSNorm on h", "layer": "LayerNorm on h", "l2": "L2 norm on h", "other": "of its own kind"}
 _AFTER_DOWN = {
     "post_expert_norm": "a norm on each expert's output",
     "receptance": "a sigmoid gate on the output",
@@ -41,9 +41,9 @@ def _from_weights(
         eps = norm.eps and setting_value(config, norm.eps)
         norms = norms or _by_last_word({n: w for n, w in beside.items() if re.search("sub_norm|ffn_layernorm", n)})
         values = {"type": norm.type} | ({"eps": eps} if eps and is_number(eps) else {})
-        yield Extra("norm", f"inner norm: {_NORM_TITLES[norm.type]} on h", values, norms)
+        yield Extra("norm", f"inner norm: {_NORM_TITLES[norm.type]}", values, norms)
     elif norms and not site:
-        yield Extra("norm", "inner norm on h", {}, norms)
+        yield Extra("norm", "inner norm: of a kind that shapes do not tell", {}, norms)
     if convolution := {name: weight for name, weight in inner.items() if re.search("dw_?conv|depth_?wise", name)}:
         yield Extra("convolution", "a depthwise convolution before the activation", weights=convolution)
     if adapter := {name: weight for name, weight in beside.items() if re.search("adapter_list|lora_", name)}:

@@ -11,13 +11,20 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, part_of, size_of
 from ffn_inspect.detect.geometry import Reading, readings
-from ffn_inspect.detect.names import CONVENTIONS, Names, is_numbered, matrix_name, pattern_of, sounds_like_ffn
+from ffn_inspect.detect.names import (
+    CONVENTIONS,
+    Names,
+    is_numbered,
+    matrix_name,
+    pattern_of,
+    serves_something_else,
+    sounds_like_ffn,
+)
 
 # Matrices that live beside an FFN's without being among them.
 _BYSTANDER = re.compile(
-    r"^(gate|router|wg|receptance|shared_expert_gate)$|conv$|norm|attn|attention|lora|latent|expert_"
+    r"^(gate|router|wg|receptance|shared_expert_gate)$|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
 )
-_NOT_AN_FFN = re.compile(r"#.*(attn|attention)\.?$|(^|[._])(head|embed|se|squeeze_excite|adapter)($|[._])")
 
 
 class Found(Struct, frozen=True):
@@ -38,17 +45,16 @@ class _Matrices:
             self.by_name[weight.name].append(weight)
             if len(weight.shape) > 1 and not weight.name.endswith("bias") and is_numbered(weight.name):
                 self.free[matrix_name(weight.name)].append(weight)
+        self.in_module: dict[str, set[str]] = defaultdict(set)
+        for name in self.free:
+            path, _, last = name.rpartition(".")
+            self.in_module[path].add(last)
 
     def blocks_at(self, path: str, names: Names, end_to_end: int | None = None) -> Iterator[tuple[Reading, ...]]:
         """One set of readings for each size of expert that is stored under these names."""
-        gates = self.free.get(f"{path}.{names.gate}", []) if names.gate else [None]
-        ups, downs = self.free.get(f"{path}.{names.up}", []), self.free.get(f"{path}.{names.down}", [])
-        if len(gates) * len(ups) * len(downs) > 1:
-            by_shape = {gate and gate.shape: gate for gate in gates}
-            triples = [(by_shape.get(names.gate and up.shape), up, down) for up, down in product(ups, downs)]
-        else:
-            triples = list(product(gates, ups, downs))
-        for gate, up, down in triples:
+        gates = {gate.shape: gate for gate in self.free.get(f"{path}.{names.gate}", [])}
+        for up, down in product(self.free.get(f"{path}.{names.up}", []), self.free.get(f"{path}.{names.down}", [])):
+            gate = gates.get(up.shape) if names.gate else None
             if (gate or not names.gate) and (found := tuple(readings(gate, up, down, self.by_name, end_to_end))):
                 yield found
 
@@ -77,7 +83,7 @@ def _by_name(matrices: _Matrices, architecture: Architecture) -> Iterator[Found]
             if (pattern := pattern_of(path)) not in sites_at:
                 sites_at[pattern] = architecture.nearest(pattern)[1]
             site = next((known.site for known in sites_at[pattern] if known.site.names == names), None)
-            if site is None and (names not in CONVENTIONS or _has_misshapen_gate(matrices, path, names)):
+            if site is None and (names not in CONVENTIONS or _leaves_out_a_gate(matrices, path, pattern, names)):
                 continue
             end_to_end = None
             if site and site.end_to_end:
@@ -92,26 +98,23 @@ def _has_no_gate(names: Names) -> bool:
     return names.gate is None
 
 
-def _has_misshapen_gate(matrices: _Matrices, path: str, names: Names) -> bool:
-    gates = (other.gate for other in CONVENTIONS if other.gate and other.up == names.up and not names.gate)
-    return any(f"{path}.{gate}" in matrices.free for gate in gates)
+def _leaves_out_a_gate(matrices: _Matrices, path: str, pattern: str, names: Names) -> bool:
+    """Whether the FFN's module has a third matrix, so that calling it plain would be a guess."""
+    third = {name for name in matrices.in_module[path] if not _BYSTANDER.search(name)} - {names.up, names.down}
+    return names.gate is None and bool(third) and sounds_like_ffn(pattern)
 
 
 def _is_plausible(found: Found) -> bool:
     """Adapters, squeeze-and-excite blocks and prediction heads use the same names, but do not widen."""
     if sounds_like_ffn(found.pattern):
         return True
-    return found.readings[0].width > found.readings[0].hidden_size and not _NOT_AN_FFN.search(found.pattern)
+    return found.readings[0].width > found.readings[0].hidden_size and not serves_something_else(found.pattern)
 
 
 def _by_shape(matrices: _Matrices) -> Iterator[Found]:
     """Modules that are called an FFN and hold two or three matrices with names of their own."""
-    modules: dict[str, list[str]] = defaultdict(list)
-    for name in matrices.free:
-        path, _, last = name.rpartition(".")
-        if not _BYSTANDER.search(last):
-            modules[path].append(last)
-    for path, members in modules.items():
+    for path, inside in matrices.in_module.items():
+        members = [name for name in inside if f"{path}.{name}" in matrices.free and not _BYSTANDER.search(name)]
         if len(members) not in (2, 3) or not sounds_like_ffn(pattern := pattern_of(path)):
             continue
         orders = [

@@ -39,17 +39,15 @@ def readings(
 ) -> Iterator[Reading]:
     """Every orientation in which the shapes chain up, the usual `[outputs, inputs]` first.
 
-    `end_to_end` is the number of experts whose matrices follow one another along the first of two axes.
+    A gate has the shape of `up`. `end_to_end` is the number of experts whose matrices follow one another along the first of two axes.
     """
-    if gate and gate.shape != up.shape:
-        return
     for up_sides, down_sides, stacked, kernel in _matrices(up.shape, down.shape, end_to_end):
         for up_transposed, down_transposed in ((False, False), (True, True), (False, True), (True, False)):
             outputs, hidden_size = up_sides[::-1] if up_transposed else up_sides
             down_outputs, width = down_sides[::-1] if down_transposed else down_sides
             if down_outputs == hidden_size and (outputs == width or (outputs == 2 * width and not gate)):
                 yield Reading(
-                    gate and _projection(gate, by_name, hidden_size, outputs, up_transposed),
+                    _projection(gate, by_name, hidden_size, outputs, up_transposed) if gate else None,
                     _projection(up, by_name, hidden_size, outputs, up_transposed),
                     _projection(down, by_name, width, hidden_size, down_transposed),
                     stacked,

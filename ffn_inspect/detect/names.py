@@ -40,6 +40,7 @@ CONVENTIONS = (
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 _WRAPPER = re.compile(r"(\.linear|\.base_layer)?\.weight$")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
+_OTHER_PART = re.compile(r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze)|merger|_embed\.#")
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
 _MTP = re.compile(r"(^|[._])(mtp|nextn)($|[._])")
 _TOWERS = {
@@ -71,7 +72,12 @@ def is_numbered(name: str) -> bool:
 @cache
 def sounds_like_ffn(pattern: str) -> bool:
     """Whether the part of a pattern that lies within a layer names an FFN."""
-    return _FFN_WORD.search(pattern.partition(NUMBER)[2]) is not None
+    return _FFN_WORD.search(pattern.partition(NUMBER)[2]) is not None and not serves_something_else(pattern)
+
+
+def serves_something_else(pattern: str) -> bool:
+    """Attention, routers, norms and prediction heads can have small MLPs of their own."""
+    return _OTHER_PART.search(pattern) is not None
 
 
 def sounds_like_mtp(name: str) -> bool:

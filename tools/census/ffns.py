@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional
 from transformers import AutoConfig, PreTrainedConfig
+from transformers.conversion_mapping import get_model_conversion_mapping
 
 from ffn_inspect.detect.catalog import Norm, Setting, Site
 from ffn_inspect.detect.config import Config, Scope, dotted, lookup, part_of
@@ -32,7 +33,20 @@ def measure(model_type: str) -> list[Site]:
     for key, value in leaves(config):
         if isinstance(value, bool) and _SWITCH.search(key.rpartition(".")[2]):
             sites += _switched(config, key, not value, usual)
+    # An MoE type can have dense layers although its default config has none.
+    for dense_first in _with_a_dense_layer(config):
+        sites += [site for site in _sites_if_valid(dense_first) if site.at not in {known.at for known in sites}]
     return sites
+
+
+def _with_a_dense_layer(config: Config) -> Iterator[Config]:
+    for key, value in leaves(config):
+        if key.endswith("mlp_only_layers") and not value:
+            yield changed(config, {key: [0]})
+        elif key.endswith("mlp_layer_types") and value and "dense" not in value:
+            yield changed(config, {key: ["dense", *value[1:]]})
+        elif key.endswith(("first_k_dense_replace", "num_dense_layers")) and value == 0:
+            yield changed(config, {key: 1})
 
 
 def without_sparsity(config: Config) -> Config:
@@ -41,11 +55,15 @@ def without_sparsity(config: Config) -> Config:
     return changed(config, {path: [0.0] * len(value) for path, value in keys.items()})
 
 
-def _switched(config: Config, key: str, value: bool, usual: list[Site]) -> list[Site]:
+def _sites_if_valid(config: Config) -> list[Site]:
     try:
-        sites = _sites(changed(config, {key: value}))
+        return _sites(config)
     except Exception:  # transformers refuses the combination
         return []
+
+
+def _switched(config: Config, key: str, value: bool, usual: list[Site]) -> list[Site]:
+    sites = _sites_if_valid(changed(config, {key: value}))
     places = {site.at for site in sites if site not in usual}
     return [replace(site, when=site.when | {key: value}) for site in sites if site.at in places]
 
@@ -59,11 +77,11 @@ def _sites(config: Config) -> list[Site]:
     disks = Disk(trials.model), Disk(trials.model, resaved=True)
     sites: dict[Any, Site] = {}
     for resaved, disk in enumerate(disks):
-        for seen in trials.observed:
+        for seen in {place_of(seen.chain): seen for seen in trials.observed}.values():
             place, layout = place_of(seen.chain), disk.layout(seen)
             if trials.base[place] is None:
                 continue
-            scope, scope_type = _scope(trials.model, seen.chain.owner)
+            scope, scope_type = scope_of_module(trials.model, seen.chain.owner)
             other_keys = unexplained[place]
             site = Site(
                 at=pattern_of(layout.path),
@@ -75,22 +93,34 @@ def _sites(config: Config) -> list[Site]:
                 up=layout.up,
                 down=layout.down,
                 fused=layout.fused,
-                transposed=layout.transposed,  # type: ignore[arg-type]
+                transposed=layout.transposed,
                 end_to_end=layout.end_to_end,
                 activation=activations[place],
                 constants=constants[place],
                 norm=_norm(trials, seen, scope),
-                **{_EXTRA_KEYS[last]: key for key in other_keys if (last := key.rpartition(".")[2]) in _EXTRA_KEYS},  # type: ignore[arg-type]
+                **{_EXTRA_KEYS[last]: key for key in other_keys if (last := key.rpartition(".")[2]) in _EXTRA_KEYS},
             )
-            # A layout that differs only in its prefix needs no site of its own.
-            within_layer = re.sub(r".*?(\w+\.#)", r"\1", site.at, count=1)
-            sites.setdefault((place, within_layer, site.names, site.transposed), site)
+            # A layout that differs only in its wrappers needs no site of its own.
+            unwrapped = re.sub(r"\w*model\.", "", site.at)
+            sites.setdefault((place, unwrapped, site.names, site.transposed), site)
+            if _loads_either_way(trials.model, f"{layout.path}.{layout.up}"):
+                turned = replace(site, resaved=True, transposed=() if site.transposed else ("up", "down"))
+                sites.setdefault((place, unwrapped, site.names, turned.transposed), turned)
     return [site for at, site in enumerate(sites.values()) if site not in list(sites.values())[:at]]
 
 
-def _scope(model: nn.Module, owner: str) -> tuple[Scope, str | None]:
+def _loads_either_way(model: nn.Module, name: str) -> bool:
+    """Whether transformers transposes this tensor on loading if, and only if, its shape asks for it."""
+    return any(
+        getattr(operation, "check_dims", False) and any(re.search(source, name) for source in rule.source_patterns)
+        for rule in get_model_conversion_mapping(model)
+        for operation in getattr(rule, "operations", ())
+    )
+
+
+def scope_of_module(model: nn.Module, owner: str) -> tuple[Scope, str | None]:
     """The part of the config that the innermost model around this module was built from."""
-    parts = list(_parts(model.config, (), None))  # type: ignore[arg-type]
+    parts = list(_parts(model.config, (), None))
     words = owner.split(".")
     for length in range(len(words), -1, -1):
         config = getattr(model.get_submodule(".".join(words[:length])), "config", None)
@@ -115,17 +145,18 @@ def _norm(trials: Trials, seen: Observed, scope: Scope) -> Norm | None:
         return None
     eps = getattr(seen.norm, "variance_epsilon", None) or getattr(seen.norm, "eps", None)
     weight, h = getattr(seen.norm, "weight", 1), torch.randn(4, seen.down.shape[1]) + 1
+    if not eps or "Batch" in type(seen.norm).__name__:
+        return Norm(type="other")
     for name, formula in (("rms", functional.rms_norm), ("layer", functional.layer_norm)):
-        if eps and "Batch" not in type(seen.norm).__name__:
-            if torch.allclose(seen.norm(h), formula(h, h.shape[1:], eps=eps) * weight, atol=1e-5):
-                return Norm(type=name, eps=_eps_setting(trials, seen, scope, eps))  # type: ignore[arg-type]
+        if torch.allclose(seen.norm(h), formula(h, h.shape[1:], eps=eps) * weight, atol=1e-5):
+            return Norm(type=name, eps=_eps_setting(trials, seen, scope, eps))
     return Norm(type="other")
 
 
 def _eps_setting(trials: Trials, seen: Observed, scope: Scope, eps: float) -> Setting:
     def eps_with(changes: dict[str, Any]) -> float:
         norm = next(o.norm for o in Trials(changed(trials.config, changes)).observed if o.chain == seen.chain)
-        return float(getattr(norm, "variance_epsilon", None) or norm.eps)  # type: ignore[union-attr, arg-type]
+        return float(getattr(norm, "variance_epsilon", None) or norm.eps)
 
     for key in (dotted(scope, key) for key in part_of(trials.config, scope) if "eps" in key):
         if eps_with({key: 0.125}) == 0.125:

@@ -18,15 +18,15 @@ from torch import Tensor, nn
 from ffn_inspect.compute.formulas import hidden, split_fused
 from ffn_inspect.compute.identify import identify
 from ffn_inspect.compute.isolate import Reached, run_isolated
+from ffn_inspect.compute.products import Product, Products
 from ffn_inspect.forms import Form
 from fixtures.tiny import build
-from tools.census.products import Product, Products
 
 TOKENS = 36
 TOLERANCE = 5e-7  # float32 rounding is 5e-8 by the measure in `_distance`; a clamp at 10 misplaced is 3e-6
 SCALES = (0.1, 1.0, 3.0, 10.0, 40.0)
 _LEARNED = {"PReLU": "prelu", "XIELUActivation": "xielu"}
-_NEVER_AN_FFN = re.compile("Attention$|Mixer$|Mamba\\w*$|DeltaNet$")
+_NEVER_AN_FFN = re.compile("(?<!Residual)Attention$|Mixer$|Mamba\\w*$|DeltaNet$")
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,8 @@ def _sequences(products: list[Product], hidden_size: int) -> Iterator[tuple[tupl
 
 def _run(model: nn.Module, owner: str, keep: Iterable[str], hidden_size: int, attempt: Any) -> None:
     states = torch.randn(TOKENS, hidden_size, generator=torch.Generator().manual_seed(0))
-    run_isolated(model.get_submodule(owner), {model.get_submodule(name) for name in keep}, states, attempt)
+    layer = next(int(word) for word in owner.split(".") if word.isdecimal())
+    run_isolated(model.get_submodule(owner), {model.get_submodule(name) for name in keep}, states, attempt, layer)
 
 
 def _probe(model: nn.Module, chain: Chain, hints: list[Form]) -> Observed | None:
@@ -154,6 +155,9 @@ def _probe(model: nn.Module, chain: Chain, hints: list[Form]) -> Observed | None
     inner: list[nn.Module] = []
     last: list[Product] = []
     generator = torch.Generator().manual_seed(1)
+
+    def is_wide(values: Tensor) -> bool:
+        return any(len(matrix) // parts in values.shape for matrix, _ in fed.values() for parts in (1, 2))
 
     def watch(product: Product) -> Tensor | None:
         if product.parameter in chain.widening:
@@ -165,14 +169,14 @@ def _probe(model: nn.Module, chain: Chain, hints: list[Form]) -> Observed | None
         if product.parameter == chain.narrowing and len(product.inputs):
             last.append(product)
             raise Reached
-        if not fed or product.parameter == chain.narrowing:
+        if product.parameter == chain.narrowing or not is_wide(product.outputs):
             return None
         between.append(product.parameter)
         is_depthwise = product.matrix.shape[1] == 1 and product.inputs.shape == product.outputs.shape
         return product.inputs if is_depthwise else torch.zeros_like(product.outputs)
 
     def bypass_norm(module: nn.Module, args: tuple[Tensor, ...], _: Tensor) -> Tensor | None:
-        if not fed:
+        if not args or not isinstance(args[0], Tensor) or not is_wide(args[0]):
             return None
         inner.append(module)
         return args[0] if _is_norm(module) else None
@@ -223,7 +227,7 @@ def _readings(fed: list[tuple[Tensor, Tensor]], width: int) -> Iterator[tuple[An
         yield (None, None), fed[0]
     else:
         for order in ("gate_first", "up_first", "interleaved"):
-            yield tuple(zip(split_fused(fed[0][0], order, 0), split_fused(fed[0][1], order), strict=True))  # type: ignore[misc]
+            yield tuple(zip(split_fused(fed[0][0], order, 0), split_fused(fed[0][1], order), strict=True))
 
 
 def _depends_as_a_gate_would(g: Tensor | None, u: Tensor, h: Tensor) -> bool:

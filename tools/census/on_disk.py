@@ -1,6 +1,7 @@
 """Follow observed matrices to the tensors that `save_pretrained` writes, by numbering every element."""
 
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any
@@ -38,7 +39,8 @@ class Layout:
 
 
 class Disk:
-    def __init__(self, model: nn.Module, resaved: bool = False) -> None:
+    def __init__(self, model: nn.Module, resaved: bool = False, stored: Container[str] | None = None) -> None:
+        """Of tied tensors, `stored` says which were written."""
         self.first_number: dict[int, int] = {}
         numbered, count = {}, 0
         for name, tensor in model.state_dict().items():
@@ -48,8 +50,9 @@ class Disk:
                 count += tensor.numel()
             first = self.first_number[storage]
             numbered[name] = torch.arange(first, first + tensor.numel(), dtype=torch.float64).reshape(tensor.shape)
-        saved: dict[str, Any] = numbered if resaved else revert_weight_conversion(model, numbered)  # type: ignore[arg-type]
-        self.tensors = {name: (t, float(t.min()), float(t.max())) for name, t in saved.items() if t.numel()}
+        saved: dict[str, Any] = numbered if resaved else revert_weight_conversion(model, numbered)
+        names = sorted(saved, key=lambda name: stored is not None and fold(name) not in stored)
+        self.tensors = {name: (t, float(t.min()), float(t.max())) for name in names if (t := saved[name]).numel()}
 
     def layout(self, seen: Observed) -> Layout:
         gate, up, down = (None if matrix is None else self._place(matrix) for matrix in (seen.gate, seen.up, seen.down))

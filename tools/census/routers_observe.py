@@ -15,7 +15,7 @@ from ffn_inspect.compute.routing_mistakes import identify_routing
 from ffn_inspect.detect.config import Config, Scope
 from ffn_inspect.detect.mixture import Routing
 from fixtures.tiny import build, parse
-from tools.census.ffns import _scope as scope_of
+from tools.census.ffns import scope_of_module as scope_of
 
 TOKENS = 96
 

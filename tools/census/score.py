@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from ffn_inspect.checkpoint import Checkpoint, open_checkpoint
+from ffn_inspect.detect import detect
+from ffn_inspect.detect.names import matrix_name
+from fixtures.tiny import tiny_config
+from tools.census.ffns import without_sparsity
+from tools.census.on_disk import Disk
+from tools.census.settings import activation_keys
 from tools.census.sweep import options, sweep
+from tools.census.trials import DELETED, Trials, changed, leaves
 
 CONDITIONS = ("as saved", "resaved", "activation changed", "activation deleted", "type renamed")
 # The catalog is not measured with these, so they test its rules and not its memory.
@@ -21,13 +29,6 @@ class Outcome(NamedTuple):
 
 def score(model_type: str) -> dict[str, Outcome]:
     """By condition. Empty if the type has no FFN that can be observed."""
-    from ffn_inspect.checkpoint import open_checkpoint
-    from fixtures.tiny import tiny_config
-    from tools.census.ffns import without_sparsity
-    from tools.census.on_disk import Disk
-    from tools.census.settings import activation_keys
-    from tools.census.trials import DELETED, Trials, changed, leaves
-
     config = without_sparsity(tiny_config(model_type))
     base = Trials(config)
     if not base.observed:
@@ -35,30 +36,28 @@ def score(model_type: str) -> dict[str, Outcome]:
     with TemporaryDirectory() as saved, TemporaryDirectory() as resaved:
         base.model.save_pretrained(saved)
         base.model.save_pretrained(resaved, save_original_format=False)
-        checkpoint, disk = open_checkpoint(saved), Disk(base.model)
-        outcomes = {"resaved": _compare(open_checkpoint(resaved), config, base, Disk(base.model, resaved=True))}
-    outcomes["as saved"] = _compare(checkpoint, config, base, disk)
+        checkpoint = open_checkpoint(saved)
+        outcomes = {"resaved": _compare(open_checkpoint(resaved), config, base, resaved=True)}
+    outcomes["as saved"] = _compare(checkpoint, config, base)
     keys = activation_keys(config)
     for condition, values in (("activation changed", _OTHER_ACTIVATIONS), ("activation deleted", (DELETED,))):
         for changes in (dict.fromkeys(keys, value) for value in values):
             if (forms := base.forms(changes)) and forms.keys() == base.base.keys():
                 trials = Trials(changed(config, changes))
-                outcomes[condition] = _compare(checkpoint, trials.config, trials, Disk(trials.model))
+                outcomes[condition] = _compare(checkpoint, trials.config, trials)
                 break
     renamed = {path: "unheard_of" for path, _ in leaves(config) if path.endswith("model_type")}
-    outcomes["type renamed"] = _compare(checkpoint, changed(config, renamed | {"architectures": DELETED}), base, disk)
+    outcomes["type renamed"] = _compare(checkpoint, changed(config, renamed | {"architectures": DELETED}), base)
     return outcomes
 
 
-def _compare(checkpoint: Any, config: dict[str, Any], trials: Any, disk: Any) -> Outcome:
-    from ffn_inspect.detect import detect
-
-    truth = dict(_observed(trials, disk, {weight.name for weight in checkpoint.weights}))
+def _compare(checkpoint: Checkpoint, config: dict[str, Any], trials: Trials, resaved: bool = False) -> Outcome:
+    truth = dict(_observed(trials, resaved, {weight.name for weight in checkpoint.weights}))
     faults, catalog_was_wrong = [], False
     for ffn in detect(replace(checkpoint, config=config)).ffns:
         for block in ffn.blocks:
-            key = block.down.weight.name.removesuffix(".weight").removesuffix(".linear"), ffn.intermediate_size
-            gate = block.gate and block.gate.weight.name.removesuffix(".weight").removesuffix(".linear")
+            key = matrix_name(block.down.weight.name), ffn.intermediate_size
+            gate = block.gate and matrix_name(block.gate.weight.name)
             found = ffn.form.spec, gate, ffn.fused, ffn.hidden_size
             expected = truth.pop(key, None)
             if found != expected:
@@ -68,13 +67,13 @@ def _compare(checkpoint: Any, config: dict[str, Any], trials: Any, disk: Any) ->
     return Outcome(faults + [f"{name}: missed" for name, _ in truth], catalog_was_wrong)
 
 
-def _observed(trials: Any, disk: Any, stored: set[str]) -> Iterator[tuple[Any, Any]]:
+def _observed(trials: Trials, resaved: bool, stored: set[str]) -> Iterator[tuple[Any, Any]]:
+    disk = Disk(trials.model, resaved, stored)
     for seen in trials.observed:
         layout = disk.layout(seen)
         down, (hidden_size, width) = f"{layout.path}.{layout.down}", seen.down.shape
-        if stored & {down, f"{down}.weight", f"{down}.linear.weight"}:  # else it is tied to another
-            gate = layout.gate and f"{layout.path}.{layout.gate}"
-            yield (down, width), (seen.form and seen.form.spec, gate, layout.fused, hidden_size)
+        gate = layout.gate and f"{layout.path}.{layout.gate}"
+        yield (down, width), (seen.form and seen.form.spec, gate, layout.fused, hidden_size)
 
 
 def main() -> None:

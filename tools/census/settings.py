@@ -10,7 +10,7 @@ from ffn_inspect.detect.config import LAYER_COUNT_KEYS, dotted, lookup, part_of,
 from ffn_inspect.forms import CONSTANTS, Form
 from tools.census.trials import DELETED, Forms, Trials, leaves
 
-# No model uses these, so an FFN that computes one has read it from the key that we gave it to.
+# An FFN that starts to compute one of these rare ones has read it from the key that we gave it to.
 _MARKERS = ("mish", "hardswish", "laplace", "relu6", "leaky_relu", "tanh", "sqrtsoftplus", "gelu_10")
 _COMMON = ("gelu", "relu", "silu", "gelu_new", "swish", "gelu_pytorch_tanh", "quick_gelu")
 # A config class may accept these although it does not write them.
@@ -69,9 +69,12 @@ def _rulers(trials: Trials, keys: list[str], deleted: dict[str, Any]) -> Iterato
     """For each place that one of these keys rules: that key, and whether it takes any activation's name."""
     if not keys:
         return
-    forms = trials.forms(deleted | dict(zip(keys, _MARKERS, strict=False))) if len(keys) <= len(_MARKERS) else None
-    marked = {place: name for place in forms or () if (name := _activation(forms, place)) in _MARKERS}
-    found = {place: (keys[_MARKERS.index(name)], True) for place, name in marked.items()}
+    in_use = {_activation(trials.base, place) for place in trials.base}
+    key_of = dict(zip((marker for marker in _MARKERS if marker not in in_use), keys, strict=False))
+    forms = (
+        trials.forms(deleted | {key: marker for marker, key in key_of.items()}) if len(key_of) == len(keys) else None
+    )
+    found = {place: (key_of[name], True) for place in forms or () if (name := _activation(forms, place)) in key_of}
     # Code with a short list of its own refuses a marker, or quietly falls back.
     common = [trials.forms(deleted | dict.fromkeys(keys, value)) for value in _COMMON[:3]]
     varying = [
@@ -136,7 +139,7 @@ def _hints(trials: Trials) -> list[Form]:
     """Each form of the model, with each constant in turn at the marker's value."""
     forms = {form for form in trials.base.values() if form}
     return [Form(True, "silu", _MARKER_VALUE, "before")] + [
-        Form(form.gated, form.activation, **form.constants | {name: _MARKER_VALUE})  # type: ignore[arg-type]
+        Form(form.gated, form.activation, **form.constants | {name: _MARKER_VALUE})
         for form in forms
         for name in form.constants
         if name != "clamp"

@@ -1,6 +1,7 @@
 """Run one function on many model types, quietly and offline, in several processes."""
 
 import argparse
+import logging
 import os
 import sys
 import warnings
@@ -11,8 +12,6 @@ from typing import Any
 
 
 def options(description: str | None) -> argparse.ArgumentParser:
-    os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs would fetch a backbone's
-    os.environ["OMP_NUM_THREADS"] = "1"
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("types", nargs="*", help="model types (default: all)")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes (default: one a core)")
@@ -33,10 +32,15 @@ def sweep(measure: Callable[[str], Any], types: list[str], jobs: int) -> Iterato
 
 
 def _attempt(measure: Callable[[str], Any], model_type: str) -> tuple[Any, str | None]:
+    import torch
     import transformers
+    from huggingface_hub import constants
 
+    constants.HF_HUB_OFFLINE = True  # some default configs would fetch a backbone's
+    torch.set_num_threads(1)
+    logging.disable()
+    transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         return measure(model_type), None
     except Exception as error:  # one type's fault must not end the sweep

@@ -5,6 +5,9 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from msgspec.structs import replace
+
+from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.forms import Form
@@ -53,6 +56,8 @@ class Trials:
         # The first and last layer of each place stand for the others.
         chains = [seen.chain for seen in self.observed]
         self._chains = {c: None for order in (chains, chains[::-1]) for c in {place_of(c): c for c in order}.values()}
+        clamped = {form for form in self.base.values() if form and form.limit and not form.alpha}
+        self._hints = [replace(form, activation=name) for form in clamped for name in FIXED_ACTIVATIONS]
         self._results: dict[str, Forms | None] = {}
 
     def forms(self, changes: dict[str, Any], hints: Iterable[Form] = ()) -> Forms | None:
@@ -63,7 +68,7 @@ class Trials:
         key = json.dumps(config, sort_keys=True)
         if key not in self._results:
             try:
-                self._results[key] = _forms(observe(build_to_observe(config), self._chains, hints))
+                self._results[key] = _forms(observe(build_to_observe(config), self._chains, [*self._hints, *hints]))
             except Exception:  # validation raises many kinds of error
                 self._results[key] = None
         return self._results[key]
