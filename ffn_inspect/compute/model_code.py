@@ -91,9 +91,9 @@ def _own_class(checkpoint: Checkpoint) -> str:
 
 
 def _built_in_class(config: Any) -> Any:
-    for name in config.architectures or ():
-        named = getattr(transformers, name, None)
-        if isinstance(config, getattr(named, "config_class", None) or ()):
+    classes = [getattr(transformers, name, None) for name in config.architectures or ()]
+    for named in (found for found in classes if getattr(found, "config_class", None)):
+        if isinstance(config, named.config_class) or type(config) not in transformers.MODEL_MAPPING:  # type: ignore[union-attr]
             return named
     found = transformers.MODEL_MAPPING[type(config)]
     return found[0] if isinstance(found, tuple | list) else found

@@ -28,6 +28,12 @@ def bar(share: float, width: int) -> str:
     return "█" * whole + _EIGHTHS[eighths].strip()
 
 
+def bar_length(words: str) -> float:
+    """How many cells a `bar` fills, or 0 if the words are anything else."""
+    rest = words.lstrip("█")
+    return len(words) - len(rest) + _EIGHTHS.index(rest) / 8 if len(rest) < 2 and rest in _EIGHTHS else 0
+
+
 def sparkline(values: Sequence[float]) -> str:
     peak = max(values, default=0) or 1
     return "".join(_LEVELS[round(value / peak * (len(_LEVELS) - 1))] for value in values)

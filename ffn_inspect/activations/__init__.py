@@ -1,0 +1,108 @@
+"""Run real text through a model, and measure how sparse, dead, clamped and large its FFNs get."""
+
+import math
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from ffn_inspect.activations.results import Activations
+from ffn_inspect.activations.text import SAMPLE, read_pieces, windows
+from ffn_inspect.detect import inspect_model
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.config import has_own_code, size_of
+from ffn_inspect.errors import InspectError, require_verify_extra
+from ffn_inspect.progress import Progress, no_progress
+
+USUAL_CONTEXT = 512
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+def measure_activations(
+    model: str | PathLike[str],
+    *,
+    text: str | PathLike[str] | None = None,
+    tokens: int | None = None,
+    context: int | None = None,
+    limit: float | None = None,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    subfolder: str | None = None,
+    progress: Progress = no_progress,
+) -> Activations:
+    """Measure each FFN on the UTF-8 file `text`, or on the built-in sample.
+
+    At most `tokens` tokens run, in windows of `context`. `limit` is a clamp whose effect is counted, not applied.
+    """
+    require_verify_extra("activations")
+    for name, value in (("tokens", tokens), ("context", context), ("limit", limit)):
+        if value is not None and not 0 < value < math.inf:
+            raise InspectError(f"--{name} must be a positive number")
+    pieces = read_pieces(SAMPLE if text is None else Path(text), progress)
+    if (first := next(filter(str.strip, pieces), None)) is None:
+        raise InspectError(f"{text} has no text")
+    stored = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
+    checkpoint = stored.checkpoint
+    _refuse_without_weights(stored)
+
+    # The imports take seconds, so each waits until all that can be refused without it has been.
+    from ffn_inspect.activations.memory import DTYPES, choose_dtype
+    from ffn_inspect.compute.device import choose_device, device_title
+
+    place = choose_device(device)
+    dtype = choose_dtype(checkpoint, place, dtype)
+
+    from ffn_inspect.activations.loading import download, load_model, load_tokenizer
+    from ffn_inspect.activations.run import run_windows, text_method
+    from ffn_inspect.compute.model_code import model_code, quietly
+
+    model_class, config = model_code(checkpoint, trust_remote_code)
+    text_method(model_class)
+    tokenizer = load_tokenizer(checkpoint, trust_remote_code)
+    context = _context(config, tokenizer, context)
+    download(checkpoint, progress)
+    loaded = load_model(checkpoint, model_class, config, DTYPES[dtype])
+    with quietly(f"cannot move {checkpoint.name} to {place}"):
+        loaded.to(place)
+    measured = run_windows(loaded, stored, windows(chain([first], pieces), tokenizer, context, tokens), limit)
+    notes = [*checkpoint.notes, *measured.notes]
+    if has_own_code(checkpoint.config) and not trust_remote_code:
+        notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
+    return Activations(
+        model=checkpoint.name,
+        revision=checkpoint.revision,
+        model_type=stored.model_type,
+        device=device_title(place),
+        dtype=dtype,
+        text=None if text is None else str(text),
+        tokens=measured.tokens,
+        context=context,
+        limit=limit,
+        ffns=measured.ffns,
+        unexamined=measured.unexamined,
+        notes=tuple(notes),
+    )
+
+
+def _refuse_without_weights(stored: Inspection) -> None:
+    checkpoint = stored.checkpoint
+    if not checkpoint.weights:
+        hint = "pickled and GGUF weights are never opened; convert them to safetensors"
+        raise InspectError(f"{checkpoint.name} has no safetensors weights to run", hint)
+    if checkpoint.partial:
+        raise InspectError(f"{checkpoint.name} is one shard of several", "give the model's folder")
+    if not stored.ffns:
+        raise InspectError(f"found no FFN in {checkpoint.name}")
+
+
+def _context(config: Any, tokenizer: Any, asked: int | None) -> int:
+    """The tokenizer's length counts only where it is the tighter by a little: RoBERTa reserves two positions."""
+    positions = size_of(config.get_text_config(decoder=True).to_dict(), _POSITION_KEYS)
+    if positions is None:
+        return asked or USUAL_CONTEXT
+    longest = tokenizer.model_max_length if positions - 2 <= tokenizer.model_max_length < positions else positions
+    if asked and asked > longest:
+        raise InspectError(f"--context {asked} is more than the {longest:,} positions that this model has")
+    return asked or min(USUAL_CONTEXT, int(longest))

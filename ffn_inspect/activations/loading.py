@@ -1,0 +1,97 @@
+"""A checkpoint as a transformers model with its tokenizer.
+
+transformers never sees the weight files. It is handed the tensors that our reader finds, so what runs is what was
+inspected: that commit, safetensors only, and dequantized where need be.
+"""
+
+import re
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
+from ffn_inspect.compute.dequantize import dequantize
+from ffn_inspect.compute.dequantize_bits import to_torch
+from ffn_inspect.compute.model_code import offline, quietly
+from ffn_inspect.errors import InspectError
+from ffn_inspect.progress import Progress
+from ffn_inspect.wording import counted
+
+_VOCABULARY = re.compile(r"^(tokenizer|tekken)\.json$|vocab|\.(model|spm|tiktoken|bpe)(\.v\d+)?$")
+_TOKENIZER_SETTINGS = re.compile(r"^(tokenizer_config|special_tokens_map|added_tokens|config)\.json$|merges|\.codes$")
+# These come after the last FFN, so it does not matter if transformers has to make them up.
+_HEAD = re.compile(r"(^|\.)(\w*_head|cls|pooler|classifier|score)\.")
+
+
+def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
+    names = checkpoint.source.list_files()
+    # Given no vocabulary, transformers builds an empty tokenizer without complaint.
+    if not any(_VOCABULARY.search(name) or name == "tokenizer_config.json" for name in names):
+        raise _no_tokenizer(checkpoint)
+    wanted = [name for name in names if _VOCABULARY.search(name) or _TOKENIZER_SETTINGS.search(name)]
+    code = [name for name in names if name.endswith(".py") and trust_remote_code]
+    folder = checkpoint.source.local_folder(wanted + code)
+    with quietly(f"cannot load the tokenizer of {checkpoint.name}"), offline():
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if set(tokenizer.encode("the text", add_special_tokens=False)) <= {tokenizer.unk_token_id}:
+            raise _no_tokenizer(checkpoint)
+    return tokenizer
+
+
+def _no_tokenizer(checkpoint: Checkpoint) -> InspectError:
+    hint = "if it reads text, put the tokenizer files of its base model beside the weights"
+    return InspectError(f"{checkpoint.name} has no tokenizer", hint)
+
+
+def download(checkpoint: Checkpoint, progress: Progress) -> None:
+    """Into the Hub client's cache, where the reader looks first and a second run finds it."""
+    source = checkpoint.source
+    if source.repo_id is None:
+        return
+    with quietly(f"cannot download {checkpoint.name}"):
+        for done, file in enumerate(checkpoint.files):
+            progress("downloading", done, len(checkpoint.files))
+            hf_hub_download(source.repo_id, file, subfolder=source.subfolder or None, revision=source.commit)
+    progress("downloading", 1, 1)
+
+
+class _Unread(Struct, frozen=True):
+    """Read when indexed, as a safetensors slice is, so that transformers never holds two copies of the model."""
+
+    checkpoint: Checkpoint
+    weight: Weight
+    expert: int | None
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        raw = self.checkpoint.read_weight(self.weight, self.expert)
+        return (dequantize(raw) if self.weight.layout else to_torch(raw.values))[index]
+
+
+def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+    tensors = {
+        weight.name.replace(EXPERT, str(expert)): _Unread(checkpoint, weight, expert)
+        for weight in checkpoint.weights
+        for expert in checkpoint.expert_ids(weight) or [None]
+    }
+    with quietly(f"transformers cannot load {checkpoint.name}", "ffn-inspect check may tell why"), offline():
+        model, info = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            experts_implementation="eager",  # the others hide their products in one kernel
+            ignore_mismatched_sizes=True,  # refused below, by name
+            output_loading_info=True,
+        )
+    unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
+    if random := sorted(name for name in unloaded if not _HEAD.search(name)):
+        more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""
+        raise InspectError(
+            f"{model_class.__name__} would run with random values in {random[0]}{more}: "
+            f"missing from {checkpoint.name}, or of another shape there",
+            "ffn-inspect check may tell why",
+        )
+    return model

@@ -1,0 +1,141 @@
+"""Run windows of tokens through a loaded model, and gather what its FFNs did."""
+
+import inspect
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from msgspec import Struct
+
+from ffn_inspect.activations.results import FfnActivity, Layer, Unexamined
+from ffn_inspect.activations.tally import Tally
+from ffn_inspect.activations.watch import Watcher, ffns_in_memory, is_convolutional
+from ffn_inspect.compute.device import true_float32
+from ffn_inspect.compute.model_code import quietly
+from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.errors import InspectError
+from ffn_inspect.wording import counted
+
+# These pad their input on the right to whole attention blocks, whatever they are given.
+_SELF_PADDING = ("big_bird", "bigbird_pegasus", "led", "longformer", "pegasus_x", "reformer")
+
+
+class Measured(Struct, frozen=True):
+    tokens: int
+    ffns: tuple[FfnActivity, ...]
+    unexamined: tuple[Unexamined, ...]
+    notes: tuple[str, ...]
+
+
+def run_windows(model: Any, stored: Inspection, windows: Iterable[list[int]], limit: float | None) -> Measured:
+    """One window at a time, so that none is ever padded."""
+    name = stored.checkpoint.name
+    watcher = Watcher(model, ffns_in_memory(model, stored.checkpoint), limit)
+    forward, tokens = _text_entry(model), 0
+    with quietly(f"{name} does not run on text alone"), true_float32(model.device):
+        for window in windows:
+            _refuse_foreign_tokens(model, window)
+            watcher.real_rows = len(window) if stored.model_type in _SELF_PADDING else None
+            with watcher.products:
+                forward(torch.tensor([window], device=model.device))
+            tokens += len(window)
+    if not tokens:
+        raise InspectError("the text has no tokens")
+    ran = [tally for tally in watcher.tallies if any(tally.expert_tokens)]
+    unexamined = (*_not_reached(watcher.tallies), *_not_loaded(stored.ffns, watcher.tallies))
+    if not ran:
+        reasons = "; ".join(dict.fromkeys(part.reason for part in unexamined))
+        raise InspectError(f"none of the FFNs of {name} could be examined: {reasons}")
+    layers: dict[int, list[Layer]] = defaultdict(list)
+    for tally in ran:
+        layers[id(tally.ffn)].append(tally.result(tally.ffn.role == "routed_experts"))
+    ffns = {id(tally.ffn): tally.ffn for tally in ran}
+    activity = tuple(_activity(ffn, layers[key]) for key, ffn in ffns.items())
+    return Measured(tokens, activity, unexamined, tuple(_notes(model, stored, ran)))
+
+
+def text_method(model_class: type) -> str:
+    """A dual encoder has a method for its text tower. Other models take text in `forward`."""
+    name = "get_text_features" if hasattr(model_class, "get_text_features") else "forward"
+    if "input_ids" not in inspect.signature(getattr(model_class, name)).parameters:
+        raise InspectError(f"{model_class.__name__} takes no text", "activations measures models that read text")
+    return name
+
+
+def _text_entry(model: Any) -> Callable[[torch.Tensor], object]:
+    function = getattr(model, text_method(type(model)))
+    accepted = inspect.signature(function).parameters
+    image = accepted.get("pixel_values")
+    if image and image.default is image.empty and hasattr(model, "language_model"):
+        return _text_entry(model.language_model)
+    options = {name: value for name, value in (("use_cache", False), ("logits_to_keep", 1)) if name in accepted}
+
+    def forward(ids: torch.Tensor) -> object:
+        inputs = {"input_ids": ids}
+        if "attention_mask" in accepted:
+            inputs["attention_mask"] = torch.ones_like(ids)
+        if "decoder_input_ids" in accepted:
+            start = getattr(model.config, "decoder_start_token_id", None)
+            shifted = ids if start is None else torch.cat([ids.new_full((1, 1), start), ids[:, :-1]], dim=1)
+            inputs["decoder_input_ids"] = shifted
+        return function(**inputs, **options)
+
+    return forward
+
+
+def _refuse_foreign_tokens(model: Any, window: list[int]) -> None:
+    """On a GPU, such an index would end the process's use of CUDA rather than raise."""
+    size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
+    if isinstance(size, int) and max(window) >= size:
+        raise InspectError(f"the tokenizer gives the id {max(window)}, but the model has {counted(size, 'token')}")
+
+
+def _activity(ffn: Ffn, layers: list[Layer]) -> FfnActivity:
+    return FfnActivity(
+        stack=ffn.stack,
+        module=ffn.module,
+        role=ffn.role,
+        form=ffn.form,
+        hidden_size=ffn.hidden_size,
+        intermediate_size=ffn.intermediate_size,
+        experts=ffn.experts,
+        layers=tuple(layers),
+    )
+
+
+def _not_reached(tallies: list[Tally]) -> Iterator[Unexamined]:
+    layers = defaultdict(set)
+    for tally in tallies:
+        if not any(tally.expert_tokens):
+            ffn = tally.ffn
+            what = f"the {ffn.tower} tower" if ffn.tower in ("vision", "audio") else "them"
+            reason = "they are convolutions" if is_convolutional(tally.block) else f"text does not reach {what}"
+            layers[ffn.stack, ffn.module, ffn.role, reason].add(tally.block.layer)
+    for (stack, module, role, reason), numbers in layers.items():
+        yield Unexamined(stack, module, tuple(sorted(numbers)), role, reason)
+
+
+def _not_loaded(stored: tuple[Ffn, ...], tallies: list[Tally]) -> Iterator[Unexamined]:
+    """The blocks on disk that have no counterpart in memory. Names differ between the two, so sizes decide."""
+    loaded = Counter((tally.ffn.mtp, tally.ffn.hidden_size, tally.ffn.intermediate_size) for tally in tallies)
+    for ffn in stored:
+        key = ffn.mtp, ffn.hidden_size, ffn.intermediate_size
+        left, loaded[key] = ffn.layers[loaded[key] :], max(0, loaded[key] - len(ffn.layers))
+        if left:
+            what = "multi-token-prediction layers" if ffn.mtp else "them as FFNs of their own"
+            yield Unexamined(ffn.stack, ffn.module, left, ffn.role, f"the model's code does not load {what}")
+
+
+def _notes(model: Any, stored: Inspection, ran: list[Tally]) -> Iterator[str]:
+    if getattr(model.config, "is_encoder_decoder", False):
+        yield "the decoder was given the encoder's text as its target"
+    if stored.checkpoint.quantization:
+        yield "the weights were dequantized, and activations were not quantized"
+    if stored.unrecognised:
+        yield f"not examined: {counted(len(stored.unrecognised), 'weight')} named like part of an FFN, but fitting none"
+    for stack in dict.fromkeys(tally.ffn.stack for tally in ran if not tally.sees_inputs):
+        yield (
+            f"in {stack}, h could not be traced to the gate and up projections, so clamps and saturation "
+            "were not measured, and a channel counts as firing wherever h is not zero"
+        )

@@ -1,0 +1,111 @@
+"""Follow a running model's matrix products, and hand each FFN's values to its tally.
+
+Forward hooks would not do: stacked experts have no module between their projections.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from ffn_inspect.activations.tally import Tally
+from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
+from ffn_inspect.checkpoint.folding import expert_number, fold
+from ffn_inspect.compute.formulas import split_fused
+from ffn_inspect.compute.products import Product, Products
+from ffn_inspect.detect import detect
+from ffn_inspect.detect.blocks import Block, Ffn, Projection
+
+
+def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[Ffn, ...]:
+    """Detection on the model's own parameters, whose names and layouts often differ from those on disk."""
+    counts: dict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
+    for name, parameter in model.named_parameters():
+        counts[fold(name), tuple(parameter.shape)] += 1
+    weights = tuple(Weight(name, shape, Stored(name, "F32", shape, 0, n)) for (name, shape), n in counts.items())
+    return detect(replace(checkpoint, weights=weights, quantization=None)).ffns
+
+
+def is_convolutional(block: Block) -> bool:
+    """Whether its projections see several positions, so that `h` comes with padding around it."""
+    return any(extra.kind == "convolution" and not extra.weights for extra in block.extras)
+
+
+class _Place(Struct, frozen=True):
+    """What a parameter is to an FFN."""
+
+    tally: Tally
+    role: str
+    projection: Projection
+    expert: int | None  # if each expert has a parameter of its own
+
+
+class Watcher:
+    def __init__(self, model: nn.Module, ffns: tuple[Ffn, ...], limit: float | None) -> None:
+        self.parameters = dict(model.named_parameters())
+        device = next(model.parameters()).device
+        self.tallies = [Tally(ffn, block, limit, device) for ffn in ffns for block in ffn.blocks]
+        by_weight = {
+            (projection.weight.name, projection.weight.shape): (tally, role, projection)
+            for tally in self.tallies
+            if not is_convolutional(tally.block)
+            for role, projection in tally.block.projections.items()
+        }
+        self.places = {
+            name: _Place(*by_weight[key], expert_number(name, key[0]))
+            for name, parameter in self.parameters.items()
+            if (key := (fold(name), tuple(parameter.shape))) in by_weight
+        }
+        # A product is traced to its parameter and expert by address, but loading may leave views of a fused tensor.
+        for parameter in map(self.parameters.__getitem__, self.places):
+            if parameter.untyped_storage().nbytes() > parameter.nbytes or not parameter.is_contiguous():
+                parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+        self.products = Products(model, self._see, self.places)
+        self.pending: dict[tuple[Tally, int], dict[str, Tensor]] = defaultdict(dict)
+        self.real_rows: int | None = None  # set for a model that pads its input by itself
+
+    def _see(self, product: Product) -> None:
+        if not len(product.inputs):
+            return
+        place = self.places[product.parameter]
+        first = self._first_expert(place, product)
+        parts = zip(product.inputs.chunk(product.batched), product.outputs.chunk(product.batched), strict=True)
+        for expert, (inputs, outputs) in enumerate(parts, first):
+            outputs = outputs[: self.real_rows].float()
+            if place.projection.bias and not product.biased:
+                outputs = outputs + self._bias(place, place.projection.bias, expert)
+            seen = self.pending[place.tally, expert]
+            seen["h" if place.role == "down" else "x"] = inputs[: self.real_rows].float()
+            seen[place.role] = outputs
+            if place.role == "down":
+                self._finish(place.tally, expert, self.pending.pop((place.tally, expert)), product.batched > 1)
+
+    def _first_expert(self, place: _Place, product: Product) -> int:
+        if place.expert is not None:
+            return place.expert
+        parameter, experts = self.parameters[product.parameter], len(place.tally.expert_tokens)
+        return int(product.matrix.storage_offset()) * experts // parameter.numel()
+
+    def _bias(self, place: _Place, bias: Weight, expert: int) -> Tensor:
+        """For code that adds it after the product, as gpt-oss and Falcon do."""
+        biases = self.parameters[bias.name.replace(EXPERT, str(expert))].reshape(-1, place.projection.outputs)
+        return biases[expert if len(biases) > 1 else 0]
+
+    def _finish(self, tally: Tally, expert: int, seen: dict[str, Tensor], batched: bool) -> None:
+        if not tally.block.projections.keys() <= seen.keys():
+            return
+        if batched:  # Llama 4 gives every expert every token, and zeroes those that were not routed to it
+            routed = seen["x"].any(-1)
+            seen = {name: values[routed] for name, values in seen.items()}
+        if tally.ffn.fused:
+            seen["gate"], seen["up"] = split_fused(seen["up"], tally.ffn.fused)
+        for extra in tally.block.extras:
+            factors: dict[str, Any] = extra.values if extra.kind == "multiplier" else {}
+            for role, factor in factors.items():
+                scale = self.parameters[extra.weights[role].name] if role in extra.weights else torch.tensor(1.0)
+                seen[role] = seen[role] * scale * factor
+        if len(seen["h"]):
+            tally.add(expert, seen["x"], seen.get("gate"), seen["up"], seen["h"], seen["down"])

@@ -1,0 +1,60 @@
+"""`ffn-inspect activations`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ffn_inspect.activations import measure_activations
+from ffn_inspect.cli.common import FINDING, FINE, Device, Json, Model, Revision, Subfolder, progress_display
+
+
+def command(
+    model: Model,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="UTF-8 text to run. Default: a short built-in sample.")
+    ] = None,
+    tokens: Annotated[int | None, typer.Option(metavar="N", help="Stop after N tokens. Default: all.")] = None,
+    context: Annotated[int | None, typer.Option(metavar="N", help="Tokens in one window. Default: 512.")] = None,
+    limit: Annotated[float | None, typer.Option(metavar="L", help="Count what a clamp at L would change.")] = None,
+    device: Device = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None, typer.Option(help="Default: float32 if the model fits so.")
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the repository's own code.")
+    ] = False,
+    revision: Revision = None,
+    subfolder: Subfolder = None,
+    format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
+    json: Json = False,
+) -> None:
+    """Run real text, and tell how sparse, dead, clamped or large each FFN gets.
+
+    This downloads and runs the whole model. Exit 1 means that an FFN gave NaN or infinity.
+    """
+    with progress_display() as progress:
+        result = measure_activations(
+            model,
+            text=text,
+            tokens=tokens,
+            context=context,
+            limit=limit,
+            device=device,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            subfolder=subfolder,
+            progress=progress,
+        )
+    from ffn_inspect.views.activations import activations_json, print_activations
+
+    if json or format == "json":
+        print(activations_json(result))
+    elif format == "html":
+        from ffn_inspect.views.html.activations import activations_page
+
+        print(activations_page(result))
+    else:
+        print_activations(result)
+    raise typer.Exit(FINDING if any(layer.non_finite for ffn in result.ffns for layer in ffn.layers) else FINE)

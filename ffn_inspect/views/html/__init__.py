@@ -1,0 +1,1 @@
+"""Self-contained HTML pages: the words and tables of the terminal views, with pictures added."""
