@@ -36,11 +36,14 @@ class Extra(Struct, frozen=True):
     | `norm`, of `h` | `type` (`rms`, `layer` or `l2`) and `eps`, where known | `weight`, `bias`, where it has them |
     | `multiplier` | factors on `gate`, `up`, `down` | per-channel factors on `gate`, `up` |
     | `sparsity` | `share` of the gate that a Gaussian cut-off zeroes | |
+    | `clipping` | | bounds such as `up.input_min` and `down.output_max` |
     | `learned_activation` | | the activation's, by their last name |
     | `convolution`, `adapter`, `after_down` | | all of them, by their name within the block |
     """
 
-    kind: Literal["norm", "multiplier", "sparsity", "learned_activation", "convolution", "adapter", "after_down"]
+    kind: Literal[
+        "norm", "multiplier", "sparsity", "clipping", "learned_activation", "convolution", "adapter", "after_down"
+    ]
     text: str
     values: dict[str, float | str] = {}
     weights: dict[str, Weight] = {}

@@ -121,4 +121,4 @@ def tower_of(config: Config, scope: Scope, stack: str) -> str:
         return "audio"
     if any(key in part for key in _VISION_KEYS):
         return "vision"
-    return "other" if scope or "_class_name" in part else "text"
+    return tower_named(model_type_of(part) or "") or ("other" if scope or "_class_name" in part else "text")

@@ -10,12 +10,15 @@ from ffn_inspect.detect.blocks import Extra
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.config import Config, is_number, lookup
 from ffn_inspect.detect.geometry import Reading
+from ffn_inspect.detect.names import matrix_name
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 
 _NORM = re.compile(r"norm|(^|[._])(ln|grn)($|[._])")
+_BOUND = re.compile(r"\.(input|output)_(min|max)$")
 _NORM_TITLES = {"rms": "RMSNorm on h", "layer": "LayerNorm on h", "l2": "L2 norm on h", "other": "of its own kind"}
 _AFTER_DOWN = {
     "post_expert_norm": "a norm on each expert's output",
+    "expert_output_norm": "a norm on each expert's output",
     "receptance": "a sigmoid gate on the output",
 }
 
@@ -52,12 +55,23 @@ def _from_weights(
         scales = {role: beside[name] for role, name in site.channel_scales.items() if name in beside}
         factors: dict[str, float | str] = dict.fromkeys(site.channel_scales, math.sqrt(reading.hidden_size))
         yield Extra("multiplier", "g and u are multiplied by learned scales and √hidden", factors, scales)
+    if bounds := _bounds(beside, reading):
+        yield Extra("clipping", "each projection clips its inputs and outputs to stored bounds", weights=bounds)
     if form.activation in LEARNED_ACTIVATIONS:
         learned = _by_last_word({name: weight for name, weight in beside.items() if re.search("act", name)})
         yield Extra("learned_activation", f"{form.activation} has learned constants", weights=learned)
+    # Ergo keeps its routed and its shared experts in one module.
+    sharing = "shared_" if reading.up.weight.name.rpartition(".")[2].startswith("shared_") else ""
     for word, text in _AFTER_DOWN.items():
-        if after := {name: weight for name, weight in beside.items() if name.startswith(word)}:
+        if after := {name: weight for name, weight in beside.items() if name.startswith(sharing + word)}:
             yield Extra("after_down", text, weights=after)
+
+
+def _bounds(beside: dict[str, Weight], reading: Reading) -> dict[str, Weight]:
+    projections = {"gate": reading.gate, "up": reading.up, "down": reading.down}
+    role_at = {matrix_name(p.weight.name): role for role, p in projections.items() if p}
+    bounds = ((*weight.name.rpartition("."), weight) for weight in beside.values() if _BOUND.search(weight.name))
+    return {f"{role_at[module]}.{last}": weight for module, _, last, weight in bounds if module in role_at}
 
 
 def _by_last_word(weights: dict[str, Weight]) -> dict[str, Weight]:

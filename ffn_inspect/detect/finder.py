@@ -106,6 +106,8 @@ def _leaves_out_a_gate(matrices: _Matrices, path: str, pattern: str, names: Name
 
 def _is_plausible(found: Found) -> bool:
     """Adapters, squeeze-and-excite blocks and prediction heads use the same names, but do not widen."""
+    if not any(reading.biases_fit for reading in found.readings):
+        return False
     if sounds_like_ffn(found.pattern):
         return True
     return found.readings[0].width > found.readings[0].hidden_size and not serves_something_else(found.pattern)
@@ -121,9 +123,10 @@ def _by_shape(matrices: _Matrices) -> Iterator[Found]:
             Names(None, *o) if len(o) == 2 else Names(*o) for o in permutations(sorted(members, key=_reading_order))
         ]
         for names in orders[:1] if len(members) == 2 else orders:
-            if blocks := list(matrices.blocks_at(path, names)):
-                is_named = names.gate is None or ("gate" in names.gate and "gate" not in names.up)
-                yield from [matrices.claim(Found(path, pattern, names, found, is_named)) for found in blocks]
+            is_named = names.gate is None or ("gate" in names.gate and "gate" not in names.up)
+            blocks = (Found(path, pattern, names, found, is_named) for found in matrices.blocks_at(path, names))
+            if plausible := list(filter(_is_plausible, blocks)):
+                yield from map(matrices.claim, plausible)
                 break
 
 

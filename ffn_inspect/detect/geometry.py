@@ -30,6 +30,10 @@ class Reading(Struct, frozen=True):
         return self.up.outputs != self.down.inputs
 
     @property
+    def biases_fit(self) -> bool:
+        return all(p.bias.shape[-1:] == (p.outputs,) for p in (self.up, self.down) if p.bias)
+
+    @property
     def transposed(self) -> tuple[str, ...]:
         return ("up",) * self.up.transposed + ("down",) * self.down.transposed
 

@@ -53,12 +53,10 @@ def stored_ffns(weights: Sequence[Weight], neighbours: Neighbours, architecture:
             closest[known.site.at] = min(distance, closest.get(known.site.at, distance))
     for pattern, blocks in by_pattern.items():
         distance, sites = nearest[pattern]
-        doubts: tuple[str, ...] = ()
-        if sites and (distance > closest[sites[0].site.at] or _is_ambiguous(sites)):
-            doubts = (f"taken to be like {sites[0].site.at}, the nearest place that the catalog knows",)
+        is_guess = bool(sites) and (distance > closest[sites[0].site.at] or _is_ambiguous(sites))
         position = layer_position([found.path for found in blocks])
         for found in blocks:
-            yield _describe(found, position, neighbours, architecture, sites, doubts)
+            yield _describe(found, position, neighbours, architecture, sites, is_guess)
 
 
 def _is_ambiguous(sites: list[Known]) -> bool:
@@ -72,7 +70,7 @@ def _describe(
     neighbours: Neighbours,
     architecture: Architecture,
     sites: list[Known],
-    doubts: tuple[str, ...],
+    is_guess: bool,
 ) -> Ffn:
     words, config = found.path.split("."), architecture.config
     stack, layer = ".".join(words[:position]), int(words[position])
@@ -86,10 +84,10 @@ def _describe(
     fused = None
     if reading.is_fused:
         fused = site.fused if site and is_as_known and site.fused else _usual_order(found.names.up)
-    doubts += tuple(_doubts(found, reading, known, fused))
+    doubts = tuple(_doubts(found, reading, known, fused, is_guess))
     gated = reading.gate is not None or reading.is_fused
     judgement = judge(architecture, known, scope, stack, role, gated, layer, doubts)
-    block = Block(layer, re.sub(r"\.(expert_)?\*$", "", found.path), reading.gate, reading.up, reading.down, site=site)
+    block = Block(layer, re.sub(r"\.(expert_)?\*$", "", found.path), reading.gate, reading.up, reading.down)
     own = {weight.name for weight in block.weights}
     beside = {w.name[len(found.path) + 1 :]: w for w in neighbours.under(found.path) if w.name not in own}
     extras = find_extras(beside, reading, judgement.form, site, config, layer)
@@ -113,7 +111,7 @@ def _describe(
         doubts=judgement.doubts,
         activation_key=judgement.activation_key,
         ignored_keys=judgement.ignored_keys,
-        blocks=(replace(block, extras=extras),),
+        blocks=(replace(block, extras=extras, site=None if is_guess else site),),
     )
 
 
@@ -127,14 +125,13 @@ def _best_reading(
     def fit(pair: tuple[Known | None, Reading]) -> tuple[int, ...]:
         known, reading = pair
         scope = known.site.scope if known else scope_for(config, found.path, reading.hidden_size, reading.width)
-        biases = [p.bias.shape[-1:] == (p.outputs,) for p in (reading.up, reading.down) if p.bias]
         size = size_of(part_of(config, scope), HIDDEN_SIZE_KEYS)
         # Latent experts and hierarchical stages do not work at the config's hidden size, so only its appearance
         # on the wrong side counts against a reading.
         is_turned = (
             reading.width != reading.hidden_size and reading.width == size and reading.hidden_size not in vectors
         )
-        return all(biases), not is_turned, known in named and reading.transposed == known.site.transposed
+        return reading.biases_fit, not is_turned, known in named and reading.transposed == known.site.transposed
 
     candidates: list[Known | None] = [*(named or sites[:1])] or [None]
     return max(((known, reading) for known in candidates for reading in found.readings), key=fit)
@@ -156,7 +153,9 @@ def _is_past_the_last_layer(config: Config, layer: int) -> bool:
     return count is not None and further is not None and count <= layer < count + further
 
 
-def _doubts(found: Found, reading: Reading, known: Known | None, fused: Fused | None) -> Iterator[str]:
+def _doubts(found: Found, reading: Reading, known: Known | None, fused: Fused | None, is_guess: bool) -> Iterator[str]:
+    if known and is_guess:
+        yield f"taken to be like {known.site.at}, the nearest place that the catalog knows"
     is_as_known = known is not None and known.site.names == found.names
     if known and not is_as_known:
         expected = ", ".join(filter(None, (known.site.gate, known.site.up, known.site.down)))

@@ -207,6 +207,7 @@ def test_t5_configs_from_before_the_derived_keys(inspect):
         ("zamba2", {}, "low-rank adapter"),
         ("apertus", {}, "xielu has learned constants"),
         ("rwkv", {}, "gate on the output"),
+        ("gemma4_audio", {}, "clips its inputs"),
     ],
 )
 def test_extras(tiny, model_type, overrides, extra):
