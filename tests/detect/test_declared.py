@@ -88,6 +88,15 @@ def test_qwen2_moe_keeps_three_widths_apart():
     }
 
 
+def test_minimax_m3_lists_its_sparse_layers_under_an_older_key():
+    keys = {"moe_layer_freq": [0, 1, 1, 1], "dense_intermediate_size": 64, "shared_intermediate_size": 24}
+    assert summary(declare("minimax_m3_vl", text_config=SIZES | keys | {"num_local_experts": 12})) == {
+        ("dense", (0,), 64),
+        ("routed_experts", (1, 2, 3), 48),
+        ("shared_experts", (1, 2, 3), 24),
+    }
+
+
 def test_a_hybrid_has_layers_without_an_ffn_and_ungated_experts():
     entries = declare("nemotron_h", **SIZES, **EXPERTS, hybrid_override_pattern="M-*E", mlp_hidden_act="relu2")
     assert {(e.ffn.role, e.ffn.layers, e.depth) for e in entries} == {

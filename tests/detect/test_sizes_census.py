@@ -31,6 +31,12 @@ def test_no_sure_value_is_wrong_with_keys_changed_or_deleted(model_type):
     assert outcomes["tiny"][0].is_complete
 
 
+@pytest.mark.parametrize("adjusted", [True, False])
+def test_lfm2_adjusts_the_width_as_transformers_does(adjusted):
+    keys = {"block_auto_adjust_ff_dim": adjusted, "intermediate_size": 1000, "block_multiple_of": 48}
+    assert compare(tiny_config("lfm2") | keys).is_complete
+
+
 def test_gemma_4_doubles_the_width_as_transformers_does():
     config = tiny_config("gemma4_text", num_hidden_layers=6, layer_types=["full_attention"] * 6)
     assert compare(config | {"use_double_wide_mlp": True, "num_kv_shared_layers": 2}).is_complete

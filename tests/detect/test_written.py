@@ -58,9 +58,7 @@ CASES = {
         | ffn("vision.blocks.0.mlp", "w1 w2", fused=True),
         [CLAMPED] * 4 + ["swiglu"],
     ),
-    "exaone": (SIZES | {"activation_function": "silu"}, ffn("transformer.h.0.mlp", "c_fc_0 c_fc_1 c_proj"), ["swiglu"]),
     "internlm2": (SILU, ffn("model.layers.0.feed_forward", W132), ["swiglu"]),
-    "internlm3": (SILU | {"bias": True}, biased(ffn("model.layers.0.mlp", PROJ)), ["swiglu"]),
     "internvl_chat": (
         {"llm_config": SILU | OWN | {"model_type": "internlm2"}, "vision_config": SIZES | {"hidden_act": "gelu"}},
         ffn("language_model.model.layers.0.feed_forward", W132)

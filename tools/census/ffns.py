@@ -34,12 +34,12 @@ def measure(model_type: str) -> list[Site]:
         if isinstance(value, bool) and _SWITCH.search(key.rpartition(".")[2]):
             sites += _switched(config, key, not value, usual)
     # An MoE type can have dense layers although its default config has none.
-    for dense_first in _with_a_dense_layer(config):
+    for dense_first in with_a_dense_layer(config):
         sites += [site for site in _sites_if_valid(dense_first) if site.at not in {known.at for known in sites}]
     return sites
 
 
-def _with_a_dense_layer(config: Config) -> Iterator[Config]:
+def with_a_dense_layer(config: Config) -> Iterator[Config]:
     for key, value in leaves(config):
         if key.endswith("mlp_only_layers") and not value:
             yield changed(config, {key: [0]})

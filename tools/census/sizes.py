@@ -8,11 +8,13 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import entry_for
 from ffn_inspect.detect.catalog.sizes import Conditions, Field, Sizes
-from ffn_inspect.detect.config import Config, dotted, lookup, part_of
+from ffn_inspect.detect.config import Config, dotted, is_number, lookup, part_of
 from ffn_inspect.detect.declared.layers import LAYER_KEYS
 from ffn_inspect.detect.declared.sizes import SWITCHES, sized_layers
 from ffn_inspect.detect.declared.values import Reader
+from ffn_inspect.detect.stored import role_of
 from fixtures.tiny import tiny_config
+from tools.census.ffns import with_a_dense_layer
 from tools.census.sizes_built import Built, built_sites, forget_builds, parsed_value, unwritten_keys
 from tools.census.sizes_layers import with_layers
 from tools.census.sizes_products import FIELDS, default_of, fitted, keys_of, site_values, stand_ins, variations
@@ -32,6 +34,9 @@ def measure(model_type: str) -> list[Sizes]:
         return []
     switches = {key for site in entry.sites for key in site.when}
     rows = _rows(config, switches)
+    for dense_first in with_a_dense_layer(config):
+        if (built_sites(dense_first) or {}).keys() - {row.at for row in rows}:
+            rows += _rows(dense_first, switches)
     for site in entry.sites:
         if not site.resaved and site.when and not any((row.at, row.when) == (site.at, site.when) for row in rows):
             rows += [row for row in _rows(changed(config, site.when), switches) if row.when == site.when]
@@ -39,7 +44,7 @@ def measure(model_type: str) -> list[Sizes]:
 
 
 def _rows(config: Config, switches: set[str]) -> list[Sizes]:
-    sites = built_sites(config) or {}
+    sites = {at: built for at, built in (built_sites(config) or {}).items() if _has_one_role(built)}
     configs = variations(config)
     rows = {at: _row(built, configs) for at, built in sites.items()}
     sized = [at for at, built in sites.items() if not built.is_staged]
@@ -52,6 +57,12 @@ def _rows(config: Config, switches: set[str]) -> list[Sizes]:
         for path, at, fields in _surprises(config, group, {at: rows[at] for at in sized}):
             rows[at] = _explained(rows[at], config, path, group[path], fields)
     return list(rows.values())
+
+
+def _has_one_role(built: Built) -> bool:
+    """A row cannot describe a site that is a dense FFN in one layer and a shared expert in another."""
+    named = f"{built.site.at}.{built.site.up}"
+    return all(ffn.role == role_of(named, ffn.experts) for ffn in built.layers.values())
 
 
 def _row(built: Built, configs: list[Config]) -> Sizes:
@@ -105,6 +116,8 @@ def _other_changes(config: Config, sites: dict[str, Built]) -> Iterator[tuple[st
             continue
         if isinstance(value, bool):
             yield path, not value
+        elif "ratio" in key and isinstance(value, list) and all(map(is_number, value)):
+            yield path, [2 * item for item in value]
         elif "bias" in key and value is None:
             yield path, not parsed_value(config, path)
         elif _MAY_MATTER.search(key) and (value is None or isinstance(value, int | float)):

@@ -118,7 +118,7 @@ def resized(config: Config, changes: dict[str, Any]) -> Config:
         if key == next((key for key in LAYER_COUNT_KEYS if key in part), None):
             for name, value in part.items():
                 if isinstance(value, list) and len(value) == old and _BY_LAYER.search(name):
-                    if name in ("moe_layers", "mlp_only_layers") or "ind" in name:
+                    if name in ("moe_layers", "mlp_only_layers") or name.endswith(("indices", "_ids", "step_limit")):
                         continue
                     value = changes.get(dotted(tuple(words), name), value)
                     is_gone = depth is DELETED or value is DELETED

@@ -25,6 +25,7 @@ _TRIED: dict[str, Any] = dict.fromkeys(FILTERS, 3) | {
     "moe_layer_end_index": 5,
     "expert_layer_offset": 0,
 }
+_TRIED_NEXT = {"moe_layer_freq": [0, 0, 1, 0, 1, 1, 1], "mlp_layer_types": ["hash_moe"] * 2 + ["moe"] * 5}
 
 
 def with_layers(row: Sizes, scope: Scope, configs: list[Config]) -> Sizes:
@@ -36,10 +37,16 @@ def with_layers(row: Sizes, scope: Scope, configs: list[Config]) -> Sizes:
         return row if all(_is_right(row, scope, config) for config in configs) else replace(row, depth="")
     deep = resized(base, {dotted(scope, row.depth): _DEPTH}) if row.depth and " * " not in row.depth else base
     bare = changed(deep, {dotted(scope, key): DELETED for key in keys})
-    trials = {key: changed(bare, {dotted(scope, key): _TRIED[key]}) for key in keys}
-    heeded = [key for key in keys if _layers(trials[key], row.at) != _layers(bare, row.at)]
-    heeded = [key for key in heeded if built_sites(trials[key]) is not None]
-    filters = {dotted(scope, key): _TRIED[key] for key in heeded if key in FILTERS}
+    tried = dict(_TRIED)
+    for key in keys:
+        if built_sites(changed(bare, {dotted(scope, key): tried[key]})) is None:
+            tried[key] = _TRIED_NEXT.get(key, tried[key])
+    trials = {key: changed(bare, {dotted(scope, key): tried[key]}) for key in keys}
+    refused = [key for key in keys if built_sites(trials[key]) is None]
+    heeded = [key for key in keys if key not in refused and _layers(trials[key], row.at) != _layers(bare, row.at)]
+    if untested := {dotted(scope, key): (part_of(base, scope).get(key),) for key in refused}:
+        row = replace(row, assumes=row.assumes | {"layers": row.assumes.get("layers", {}) | untested})
+    filters = {dotted(scope, key): tried[key] for key in heeded if key in FILTERS}
     together = [changed(bare, filters), *(changed(trials[key], filters) for key in heeded if key not in FILTERS)]
     for rule in _rules(row, scope, bare, heeded):
         configs_tried = [*configs, bare, *trials.values(), *together]

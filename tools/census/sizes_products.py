@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import combinations
+from itertools import combinations, islice
 from typing import Any
 
 from ffn_inspect.detect.config import Config, Scope, dotted, is_number, lookup, part_of
@@ -14,6 +14,7 @@ from tools.census.trials import DELETED, changed, leaves
 FIELDS = ("hidden_size", "intermediate_size", "experts", "depth")
 
 _SIZE_KEY = re.compile(r"size|dim|width|ratio|mult|factor|expan|inner|emb|^d_|ff|expert|channels|hidden")
+_RATIO_KEY = re.compile(r"ratio|mult|factor|expan")
 _DEPTH_KEY = re.compile(r"layers?$|depth$|blocks$")
 _NEVER = re.compile(r"vocab|patch|image_size|kernel|rope|top_?k|per_tok|window|chunk|position|lora|head|scal|offset")
 _FACTORS = ("2", "4", "0.5", "3", "8")
@@ -34,8 +35,10 @@ def products_giving(config: Config, scope: Scope, values: dict[int, Any], is_dep
         and key.count(".") == key.startswith(("ffn_config.", "moe."))
         and all(is_number(item) and item > 0 for item in (value if isinstance(value, list) and value else [value]))
     ]
-    products = [*keys, *(f"{factor} * {key}" for factor in _FACTORS for key in keys)]
-    products += [] if is_depth else [f"{first} * {second}" for first, second in combinations(keys, 2)]
+    products = list(keys)
+    if not is_depth:
+        products += [f"{factor} * {key}" for factor in _FACTORS for key in keys if not _RATIO_KEY.search(key)]
+        products += [f"{first} * {second}" for first, second in combinations(keys, 2)]
     return [product for product in products if _gives(config, scope, product, values)]
 
 
@@ -72,8 +75,7 @@ def variations(config: Config) -> list[Config]:
             value = lookup(config, path)
             is_depth = _DEPTH_KEY.search(path) is not None
             ranks[kind := "wide" if is_number(value) and value >= 16 else f"{value} {is_depth}"] += 1
-            if not (turn and is_depth):
-                changes[path] = _moved(value, ranks[kind] + 3 * turn, hidden)
+            changes[path] = _moved(value, ranks[kind] * (1 + turn) + 2 * turn, hidden)
         configs += _accepted(config, changes)
     return configs
 
@@ -94,12 +96,13 @@ def _accepted(config: Config, changes: dict[str, Any]) -> Iterator[Config]:
         items = list(changes.items())
         yield from _accepted(config, dict(items[::2]))
         yield from _accepted(config, dict(items[1::2]))
-    else:  # some keys must stay equal to others, or even
+    else:  # some keys must stay equal to others, or even, or in step with a count of heads
         [(path, value)] = changes.items()
         old = lookup(config, path)
         twins = {other: value for other, own in leaves(config) if own == old and type(own) is int and old > 16}
-        tries = [twins, {path: old * 2}] if is_number(old) else []
-        yield from [c for c in (resized(config, t) for t in tries if t) if built_sites(c) is not None][:1]
+        heads = [{other: own * 2} for other, own in leaves(config) if "head" in other and type(own) is int]
+        tries = [twins, *({path: old * 2} | also for also in ({}, *heads))] if is_number(old) else []
+        yield from islice((c for t in tries if t and built_sites(c := resized(config, t)) is not None), 1)
 
 
 def fitted(configs: list[Config], scope: Scope, values_in: Callable[[Config], Any], is_depth: bool) -> str:

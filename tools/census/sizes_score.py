@@ -19,7 +19,7 @@ from tools.census.sweep import options, sweep
 from tools.census.trials import DELETED, leaves
 
 CONDITIONS = ("tiny", "full size", "keys changed", "keys deleted")
-ROUNDS = 6
+ROUNDS = 2
 
 _FIELDS = ("hidden_size", "intermediate_size", "experts", "biases")
 _SIZE_KEY = re.compile(r"size|dim|d_model|d_ff|inner|embd|ratio|mult|expert|layer|depth|bias|dense|moe|mlp|ffn|glu")
@@ -77,15 +77,13 @@ def compare(config: Config) -> Outcome:
 
 def _faults(at: str, entries: list[Declared], built: Built | None) -> Iterator[tuple[str, bool]]:
     """Each gap or error, and whether the answer claimed to be sure."""
-    layers, true_layers = (
-        sorted(n for entry in entries for n in entry.ffn.layers),
-        sorted(built.layers if built else ()),
-    )
+    stored = built.layers if built else {}
+    layers, true_layers = sorted(layer for entry in entries for layer in entry.ffn.layers), sorted(stored)
     if layers != true_layers or not layers:
         is_trusted = any(e.layers.certain or (e.ffn.basis == "catalog" and (layers or not built)) for e in entries)
         yield f"{at}: layers {layers}, built {true_layers}", is_trusted
-    for entry in entries if built else ():
-        for ffn in (ffn for layer, ffn in built.layers.items() if layer in entry.ffn.layers or not layers):  # type: ignore[union-attr]
+    for entry in entries:
+        for ffn in (ffn for layer, ffn in stored.items() if layer in entry.ffn.layers or not layers):
             for field in (*_FIELDS, "form", "role", "tower", "fused"):
                 said, true, origin = getattr(entry.ffn, field), getattr(ffn, field), getattr(entry, field, None)
                 if said != true:

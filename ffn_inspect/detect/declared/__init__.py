@@ -111,6 +111,8 @@ def _describe(
     if not place.is_catalogued or (place.known and place.known.overridden):
         origins = {field: replace(origin, certain=False) for field, origin in origins.items()}
     guesses = [origin.doubt for origin in origins.values() if origin.text and origin.doubt]
+    if sized.layer is None and (place.role != "dense" or place.row.on != "all" or origins["layers"].keys):
+        guesses.append("it may be that no layer has this FFN")
     if site and not place.is_catalogued:
         guesses.append("the sizes are read by what their keys usually mean")
     gaps = [

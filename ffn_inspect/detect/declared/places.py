@@ -99,7 +99,8 @@ def _at_site(config: Config, known: Known) -> Iterator[Place]:
         yield Place(known, site.scope, role, row, is_catalogued, top)
     role = role_of(f"{site.at}.{site.up}", int("expert" in site.at))
     if not rows and (usual := usual_sizes(part, site.at, role)):
-        if site.at.count(NUMBER) > 1:  # stages, whose sizes are not the config's own
+        # Stages do not have the config's own sizes, and nor does a site that the census found no row for.
+        if site.at.count(NUMBER) > 1 or sizes_for(known.model_type):
             usual = replace(usual, hidden_size="", intermediate_size="", depth="")
         yield Place(known, site.scope, role, usual, is_catalogued=False)
 
@@ -131,7 +132,7 @@ def _missing_beside(routed: Place, places: list[Place], config: Config) -> Itera
     """The dense layers of a type that the catalog has seen only with experts in every layer."""
     has_dense = any(place.role == "dense" and place.stack == routed.stack for place in places)
     if routed.role == "routed_experts" and routed.row.on == "sparse" and not has_dense:
-        at = f"{routed.stack}.{NUMBER}.{routed.module.partition('.')[0]}"
+        at = f"{routed.stack}.{NUMBER}.mlp"
         if usual := usual_sizes(part_of(config, routed.scope), at, "dense"):
             row = replace(usual, on="dense", layer_keys=routed.row.layer_keys, defaults=routed.row.defaults)
             yield Place(None, routed.scope, "dense", row, is_catalogued=False)

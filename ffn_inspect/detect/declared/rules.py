@@ -48,8 +48,7 @@ def usual_sizes(part: Config, at: str, role: Role) -> Sizes | None:
     if not width and hidden_size and (ratio := declared(_RATIO_KEYS)):
         width = f"{ratio} * {hidden_size}"
     experts = declared(EXPERT_COUNT_KEYS) if part.get("use_moe", part.get("enable_moe_block")) is not False else ""
-    if role != "dense":
-        width = declared(_EXPERT_WIDTH_KEYS) or width
+    width = declared(("dense_intermediate_size",) if role == "dense" else _EXPERT_WIDTH_KEYS) or width
     if role == "shared_experts":
         count = declared(_SHARED_COUNT_KEYS)
         width = declared(_SHARED_WIDTH_KEYS) or (count and width and f"{count} * {width}")

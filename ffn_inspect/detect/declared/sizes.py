@@ -101,14 +101,29 @@ def _width(reader: Reader, layer: int | None) -> Size | None:
     if "block_configs" in reader.row.switches and layer is not None and reader.get("block_configs") is not None:
         return _searched_width(reader, layer)
     width, origin = reader.size(reader.row.intermediate_size, layer)
+    if (
+        width
+        and "block_auto_adjust_ff_dim" in reader.row.switches
+        and reader.get("block_auto_adjust_ff_dim") is not False
+    ):
+        return _adjusted_width(reader, width, origin)
     if width and reader.row.experts is None and reader.get("use_double_wide_mlp") is True:
         (depth, _), (sharing, _) = declared_depth(reader), reader.size("num_kv_shared_layers")
-        if depth is None or layer is None or sharing is None:
+        if depth is None or layer is None or sharing is None or sharing >= depth:
             return unknown("use_double_wide_mlp doubles it in layers that are not known", origin.keys)
-        if layer >= depth - sharing > 0:
+        if layer >= depth - sharing:
             doubled = joined([origin, reader.said("use_double_wide_mlp")], ", doubled as ")
             return 2 * width, replace(doubled, certain="use_double_wide_mlp" in reader.row.switches)
     return width, origin
+
+
+def _adjusted_width(reader: Reader, width: int, origin: Origin) -> Size:
+    """LFM2 declares a plain FFN's width, takes two thirds of it, and rounds up."""
+    (multiple, rounding), multiplier = reader.size("block_multiple_of"), reader.get("block_ffn_dim_multiplier")
+    if not multiple or multiplier not in (None, 1):
+        return unknown("block_auto_adjust_ff_dim changes it by keys that are not understood", origin.keys)
+    origin = joined([replace(origin, text=f"2/3 of {origin.text}"), rounding], ", rounded up by ")
+    return math.ceil(2 * width // 3 / multiple) * multiple, origin
 
 
 def _searched_width(reader: Reader, layer: int) -> Size | None:
