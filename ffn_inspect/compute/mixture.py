@@ -4,6 +4,7 @@
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 import torch
@@ -42,14 +43,13 @@ def routed_output(
     """`expert(number, inputs)` is called once for each chosen expert, in order, with the tokens that go to it."""
     if "latent_down" in parts:
         x = linear(x, parts["latent_down"], parts.get("latent_down_bias"))
-    y = torch.zeros_like(x)
-    for number in sorted(set(choice.experts.flatten().tolist())):
-        tokens, ranks = torch.where(choice.experts == number)
-        weights = choice.weights[tokens, ranks, None].to(x.dtype)
-        if mixture.routing.weighs_input:
-            y.index_add_(0, tokens, expert(number, weights * x[tokens]))
-        else:
-            y.index_add_(0, tokens, weights * expert(number, x[tokens]))
+    # Sorted by expert once, so that a GPU is waited for once and not for each expert.
+    numbers, order = choice.experts.flatten().sort(stable=True)
+    counts = Counter(numbers.tolist())
+    tokens, weights = order // choice.experts.shape[1], choice.weights.flatten()[order, None].to(x.dtype)
+    inputs = weights * x[tokens] if mixture.routing.weighs_input else x[tokens]
+    outputs = torch.cat(list(map(expert, counts, inputs.split(list(counts.values())))))
+    y = torch.zeros_like(x).index_add_(0, tokens, outputs if mixture.routing.weighs_input else weights * outputs)
     if "latent_norm" in parts:
         y = _norm(mixture, parts["latent_norm"])(y)
     return linear(y, parts["latent_up"], parts.get("latent_up_bias")) if "latent_up" in parts else y

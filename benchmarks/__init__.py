@@ -1,0 +1,1 @@
+"""Time ffn-inspect beside its peers: `python -m benchmarks`."""
