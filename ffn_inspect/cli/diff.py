@@ -22,7 +22,7 @@ def command(
     headers_only: Annotated[bool, typer.Option("--headers-only", help="Compare structure; read no weights.")] = False,
     sample: Annotated[float, typer.Option(metavar="GB", help="Sample FFNs larger than this.")] = DEFAULT_SAMPLE / 1e9,
     everything: Annotated[bool, typer.Option("--all", help="Read every FFN weight, however many.")] = False,
-    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
     json: Json = False,
 ) -> None:
     """Tell what a conversion, merge or quantization did to the FFNs."""
@@ -43,6 +43,10 @@ def command(
         from ffn_inspect.views.diff_json import diff_json
 
         print(diff_json(diff))
+    elif format == "html":
+        from ffn_inspect.views.html.diff import diff_page
+
+        print(diff_page(diff))
     else:
         from ffn_inspect.views.diff import print_diff
 

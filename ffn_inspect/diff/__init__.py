@@ -20,6 +20,11 @@ __all__ = ["DEFAULT_SAMPLE", "Diff", "diff_models"]
 
 DEFAULT_SAMPLE = 20e9
 
+_METHOD_NOTES = {
+    "awq": "AWQ rescales channels and the norm before them, which counts as a change here",
+    "gptq": "GPTQ can move a few rows far on purpose, to correct the output on its calibration text",
+}
+
 
 def diff_models(
     a: str | PathLike[str],
@@ -86,7 +91,7 @@ def _compare_values(
 ) -> None:
     from ffn_inspect.diff.weights import BlockComparer, Job
 
-    job, chosen = Job(a.checkpoint, b.checkpoint, tolerance, ledger), choose_members(pairs, sample_bytes)
+    chosen = choose_members(pairs, sample_bytes)
     total, done = sum(member_size(pair) * len(members) for pair, members in zip(pairs, chosen, strict=True)), 0
 
     def advance(size: int) -> None:
@@ -94,9 +99,10 @@ def _compare_values(
         done += size
         progress("comparing weights", done, total)
 
-    for pair, members, beside in zip(pairs, chosen, loose, strict=True):
-        BlockComparer(job, pair).run(members, beside, partial(advance, member_size(pair)))
-    job.record_loose(job.compare_loose(unrecognised))
+    with Job(a.checkpoint, b.checkpoint, tolerance, ledger) as job:
+        for pair, members, beside in zip(pairs, chosen, loose, strict=True):
+            BlockComparer(job, pair).run(members, beside, partial(advance, member_size(pair)))
+        job.record_loose(job.compare_loose(unrecognised))
     left_out = {"expert": 0, "FFN": 0}
     for pair, members in zip(pairs, chosen, strict=True):
         left_out["expert" if pair.a.ffn.role == "routed_experts" else "FFN"] += len(shared_members(pair)) - len(members)
@@ -110,8 +116,12 @@ def _notes(a: Inspection, b: Inspection, ledger: Ledger) -> Iterator[str]:
         guesses = {doubt for ffn in inspection.ffns if ffn.basis != "catalog" for doubt in ffn.doubts}
         if any(change.relation == "swapped" for change in ledger.changes):
             yield from (f"{name}: {doubt}" for doubt in sorted(guesses) if "gate" in doubt)
-        is_awq = (scheme := inspection.checkpoint.quantization) and scheme.method == "awq"
-        if is_awq and any(change.relation == "changed" and change.error for change in ledger.changes):
-            yield f"{name}: AWQ rescales channels and the norm before them, which counts as a change here"
+        scheme = inspection.checkpoint.quantization
+        if (
+            scheme
+            and scheme.method in _METHOD_NOTES
+            and any(c.relation == "changed" and c.error for c in ledger.changes)
+        ):
+            yield f"{name}: {_METHOD_NOTES[scheme.method]}; --tolerance sets what is allowed"
     if any(ffn.form.name == "unknown" for ffn in a.ffns):
         yield "where the form is unknown, outputs were not compared"

@@ -55,7 +55,7 @@ def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None, is_
     elif is_requantized:
         is_close = not (excess := beyond_quantization(a, b, found))
     else:
-        is_close = not is_quantized(a.weight) and is_cast(a, b)
+        is_close = not is_quantized(a.weight) and is_cast(a, b, found)
     return Verdict("close", error, aside) if is_close else _kind_of_change(a.shape, found, excess)
 
 
@@ -68,8 +68,7 @@ def _kind_of_change(shape: tuple[int, int], found: Distance, excess: str | None)
     if abs(cosine) < min(0.5, max(0.1, 4 / math.sqrt(count))) and len(rows) > shape[0] / 2:
         return Verdict("unrelated", error)
     if count > 1 and error > 0.01 and math.sqrt(max(0, 1 - cosine**2)) < 0.05 * min(error, 1):
-        factor = cosine * math.sqrt(found.b.sum() / found.a.sum())
-        return Verdict("changed", error, f"scaled by {factor:.3g}")
+        return Verdict("changed", error, f"scaled by {found.factor:.3g}")
     if len(rows) <= shape[0] / 4:
         noun = "row" if shape[1] > 1 else "value"
         return Verdict("changed", error, f"only {noun}{'s' * (len(rows) > 1)} {ranges(rows.tolist(), most=3)}")

@@ -1,12 +1,13 @@
 """The weights that are no projections: routers, selection biases, norms within an FFN, and unrecognised tensors."""
 
+import re
 from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.detect.blocks import Block, Inspection
-from ffn_inspect.diff.pairing import Pair
+from ffn_inspect.diff.pairing import Pair, match
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
 from ffn_inspect.diff.structure import mixture_place, storage_of
 
@@ -29,7 +30,14 @@ def loose_weights(pair: Pair, ledger: Ledger) -> list[Loose]:
     a, b = pair.a, pair.b
     if not a.block or not b.block:
         return []
-    groups = [(a.place, _extras(a.block), _extras(b.block))]
+    for name, part in _lone(a.others, b.others):
+        if not re.search(
+            "norm|(^|[._])ln", part
+        ):  # the norm before an FFN is inside its module in one scheme, and outside in another
+            ledger.skip(f"{part}, which has no known role and is not in {name}", a.place)
+    others = [name for name in a.others if name in b.others]
+    ours, theirs = ({name: side.others[name] for name in others} for side in (a, b))
+    groups = [(a.place, _extras(a.block) | ours, _extras(b.block) | theirs)]
     if a.mixture and b.mixture:
         groups.append((mixture_place(a), a.mixture.weights, b.mixture.weights))
     found = []
@@ -57,23 +65,15 @@ def _loose(pair: Pair, place: Place, part: str, a: Weight, b: Weight) -> Loose:
 
 
 def unrecognised_weights(a: Inspection, b: Inspection, ledger: Ledger) -> list[Loose]:
-    """Having no role, they can be matched only by name."""
-    ours, theirs = (_by_name(inspection.unrecognised) for inspection in (a, b))
-    for name, weights, others in (("A", ours, theirs), ("B", theirs, ours)):
-        if lone := [key for key in weights if key not in others]:
+    """Having no role, they can be matched only by name, or by the part of it that follows the stack's."""
+    keys = (lambda w: (w.name, w.shape), lambda w: w.name, lambda w: re.sub(r"^\D*", "", w.name))
+    pairs, only_a, only_b = match(list(a.unrecognised), list(b.unrecognised), keys)
+    for name, lone in (("A", only_a), ("B", only_b)):
+        if lone:
             more = f" and {len(lone) - 1:,} more" if len(lone) > 1 else ""
-            ledger.skip(f"unrecognised FFN tensors that only {name} has: {lone[0]}{more}")
-    shared = [Loose(UNRECOGNISED, name, weight, theirs[name]) for name, weight in ours.items() if name in theirs]
+            ledger.skip(f"unrecognised FFN tensors that only {name} has: {lone[0].name}{more}")
+    shared = [Loose(UNRECOGNISED, one.name, one, other) for one, other in pairs]
     return [member for loose in shared for member in _matched(loose, a.checkpoint, b.checkpoint, ledger)]
-
-
-def _by_name(weights: Iterable[Weight]) -> dict[str, Weight]:
-    """Experts of several shapes share a name."""
-    named: dict[str, Weight] = {}
-    for weight in weights:
-        suffix = f" {storage_of(weight)} {list(weight.shape)}" if weight.name in named else ""
-        named[weight.name + suffix] = weight
-    return named
 
 
 def _extras(block: Block) -> dict[str, Weight]:

@@ -46,7 +46,7 @@ class Sheet:
             self.expert = min(checkpoint.expert_ids(weight))
         bits = DTYPE_BITS.get(weight.values.dtype, 0)
         self.item_size = 0 if weight.layout or weight.fault else bits // 8  # 0 if values do not lie one by one
-        self.decoded: Any = None  # the float32 values, where they can only be had all at once
+        self.decoded: Any = None  # the rows that were last dequantized, and their values
         self._window = range(0), np.empty(0)
 
     @cached_property

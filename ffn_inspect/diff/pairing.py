@@ -8,8 +8,11 @@ from typing import TypeVar
 
 from msgspec import Struct
 
+from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.blocks import Block, Ffn, Inspection, Projection
 from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.names import pattern_of, sounds_like_ffn
+from ffn_inspect.detect.stored import Neighbours
 from ffn_inspect.diff.results import Place
 
 Item = TypeVar("Item")
@@ -25,6 +28,7 @@ class Side:
         self.checkpoint = inspection.checkpoint
         self.ffn = ffn
         self.block = block
+        self.others: dict[str, Weight] = {}  # what else its module holds, by the name within it
         self.mixture = mixture
         self.place = Place(ffn.tower, ffn.stack, layer, ffn.module, ffn.role)
 
@@ -59,11 +63,11 @@ class Pairing(Struct, frozen=True):
 
 
 def pair_up(a: Inspection, b: Inspection) -> Pairing:
-    stacks, lone_a, lone_b = _match(_stacks(a), _stacks(b), _STACK_KEYS)
+    stacks, lone_a, lone_b = match(_stacks(a), _stacks(b), _STACK_KEYS)
     only_a, only_b = ([side for stack in lone for side in stack] for lone in (lone_a, lone_b))
     pairs = []
     for stack_a, stack_b in stacks:
-        matched, left_a, left_b = _match(_by_position(stack_a), _by_position(stack_b), _BLOCK_KEYS)
+        matched, left_a, left_b = match(_by_position(stack_a), _by_position(stack_b), _BLOCK_KEYS)
         pairs += [Pair(one, other) for (_, one), (_, other) in matched]
         only_a += [side for _, side in left_a]
         only_b += [side for _, side in left_b]
@@ -79,7 +83,19 @@ def _stacks(inspection: Inspection) -> list[list[Side]]:
         for layer in ffn.layers or (None,):
             mixture = mixtures.pop((ffn.stack, layer or 0), None) if ffn.role == "routed_experts" else None
             stacks[ffn.stack, ffn.mtp].append(Side(inspection, ffn, layer, blocks.get(layer or 0), mixture))
+    _add_others(inspection, [side for stack in stacks.values() for side in stack])
     return [sorted(stack, key=lambda side: side.place.layer or 0) for stack in stacks.values()]
+
+
+def _add_others(inspection: Inspection, sides: list[Side]) -> None:
+    """Such as the bounds of a clipped projection: detection gives them no role, but they shape the output."""
+    claimed = {id(weight) for side in sides if side.block for weight in side.block.weights}
+    claimed |= {id(weight) for mixture in inspection.mixtures for weight in mixture.weights.values()}
+    claimed |= set(map(id, inspection.unrecognised))
+    left = Neighbours([weight for weight in inspection.checkpoint.weights if id(weight) not in claimed])
+    for side in sides:
+        if side.block and sounds_like_ffn(pattern_of(path := side.block.path)):
+            side.others = {weight.name[len(path) + 1 :]: weight for weight in left.under(path)}
 
 
 def _by_position(stack: list[Side]) -> list[tuple[int, Side]]:
@@ -119,7 +135,7 @@ _BLOCK_KEYS: Sequence[Callable[[tuple[int, Side]], Hashable]] = (
 )
 
 
-def _match(
+def match(
     a: list[Item], b: list[Item], keys: Sequence[Callable[[Item], Hashable]]
 ) -> tuple[list[tuple[Item, Item]], list[Item], list[Item]]:
     """Pairs in A's order, and what is left of each side. Items of one key pair in order, if both have as many."""

@@ -1,14 +1,14 @@
 """Whether a cast or a quantization accounts for the difference between two matrices."""
 
+import math
+
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.checkpoint.grids import grid
 from ffn_inspect.compute.dequantize_bits import TORCH_DTYPES
 from ffn_inspect.diff.matrix import Matrix
-from ffn_inspect.diff.values import Distance, values
+from ffn_inspect.diff.values import Distance, largest, values
 
 # The root mean square error of rounding to the nearest value, as a share of the value itself...
 _FP8_NOISE = {"F8_E5M2": 0.053, "F8_E5M2FNUZ": 0.053}
@@ -17,10 +17,12 @@ _E4M3_NOISE = 0.0265
 _PEAK_NOISE = {"mxfp4": 0.055, "nvfp4": 0.046, "bnb_fp4": 0.047, "bnb_nf4": 0.035, "fp8": 3e-6, "mxfp8": 3e-6}
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
 
-# Methods that correct a layer's output, such as GPTQ, move weights further than rounding does.
-_MATRIX_MARGIN = {False: 1.5, True: 2.0}
-_LINE_MARGIN = 4.0
+# These can hold the results of GPTQ, which makes up for one column's error by moving the others.
+_CALIBRATED_LAYOUTS = ("gptq", "awq", "packed_int", "int8")
+_MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
+_RUINED = 0.8  # the error of a row that is reported whatever the method
 _MOST_ERROR = 0.7
+_TOO_MUCH = "more than quantization explains"
 
 
 def is_quantized(weight: Weight) -> bool:
@@ -28,19 +30,20 @@ def is_quantized(weight: Weight) -> bool:
     return weight.layout is not None and weight.block is not None
 
 
-def is_cast(a: Matrix, b: Matrix) -> bool:
+def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
     """Whether each value of the one is the other's, rounded. A single value that is not makes it no cast."""
     one, other = (TORCH_DTYPES.get(matrix.weight.values.dtype, torch.uint8) for matrix in (a, b))
     if not (one.is_floating_point and other.is_floating_point):
         return False
-    if one != other:
+    # A source in a wider type differs from its rounding nearly everywhere. A few such rows were changed afterwards.
+    is_local = other.itemsize > one.itemsize and found.delta.count_nonzero() <= found.a.count_nonzero() / 2
+    if one != other and not is_local:
         (coarse, coarse_type), (fine, fine_type) = sorted(((a, one), (b, other)), key=lambda m: -torch.finfo(m[1]).eps)
         if all(_rounds_to(values(fine, s), fine_type, values(coarse, s), coarse_type) for s in a.slabs()):
             return True
-    # One side may have passed through a narrower type than the one that it is stored in.
+    # B may have passed through a narrower type than the one that it is stored in.
     return any(
-        all(torch.equal(values(source, s).to(through).to(dtype).float(), values(copy, s)) for s in a.slabs())
-        for source, copy, dtype in ((a, b, other), (b, a, one))
+        all(torch.equal(values(a, s).to(through).to(other).float(), values(b, s)) for s in a.slabs())
         for through in (torch.bfloat16, torch.float16)
     )
 
@@ -67,37 +70,51 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
     Rows and columns are judged too, as one that is ruined hardly shows in the error of a large matrix.
     """
     rows, columns = _SCALE_NOISE**2 * found.a, _SCALE_NOISE**2 * found.a_columns
-    quantized = [matrix for matrix in (a, b) if is_quantized(matrix.weight)]
-    for matrix in quantized:
+    quantized = [(matrix, peaks) for matrix, peaks in zip((a, b), found.peaks, strict=True) if peaks is not None]
+    for matrix, peaks in quantized:
         share = 0.0
         if matrix.weight.layout in ("fp8", "mxfp8"):
             share = _FP8_NOISE.get(matrix.weight.values.dtype, _E4M3_NOISE)
-        by_row, by_column = _peak_noise(matrix)
+        by_row, by_column = _peak_noise(matrix, peaks)
         rows, columns = rows + share**2 * found.a + by_row, columns + share**2 * found.a_columns + by_column
-    margin = _MATRIX_MARGIN[any((matrix.weight.bits or 8) < 8 for matrix in quantized)]
-    if found.error > _MOST_ERROR or found.delta.sum() > margin**2 * rows.sum():
-        return "more than quantization explains"
-    for name, delta, noise in (("row", found.delta, rows), ("column", found.delta_columns, columns)):
-        if len(beyond := (delta > _LINE_MARGIN**2 * noise).nonzero()):
+    is_calibrated = any(matrix.weight.layout in _CALIBRATED_LAYOUTS for matrix, _ in quantized)
+    noise, count = float(rows.sum()), math.prod(a.shape)
+    excess = math.sqrt(found.delta.sum() / noise) if noise else math.inf
+    if found.error > _MOST_ERROR or excess > (_CALIBRATED_MARGIN if is_calibrated else _MARGIN):
+        return _TOO_MUCH
+    # Rounding errors cancel out. Those of a wrong scale or zero point do not.
+    bound = max(0.5, 5 / math.sqrt(count))
+    if abs(found.shift) > bound * math.sqrt(noise * count):
+        return "shifted, as by a wrong zero point"
+    relative = noise / float(found.a.sum())
+    if abs(found.factor - 1) > max(bound * math.sqrt(relative), 2 * relative):
+        return f"scaled by about {found.factor:.3g}"
+    lines = {"row": (found.delta, _LINE_MARGIN**2 * rows), "column": (found.delta_columns, _LINE_MARGIN**2 * columns)}
+    if is_calibrated and _shows_calibration(found.delta_columns / columns):
+        lines = {"row": (found.delta, (_LINE_MARGIN**2 * rows).maximum(_RUINED**2 * found.a))}
+    for name, (delta, allowed) in lines.items():
+        if len(beyond := (delta > allowed).nonzero()):
             more = f" and {len(beyond) - 1:,} more" if len(beyond) > 1 else ""
-            return f"{name} {int(beyond[0])}{more}: more than quantization explains"
+            return f"{name} {int(beyond[0])}{more}: {_TOO_MUCH}"
     return None
 
 
-def _peak_noise(matrix: Matrix) -> tuple[Tensor, Tensor]:
+def _shows_calibration(ratios: Tensor) -> bool:
+    """It moves many columns somewhat, and a few by more than their own size. Damage moves only the few.
+
+    `ratios` has each column's squared error, in multiples of what rounding gives.
+    """
+    return bool(((ratios > 1.7) & (ratios < _LINE_MARGIN**2)).double().mean() > 0.02)
+
+
+def _peak_noise(matrix: Matrix, peaks: Tensor) -> tuple[Tensor, Tensor]:
     """The squared error, by row and by column, that follows from the largest value under each scale."""
     weight, (height, width) = matrix.weight, matrix.shape
     tall, wide = (min(pair) for pair in zip(weight.block or matrix.shape, matrix.shape, strict=True))
-    down, across = grid(matrix.shape, (tall, wide))
-    peaks = torch.cat([_peaks(values(matrix, slab).abs(), wide, across) for slab in matrix.slabs()])
-    peaks = _peaks(peaks.T, tall, down).T.nan_to_num(0, 0, 0).double()
+    peaks = largest(peaks.T, tall).T.nan_to_num(0, 0, 0).double()
     integer_noise = 2 / max(2 ** (weight.bits or 8) - 2, 1) / 12**0.5
     variance = (peaks * _PEAK_NOISE.get(str(weight.layout), integer_noise)).square()
     return (
         (variance.mean(1) * width).repeat_interleave(tall)[:height],
         (variance.mean(0) * height).repeat_interleave(wide)[:width],
     )
-
-
-def _peaks(magnitudes: Tensor, size: int, count: int) -> Tensor:
-    return pad(magnitudes, (0, size * count - magnitudes.shape[1])).reshape(-1, count, size).amax(2)

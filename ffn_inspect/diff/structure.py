@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.detect.blocks import Block, Extra, Inspection
+from ffn_inspect.detect.blocks import Block, Extra, Ffn, Inspection
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.diff.pairing import Pair, Pairing, Side
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
@@ -67,10 +67,15 @@ def _compare_sizes(pair: Pair, ledger: Ledger) -> None:
     for what, (one, other) in sizes.items():
         if one is None or other is None:
             ledger.skip(f"the {what}, which a config does not give", pair.a.place)
+        elif one != other and (a.blocks or b.blocks) and not (_is_sure(a) and _is_sure(b)):
+            ledger.skip(f"the {what}, {one} or {other}, which a config alone does not settle", pair.a.place)
         elif one != other:
             ledger.differ(pair.a.place, what, str(one), str(other), "reshaped")
     if a.biases != b.biases and _biases(pair.a) != _biases(pair.b):
-        ledger.differ(pair.a.place, "biases", _biases(pair.a), _biases(pair.b), "missing")
+        if _is_sure(a) and _is_sure(b):
+            ledger.differ(pair.a.place, "biases", _biases(pair.a), _biases(pair.b), "missing")
+        else:
+            ledger.skip("the biases, which a config alone does not settle", pair.a.place)
 
 
 def _biases(side: Side) -> str:
@@ -159,14 +164,22 @@ def _report_lone(side: Side, name: str, other: Inspection, pairing: Pairing, led
     lacking = other.checkpoint
     if lacking.partial:
         ledger.skip(f"FFNs that lie outside the shard given as {name}", side.place)
-    elif not lacking.weights and (side.ffn.mtp or side.ffn.stack not in pairing.stacks):
-        ledger.skip(f"FFNs that the config of {name} does not describe", side.place)
-    elif side.block is None and side.ffn.mtp:
-        ledger.skip(f"MTP layers that a config declares and {name} does not store", side.place)
+    elif not (lacking.weights and side.block) and not _is_declared_for_sure(side, other, pairing):
+        ledger.skip(f"FFNs that were not found in {name}, which a config alone does not settle", side.place)
     else:
         has_remains = any(f".{side.place.layer}." in weight.name for weight in other.unrecognised)
         detail = f"incomplete or unrecognised in {name}" if has_remains else f"not in {name}"
         ledger.changes.append(Change(side.place, "all", "missing", detail=detail))
+
+
+def _is_declared_for_sure(side: Side, other: Inspection, pairing: Pairing) -> bool:
+    declared = [ffn for ffn in (side.ffn, *other.ffns) if not ffn.blocks and not ffn.mtp]
+    return side.ffn.stack in pairing.stacks and not side.ffn.mtp and all(map(_is_sure, declared))
+
+
+def _is_sure(ffn: Ffn) -> bool:
+    """Tensors leave no doubt about what there is. A config does, unless the catalog knows how to read it."""
+    return bool(ffn.blocks) or (ffn.basis == "catalog" and bool(ffn.layers) and not ffn.doubts)
 
 
 def misturned(pair: Pair, part: str) -> str | None:

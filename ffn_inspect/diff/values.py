@@ -6,11 +6,16 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 from torch.linalg import vector_norm
+from torch.nn.functional import pad
 
+from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.dequantize_bits import TORCH_DTYPES
-from ffn_inspect.diff.matrix import Matrix
+from ffn_inspect.diff.bands import band, band_unit
+from ffn_inspect.diff.matrix import Matrix, Sheet
 from ffn_inspect.errors import InspectError
+
+BAND = 1 << 21  # values that are dequantized at a time
 
 
 class UndecodableError(InspectError):
@@ -22,17 +27,27 @@ def values(matrix: Matrix, slab: slice = slice(None)) -> Tensor:
     sheet, dtype = matrix.sheet, TORCH_DTYPES.get(matrix.weight.values.dtype)
     if sheet.item_size and dtype:
         return torch.from_numpy(matrix.codes(slab)).view(dtype).float()
-    if sheet.decoded is None:
-        raw = sheet.raw
-        try:
-            flat = dequantize(raw)
-        except InspectError as error:
-            raise UndecodableError(error.message) from error
-        shape = sheet.outputs, sheet.inputs
-        sheet.decoded = flat.reshape(shape[::-1]).T if sheet.transposed else flat.reshape(shape)
-    rows, decoded = matrix.rows[slab], sheet.decoded
-    selected: Tensor = decoded[rows.start : rows.stop : rows.step] if isinstance(rows, range) else decoded[list(rows)]
-    return selected
+    rows = matrix.rows[slab]
+    first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
+    if sheet.decoded is None or first not in sheet.decoded[0] or last not in sheet.decoded[0]:
+        sheet.decoded = _decode(sheet, first, last + 1)
+    held, decoded = sheet.decoded
+    selected: Tensor = decoded[first - held.start : last + 1 - held.start]
+    return selected[:: rows.step] if isinstance(rows, range) else selected[[row - first for row in rows]]
+
+
+def _decode(sheet: Sheet, start: int, stop: int) -> tuple[range, Tensor]:
+    """At least these rows, and which they are."""
+    raw, held = sheet.raw, range(sheet.outputs)
+    if sheet.slices == 1 and not sheet.transposed and (unit := band_unit(sheet.weight)):
+        stop = max(stop, start + BAND // sheet.inputs)
+        held = held[start // unit * unit : ceil_div(stop, unit) * unit]
+        raw = band(raw, held.start, held.stop) if len(held) < sheet.outputs else raw
+    try:
+        flat = dequantize(raw)
+    except InspectError as error:
+        raise UndecodableError(error.message) from error
+    return held, flat.reshape(sheet.inputs, -1).T if sheet.transposed else flat.reshape(len(held), sheet.inputs)
 
 
 def values_at(matrix: Matrix, rows: Tensor, columns: Tensor) -> Tensor:
@@ -45,6 +60,13 @@ def values_at(matrix: Matrix, rows: Tensor, columns: Tensor) -> Tensor:
     return found
 
 
+def largest(magnitudes: Tensor, size: int) -> Tensor:
+    """Of each run of `size` columns. The last run can be ragged."""
+    if ragged := -magnitudes.shape[1] % size:
+        magnitudes = pad(magnitudes, (0, ragged))
+    return magnitudes.reshape(len(magnitudes), -1, size).amax(2)
+
+
 class Distance(Struct, frozen=True):
     """Sums of squares, in float64, over the values that are finite on both sides."""
 
@@ -53,6 +75,8 @@ class Distance(Struct, frozen=True):
     delta: Tensor
     a_columns: Tensor  # by column, if asked for
     delta_columns: Tensor
+    shift: float  # the plain sum of the differences, if columns were asked for
+    peaks: tuple[Tensor | None, ...]  # then also each quantized side's largest magnitudes, by row and group of columns
     products: tuple[Tensor, Tensor] | None  # each side's inputs times its matrix, if inputs were given
     non_finite: tuple[int, int]  # how many NaNs and infinities each side has
     non_finite_differ: bool
@@ -61,6 +85,11 @@ class Distance(Struct, frozen=True):
     def error(self) -> float:
         delta, a = float(self.delta.sum()), float(self.a.sum())
         return math.sqrt(delta / a) if a else math.inf if delta else 0.0
+
+    @property
+    def factor(self) -> float:
+        """The multiple of A that is nearest to B."""
+        return self.cosine * math.sqrt(self.b.sum() / self.a.sum()) if self.cosine else 0.0
 
     @property
     def cosine(self) -> float:
@@ -74,7 +103,8 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Tensor, Tensor] | None = None, 
     by_row = torch.zeros(3, height, dtype=torch.float64)
     columns = torch.zeros(2, width, dtype=torch.float64)
     products = torch.zeros(2, height, len(inputs[0]) if inputs else 0)
-    non_finite, differ = [0, 0], False
+    non_finite, differ, shift = [0, 0], False, 0.0
+    peaks: tuple[list[Tensor], ...] = [], []
     for slab in a.slabs():
         one, other = values(a, slab), values(b, slab)
         if inputs:
@@ -93,6 +123,13 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Tensor, Tensor] | None = None, 
         by_row[:, slab] = norms.double().square()
         if by_column:
             columns += torch.stack([one.square().sum(0), delta.square().sum(0)])
+            shift += float(delta.sum())
+            for found, matrix, each in zip(peaks, (a, b), (one, other), strict=True):
+                if block := matrix.weight.block:
+                    found.append(largest(each.abs(), min(block[1], width)))
     both_products = (products[0].T, products[1].T) if inputs else None
+    joined = tuple(torch.cat(found) if found else None for found in peaks)
     counts = non_finite[0], non_finite[1]
-    return Distance(by_row[0], by_row[1], by_row[2], columns[0], columns[1], both_products, counts, differ)
+    return Distance(
+        by_row[0], by_row[1], by_row[2], columns[0], columns[1], shift, joined, both_products, counts, differ
+    )

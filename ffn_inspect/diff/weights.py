@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -38,16 +39,27 @@ class Outcome(Struct, frozen=True):
         return all(verdict.is_same for verdict in self.verdicts.values())
 
 
-class Job:
+class Job(ExitStack):
     """What the comparisons of one run share."""
 
     def __init__(self, a: Checkpoint, b: Checkpoint, tolerance: float | None, ledger: Ledger) -> None:
+        super().__init__()
         self.a = a
         self.b = b
         self.tolerance = tolerance
         self.ledger = ledger
         self.has_torch = find_spec("torch") is not None
         self.last_permutation: dict[int, int] | None = None  # `None` until a sampled layer has been searched in full
+
+    def start_torch(self) -> None:
+        """On one thread until the job ends. Slabs are too small to share, and on a busy machine the threads' waiting
+        for each other makes the work many times slower.
+        """
+        import torch
+
+        if (threads := torch.get_num_threads()) > 1:
+            torch.set_num_threads(1)
+            self.callback(torch.set_num_threads, threads)
 
     def by_bytes(self, place: Place, a: Matrix, b: Matrix) -> Verdict | None:
         """All that can be told without torch about two matrices whose bytes differ."""
@@ -65,6 +77,7 @@ class Job:
             return IDENTICAL
         if not self.has_torch:
             return self.by_bytes(loose.place, a, b)
+        self.start_torch()
         from ffn_inspect.diff.judge import judge, judge_selection_bias
         from ffn_inspect.diff.values import UndecodableError
 
@@ -98,12 +111,14 @@ class BlockComparer:
 
     @cached_property
     def _members(self) -> "MemberComparer":
+        self.job.start_torch()
         from ffn_inspect.diff.member import MemberComparer
 
         return MemberComparer(self.pair, self.job.tolerance)
 
     @cached_property
     def _search(self) -> "Search":
+        self.job.start_torch()
         from ffn_inspect.diff.permutation import Search
 
         return Search(self)

@@ -23,7 +23,13 @@ _MOST_ROWS, _MOST_GAPS, _MOST_RANKED, _BAR_WIDTH = 24, 6, 5, 24
 
 
 def print_diff(diff: Diff) -> None:
-    page, namer = Page(), Namer(diff)
+    page = Page()
+    write_diff(page, diff)
+    page.print()
+
+
+def write_diff(page: Page, diff: Diff) -> None:
+    namer = Namer(diff)
     for name, inspection in (("A", diff.a), ("B", diff.b)):
         checkpoint = inspection.checkpoint
         facts = (inspection.model_type, quantization_text(inspection), checkpoint.revision and checkpoint.revision[:7])
@@ -38,7 +44,6 @@ def print_diff(diff: Diff) -> None:
     page.heading(text(word, f"bold {style}"))
     for fact in summary(diff):
         page.paragraph(fact)
-    page.print()
 
 
 def _structure(page: Page, diff: Diff, namer: Namer) -> None:
@@ -68,18 +73,23 @@ def _values(page: Page, diff: Diff, namer: Namer) -> None:
         page.heading("Weights")
         titles = ("", "layers", "parts", "experts", "", "error")
         _table(page, [_row(row, namer) for row in members], titles, right=(5,))
-        page.columns([line for row in members[:_MOST_ROWS] for line in _remarks(row, members, namer)])
+        lines = dict.fromkeys(
+            (row[0].relation, line) for row in members[:_MOST_ROWS] for line in _remarks(row, members, namer)
+        )
+        page.columns([(text(f"{relation}:", _STYLES.get(relation, BAD)), line) for relation, line in lines])
 
 
-def _remarks(row: list[Change], rows: list[list[Change]], namer: Namer) -> list[list[Cell]]:
-    """Each is labelled with its row's relation and, where rows share that, with its place."""
+def _remarks(row: list[Change], rows: list[list[Change]], namer: Namer) -> list[str]:
+    """With the place, where the relation alone would not tell which row is meant."""
     relation = row[0].relation
     lines = remarks(row)
-    if sum(other[0].relation == relation for other in rows) > 1 and len({change.detail for change in row}) == 1:
+    details = {change.detail for other in rows for change in other if change.relation == relation}
+    has_peers = sum(other[0].relation == relation for other in rows) > 1
+    if has_peers and (len(details) > 1 or row[0].permutation) and len({change.detail for change in row}) == 1:
         parts = ", ".join(dict.fromkeys(change.part for change in row if change.part != "all"))
         where = f"{parts} in {namer.places(change.place for change in row)}".removeprefix(" in ")
         lines = [f"{line} ({where})" for line in lines]
-    return [[text(f"{relation}:", _STYLES.get(relation, BAD)), line] for line in lines]
+    return lines
 
 
 def _fate(change: Change) -> Hashable:

@@ -9,6 +9,7 @@ from ffn_inspect.views.show_facts import ROLE_WORDS, grouped
 from ffn_inspect.wording import counted, ranges
 
 _NOUNS = {"dense": "dense FFN", "routed_experts": "expert", "shared_experts": "shared FFN"}
+_ROUTER = {True: "the router followed. ", False: "the router did not follow. ", None: ""}
 _MOST_MOVES = 64
 
 
@@ -91,7 +92,5 @@ def remarks(changes: Sequence[Change]) -> list[str]:
     if worst.permutation:
         moves = [f"{number}←{source}" for number, source in zip(worst.experts, worst.permutation, strict=True)]
         rest = f" and {len(moves) - _MOST_MOVES:,} more (see --json)" * (len(moves) > _MOST_MOVES)
-        lines.append(f"B's expert ← A's: {' '.join(moves[:_MOST_MOVES])}{rest}")
-        if worst.router_followed is not None:
-            lines[-1] += "; the router followed" if worst.router_followed else "; the router did not follow"
+        lines.append(f"{_ROUTER[worst.router_followed]}B←A: {' '.join(moves[:_MOST_MOVES])}{rest}")
     return lines

@@ -95,6 +95,7 @@ def test_a_config_alone_confirms_no_values(diff):
     assert diff((config, tensors), (config, {})).code == 2
     assert diff((config, tensors), (config, {}), "--headers-only").code == 0
     assert diff((config, tensors), (config | {"intermediate_size": 8}, {})).code == 1
+    assert diff((config, tensors), (config | {"num_hidden_layers": 1}, {})).found == {(1, "all", "missing")}
 
 
 def test_an_unknown_form_is_the_same_only_under_the_same_config(diff):
@@ -113,6 +114,14 @@ def test_unrecognised_tensors_are_never_passed_over(diff):
     report = diff(source, (config, tensors))
     assert (report.code, report["status"]) == (2, "unconfirmed")
     assert name in report.text
+
+
+def test_other_weights_of_the_module_count(diff):
+    config, tensors = llama()
+    name = "model.layers.1.mlp.gain"
+    source = config, tensors | {name: torch.tensor(6.0)}
+    assert diff(source, (config, tensors | {name: torch.tensor(7.0)})).found == {(1, "gain", "changed")}
+    assert diff(source, (config, tensors)).code == 2
 
 
 def test_weights_without_their_scales_cannot_be_compared(diff):

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from ffn_inspect import diff_models
-from ffn_inspect.diff import matrix
+from ffn_inspect.diff import matrix, values
 from fixtures.pairs import EXPERTS, dense_name, expert_name, llama, mixtral, router_name
 from fixtures.quantized import LAYOUTS, quantize_checkpoint
 
@@ -69,6 +69,15 @@ def test_one_step_in_one_value_is_a_change_even_through_a_cast(diff, dtype):
     assert (report.code, report.found) == (1, {(1, "up", "changed")})
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_change_that_would_round_away_still_counts(diff, dtype):
+    config, tensors = llama()
+    source = cast(cast(tensors, torch.bfloat16), dtype)
+    tuned = source[UP].float().clone()
+    tuned[3] *= 1.0001
+    assert diff((config, source), (config, source | {UP: tuned})).found == {(1, "up", "changed")}
+
+
 def test_one_row_of_one_expert_is_named(diff):
     config, tensors = mixtral()
     tuned = tensors[name := expert_name(1, 10, "down")].clone()
@@ -112,6 +121,40 @@ def test_outliers_do_not_make_a_quantization_look_changed(save, tmp_path, layout
     source = save(config, tensors)
     quantize_checkpoint(source, tmp_path / "quantized", layout)
     assert diff_models(source, tmp_path / "quantized").status == "same"
+
+
+@pytest.mark.parametrize(
+    ("spoil", "detail"),
+    [
+        (lambda matrix: matrix * 1.15, "scaled by about 1.1"),
+        (lambda matrix: matrix + matrix.std() / 8, "shifted"),
+        (lambda matrix: matrix.index_fill(1, torch.tensor([9]), 0), "column 9"),
+        (lambda matrix: noisy(matrix, 0.4), "more than quantization explains"),
+    ],
+)
+def test_faults_are_told_from_four_bit_noise(diff, save, tmp_path, spoil, detail):
+    config, tensors = llama(hidden=256, width=128)
+    quantize_checkpoint(save(config, tensors | {UP: spoil(tensors[UP])}), tmp_path / "int4", "packed_ct")
+    [change] = diff((config, tensors), tmp_path / "int4").findings
+    assert change["detail"].startswith(detail)
+
+
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "mxfp4_gpt_oss"])
+def test_quantized_matrices_read_in_bands_have_their_values(save, tmp_path, monkeypatch, layout):
+    monkeypatch.setattr(matrix, "SLAB", 700)
+    monkeypatch.setattr(values, "BAND", 1000)
+    config, tensors = llama(hidden=64, width=96)
+    stood_for = quantize_checkpoint(save(config, tensors), tmp_path / "quantized", layout)
+    assert diff_models(save(config, stood_for), tmp_path / "quantized", tolerance=1e-6).status == "same"
+
+
+def test_torch_gets_its_threads_back(save):
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    diff_models(save(*llama()), save(*llama(seed=1)))
+    after = torch.get_num_threads()
+    torch.set_num_threads(before)
+    assert after == 2
 
 
 def test_two_quantizations_and_a_fine_tune(save, tmp_path):
