@@ -44,6 +44,7 @@ class Extras(Struct, frozen=True):
     """A block's `Extra`s as numbers."""
 
     factors: dict[str, Tensor | float] = {}  # on the outputs of `gate`, `up` and `down`
+    bounds: dict[str, Tensor] = {}  # such as `up.input_min` and `down.output_max`
     sparsity: float | None = None
     learned: Activation | None = None
     norm: Norm | None = None
@@ -61,14 +62,14 @@ def forward(matrices: Matrices, form: Form, x: Tensor, extras: Extras = NO_EXTRA
 
 def widen(matrices: Matrices, x: Tensor, extras: Extras = NO_EXTRAS) -> tuple[Tensor | None, Tensor]:
     """`g` and `u`, as the form receives them."""
-    up = _scaled(_product(x, matrices.up, matrices.up_bias), extras, "up")
+    up = _projected("up", x, matrices.up, matrices.up_bias, extras)
     if extras.convolution:
         image = up.T.unflatten(1, (math.isqrt(len(up)), -1))
         kernel, bias = (tensor.to(up.dtype) for tensor in extras.convolution)
         up = conv2d(image, kernel, bias, padding="same", groups=len(image)).flatten(1).T
     if matrices.gate is None:
         return None, up
-    gate = _scaled(_product(x, matrices.gate, matrices.gate_bias), extras, "gate")
+    gate = _projected("gate", x, matrices.gate, matrices.gate_bias, extras)
     if extras.sparsity:
         std, mean = torch.std_mean(gate, -1, correction=0, keepdim=True)
         gate = (gate - (mean + std * NormalDist().inv_cdf(extras.sparsity))).clamp(min=0)
@@ -76,7 +77,16 @@ def widen(matrices: Matrices, x: Tensor, extras: Extras = NO_EXTRAS) -> tuple[Te
 
 
 def narrow(matrices: Matrices, h: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
-    return _scaled(_product(extras.norm(h) if extras.norm else h, matrices.down, matrices.down_bias), extras, "down")
+    return _projected("down", extras.norm(h) if extras.norm else h, matrices.down, matrices.down_bias, extras)
+
+
+def _projected(role: str, x: Tensor, matrix: Tensor, bias: Tensor | None, extras: Extras) -> Tensor:
+    def clipped(values: Tensor, side: str) -> Tensor:
+        low, high = (extras.bounds.get(f"{role}.{side}_{end}") for end in ("min", "max"))
+        return values if low is None and high is None else values.clamp(low, high)
+
+    y = clipped(_product(clipped(x, "input"), matrix, bias), "output")
+    return y * extras.factors[role] if role in extras.factors else y
 
 
 def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
@@ -85,10 +95,6 @@ def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
     # A float64 copy of a whole matrix can take gigabytes.
     y = torch.cat([linear(x, rows.to(x.dtype)) for rows in matrix.split(_ROWS_AT_ONCE)], -1)
     return y if bias is None else y + bias
-
-
-def _scaled(values: Tensor, extras: Extras, projection: str) -> Tensor:
-    return values * extras.factors[projection] if projection in extras.factors else values
 
 
 def load_extras(checkpoint: Checkpoint, block: Block, device: torch.device | str = "cpu") -> Extras:
@@ -114,6 +120,8 @@ def _fields(extra: Extra, weights: dict[str, Tensor]) -> dict[str, Any]:
     values: dict[str, Any] = extra.values
     if extra.kind == "multiplier":
         return {"factors": {name: factor * weights.get(name, 1.0) for name, factor in values.items()}}
+    if extra.kind == "clipping":
+        return {"bounds": weights}
     if extra.kind == "sparsity":
         return {"sparsity": values["share"]}
     if extra.kind == "norm" and values.get("type") in ("rms", "layer", "l2") and "eps" in values:

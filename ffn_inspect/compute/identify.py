@@ -6,6 +6,7 @@ serves the catalog (which sees `h`), a failed verification and a user's engine (
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -39,7 +40,8 @@ def identify(distance: Distance, *, gated: bool, tolerance: float, hints: Iterab
             return best
     if not gated:
         return None
-    return next((fit for fit in _searched(distance, tolerance) if fit.error <= tolerance), None)
+    fits = chain(_one_constant_changed(distance, tolerance, hints), _searched(distance, tolerance))
+    return next((fit for fit in fits if fit.error <= tolerance), None)
 
 
 def _kinds(gated: bool, hints: list[Form]) -> Iterator[list[Form]]:
@@ -60,6 +62,12 @@ def _forms_with_constants(limit: float) -> list[Form]:
         Form(True, "situ", beta=4.0, linear_beta=25.0),
         Form(True, "situ", beta=4.0),
     ]
+
+
+def _one_constant_changed(distance: Distance, tolerance: float, hints: list[Form]) -> Iterator[Fit]:
+    for hint in (hint for hint in hints if hint.gated and hint.activation):
+        for name in (name for name in _SEARCHED if name in hint.constants):
+            yield _rounded(distance, _minimise(distance, hint, name), tolerance)
 
 
 def _searched(distance: Distance, tolerance: float) -> Iterator[Fit]:

@@ -1,16 +1,18 @@
 """The class that implements a checkpoint's architecture: transformers' own, or the repository's if that is trusted."""
 
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
+from io import StringIO
 from typing import Any
 from unittest.mock import patch
 
 import transformers
 from huggingface_hub import constants
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
-from transformers.utils import logging
+from transformers.utils import logging as bars
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import has_own_code, model_type_of, part_of
@@ -19,12 +21,12 @@ from ffn_inspect.errors import InspectError
 
 @contextmanager
 def quietly(failure: str, hint: str | None = None) -> Iterator[None]:
-    """Keep transformers' warnings and bars off the screen, and make any error of model code an `InspectError`."""
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity(logging.CRITICAL)
-    logging.disable_progress_bar()
+    """Keep the warnings, prints and bars of model code off the screen, and make any error of it an `InspectError`."""
+    silenced, had_bars = logging.root.manager.disable, bars.is_progress_bar_enabled()
+    logging.disable()
+    bars.disable_progress_bar()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(StringIO()):
             yield
     except InspectError:
         raise
@@ -32,9 +34,9 @@ def quietly(failure: str, hint: str | None = None) -> Iterator[None]:
         reason = " ".join(str(error).split())
         raise InspectError(f"{failure}: {type(error).__name__}: {reason:.240}", hint) from error
     finally:
-        logging.set_verbosity(verbosity)
+        logging.disable(silenced)
         if had_bars:
-            logging.enable_progress_bar()
+            bars.enable_progress_bar()
 
 
 class _OfflineSwitch(threading.local):

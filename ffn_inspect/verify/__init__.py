@@ -1,6 +1,8 @@
 """Prove what a checkpoint's FFNs compute, and test an engine against that."""
 
 from collections.abc import Collection
+from functools import partial
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 
@@ -54,12 +56,18 @@ def verify_model(
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     possible = all_cases(inspection, spec)
     cases = named(possible, answered) if answered else chosen(possible, layers, all_layers)
-    job = Job(cases, all_experts, device, trust_remote_code, export, against, answered, precision)
+    job = Job(cases, all_experts, trust_remote_code, export, against, answered, precision)
     with read_ahead(lambda case: read_case(inspection.checkpoint, case, progress), cases, _CASES_AHEAD) as raws:
-        # Importing torch and transformers takes seconds, in which the weights arrive.
-        from ffn_inspect.verify.run import run
+        # The weights arrive while torch is imported, and the first become float32 while transformers is.
+        from ffn_inspect.compute.device import choose_device
+        from ffn_inspect.verify.layer import Layer
 
-        verification = run(inspection, job, raws, progress)
+        place = choose_device(device)
+        layers_at_hand = map(partial(Layer, inspection.checkpoint, place, progress), raws)
+        with read_ahead(next, [layers_at_hand], 1) as first:
+            from ffn_inspect.verify.run import run
+
+            verification = run(inspection, job, place, chain(first, layers_at_hand), progress)
     unanswered = [name for name, fields in answered.items() if not fields & set(vectors.ANSWERS)]
     left = (
         *(f"{name}, for which the engine gave no output" for name in unanswered),

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ffn_inspect.compute.mixture_probes import Tokens
+from ffn_inspect.compute.routing import Choice
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.layer import Layer
 from ffn_inspect.verify.results import Precision
@@ -46,15 +47,12 @@ class Answers:
             raise self._invalid(f"{prefix}token_ids", f"must give each token an id from 0 to {vocabulary - 1}")
         return Tokens(x, ids.flatten())
 
-    def router_tokens(self, layer: Layer) -> Tokens:
-        return self.tokens(layer, "router_")
-
-    def choice(self, count: int) -> tuple[Tensor, Tensor]:
+    def choice(self, count: int) -> Choice:
         top_k = max(1, (1, *self.fields["router_experts"].shape)[-1])
         experts, weights = (self._rows(f"router_{what}", top_k, like="router_input") for what in ("experts", "weights"))
         if not 0 <= experts.min() <= experts.max() < count:
             raise self._invalid("router_experts", f"must be numbers from 0 to {count - 1}")
-        return experts, weights
+        return Choice(experts, weights)
 
     def _rows(self, field: str, width: int, like: str | None = None) -> Tensor:
         """Engines may keep a batch axis."""

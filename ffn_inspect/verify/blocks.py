@@ -67,7 +67,7 @@ def of_all_experts(verdicts: dict[int, Verdict]) -> Verdict:
     status = worst(verdict.status for verdict in live.values())
     telling = [number for number, verdict in live.items() if verdict.status == status]
     scales = sorted({scale for verdict in live.values() for scale in verdict.errors})
-    notes = [f"experts {ranges(dead)} give zero, and so were not checked"] * (0 < len(dead) < len(verdicts))
+    notes = [f"left out for an output of zero: experts {ranges(dead)}"] * (0 < len(dead) < len(verdicts))
     notes += [f"this concerns only experts {ranges(telling)}"] * (len(telling) < len(live))
     return replace(
         live[telling[0]],

@@ -16,6 +16,7 @@ from ffn_inspect.verify.blocks import described, located, of_all_experts, unconf
 from ffn_inspect.verify.judging import Observed, judge
 from ffn_inspect.verify.layer import Layer, Operands
 from ffn_inspect.verify.plan import Subject
+from ffn_inspect.verify.recomputed import recompute
 from ffn_inspect.verify.reference import Reference
 from ffn_inspect.verify.reference_ffn import ReferenceFfn
 from ffn_inspect.verify.reference_mixture import ReferenceExperts, ReferenceMixture
@@ -40,7 +41,7 @@ def _verify_ffn(layer: Layer, subject: Subject, reference: Reference, modules: l
     def run(x: Tensor) -> tuple[str, Tensor]:
         theirs = ReferenceFfn(reference, layer.block(subject))
         modules.append(theirs.module)
-        return type(theirs.module).__name__, theirs(x)
+        return theirs.title, theirs(x)
 
     try:
         verdict = verify_block(layer, layer.block(subject), run)
@@ -54,6 +55,7 @@ class _MixtureCase:
 
     def __init__(self, layer: Layer, reference: Reference) -> None:
         self.layer, self.reference = layer, reference
+        self._whole: Part = "sum" if layer.case.shared else "routed_sum"
         self.shared_modules: list[nn.Module] = []
         self.by_expert: dict[int, Verdict] = {}
         self.our_answers: dict[int, Tensor] = {}
@@ -63,13 +65,14 @@ class _MixtureCase:
     def verify(self, all_experts: bool) -> list[Verdict]:
         layer, case = self.layer, self.layer.case
         shared = [_verify_ffn(layer, subject, self.reference, self.shared_modules) for subject in case.shared]
-        sums = self._attempt(self._sums, "sum" if case.shared else "routed_sum")
+        sums = self._attempt(self._sums, self._whole)
         router = self._attempt(self._router, "router")
         try:
             wanted = layer.expert_numbers if all_experts else layer.expert_numbers[:_EXPERTS_WITHOUT_A_ROUTER]
             remaining = [number for number in wanted if number not in self.by_expert]
             for expert in layer.experts(remaining if all_experts or not self.by_expert else []):
-                self._check(expert)
+                if self._check(expert).status == "mismatch":
+                    break
             experts = of_all_experts(self.by_expert)
         except UnconfirmedError as error:
             experts = unconfirmed(error)
@@ -100,35 +103,46 @@ class _MixtureCase:
         experts = self._experts_of_reference(self.layer.leading_expert())
         return ReferenceMixture(self.reference, self.layer, experts, self.shared_modules)
 
-    def _check(self, expert: Operands) -> None:
+    def _check(self, expert: Operands) -> Verdict:
         def run(x: Tensor) -> tuple[str, Tensor]:
             theirs = self._experts_of_reference(expert)
             return theirs.title, theirs.run(expert, x)
 
         needs_rivals = not any(verdict.rivals for verdict in self.by_expert.values())
-        self.by_expert[expert.expert or 0] = verify_block(self.layer, expert, run, needs_rivals)
+        verdict = self.by_expert[expert.expert or 0] = verify_block(self.layer, expert, run, needs_rivals)
+        return verdict
 
     def _router(self) -> dict[Part, Verdict]:
         layer, mixture = self.layer, self.layer.routable()
         observed = self._theirs.expert_weights(layer.router_probes)
         # Some modules scale the weights, and others the experts' sum. The check of that sum settles the scale.
         ours = spread(choose(mixture, layer.parts, *layer.router_probes), observed.shape[1])
-        factor = (ours.sum(-1) / observed.sum(-1)).nanmedian()
-        verdict = judge_router(mixture, layer.parts, layer.router_probes, observed * factor.nan_to_num(1, 1, 1))
+        factors = ours.sum(-1) / observed.sum(-1)
+        if torch.isclose(factors, factors.median(), rtol=1e-4).float().mean() > 0.9:
+            observed = observed * factors.median()
+        verdict = judge_router(mixture, layer.parts, layer.router_probes, observed)
         if verdict.status == "mismatch" and mixture.obstacle:
             raise UnconfirmedError(mixture.obstacle)
         rivals = tuple(rival for rival in verdict.rivals if "routed scale" not in rival.name)
         return {"router": replace(verdict, against=self._theirs.title, rivals=rivals)}
 
     def _sums(self) -> dict[Part, Verdict]:
-        layer, mixture, parts = self.layer, self.layer.whole(), self.layer.parts
+        layer, mixture = self.layer, self.layer.whole()
         tokens = layer.mixture_probes
-        tokens = tokens.only(decisive(mixture, parts, tokens.x, ROUNDING["float32"]))
+        tokens = tokens.only(decisive(mixture, layer.parts, tokens.x, ROUNDING["float32"]))
         if not len(tokens.x):
             raise UnconfirmedError("the router's scores tie, or are not finite, for every token")
-        choice = choose(mixture, parts, *tokens)
+        choice, scales = choose(mixture, layer.parts, *tokens), layer.mixture_ruler.scales_of(tokens.x)
         routed = self._run_experts(tokens, choice)
-        theirs, scales = self._theirs, layer.mixture_ruler.scales_of(tokens.x)
+        try:
+            return self._compare_sums(tokens, scales, choice, routed)
+        except UnconfirmedError as error:
+            rounded, exact = (recompute(layer, Tokens(x, tokens.ids)).fields for x in (tokens.x, tokens.x.double()))
+            errors = Observed(rounded["output"], scales).errors(exact["output"])
+            return {self._whole: replace(unconfirmed(error), against="float64", errors=errors)}
+
+    def _compare_sums(self, tokens: Tokens, scales: list[float], choice: Choice, routed: Tensor) -> dict[Part, Verdict]:
+        layer, mixture, parts, theirs = self.layer, self.layer.whole(), self.layer.parts, self._theirs
         if unusable := next((v.reason for v in self.by_expert.values() if v.against == "float64"), None):
             raise UnconfirmedError(unusable)
 
@@ -150,6 +164,9 @@ class _MixtureCase:
         if mixture.routing.scale != 1 and not mixture.routing.weighs_input:
             rivals["routed scale applied twice"] = lambda: rerouted(choice.weights * mixture.routing.scale)
         verdicts: dict[Part, Verdict] = {"routed_sum": verdict(total(routed, nothing), rivals, with_shared=False)}
+        if not theirs.adds_shared:
+            note = f"not covered: the adding of the shared experts, which happens outside {theirs.title}"
+            return {"routed_sum": replace(verdicts["routed_sum"], notes=(note,))}
         for subject in layer.case.shared:
             shared = shared_output(mixture, parts, tokens.x, self._output(layer.block(subject), tokens.x))
             rivals = {"shared experts left out": lambda: total(routed, nothing)}

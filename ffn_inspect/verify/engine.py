@@ -8,10 +8,9 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.mixture_probes import decisive
 from ffn_inspect.compute.probes import TOKENS
 from ffn_inspect.compute.rivals import difference
-from ffn_inspect.compute.routing import Choice
 from ffn_inspect.verify.answers import Answers
 from ffn_inspect.verify.blocks import described, located, unconfirmed
 from ffn_inspect.verify.judging import Observed, judge, judge_form, largest, search
@@ -40,25 +39,22 @@ def judge_engine(layer: Layer, answers: Answers) -> list[Verdict]:
 
 def _router(layer: Layer, answers: Answers) -> Verdict:
     mixture, count = layer.routable(), len(layer.expert_numbers)
-    tokens, choice = answers.router_tokens(layer), answers.choice(count)
-    verdict = judge_router(mixture, layer.parts, tokens, spread(Choice(*choice), count), answers.precision)
+    tokens, choice = answers.tokens(layer, "router_"), answers.choice(count)
+    verdict = judge_router(mixture, layer.parts, tokens, spread(choice, count), answers.precision)
     return replace(verdict, form=mixture.routing.text, expert_count=count)
 
 
 def _dense(layer: Layer, answers: Answers) -> Verdict:
     operands, tokens = layer.block(layer.case.main), answers.tokens(layer)
-    kept, notes = _within_range(answers, recompute(layer, tokens).peaks)
+    expected, peaks = recompute(layer, tokens)
+    kept, notes = _within_range(answers, peaks)
     x, form = tokens.x[kept], layer.form(operands.subject)
     observed = Observed(
         answers.outputs["output"][kept], layer.ruler(operands).scales_of(x), TOLERANCES[answers.precision]
     )
-    trial = operands.on(x)
-    verdict = judge_form(observed, trial, form, operands.rivals(form))
-    verdict = (
-        _with_reason(verdict, observed, recompute(layer, Tokens(x)).fields["output"])
-        if _unexplained(verdict)
-        else verdict
-    )
+    verdict = judge_form(observed, operands.on(x), form, operands.rivals(form))
+    if _unexplained(verdict):
+        verdict = _with_reason(verdict, observed, expected["output"][kept])
     return described(replace(verdict, notes=notes), layer, operands.subject)
 
 
@@ -96,32 +92,21 @@ def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
 
 
 def _studied(verdict: Verdict, observed: Observed, expected: Tensor, mistaken: Mistaken, field: str) -> Verdict:
+    """The verdict with its rivals and, if it is a mismatch, the first mistake that fits, cheapest first."""
+
     def output(branches: Callable[[], Branches]) -> Tensor:
-        fields = fields_of(mistaken.layer, branches())
+        fields = fields_of(mistaken.mixture, mistaken.parts, branches())
         return fields.get(field, fields["output"])[:, : mistaken.channels]
 
-    candidates = dict((*mistaken.in_the_experts(), *mistaken.in_the_mixing()))
-    if field != "output":
-        own = Branches._fields.index(field)
-        candidates = {
-            name: branches
-            for name, branches in candidates.items()
-            if not name.endswith((", in the routed experts", ", in the shared experts"))
-            or (name.endswith(f"{field} experts") and name.rpartition(", in")[0] not in candidates)
-            if branches()[own] is not mistaken.right[own]
-        }
-    study = judge(observed, expected, {name: partial(output, branches) for name, branches in candidates.items()})
-    if verdict.status == "verified":
-        return (
-            replace(verdict, rivals=study.rivals, status=study.status, reason=study.reason)
-            if study.status != "mismatch"
-            else verdict
-        )
+    outputs = {name: partial(output, branches) for name, branches in mistaken.candidates(field).items()}
+    study = judge(observed, expected, outputs)
     verdict = replace(verdict, rivals=study.rivals)
-    if study.status != "mismatch" or observed.distance(expected[:, : mistaken.channels]) <= observed.tolerance:
-        return verdict
+    if verdict.status == "verified":
+        return replace(verdict, status=study.status, reason=study.reason) if study.status == "unconfirmed" else verdict
     if study.mistake:
         return replace(verdict, mistake=study.mistake)
+    if observed.distance(expected[:, : mistaken.channels]) <= observed.tolerance:
+        return verdict  # the fault lies in tokens or channels on which no mistake is tried
     for name, branches in mistaken.with_other_experts() if field != "shared" else ():
         if observed.distance(output(branches)) <= observed.tolerance:
             return replace(verdict, mistake=name)

@@ -13,7 +13,9 @@ from ffn_inspect.verify.results import UnconfirmedError, Verdict, worst
 from ffn_inspect.verify.vectors import EXPECTED
 
 
-def vectors_of(layer: Layer) -> dict[str, Tensor]:
+def vectors_of(layer: Layer, verdicts: list[Verdict]) -> dict[str, Tensor]:
+    if any(verdict.status == "mismatch" for verdict in verdicts):
+        raise UnconfirmedError("the formula is wrong, and its outputs would lead a port astray")
     case = layer.case
     layer.refuse_mixing_of_tokens()
     fields: dict[str, Tensor | None] = {}

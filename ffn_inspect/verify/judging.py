@@ -54,7 +54,7 @@ def weigh_rivals(verdict: Verdict, error: float, distances: Mapping[str, float])
         closest = min(rivals, key=lambda rival: rival.error, default=None)
         explains = closest is not None and not closest.refuted and closest.error < error / 2
         return replace(verdict, status="mismatch", mistake=closest.name if closest and explains else None)
-    if 2 * sum(rival.refuted for rival in rivals) < len(rivals):
+    if 4 * sum(rival.refuted for rival in rivals) < len(rivals):
         return replace(verdict, status="unconfirmed", reason="most wrong formulas give the same output here")
     return verdict
 
@@ -80,9 +80,12 @@ def search(observed: Observed, output_of: Callable[[Form], Tensor], gated: bool,
     if not observed.output.isfinite().all() or not observed.output.any():
         return None
     hints = [hint] if hint.activation == "situ" or hint.limit else []
-    fit = identify(
-        lambda form: observed.distance(output_of(form)), gated=gated, tolerance=observed.tolerance, hints=hints
-    )
+
+    def distance(form: Form) -> float:
+        """Smooth in the constants, as the largest error is not."""
+        return math.hypot(*observed.errors(output_of(form)).values())
+
+    fit = identify(distance, gated=gated, tolerance=observed.tolerance, hints=hints)
     return fit.form if fit else None
 
 

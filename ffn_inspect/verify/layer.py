@@ -53,13 +53,16 @@ class Operands(Struct, frozen=True):
 
 
 class Layer:
-    def __init__(self, checkpoint: Checkpoint, raw: RawCase, device: torch.device, progress: Progress) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: Progress, raw: RawCase) -> None:
         self.checkpoint, self.case, self.device, self.progress = checkpoint, raw.case, device, progress
         self._raw = raw
         self._blocks: dict[str, Operands] = {}
         self._raw_experts: dict[int, RawBlock] = {}
         self._identified: dict[str, Form] = {}
         self._last_expert: Operands | None = None
+        for subject in raw.case.subjects:
+            with suppress(UnconfirmedError):  # it is raised again where the block is needed
+                self.block(subject)
 
     def form(self, subject: Subject) -> Form:
         """The form under test."""
@@ -124,6 +127,10 @@ class Layer:
 
     def routable(self) -> Mixture:
         """The mixture, if its router can be recomputed."""
+        return self._routable
+
+    @cached_property
+    def _routable(self) -> Mixture:
         mixture, count = self.case.mixture, len(self.expert_numbers)
         if mixture is None or "router" not in self.parts:
             raise UnconfirmedError((mixture and mixture.obstacle) or "no router was found beside the experts")

@@ -24,7 +24,7 @@ class Subject(Struct, frozen=True):
 
 
 class Case(Struct, frozen=True):
-    """What is verified in one go: an FFN, or the routed experts of a layer with all that their module holds."""
+    """What is verified in one go: an FFN, or the routed experts of a layer with its router and shared experts."""
 
     name: str
     main: Subject
@@ -48,7 +48,6 @@ class Case(Struct, frozen=True):
 class Job(Struct, frozen=True):
     cases: list[Case]
     all_experts: bool
-    device: str | None
     trust_remote_code: bool
     export: Path | None
     against: Path | None
@@ -82,8 +81,7 @@ def _cases_in_layer(subjects: list[Subject], mixture: Mixture | None) -> Iterato
     routed = next((subject for subject in subjects if subject.ffn.role == "routed_experts"), None)
     shared: tuple[Subject, ...] = ()
     if routed and mixture:
-        inside = (subject for subject in subjects if subject.block.path.startswith(f"{mixture.path}."))
-        shared = tuple(subject for subject in inside if subject.ffn.role == "shared_experts")
+        shared = tuple(subject for subject in subjects if subject.ffn.role == "shared_experts")
         yield Case(mixture.path, routed, mixture, shared)
     for subject in subjects:
         if not (mixture and any(subject is taken for taken in (routed, *shared))):

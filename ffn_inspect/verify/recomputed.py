@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
+from ffn_inspect.compute.mixture import Parts, choose, combined, routed_output, shared_output
 from ffn_inspect.compute.mixture_probes import Tokens
 from ffn_inspect.compute.rivals import Trial, Variant
 from ffn_inspect.compute.routing import Choice
+from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.forms import Form
 from ffn_inspect.verify.judging import CHANNELS
 from ffn_inspect.verify.layer import Layer, Operands
@@ -24,13 +25,16 @@ class Branches(NamedTuple):
     shared: Tensor | None
 
 
+Candidates = dict[str, Callable[[], Branches]]
+
+
 class Recomputation(NamedTuple):
     fields: dict[str, Tensor]  # `output` and, where there are shared experts, `routed` and `shared`
     peaks: Tensor  # [tokens]: the largest number on the way
 
 
 def recompute(layer: Layer, tokens: Tokens) -> Recomputation:
-    """Any tokens through a dense block or a mixture, whose experts are streamed."""
+    """Any tokens through a dense block or a mixture, whose experts are streamed, in the tokens' precision."""
     peaks = tokens.x.abs().amax(-1)
 
     def output(operands: Operands, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
@@ -42,7 +46,8 @@ def recompute(layer: Layer, tokens: Tokens) -> Recomputation:
 
     if not layer.case.is_routed:
         return Recomputation({"output": output(layer.block(layer.case.main), tokens.x)}, peaks)
-    mixture, parts = layer.whole(), layer.parts
+    mixture = layer.whole()
+    parts = {role: w.to(tokens.x.dtype) if w.is_floating_point() else w for role, w in layer.parts.items()}
     choice = choose(mixture, parts, *tokens)
     with closing(layer.experts(choice.experts.unique().tolist())) as experts:
         routed = routed_output(
@@ -51,12 +56,12 @@ def recompute(layer: Layer, tokens: Tokens) -> Recomputation:
     shared = None
     for subject in layer.case.shared:
         shared = shared_output(mixture, parts, tokens.x, output(layer.block(subject), tokens.x))
-    fields = fields_of(layer, Branches(routed, shared))
+    fields = fields_of(mixture, parts, Branches(routed, shared))
     return Recomputation(fields, peaks.maximum(fields["output"].abs().amax(-1)))
 
 
-def fields_of(layer: Layer, branches: Branches) -> dict[str, Tensor]:
-    output = combined(layer.whole(), layer.parts, *branches)
+def fields_of(mixture: Mixture, parts: Parts, branches: Branches) -> dict[str, Tensor]:
+    output = combined(mixture, parts, *branches)
     if branches.shared is None:
         return {"output": output}
     return {"routed": branches.routed, "shared": branches.shared, "output": output}
@@ -75,30 +80,38 @@ class Mistaken:
         self.routed, self.shared = cache(self._routed), cache(self._shared_branch)
         self.right = Branches(self.routed(Variant(self.form)), self.shared(None))
 
-    def in_the_experts(self) -> Iterator[tuple[str, Callable[[], Branches]]]:
-        routed = self.layer.expert(int(self.choice.experts.min())).rivals(self.form)
-        shared = {name: v for operands, _ in self._shared for name, v in self._rivals_of(operands).items()}
+    def candidates(self, field: str) -> Candidates:
+        """The mistakes that bear on one output, and need no other experts than the right ones."""
+        routed = self.layer.expert(int(self.choice.experts.max())).rivals(self.form) if field != "shared" else {}
+        shared: dict[str, Variant] = {}
+        for operands, _ in self._shared if field != "routed" else ():
+            shared = operands.rivals(self.layer.form(operands.subject))
+        found: Candidates = {}
         for name in routed | shared:
-            if name in routed and (name in shared or not shared):
-                yield name, partial(self._branches, routed[name], shared.get(name))
+            if not (routed and shared) or (name in routed and name in shared):
+                found[name] = partial(self._branches, routed.get(name), shared.get(name))
             if name in routed and shared:
-                yield f"{name}, in the routed experts", partial(self._branches, routed[name], None)
-            if name in shared:
-                yield f"{name}, in the shared experts", partial(self._branches, Variant(self.form), shared[name])
+                found[f"{name}, in the routed experts"] = partial(self._branches, routed[name], None)
+            if name in shared and routed:
+                found[f"{name}, in the shared experts"] = partial(self._branches, None, shared[name])
+        for name, choice in mistaken_choices(self.mixture, self.parts, self.tokens).items() if routed else ():
+            if self._has_the_right_experts(choice):
+                found[name] = partial(self._rerouted, choice)
+        return found | (self._around_the_shared() if shared else {})
 
-    def in_the_mixing(self) -> Iterator[tuple[str, Callable[[], Branches]]]:
-        """Those that need no other experts than the right ones."""
+    def _around_the_shared(self) -> Candidates:
         (routed, shared), scale = self.right, self.mixture.routing.scale
-        for name, choice in mistaken_choices(self.mixture, self.parts, self.tokens).items():
-            if choice.by_expert().experts.equal(self.choice.by_expert().experts):
-                yield name, partial(self._rerouted, choice)
-        if shared is not None:
-            yield "shared experts left out", lambda: Branches(routed, shared * 0)
-            yield "shared experts added twice", lambda: Branches(routed, shared * 2)
-            if scale != 1:
-                yield "routed scale applied to the shared experts too", lambda: Branches(routed, shared * scale)
-            if "shared_gate" in self.parts:
-                yield "shared experts' gate ignored", lambda: Branches(routed, self._shared_branch(None, parts={}))
+        if shared is None:
+            return {}
+        found: Candidates = {
+            "shared experts left out": lambda: Branches(routed, shared * 0),
+            "shared experts added twice": lambda: Branches(routed, shared * 2),
+        }
+        if scale != 1:
+            found["routed scale applied to the shared experts too"] = lambda: Branches(routed, shared * scale)
+        if "shared_gate" in self.parts:
+            found["shared experts' gate ignored"] = lambda: Branches(routed, self._shared_branch(None, parts={}))
+        return found
 
     def with_other_experts(self) -> Iterator[tuple[str, Callable[[], Branches]]]:
         """These cost reading, so they are tried last."""
@@ -108,17 +121,17 @@ class Mistaken:
             in_string_order[self.choice.experts], self.choice.weights
         )
         for name, choice in choices.items():
-            if not choice.by_expert().experts.equal(self.choice.by_expert().experts):
+            if not self._has_the_right_experts(choice):
                 yield f"wrong experts: {name}", partial(self._rerouted, choice)
 
     def with_form(self, form: Form) -> Branches:
         return Branches(self._routed(Variant(form)), self._shared_branch(Variant(form)))
 
-    def _rivals_of(self, operands: Operands) -> dict[str, Variant]:
-        return operands.rivals(self.layer.form(operands.subject))
+    def _has_the_right_experts(self, choice: Choice) -> bool:
+        return choice.by_expert().experts.equal(self.choice.by_expert().experts)
 
-    def _branches(self, routed: Variant, shared: Variant | None) -> Branches:
-        return Branches(self.routed(routed), self.shared(shared))
+    def _branches(self, routed: Variant | None, shared: Variant | None) -> Branches:
+        return Branches(self.routed(routed or Variant(self.form)), self.shared(shared))
 
     def _rerouted(self, choice: Choice) -> Branches:
         return Branches(self._routed(Variant(self.form), choice), self.right.shared)

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from ffn_inspect.checkpoint import Weight
 from ffn_inspect.compute.isolate import Reached, run_isolated
 from ffn_inspect.verify.containment import Guard, contained, not_loaded
 from ffn_inspect.verify.layer import Operands
@@ -28,16 +27,32 @@ class ReferenceFfn:
         self.placed = reference.load(tensors)
         self.module = self.placed.owner
 
-        def holders(*weights: Weight) -> list[nn.Module]:
-            """Loading some of them again shows where they went."""
-            return reference.load({weight.name: tensors[weight.name] for weight in weights}, beside=self.placed).holders
+        bounds = {key: w for extra in block.extras if extra.kind == "clipping" for key, w in extra.weights.items()}
 
-        self._widening = holders(*(projection.weight for projection in (block.gate, block.up) if projection))
-        self._down = holders(block.down.weight)[0]
+        def modules_of(*roles: str) -> list[nn.Module]:
+            """Loading a projection again shows where it went. One that clips is a module around its matrix."""
+            matrices = [projection.weight for role, projection in block.projections.items() if role in roles]
+            own_bounds = [weight for key, weight in bounds.items() if key.partition(".")[0] in roles]
+            placed = reference.load({w.name: tensors[w.name] for w in matrices + own_bounds}, beside=self.placed)
+            return [module for module in placed.holders if not any(module in o.children() for o in placed.holders)]
+
+        self._widening, self._down = modules_of("gate", "up"), modules_of("down")[0]
         self._layer = block.layer
+        self.title = type(self.module).__name__
         self._is_whole = not any(weight.is_meta for weight in self.module.state_dict().values())
 
     def __call__(self, x: Tensor) -> Tensor:
+        try:
+            return self._output(x)
+        except UnconfirmedError:
+            # Some of BERT's descendants have a layer that cannot run in part, around the same two halves as BERT's.
+            halves = [part for part in self.module.children() if {*self._widening, self._down} & {*part.modules()}]
+            if len(halves) != 2 or not type(halves[0]).__name__.endswith("Intermediate"):
+                raise
+            with contained(f"running {self.title}"), Guard(halves[0], x.device):
+                return self._down(halves[0](x.clone())).reshape(x.shape)  # type: ignore[no-any-return]
+
+    def _output(self, x: Tensor) -> Tensor:
         with contained(f"running {type(self.module).__name__}"):
             narrowed, returned = self._run(x, x)
             if narrowed is None and returned is not None and returned.numel() == x.numel():

@@ -101,9 +101,10 @@ class ReferenceMixture:
             except UnconfirmedError:
                 if not mixture.weights[role].name.endswith(f".{role}"):  # one without a role may well be unused
                     raise
-        self.module = (self._parts["router"] + experts.placed).owner
+        both = self._parts["router"] + experts.placed
+        self.module = both.owner
         # Gemma 4's router and experts lie in the decoder layer, with no module around just the two.
-        self._is_loose = mixture.path == f"{mixture.stack}.{mixture.layer}"
+        self._is_loose = both.path.endswith(f".{mixture.layer}") and "Layer" in type(self.module).__name__
         if self._is_loose:
             children = self.module.children()
             self.module = next(child for child in children if self._parts["router"].owner in child.modules())
@@ -111,6 +112,10 @@ class ReferenceMixture:
     @property
     def title(self) -> str:
         return type(self.module).__name__
+
+    @property
+    def adds_shared(self) -> bool:
+        return all(module in self.module.modules() for module in self._shared)
 
     def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
         with contained(f"running {self.title}"), ExitStack() as stand_ins:

@@ -16,6 +16,7 @@ from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict
 
 # How far each precision may move a logit, relative to its size.
 ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+_ORDINARY_LOGIT = 3.0
 _SHARE_EXPLAINED = 0.9  # a mistaken rule has ties of its own, so it need not explain every token
 
 
@@ -28,8 +29,12 @@ def judge_router(
         return Verdict(status="unconfirmed", reason="the router's scores tie, or are not finite, for every token")
     tokens, observed, tolerance = tokens.only(kept), observed[kept], TOLERANCES[precision]
     ours = choose(mixture, parts, *tokens)
-    errors = _errors(ours, observed)
-    mistakes = {name: _errors(choice, observed) for name, choice in mistaken_choices(mixture, parts, tokens).items()}
+    # A logit's absolute error, which grows with its size, becomes a weight's relative error.
+    slack = (logits_of(mixture, parts, tokens.x).abs().amax(-1) / _ORDINARY_LOGIT).clamp(min=1)
+    errors = _errors(ours, observed, slack)
+    mistakes = {
+        name: _errors(choice, observed, slack) for name, choice in mistaken_choices(mixture, parts, tokens).items()
+    }
     is_right = bool(errors.max() <= tolerance)
     distances = {
         name: float(found.max() if is_right else found.quantile(_SHARE_EXPLAINED, interpolation="higher"))
@@ -68,10 +73,10 @@ def spread(choice: Choice, experts: int) -> Tensor:
     return weights.new_zeros(len(weights), experts).scatter_add(-1, choice.experts.long(), weights)
 
 
-def _errors(choice: Choice, observed: Tensor) -> Tensor:
+def _errors(choice: Choice, observed: Tensor, slack: Tensor) -> Tensor:
     """[tokens]: relative error of the weights. Another expert counts as at least 1, however little it weighs."""
     expected = spread(choice, observed.shape[1])
-    errors = ((observed - expected).norm(dim=-1) / expected.norm(dim=-1)).nan_to_num(math.inf, math.inf)
+    errors = ((observed - expected).norm(dim=-1) / expected.norm(dim=-1) / slack).nan_to_num(math.inf, math.inf)
     return torch.where(((expected != 0) != (observed != 0)).any(-1), errors.clamp(min=1), errors)
 
 

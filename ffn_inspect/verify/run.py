@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import msgspec
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect import __version__
-from ffn_inspect.compute.device import choose_device, device_title, true_float32
+from ffn_inspect.compute.device import device_title, true_float32
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.progress import Progress
 from ffn_inspect.verify.answers import Answers
@@ -17,37 +18,34 @@ from ffn_inspect.verify.engine import judge_engine
 from ffn_inspect.verify.export import provenance, vectors_of
 from ffn_inspect.verify.layer import Layer
 from ffn_inspect.verify.plan import Case, Job
-from ffn_inspect.verify.reading import RawCase
 from ffn_inspect.verify.reference import Reference
-from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification, worst
+from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification
 from ffn_inspect.verify.vectors import ANSWERS, read_fields, write_vectors
 
 
-def run(inspection: Inspection, job: Job, raws: Iterable[RawCase], progress: Progress) -> Verification:
-    checkpoint, device = inspection.checkpoint, choose_device(job.device)
+def run(
+    inspection: Inspection, job: Job, device: torch.device, layers: Iterable[Layer], progress: Progress
+) -> Verification:
+    checkpoint = inspection.checkpoint
     reference = Reference(checkpoint, {case.main.block.layer for case in job.cases}, device, job.trust_remote_code)
     verdicts: dict[str, list[Verdict]] = {}
     engine: list[Verdict] = []
     vectors: dict[str, dict[str, Tensor]] = {}
     notes: list[str] = []
     with true_float32(device):
-        for done, raw in enumerate(raws):
-            progress("verifying", done, len(job.cases))
-            layer, name = Layer(checkpoint, raw, device, progress), raw.case.name
-            verdicts[name] = [_tempered(v, reference, raw.case) for v in verify_case(layer, reference, job.all_experts)]
-            # Vectors of a form that is known to be wrong would lead a porter astray.
-            is_sound = worst(verdict.status for verdict in verdicts[name]) != "mismatch"
+        for layer in layers:
+            progress("verifying", len(verdicts), len(job.cases))
+            name, found = layer.case.name, verify_case(layer, reference, job.all_experts)
+            verdicts[name] = [_tempered(verdict, reference, layer.case) for verdict in found]
             if job.export:
                 try:
-                    if not is_sound:
-                        raise UnconfirmedError("it is a mismatch")
-                    vectors[name] = vectors_of(layer)
+                    vectors[name] = vectors_of(layer, verdicts[name])
                 except UnconfirmedError as error:
                     notes.append(f"{name} was not exported: {error}")
             if job.against and job.answered[name] & set(ANSWERS):
                 answers = Answers(layer, read_fields(job.against, name, job.answered[name]), job.precision)
                 engine += judge_engine(layer, answers)
-            del layer, raw  # before the next one is dequantized
+            del layer  # before the next one is dequantized
     progress("verifying", len(job.cases), len(job.cases))
     verification = Verification(
         inspection=inspection,

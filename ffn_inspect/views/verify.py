@@ -45,6 +45,8 @@ def print_verification(verification: Verification, export: str | None = None) ->
         ("reference", verification.reference or "none"),
         ("device", f"{verification.device}, float32"),
     ]
+    if precisions := dict.fromkeys(f"{v.against}, tolerance {v.tolerance:g}" for v in verification.engine if v.errors):
+        rows.insert(0, ("your engine", "; ".join(precisions)))
     if verification.exported:
         rows.append(("exported", f"{counted(len(verification.exported), 'block')} to {export}"))
     if verification.not_covered:
@@ -57,8 +59,8 @@ def _sections(page: Page, verdicts: Sequence[Verdict], is_engine: bool) -> None:
     for cases in grouped(grouped(verdicts, lambda verdict: verdict.name), lambda case: tuple(map(_outcome, case))):
         parts = [list(alike) for alike in zip(*cases, strict=True)]
         first, status = cases[0][0], worst(verdict.status for verdict in cases[0])
-        more = f"and layers {ranges(case[0].layer for case in cases[1:])}" if len(cases) > 1 else ""
-        who = f"your engine, in {first.against}" if is_engine else ""
+        more = f"layers {ranges(case[0].layer for case in cases)}" if len(cases) > 1 else ""
+        who = "your engine" if is_engine else ""
         page.heading(text(first.name, "bold"), more, who, text(status, _STYLES[status]))
         _formulas(page, cases[0])
         _errors(page, parts)
@@ -165,7 +167,7 @@ def _listed(names: list[str]) -> str:
 
 def _coverage(parts: list[Alike]) -> Iterator[tuple[Cell, Cell]]:
     firsts = [alike[0] for alike in parts]
-    if any(verdict.against == "float64" for verdict in firsts):
+    if any(verdict.against == "float64" and verdict.errors for verdict in firsts):
         yield "errors", "of our float32 against our float64, which confirms no formula"
     routed = next((alike for alike in parts if alike[0].part != "router" and alike[0].experts), None)
     if routed:

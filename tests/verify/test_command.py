@@ -162,8 +162,8 @@ verify.read_case = lambda *arguments: (started.set(), read(*arguments))[1]
 
 class Stop:
     def find_spec(self, name, *_):
-        if name == "ffn_inspect.verify.run":
-            sys.exit(0 if started.wait(30) and "torch" not in sys.modules else 1)
+        if name.startswith("torch."):
+            sys.exit(0 if started.wait(30) else 1)
 
 sys.meta_path.insert(0, Stop())
 verify.verify_model("org/llama")

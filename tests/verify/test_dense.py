@@ -130,6 +130,16 @@ def test_useless_outputs_verify_nothing(tiny, altered, value, reason):
     assert reason in verdict.reason
 
 
+def test_projections_that_clip(tiny, altered):
+    def bound(tensors):
+        for name in (name for name in tensors if name.endswith(("put_min", "put_max"))):
+            tensors[name].fill_(-6.0 if name.endswith("min") else 9.0)
+
+    verification = verify_model(altered(tiny("gemma4_audio"), bound))
+    assert [extra.kind for extra in verification.inspection.ffns[0].blocks[0].extras] == ["clipping"]
+    assert verification.status == "verified"
+
+
 def test_an_output_that_is_only_a_bias_verifies_nothing(tiny, altered):
     folder = altered(tiny("gpt2"), lambda tensors: tensors["transformer.h.0.mlp.c_proj.weight"].zero_())
     (verdict,) = verify_model(folder).blocks

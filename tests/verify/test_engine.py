@@ -212,8 +212,6 @@ def test_a_file_of_the_first_format_version_still_opens(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     folder = write_checkpoint(tmp_path / "model", {"model_type": "llama"} | sizes, weights)
     stored = Path(formulas.__file__).with_name("vectors-v1.safetensors")
-    if not stored.exists():
-        verify_model(folder, export=stored)
     # Its header is kept and its expected outputs become the answers.
     content = stored.read_bytes().replace(b'.expected_output":', b'.output"         :')
     (tmp_path / "answers.safetensors").write_bytes(content)

@@ -53,7 +53,7 @@ def test_all_experts_finds_the_one_that_is_broken(tiny, altered):
     assert by_part(verify_model(tiny("mixtral"), all_experts=True))["routed_experts"].experts == tuple(range(12))
     experts = by_part(verify_model(altered(tiny("mixtral"), spoil), all_experts=True))["routed_experts"]
     assert experts.status == "unconfirmed"
-    assert experts.notes == ("experts 10 give zero, and so were not checked", "this concerns only experts 11")
+    assert experts.notes == ("left out for an output of zero: experts 10", "this concerns only experts 11")
 
 
 def test_a_router_with_another_rule_is_named(tiny, monkeypatch):

@@ -65,6 +65,7 @@ def test_without_the_flag_no_code_is_fetched_or_run(repository, hub, tmp_path): 
             "dense",
             "routed_experts",
             "shared_experts",
+            "sum",
         ]
         assert "--trust-remote-code" in verification.blocks[0].reason
     assert not (tmp_path / "ran").exists()
@@ -99,6 +100,11 @@ def test_a_namesake_confirms_only_the_class_that_it_shares_a_name_with(tiny, alt
     other = verify_model(altered(tiny("llama"), auto_map={"AutoModelForCausalLM": "modeling.OtherForCausalLM"}))
     assert other.status == "unconfirmed"
     assert "transformers agrees, but the config points at its own code" in other.blocks[0].reason
+
+
+def test_only_the_layers_under_test_are_built(repository):
+    code = CODE.replace("if layer_idx <", "assert layer_idx == 2\n        if layer_idx <")
+    assert verify_model(repository(code), layers=[2], trust_remote_code=True).status == "verified"
 
 
 def test_a_reference_cannot_reach_the_hub(repository, hub):  # noqa: F811
