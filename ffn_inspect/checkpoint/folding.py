@@ -26,3 +26,12 @@ def expert_number(name: str, folded: str) -> int | None:
     """The number that folding took out of a name."""
     digits = "" if name == folded else name[folded.index(EXPERT) :].partition(".")[0]
     return int(digits) if digits.isdecimal() else None
+
+
+def expert_numbers(names: Collection[str], folded: str) -> list[int]:
+    """Those of many names of one pattern. Nearly always they are just what lies between its two ends."""
+    before, _, after = folded.partition(EXPERT)
+    if folded.count(EXPERT) == 1 and folded not in names:
+        between = slice(len(before), -len(after) or None)
+        return [int(name[between]) for name in names]
+    return [number for name in names if (number := expert_number(name, folded)) is not None]

@@ -20,6 +20,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.wording import counted
 
+NO_CONFIG = "there is no config.json"
 _CONFIG, _MISTRAL_CONFIG = "config.json", "params.json"
 
 
@@ -106,7 +107,7 @@ def _choose_files(
     if not named and (fitting := _config_for(source, choice)) and fitting != config_file:
         config_file, config = fitting, read_config(source, fitting, found := [])
     if choice.name and not config_file:
-        notes.append("there is no config.json")
+        notes.append(NO_CONFIG)
     elif choice.name and config_file not in (_CONFIG, _MISTRAL_CONFIG):
         notes.append(f"used the weights beside it, {choice.name}")
     problems += found

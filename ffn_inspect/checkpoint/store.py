@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache, lru_cache
 
-from ffn_inspect.checkpoint.folding import expert_number, fold
+from ffn_inspect.checkpoint.folding import expert_number, expert_numbers, fold
 from ffn_inspect.checkpoint.header import Pattern, Shard, patterns_of, read_header
 from ffn_inspect.checkpoint.sources import Source
 from ffn_inspect.checkpoint.tensors import Stored, Tensor
@@ -62,10 +62,7 @@ class Store:
         return groups
 
     def _group_ids(self, file: str) -> dict[Pattern, list[int]]:
-        return {
-            pattern: [number for name in names if (number := expert_number(name, pattern[0])) is not None]
-            for pattern, names in self._names(file).items()
-        }
+        return {pattern: expert_numbers(names, pattern[0]) for pattern, names in self._names(file).items()}
 
 
 def _pattern(stored: Stored) -> Pattern:

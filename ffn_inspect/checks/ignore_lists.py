@@ -10,7 +10,7 @@ _LITERAL = re.compile(r"[\w.]+")
 _WRAPPERS = ("model", "language_model")
 # A pattern comes from the checkpoint, and these could keep `re` busy for ever.
 _NESTED_REPEAT = re.compile(r"\)[*+{]|\\[1-9]")
-_MOST_REPEATS, _MOST_CHOICES, _LONGEST_NAME = 4, 6, 200
+_MOST_REPEATS, _MOST_CHOICES, _MOST_PATTERNS, _LONGEST_NAME = 3, 6, 2000, 200
 
 
 class Patterns:
@@ -27,6 +27,8 @@ class Patterns:
             if _LITERAL.fullmatch(entry):
                 self._literals.add(entry)
                 self._loose[_unwrapped(fold(entry.removesuffix(".weight").strip(".")))] = entry
+            elif len(self._globs) + len(self._regexes) >= _MOST_PATTERNS:
+                self.unusable.append(entry)
             elif method == "modelopt" or (entry.startswith("*") and len(entry) <= _LONGEST_NAME):
                 self._globs.append(entry)
             elif regex := _compiled(entry.removeprefix("re:")):
@@ -61,7 +63,7 @@ class Patterns:
         names |= {name.replace("block_sparse_moe", "mlp") for name in names}
         return any(
             any(fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*") for glob in self._globs)
-            or any(regex.search(name) for regex in self._regexes.values())
+            or any(regex.match(name) for regex in self._regexes.values())
             for name in names
         )
 
@@ -75,7 +77,9 @@ class Patterns:
 
 
 def _compiled(pattern: str) -> re.Pattern[str] | None:
-    repeats, choices = len(re.findall(r"[*+{]", pattern)), len(re.findall(r"[(?]", pattern))
+    branches = [pattern] if "(" in pattern or "\\|" in pattern or "[" in pattern else pattern.split("|")
+    repeats = max(len(re.findall(r"[*+{]", branch.removesuffix(".*"))) for branch in branches)
+    choices = len(re.findall(r"[(?]", pattern))
     if _NESTED_REPEAT.search(pattern) or repeats > _MOST_REPEATS or choices > _MOST_CHOICES:
         return None
     try:

@@ -1,5 +1,6 @@
 """Rules about the config's own keys."""
 
+from ffn_inspect.checkpoint.opening import NO_CONFIG
 from ffn_inspect.checks.files import problems_of
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.places import grouped, some
@@ -126,3 +127,10 @@ def ignored_key(subject: Subject) -> Outcomes:
                 yield Finding(message, hint, keys=(key,), severity=None if ffn.tower == "text" else "note")
     if not any(not known.overridden for known in subject.architecture.known) and subject.inspection.ffns:
         yield Skip("the catalog has not seen this model's code")
+
+
+@rule("FFN308", "warning", "files")
+def missing_config(subject: Subject) -> Outcomes:
+    """A model's folder has weights but no `config.json`. A file that is checked alone needs none."""
+    if NO_CONFIG in subject.checkpoint.notes:
+        yield Finding(f"{NO_CONFIG}, so transformers cannot load the weights", "add it", "config.json")

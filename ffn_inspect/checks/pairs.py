@@ -14,9 +14,12 @@ from ffn_inspect.detect.names import NUMBER
 class Pair(Struct, frozen=True):
     ffn: Ffn
     block: Block
-    site: Site | None  # the block's, unless that is only the nearest that the catalog has
     stack: tuple[Declared, ...]  # all that the config declares for its stack
     declared: Declared | None
+
+    @property
+    def site(self) -> Site | None:
+        return self.block.site
 
 
 def pairs_of(inspection: Inspection, declared: Sequence[Declared]) -> list[Pair]:
@@ -25,31 +28,36 @@ def pairs_of(inspection: Inspection, declared: Sequence[Declared]) -> list[Pair]
     stored = grouped(ordinary, lambda ffn: ffn.stack)
     stacks: dict[str, tuple[Declared, ...]] = {}
     for entries in grouped((d for d in declared if not d.ffn.mtp), lambda d: (d.ffn.scope, d.ffn.stack)).values():
-        if name := _stored_stack(entries, stored):
+        if name := _stored_stack(entries, stored, declared):
             stacks.setdefault(name, tuple(entries))
     pairs = []
     for ffn in inspection.ffns:
         stack = () if ffn.mtp else stacks.get(ffn.stack, ())
         by_layer = {layer: entry for entry in _alike(ffn, stack, stored) for layer in entry.ffn.layers or ffn.layers}
-        pairs += [Pair(ffn, block, _site(ffn), stack, by_layer.get(block.layer)) for block in ffn.blocks]
+        pairs += [Pair(ffn, block, stack, by_layer.get(block.layer)) for block in ffn.blocks]
     return pairs
 
 
 def _site(ffn: Ffn) -> Site | None:
-    is_guess = any(doubt.startswith("taken to be like") for doubt in ffn.doubts)
-    return None if is_guess else ffn.blocks[0].site
+    return ffn.blocks[0].site
 
 
-def _stored_stack(entries: list[Declared], stored: dict[str, list[Ffn]]) -> str | None:
+def _stored_stack(entries: list[Declared], stored: dict[str, list[Ffn]], declared: Sequence[Declared]) -> str | None:
     """The one stored stack that these entries are about."""
     first = entries[0].ffn
     places = {_stack_of(entry.site) for entry in entries if entry.site}
     found = [name for name, ffns in stored.items() if any((s := _site(f)) and _stack_of(s) in places for f in ffns)]
     if not found:
-        free = {name: ffns[0] for name, ffns in stored.items() if not any(map(_site, ffns))}
+        free = {name: ffns[0] for name, ffns in stored.items() if not _is_elsewhere(ffns, declared)}
         found = [name for name, ffn in free.items() if (ffn.scope, ffn.tower) == (first.scope, first.tower)]
         found = [name for name in found if _side(first.stack) in (None, _side(name))]
     return found[0] if len(found) == 1 else None
+
+
+def _is_elsewhere(ffns: list[Ffn], declared: Sequence[Declared]) -> bool:
+    """Whether a stack lies at a site of its own. One saved under the names that it has in memory need not."""
+    places = {_stack_of(entry.site) for entry in declared if entry.site}
+    return any(site and (not site.resaved or _stack_of(site) in places) for site in map(_site, ffns))
 
 
 def _stack_of(site: Site) -> tuple[object, ...]:

@@ -11,8 +11,8 @@ from ffn_inspect.checks.ignore_lists import Patterns
 from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import experts_named, grouped, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
-from ffn_inspect.checks.shapes import is_kept_in_float32
 from ffn_inspect.checks.subject import KNOWN_METHODS, Subject
+from ffn_inspect.checks.tensors import is_kept_in_float32
 from ffn_inspect.detect.config import lookup, part_of
 
 _AGAIN = "quantize or export the model again"

@@ -106,7 +106,9 @@ def _of_layers(inspection: Inspection, weights: list[Weight], layers: Sequence[r
 
 
 def _parts(weight: Weight) -> Iterator[tuple[Weight, Stored, str]]:
-    """Integer bookkeeping is left out, as any value of it may be right."""
+    """Any value may be right in integer bookkeeping, and in bounds for clipping, which are infinite if unset."""
+    if weight.name.endswith(("_min", "_max")):
+        return
     for stored, role in ((weight.values, "values"), *zip(weight.companions, weight.roles, strict=True)):
         is_float = stored.dtype.startswith(("F", "BF"))
         if stored.nbytes > 0 and (is_float or role == "scale" or (role == "values" and stored.dtype != "I64")):

@@ -45,7 +45,11 @@ def layer_mismatch(subject: Subject) -> Outcomes:
         hint = f"{WRONG_SOURCE}, unless only a part of the model was meant to be saved"
         keys = absent[0].layers.keys
         yield Finding(message, hint, None, places, keys=keys, severity=None if is_whole_model else "warning")
-    unknown = [pair for pair in subject.pairs if pair.stack and not all(entry.ffn.layers for entry in pair.stack)]
+    if unsure := [
+        d.ffn.stack for d in subject.declared if id(d) not in paired and d.site and not d.ffn.mtp and d not in absent
+    ]:
+        yield Skip(f"it is not known whether there should be FFNs in {some(unsure)}", partly=True)
+    unknown = [pair for pair in subject.pairs if pair.declared and not pair.declared.ffn.layers]
     yield from not_declared([*unpaired, *unknown], "layers")
 
 
@@ -54,8 +58,7 @@ def _path(stack: str, layer: int, declared: Declared) -> str:
 
 
 def _compare_stack(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[Finding]:
-    entries = pairs[0].stack
-    if not all(entry.ffn.layers for entry in entries):
+    if not (entries := [entry for entry in pairs[0].stack if entry.ffn.layers]):
         return
 
     def is_settled(layer: int) -> bool:
@@ -70,7 +73,7 @@ def _compare_stack(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[
         for pair in pairs
         if not pair.declared
         and is_settled(pair.block.layer)
-        and (pair.site or pair.block.layer >= depth)
+        and ((pair.site and _is_accounted_for(pair)) or pair.block.layer >= depth)
         and not _predicts_further(subject, stack, pair.block.layer)
     ]
     if not missing and not surplus:
@@ -85,10 +88,25 @@ def _compare_stack(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[
     ]
     origins = [entry.layers for entry, _ in missing] + [entry.layers for entry in entries if surplus]
     origin = max(origins, key=lambda origin: origin.certain)
+    if _lacks_whole_layers(subject, stack, pairs, {layer for _, layer in missing}) and not origin.default:
+        origin = replace(origin, certain=True)
     places = (*(_path(stack, layer, entry) for entry, layer in missing), *paths(surplus))
     expected = ranges(layer for entry in entries for layer in entry.ffn.layers)
     finding = against(origin, "", [], expected, ranges(pair.block.layer for pair in pairs))
     yield replace(finding, message=f"in {stack}, {'; '.join(parts)} ({origin.text})", tensors=places)
+
+
+def _is_accounted_for(pair: Pair) -> bool:
+    """Whether the config says in which layers FFNs of this role lie, even if that is in none."""
+    alike = [entry for entry in pair.stack if entry.ffn.role == pair.ffn.role]
+    return all(entry.ffn.layers for entry in alike) if alike else all(entry.layers.certain for entry in pair.stack)
+
+
+def _lacks_whole_layers(subject: Subject, stack: str, pairs: list[Pair], missing: set[int]) -> bool:
+    """No code of its own excuses a gap in the numbering, nor a short stack of a known type, which shares no layers."""
+    stored = next(found.layers for found in subject.inspection.stacks if found.name == stack)
+    is_known = all(pair.site and not (pair.declared and pair.declared.layers.doubt) for pair in pairs)
+    return any(layer not in stored and (is_known or layer < max(stored)) for layer in missing)
 
 
 def _layers(numbers: list[int]) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import permutations
 from typing import Any
 
 from ffn_inspect.checkpoint import Checkpoint, Problem, Weight
@@ -12,7 +13,7 @@ from ffn_inspect.checkpoint.index import names_by_file, read_index
 from ffn_inspect.checkpoint.problems import UnreadableError
 from ffn_inspect.checks.expectations import Expectations
 from ffn_inspect.checks.pairs import Pair, pairs_of
-from ffn_inspect.checks.places import layers_of
+from ffn_inspect.checks.places import grouped, layers_of
 from ffn_inspect.checks.scan import Scan, scan_weights
 from ffn_inspect.detect import detect
 from ffn_inspect.detect.architecture import architecture_of
@@ -146,10 +147,13 @@ class Subject:
         blocks = [pair.block for pair in self.all_pairs]
         with_ffn = {layer for block in blocks for layer in layers_of(block.path)}
         siblings = {pattern_of(p.weight.name) for block in blocks for p in block.projections.values()}
+        by_layer = grouped(self.inspection.unrecognised, lambda weight: "".join(layers_of(weight.name)[:1]))
+        is_foreign = not self.architecture.known and not blocks
+        excused = self.obscured | {layer for layer, own in by_layer.items() if is_foreign and _changes_size(own)}
         return [
             weight
             for weight in self.inspection.unrecognised
-            if not lies_in(weight.name, self.obscured)
+            if not lies_in(weight.name, excused)
             and (len(weight.shape) < 4 or "expert" in weight.name)  # convolutions may rightly change the size
             and (
                 pattern_of(weight.name) in siblings
@@ -169,6 +173,13 @@ class Subject:
 
 def lies_in(name: str, layers: Collection[str]) -> bool:
     return bool(layers) and any(name[: dot.start()] in layers for dot in re.finditer(r"(?<=\d)\.", name[:1000]))
+
+
+def _changes_size(weights: list[Weight]) -> bool:
+    """Whether they are a two-layer MLP with more or fewer outputs than inputs, which is sound and yet no FFN."""
+    shapes = [weight.shape for weight in weights if len(weight.shape) == 2][:8]
+    is_gated = any("gate" in weight.name for weight in weights)
+    return not is_gated and any(up[0] == down[1] and up[1] != down[0] for up, down in permutations(shapes, 2))
 
 
 def _is_loss(problem: Problem) -> bool:

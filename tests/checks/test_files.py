@@ -142,6 +142,12 @@ def test_one_shard_alone_raises_no_alarm(sharded, clean):
     assert "FFN223" not in clean(sharded / SECOND, weights=True).passed
 
 
+def test_a_folder_needs_a_config_and_a_file_does_not(tmp_path, only, clean):
+    (llama().save(tmp_path) / "config.json").unlink()
+    only(tmp_path, "FFN308", "warning", "no config.json")
+    clean(tmp_path / "model.safetensors", weights=True)
+
+
 def test_a_broken_config_leaves_the_other_rules_running(sharded, only, check):
     (sharded / "config.json").write_text("{")
     only(sharded, "FFN301", "error", "not valid JSON")

@@ -64,7 +64,17 @@ def test_unquantized_mtp_must_be_ignored(only):
 
 
 @pytest.mark.parametrize(
-    "entry", ["mtp", "mtp.*", "re:.*mtp.*", "*mtp*", "model.mtp.layers.0", "mtp.layers.0.mlp.experts"]
+    "entry",
+    [
+        "mtp",
+        "mtp.*",
+        "re:.*mtp.*",
+        "re:.*visual.*|.*mtp.*",
+        r"re:.*mtp\.layers\.\d+\.mlp\.experts\.\d+\..*",
+        "*mtp*",
+        "model.mtp.layers.0",
+        "mtp.layers.0.mlp.experts",
+    ],
 )
 def test_any_syntax_can_ignore_a_module(entry, clean):
     clean(fp8(moe(), ignored_layers=[entry]).add(experts("mtp.layers.0.mlp")))

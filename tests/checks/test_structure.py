@@ -15,7 +15,22 @@ def test_sound_models_pass_every_rule(model, clean):
     assert not result.skipped
 
 
-@pytest.mark.parametrize("model_type", ["gpt2", "t5", "bert", "mixtral", "gpt_oss", "llava", "qwen4", "rt_detr"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "gpt2",
+        "t5",
+        "bert",
+        "mixtral",
+        "gpt_oss",
+        "llava",
+        "qwen4",
+        "rt_detr",
+        "gemma4_audio",
+        "lightglue",
+        "longcat_flash",
+    ],
+)
 def test_what_transformers_saves_passes(model_type, tiny, clean):
     clean(tiny(model_type), weights=True)
 
@@ -61,9 +76,12 @@ def test_a_missing_gate(only):
     only(llama().drop("layers.1.mlp.gate_proj"), "FFN204", "error", "model.layers.1.mlp", "gate_proj")
 
 
-def test_a_missing_matrix(only, check):
-    only(llama().drop("layers.1.mlp.down_proj"), "FFN211", "error", "layers.1.mlp.gate_proj", "other layers have")
-    assert [finding.severity for finding in check(llama().drop(UP)).findings] == ["error"]
+@pytest.mark.parametrize(
+    ("model_type", "name"), [("llama", "up"), ("llama", "down"), ("novel", "up"), ("novel", "down")]
+)
+def test_a_missing_matrix(check, model_type, name):
+    (finding,) = check(decoder(model_type, hidden_act="silu").drop(f"layers.1.mlp.{name}")).findings
+    assert (finding.severity, "model.layers.1.mlp" in finding.message) == ("error", True)
 
 
 def test_a_misshapen_matrix(only):
@@ -130,6 +148,9 @@ def test_mixed_dtypes(only):
     [
         (llama(layers=3).drop("layers.1.mlp"), "missing from layer 1"),
         (llama(num_hidden_layers=4), "missing from layers 2-3"),
+        (llama(num_hidden_layers=4, auto_map={"AutoModel": "own.Model"}), "missing from layers 2-3"),
+        (decoder("novel", layers=3).drop("layers.1."), "missing from layer 1"),
+        (moe(num_hidden_layers=3), "experts are missing from layer 2"),
         (llama(num_hidden_layers=1), "not declared in layer 1"),
         (llama().drop("mlp"), "none is stored"),
         (moe(mlp_only_layers=[0]), "not declared in layer 0"),
