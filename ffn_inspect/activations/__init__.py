@@ -1,6 +1,7 @@
 """Run real text through a model, and measure how sparse, dead, clamped and large its FFNs get."""
 
 import math
+from collections.abc import Iterator
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -40,7 +41,8 @@ def measure_activations(
     for name, value in (("tokens", tokens), ("context", context), ("limit", limit)):
         if value is not None and not 0 < value < math.inf:
             raise InspectError(f"--{name} must be a positive number")
-    pieces = read_pieces(SAMPLE if text is None else Path(text), progress)
+    file = SAMPLE if text is None else Path(text)
+    pieces = read_pieces(file)
     if (first := next(filter(str.strip, pieces), None)) is None:
         raise InspectError(f"{text} has no text")
     stored = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
@@ -63,10 +65,12 @@ def measure_activations(
     tokenizer = load_tokenizer(checkpoint, trust_remote_code)
     context = _context(config, tokenizer, context)
     download(checkpoint, progress)
-    loaded = load_model(checkpoint, model_class, config, DTYPES[dtype])
-    with quietly(f"cannot move {checkpoint.name} to {place}"):
+    loaded = load_model(checkpoint, model_class, config, DTYPES[dtype], progress)
+    with quietly(f"cannot run {checkpoint.name} on {place}"):
         loaded.to(place)
-    measured = run_windows(loaded, stored, windows(chain([first], pieces), tokenizer, context, tokens), limit)
+        expected = file.stat().st_size * len(tokenizer.encode(first)) // len(first.encode())
+    runs = windows(chain([first], pieces), tokenizer, context, tokens)
+    measured = run_windows(loaded, stored, _watched(runs, min(expected, tokens or expected), progress), limit)
     notes = [*checkpoint.notes, *measured.notes]
     if has_own_code(checkpoint.config) and not trust_remote_code:
         notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
@@ -84,6 +88,16 @@ def measure_activations(
         unexamined=measured.unexamined,
         notes=tuple(notes),
     )
+
+
+def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> Iterator[list[int]]:
+    """The total is an estimate, as the text is read only once."""
+    done = 0
+    for run in runs:
+        progress("running the text", done, max(expected, done + len(run)))
+        done += len(run)
+        yield run
+    progress("running the text", done, done)
 
 
 def _refuse_without_weights(stored: Inspection) -> None:

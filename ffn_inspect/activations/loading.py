@@ -5,12 +5,16 @@ inspected: that commit, safetensors only, and dequantized where need be.
 """
 
 import re
+from collections.abc import Callable
+from io import StringIO
+from itertools import count
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from msgspec import Struct
+from tqdm import tqdm  # type: ignore[import-untyped]
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.compute.dequantize import dequantize
@@ -51,11 +55,18 @@ def download(checkpoint: Checkpoint, progress: Progress) -> None:
     source = checkpoint.source
     if source.repo_id is None:
         return
+
+    class Relay(tqdm):  # type: ignore[misc]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(total=options.get("total"), initial=options.get("initial", 0), file=StringIO())
+
+        def display(self, *_: Any, **__: Any) -> None:
+            progress(f"downloading {file}", int(self.n), int(self.total or 0))
+
     with quietly(f"cannot download {checkpoint.name}"):
-        for done, file in enumerate(checkpoint.files):
-            progress("downloading", done, len(checkpoint.files))
-            hf_hub_download(source.repo_id, file, subfolder=source.subfolder or None, revision=source.commit)
-    progress("downloading", 1, 1)
+        for file in checkpoint.files:
+            subfolder = source.subfolder or None
+            hf_hub_download(source.repo_id, file, subfolder=subfolder, revision=source.commit, tqdm_class=Relay)
 
 
 class _Unread(Struct, frozen=True):
@@ -64,15 +75,22 @@ class _Unread(Struct, frozen=True):
     checkpoint: Checkpoint
     weight: Weight
     expert: int | None
+    advance: Callable[[], None]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         raw = self.checkpoint.read_weight(self.weight, self.expert)
+        self.advance()
         return (dequantize(raw) if self.weight.layout else to_torch(raw.values))[index]
 
 
-def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype) -> Any:
+def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype, progress: Progress) -> Any:
+    loaded = count(1)
+
+    def advance() -> None:
+        progress("loading the weights", next(loaded), len(tensors))
+
     tensors = {
-        weight.name.replace(EXPERT, str(expert)): _Unread(checkpoint, weight, expert)
+        weight.name.replace(EXPERT, str(expert)): _Unread(checkpoint, weight, expert, advance)
         for weight in checkpoint.weights
         for expert in checkpoint.expert_ids(weight) or [None]
     }
@@ -82,10 +100,12 @@ def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: tor
             config=config,
             state_dict=tensors,
             dtype=dtype,
+            attn_implementation="eager",  # a config may name a kernel on the Hub, which is code
             experts_implementation="eager",  # the others hide their products in one kernel
             ignore_mismatched_sizes=True,  # refused below, by name
             output_loading_info=True,
         )
+    progress("loading the weights", len(tensors), len(tensors))
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
     if random := sorted(name for name in unloaded if not _HEAD.search(name)):
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""

@@ -49,17 +49,19 @@ def run_windows(model: Any, stored: Inspection, windows: Iterable[list[int]], li
         raise InspectError(f"none of the FFNs of {name} could be examined: {reasons}")
     layers: dict[int, list[Layer]] = defaultdict(list)
     for tally in ran:
-        layers[id(tally.ffn)].append(tally.result(tally.ffn.role == "routed_experts"))
+        layers[id(tally.ffn)].append(tally.result(tally.ffn.role == "routed_experts" and not _runs_all(tally, tokens)))
     ffns = {id(tally.ffn): tally.ffn for tally in ran}
     activity = tuple(_activity(ffn, layers[key]) for key, ffn in ffns.items())
-    return Measured(tokens, activity, unexamined, tuple(_notes(model, stored, ran)))
+    return Measured(tokens, activity, unexamined, tuple(_notes(model, stored, ran, tokens)))
 
 
 def text_method(model_class: type) -> str:
     """A dual encoder has a method for its text tower. Other models take text in `forward`."""
     name = "get_text_features" if hasattr(model_class, "get_text_features") else "forward"
     if "input_ids" not in inspect.signature(getattr(model_class, name)).parameters:
-        raise InspectError(f"{model_class.__name__} takes no text", "activations measures models that read text")
+        raise InspectError(
+            f"{model_class.__name__} does not run on text alone", "activations measures models that read text"
+        )
     return name
 
 
@@ -89,6 +91,13 @@ def _refuse_foreign_tokens(model: Any, window: list[int]) -> None:
     size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
     if isinstance(size, int) and max(window) >= size:
         raise InspectError(f"the tokenizer gives the id {max(window)}, but the model has {counted(size, 'token')}")
+
+
+def _runs_all(tally: Tally, tokens: int) -> bool:
+    """Some code runs every expert on every token and weighs the outputs afterwards, which hides the routing."""
+    ffn = tally.ffn
+    is_sparse = ffn.role == "routed_experts" and (ffn.experts_per_token or 1) < len(tally.expert_tokens)
+    return is_sparse and min(tally.expert_tokens) == tokens
 
 
 def _activity(ffn: Ffn, layers: list[Layer]) -> FfnActivity:
@@ -127,11 +136,13 @@ def _not_loaded(stored: tuple[Ffn, ...], tallies: list[Tally]) -> Iterator[Unexa
             yield Unexamined(ffn.stack, ffn.module, left, ffn.role, f"the model's code does not load {what}")
 
 
-def _notes(model: Any, stored: Inspection, ran: list[Tally]) -> Iterator[str]:
+def _notes(model: Any, stored: Inspection, ran: list[Tally], tokens: int) -> Iterator[str]:
     if getattr(model.config, "is_encoder_decoder", False):
         yield "the decoder was given the encoder's text as its target"
     if stored.checkpoint.quantization:
         yield "the weights were dequantized, and activations were not quantized"
+    if any(_runs_all(tally, tokens) for tally in ran):
+        yield "the code runs every expert on every token, so the figures cover them all and the load is not known"
     if stored.unrecognised:
         yield f"not examined: {counted(len(stored.unrecognised), 'weight')} named like part of an FFN, but fitting none"
     for stack in dict.fromkeys(tally.ffn.stack for tally in ran if not tally.sees_inputs):

@@ -7,22 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from ffn_inspect.errors import InspectError
-from ffn_inspect.progress import Progress
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 _PIECE = 16_384  # characters
 
 
-def read_pieces(path: Path, progress: Progress) -> Iterator[str]:
+def read_pieces(path: Path) -> Iterator[str]:
     """The text in pieces that end before a space, where tokenizers begin a new word anyway."""
     try:
         with path.open(encoding="utf-8-sig") as file:
-            size, done, rest = path.stat().st_size, 0, ""
+            rest = ""
             while piece := file.read(_PIECE):
                 if "\0" in piece:
                     raise UnicodeError
-                progress("running the text", min(done, size), size)
-                done += len(piece.encode())
                 text = rest + piece
                 cut = len(text[: max(text.rfind(" "), 0)].rstrip()) if len(piece) == _PIECE else 0
                 cut = cut if len(text) - cut < _PIECE else 0

@@ -86,8 +86,7 @@ class Watcher:
     def _first_expert(self, place: _Place, product: Product) -> int:
         if place.expert is not None:
             return place.expert
-        parameter, experts = self.parameters[product.parameter], len(place.tally.expert_tokens)
-        return int(product.matrix.storage_offset()) * experts // parameter.numel()
+        return int(product.matrix.storage_offset()) // (place.projection.inputs * place.projection.outputs)
 
     def _bias(self, place: _Place, bias: Weight, expert: int) -> Tensor:
         """For code that adds it after the product, as gpt-oss and Falcon do."""

@@ -18,9 +18,7 @@ def command(
     context: Annotated[int | None, typer.Option(metavar="N", help="Tokens in one window. Default: 512.")] = None,
     limit: Annotated[float | None, typer.Option(metavar="L", help="Count what a clamp at L would change.")] = None,
     device: Device = None,
-    dtype: Annotated[
-        Literal["float32", "bfloat16"] | None, typer.Option(help="Default: float32 if the model fits so.")
-    ] = None,
+    dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="Default: float32 if that fits.")] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the repository's own code.")
     ] = False,

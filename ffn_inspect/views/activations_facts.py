@@ -110,7 +110,8 @@ def findings(result: Activations) -> Iterator[tuple[str, str, Tone]]:
         where = _where(result, lambda layer: bool(layer.over_limit))
         most = percent(max(layer.over_limit or 0 for layer in layers))
         words = f"would change up to {most} of a layer's values, in {where}" if where else "would change nothing"
-        yield f"limit {result.limit:g}", words, "doubt" if where else "good"
+        words += "; not measured in every layer" * any(layer.over_limit is None for layer in layers)
+        yield f"limit {result.limit:g}", words, "doubt" if where else ""
     if routed := [layer for layer in layers if layer.expert_tokens]:
         idle, experts = sum(n.idle_experts for n in routed), sum(len(n.expert_tokens or ()) for n in routed)
         busiest = max(layer.imbalance or 0 for layer in routed)

@@ -21,6 +21,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 Path({marker!r}).touch()
 
+print("a remark that must not spoil the JSON")
+
 class OwnConfig(LlamaConfig):
     model_type = "own"
 
@@ -134,10 +136,29 @@ def test_repository_code_runs_only_when_trusted(cli, reader, text, tmp_path, mon
     assert "could not be traced" in found["notes"][0]
 
 
+def test_code_that_runs_every_expert_gives_no_load(reader, text, monkeypatch):
+    from transformers.models.mixtral.modeling_mixtral import MixtralExperts
+
+    def run_all(self, x, chosen, weights):
+        everyone = torch.arange(self.num_experts).expand(len(x), -1)
+        return routed(self, x, everyone, x.new_zeros(everyone.shape).scatter(1, chosen, weights))
+
+    routed = MixtralExperts.forward
+    monkeypatch.setattr(MixtralExperts, "forward", run_all)
+    result = measure_activations(reader("mixtral"), text=text, device="cpu")
+    assert result.ffns[0].layers[0].expert_tokens is None
+    assert "the load is not known" in result.notes[0]
+
+
 def test_a_hub_model_is_fetched_once_at_its_commit(hub, reader, text):
     folder = reader("llama")
     (folder / "pytorch_model.bin").write_bytes(b"a pickle")
-    result = measure_activations(hub.add("org/tiny", folder), text=text)
+    last = {}
+    result = measure_activations(
+        hub.add("org/tiny", folder), text=text, progress=lambda label, *amounts: last.update({label: amounts})
+    )
+    assert last["downloading model.safetensors"] == ((folder / "model.safetensors").stat().st_size,) * 2
+    assert all(done == total for done, total in last.values())
     assert result.ffns == measure_activations(folder, text=text).ffns
     assert {request.path.split("/")[4] for request in hub.requests if "/resolve/" in request.path} == {result.revision}
     sent = hub.bytes_sent("safetensors")
@@ -191,5 +212,5 @@ def test_one_clear_error(cli, reader, monkeypatch, spoil, arguments, message):
 
 
 def test_a_model_or_tokenizer_that_does_not_fit_text(cli, reader):
-    assert "takes no text" in cli("activations", reader("vit")).err
+    assert "does not run on text alone" in cli("activations", reader("vit")).err
     assert "the model has 100 tokens" in cli("activations", reader("llama", vocab_size=100)).err

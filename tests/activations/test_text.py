@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from ffn_inspect.activations import text as texts
 from ffn_inspect.activations.text import read_pieces, windows
 from ffn_inspect.errors import InspectError
-from ffn_inspect.progress import no_progress
 from fixtures.readers import END, PAD, START, byte_tokenizer
 
 TOKENIZER = byte_tokenizer()
@@ -19,13 +18,13 @@ def test_pieces_make_up_the_text_however_it_was_saved(tmp_path_factory, words, n
     file.write_text(words, encoding=encoding, newline=newline)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(texts, "_PIECE", 7)
-        assert "".join(read_pieces(file, no_progress)) == words
+        assert "".join(read_pieces(file)) == words
 
 
 def test_pieces_end_between_words(tmp_path):
     file = tmp_path / "long.txt"
     file.write_text("one  seventeen " * 5000)
-    pieces = list(read_pieces(file, no_progress))
+    pieces = list(read_pieces(file))
     assert len(pieces) > 3
     assert {word for piece in pieces for word in piece.split()} == {"one", "seventeen"}
 
@@ -35,7 +34,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, words):
     file = tmp_path / "long.txt"
     file.write_text("start " + words * (8_000_000 // len(words)))
     tracemalloc.start()
-    length = sum(map(len, read_pieces(file, no_progress)))
+    length = sum(map(len, read_pieces(file)))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert length == 8_000_006
@@ -47,7 +46,7 @@ def test_other_encodings_are_refused(tmp_path, encoding):
     file = tmp_path / "other.txt"
     file.write_text("un café", encoding=encoding)
     with pytest.raises(InspectError, match="not UTF-8"):
-        list(read_pieces(file, no_progress))
+        list(read_pieces(file))
 
 
 @given(st.lists(st.text("ab é", max_size=200), max_size=3), st.integers(3, 150), st.none() | st.integers(3, 300))
