@@ -38,14 +38,20 @@ def with_mixtures(
         if not ffn.layers:  # a config may not tell which layers they are
             ruling = ruling_for(architecture, ffn, part_of(architecture.config, ffn.scope), None)
             entries.append(replace(ffn, experts_per_token=ruling.routing.top_k))
-        by_top_k: dict[int | None, set[int]] = defaultdict(set)
+        alike: dict[tuple[int | None, tuple[str, ...]], set[int]] = defaultdict(set)
         for mixture in _mixtures(ffn, neighbours, claimed, architecture):
             stacks[ffn.stack].setdefault(mixture.layer, mixture)
-            by_top_k[mixture.routing.top_k].add(mixture.layer)
-        for top_k, layers in by_top_k.items():
+            alike[mixture.routing.top_k, (*ffn.extras, *_latent_extra(ffn, mixture))].add(mixture.layer)
+        for (top_k, extras), layers in alike.items():
             blocks = tuple(block for block in ffn.blocks if block.layer in layers)
-            entries.append(replace(ffn, experts_per_token=top_k, layers=tuple(layers), blocks=blocks))
+            entries.append(replace(ffn, experts_per_token=top_k, extras=extras, layers=tuple(layers), blocks=blocks))
     return merged(entries), tuple(stack[layer] for stack in stacks.values() for layer in sorted(stack))
+
+
+def _latent_extra(ffn: Ffn, mixture: Mixture) -> Iterator[str]:
+    if down := mixture.weights.get("latent_down"):
+        back = "normed and projected back" if "latent_norm" in mixture.weights else "projected back"
+        yield f"latent: the input is projected from {down.shape[-1]} to {ffn.hidden_size}, the experts' sum {back}"
 
 
 def _mixtures(ffn: Ffn, neighbours: Neighbours, claimed: set[int], architecture: Architecture) -> Iterator[Mixture]:

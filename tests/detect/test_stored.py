@@ -238,3 +238,10 @@ def test_junk_in_any_key_still_gets_an_answer(tiny, model_type, with_tensors, da
     for ffn in detect(replace(checkpoint, config=config, weights=checkpoint.weights * with_tensors)).ffns:
         assert (ffn.form.name == "unknown") == (ffn.basis == "unknown")
         assert ffn.basis == "catalog" or ffn.doubts
+
+
+def test_latent_experts_are_said_to_be(tiny):
+    ffns = inspect_model(tiny("nemotron_h", moe_latent_size=32)).ffns
+    (routed,) = (ffn for ffn in ffns if ffn.role == "routed_experts")
+    assert routed.hidden_size == 32
+    assert routed.extras == ("latent: the input is projected from 64 to 32, the experts' sum projected back",)
