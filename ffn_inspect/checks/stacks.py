@@ -175,7 +175,9 @@ def expert_mismatch(subject: Subject) -> Outcomes:
             if router and len(router.shape) == 2 and count < router.shape[0] != pair.ffn.hidden_size:
                 count, origin = router.shape[0], Origin(f"the router's {router.shape[0]} rows")
         missing = tuple(number for number in range(min(count, _MOST_LISTED)) if number not in whole)
-        surplus = tuple(sorted(number for number in anywhere if number >= count))
+        # Some releases of transformers also save a matrix for each of LongCat's experts that do nothing.
+        idle = size_of(part_of(subject.config, pair.ffn.scope), ("zero_expert_num",)) or 0
+        surplus = tuple(sorted(number for number in anywhere if number >= count + idle * (number not in whole)))
         if missing or surplus:
             faults.append((pair, origin, count, len(whole), missing, surplus))
     for (origin, count), members in grouped(faults, lambda fault: fault[1:3]).items():

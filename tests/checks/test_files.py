@@ -95,6 +95,14 @@ def test_a_name_in_two_shards_names_both(tmp_path, only):
     only(folder, "FFN110", "warning", "overlay.safetensors", "model-00001-of-00003", "depends on the loader")
 
 
+def test_old_tensors_in_a_reused_shard_name_both_files(tmp_path, only):
+    model = llama()
+    folder, name = model.save(tmp_path, shards=3), "model.layers.0.mlp.gate_proj.weight"
+    own = [tensor for tensor, file in json.loads((folder / INDEX).read_text())["weight_map"].items() if file == SECOND]
+    write_safetensors(folder / SECOND, {tensor: model.tensors[tensor] for tensor in (*own, name)})
+    assert only(folder, "FFN110", "warning", SECOND, "model-00001-of-00003").tensors == (name,)
+
+
 def test_a_second_copy_in_another_layout_is_sound(sharded, clean):
     write_safetensors(sharded / "consolidated.safetensors", ffn("layers.0.feed_forward", names=("w1", "w3", "w2")))
     clean(sharded)
