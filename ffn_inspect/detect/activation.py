@@ -55,7 +55,7 @@ class Decision(Struct, frozen=True):
 
 def activation_meant(value: Any) -> str | None:
     """The activation that a config value usually stands for."""
-    if not isinstance(value, str):
+    if not isinstance(value, str) or len(value) > 40:
         return None
     return _FORM_SPELLINGS.get(value.lower()) or activation_named(value.removeprefix("gated-"))
 

@@ -4,9 +4,11 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from ffn_inspect.detect.names import tower_named
+from ffn_inspect.wording import printable
 
 Config = dict[str, Any]
 Scope = tuple[str, ...]
@@ -23,6 +25,8 @@ EXPERT_COUNT_KEYS = (
 )
 MTP_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_SHOWN = 40
 _VISION_KEYS = ("image_size", "patch_size", "num_channels", "backbone_config")
 _AUDIO_KEYS = ("num_mel_bins", "conv_dim", "sampling_rate", "feature_projection_input_dim")
 
@@ -46,8 +50,11 @@ def dotted(scope: Scope, key: str) -> str:
 
 def quoted(config: Config, path: str) -> str:
     """`hidden_act = "silu"`, as the file has it."""
-    value = json.dumps(lookup(config, path), ensure_ascii=False)
-    return f"{path} = {value if len(value) <= 40 else value[:39] + '…'}"
+    value = lookup(config, path)
+    # Encoded piece by piece, as only the beginning of a value of any size is shown.
+    pieces = _ENCODER.iterencode(value[:_SHOWN] if isinstance(value, str) else value)
+    text = "".join(islice(pieces, _SHOWN + 1))
+    return printable(f"{path} = {text if len(text) <= _SHOWN else text[: _SHOWN - 1] + '…'}")
 
 
 def is_number(value: Any) -> bool:
@@ -69,7 +76,7 @@ def model_type_of(config: Config) -> str | None:
     model_type = config.get("model_type")
     if model_type in (None, "transformer") and config.keys() >= {"dim", "hidden_dim", "n_layers", "n_kv_heads"}:
         return "mistral_params"
-    return model_type if isinstance(model_type, str) and model_type else None
+    return printable(model_type[:200]) if isinstance(model_type, str) and model_type else None
 
 
 def has_own_code(config: Config) -> bool:

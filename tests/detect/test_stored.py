@@ -222,7 +222,7 @@ def test_a_config_with_a_byte_order_mark_and_crlf(tiny, tmp_path):
     assert inspect_model(folder).ffns == inspect_model(tiny("gemma")).ffns
 
 
-JUNK = st.sampled_from([None, 0, -1, 1e400, float("nan"), 10**30, True, "", "x", [], [None], [[1]], {}, {"a": 1}])
+JUNK = st.sampled_from([None, 0, -1, 1e400, float("nan"), 10**30, True, "", "\ud800", [], [None], [[1]], {}, {"a": 1}])
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v4", "llava", "t5", "dbrx", "bailing_hybrid", "gemma3n_text"])
