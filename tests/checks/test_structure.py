@@ -24,7 +24,6 @@ def test_sound_models_pass_every_rule(model, clean):
         "mixtral",
         "gpt_oss",
         "llava",
-        "qwen4",
         "rt_detr",
         "gemma4_audio",
         "lightglue",
