@@ -9,6 +9,7 @@ from ffn_inspect.detect.catalog import model_types
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, MTP_COUNT_KEYS
 from ffn_inspect.detect.declared import declared_ffns
 from ffn_inspect.detect.declared.layers import LAYER_KEYS, MOST_LAYERS
+from ffn_inspect.errors import InspectError
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
 EXPERTS = {"n_routed_experts": 12, "moe_intermediate_size": 16, "n_shared_experts": 2, "num_experts_per_tok": 2}
@@ -169,6 +170,12 @@ def test_an_unusable_size_is_unknown_with_a_reason(value):
 
 def test_an_absurd_depth_is_not_laid_out():
     assert only("llama", **SIZES | {"num_hidden_layers": 10**9}).ffn.layers == ()
+
+
+def test_too_many_towers_and_layers_are_refused():
+    towers = {f"tower_{at}": SIZES | {"num_hidden_layers": MOST_LAYERS} for at in range(6)}
+    with pytest.raises(InspectError, match="more than 10,000 FFNs"):
+        declare("unheard_of", **towers)
 
 
 ODD_VALUES = st.recursive(

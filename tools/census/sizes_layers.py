@@ -14,6 +14,7 @@ from tools.census.sizes_built import built_sites, parsed_value, resized, unwritt
 from tools.census.trials import DELETED, changed
 
 _DEPTH = 7
+_GREAT_DEPTH = 17
 _TRIED: dict[str, Any] = dict.fromkeys(FILTERS, 3) | {
     "mlp_layer_types": ["sparse", "dense", "sparse", "sparse", "dense", "dense", "sparse"],
     "layers_block_type": ["moe", "mlp", "full_attention", "mlp", "linear_attention", "moe", "moe"],
@@ -34,6 +35,8 @@ def with_layers(row: Sizes, scope: Scope, configs: list[Config]) -> Sizes:
     named = [*part_of(base, scope), *unwritten_keys(base, scope)]
     keys = [key for key in LAYER_KEYS if key in named]
     if not keys and _layers(base, row.at) == tuple(range((built_sites(base) or {})[row.at].depth)):
+        if row.depth and any(key.endswith("_layers") and key != row.depth for key in named):  # it may be a step
+            configs = [*configs, resized(base, {dotted(scope, row.depth): _GREAT_DEPTH})]
         return row if all(_is_right(row, scope, config) for config in configs) else replace(row, depth="")
     deep = resized(base, {dotted(scope, row.depth): _DEPTH}) if row.depth and " * " not in row.depth else base
     bare = changed(deep, {dotted(scope, key): DELETED for key in keys})

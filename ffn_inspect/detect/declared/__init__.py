@@ -16,10 +16,12 @@ from ffn_inspect.detect.declared.places import Place, places_of
 from ffn_inspect.detect.declared.sizes import Sized, sized_layers
 from ffn_inspect.detect.declared.values import Origin, Reader
 from ffn_inspect.detect.grouping import with_lone_shared_as_dense
-from ffn_inspect.detect.names import sounds_like_mtp
+from ffn_inspect.detect.names import NUMBER, sounds_like_mtp
+from ffn_inspect.errors import InspectError
 
 __all__ = ["Declared", "Origin", "declared_ffns", "declared_stacks"]
 
+MOST_FFNS = 10_000  # a layer's routed experts count as one
 MOST_MTP_LAYERS = 16
 
 _TITLES: dict[Field, str] = {
@@ -48,10 +50,11 @@ def declared_ffns(architecture: Architecture) -> tuple[Declared, ...]:
     """One entry for each set of layers that share everything else."""
     groups: dict[tuple[object, ...], tuple[Declared, list[int]]] = {}
     places = places_of(architecture)
-    for place in places:
-        for declared in _each_layer(architecture, place, places):
-            key = replace(declared.ffn, layers=()), declared.hidden_size, declared.intermediate_size
-            groups.setdefault(key, (declared, []))[1].extend(declared.ffn.layers)
+    for count, declared in enumerate(each for place in places for each in _each_layer(architecture, place, places)):
+        if count == MOST_FFNS:
+            raise InspectError(f"the config declares more than {MOST_FFNS:,} FFNs, which is the limit")
+        key = replace(declared.ffn, layers=()), declared.hidden_size, declared.intermediate_size
+        groups.setdefault(key, (declared, []))[1].extend(declared.ffn.layers)
     if not groups and architecture.known:  # none of the catalog's sites fits this config
         return declared_ffns(Architecture(architecture.config, ()))
     ffns = with_lone_shared_as_dense([replace(first.ffn, layers=tuple(layers)) for first, layers in groups.values()])
@@ -111,7 +114,8 @@ def _describe(
     if not place.is_catalogued or (place.known and place.known.overridden):
         origins = {field: replace(origin, certain=False) for field, origin in origins.items()}
     guesses = [origin.doubt for origin in origins.values() if origin.text and origin.doubt]
-    if sized.layer is None and (place.role != "dense" or place.row.on != "all" or origins["layers"].keys):
+    is_in_stages = NUMBER in place.module and place.role == "dense"
+    if sized.layer is None and not is_in_stages:
         guesses.append("it may be that no layer has this FFN")
     if site and not place.is_catalogued:
         guesses.append("the sizes are read by what their keys usually mean")

@@ -25,15 +25,13 @@ def judge_place(architecture: Architecture, place: Place, layer: int, doubts: tu
         said = f"{known.model_type} has {'a' if known.site.gated else 'no'} gate"
         return replace(judgement, evidence=(said, *judgement.evidence))
     gated, key = gate_key(part_of(config, scope))
-    if gated is None:  # a dense layer among the experts of a known type is gated as they are
-        gated = next((k.site.gated for k in architecture.known if k.site.scope == scope), None)
-    if gated is None:
+    if gated is None or key is None:
         decision = by_rules(config, scope, place.stack, place.role, False, layer)
         doubts = ("whether there is a gate is unknown: no key says so, and there are no tensors", *decision.doubts)
         return Judgement(Form(None, decision.form.activation), "unknown", decision.key, (), decision.evidence, doubts)
     judgement = judge(architecture, None, scope, place.stack, place.role, gated, layer, doubts)
-    said_by_key = (f"{'gated' if gated else 'no gate'}: {quoted(config, dotted(scope, key))}",) if key else ()
-    return replace(judgement, evidence=(*said_by_key, *judgement.evidence))
+    said = f"{'gated' if gated else 'no gate'}: {quoted(config, dotted(scope, key))}"
+    return replace(judgement, evidence=(said, *judgement.evidence))
 
 
 def extras_at(site: Site | None, form: Form, config: Config, layer: int) -> tuple[str, ...]:

@@ -58,7 +58,6 @@ def places_of(architecture: Architecture) -> list[Place]:
             ):
                 known += sites_within(config, scope, overridden=True)
     places = [place for k in known if _is_built(config, k) for place in _at_site(config, k)]
-    places += [place for routed in places for place in _missing_beside(routed, places, config)]
     covered = {k.site.scope for k in known}
     for scope in parts:
         if scope not in covered and (scope or not known) and _is_a_tower(config, scope):
@@ -126,16 +125,6 @@ def _with_declared_keys(row: Sizes, usual: Sizes, part: Config) -> Sizes:
         if getattr(usual, field) and getattr(row, field) and not part.get(getattr(row, field).split(" * ")[-1])
     }
     return replace(row, **products, layer_keys=(*row.layer_keys, *usual.layer_keys))
-
-
-def _missing_beside(routed: Place, places: list[Place], config: Config) -> Iterator[Place]:
-    """The dense layers of a type that the catalog has seen only with experts in every layer."""
-    has_dense = any(place.role == "dense" and place.stack == routed.stack for place in places)
-    if routed.role == "routed_experts" and routed.row.on == "sparse" and not has_dense:
-        at = f"{routed.stack}.{NUMBER}.mlp"
-        if usual := usual_sizes(part_of(config, routed.scope), at, "dense"):
-            row = replace(usual, on="dense", layer_keys=routed.row.layer_keys, defaults=routed.row.defaults)
-            yield Place(None, routed.scope, "dense", row, is_catalogued=False)
 
 
 def _is_a_tower(config: Config, scope: Scope) -> bool:

@@ -44,6 +44,7 @@ class Reader(Struct, frozen=True):
     config: Config
     scope: Scope
     row: Sizes
+    _said: dict[str, Origin] = {}  # every layer asks, and a value may be long
 
     def path(self, key: str) -> str:
         return dotted(self.scope, key)
@@ -52,7 +53,9 @@ class Reader(Struct, frozen=True):
         return lookup(self.config, self.path(key))
 
     def said(self, key: str) -> Origin:
-        return Origin(quoted(self.config, self.path(key)), (self.path(key),), certain=True)
+        if key not in self._said:
+            self._said[key] = Origin(quoted(self.config, self.path(key)), (self.path(key),), certain=True)
+        return self._said[key]
 
     def size(self, product: str, layer: int | None = None) -> tuple[int | None, Origin]:
         """The value of a product such as `4 * n_embd`. It may be 0. Lists hold a value for each `layer`."""
@@ -81,7 +84,7 @@ class Reader(Struct, frozen=True):
         if not given:
             return self._default(term, layer)
         value, origin = self.get(given[0]), self.said(given[0])
-        if rivals := [key for key in given if self.get(key) != value]:
+        if rivals := [key for key in given[1:] if self.get(key) != value]:
             both = joined([origin, self.said(rivals[0])], " and ")
             return unknown(f"{both.text} name the same size, but disagree", both.keys)
         if isinstance(value, list) and layer is not None and layer < len(value):
