@@ -14,7 +14,7 @@ from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.spec import parse_spec
 from ffn_inspect.verify import vectors
 from ffn_inspect.verify.plan import Job, all_cases, chosen, named, not_covered
-from ffn_inspect.verify.reading import read_ahead, read_case
+from ffn_inspect.verify.reading import interruptible, read_ahead, read_case
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
 
 _CASES_AHEAD = 2
@@ -57,7 +57,10 @@ def verify_model(
     possible = all_cases(inspection, spec)
     cases = named(possible, answered) if answered else chosen(possible, layers, all_layers)
     job = Job(cases, all_experts, trust_remote_code, export, against, answered, precision)
-    with read_ahead(lambda case: read_case(inspection.checkpoint, case, progress), cases, _CASES_AHEAD) as raws:
+    with (
+        interruptible(progress) as watch,
+        read_ahead(lambda case: read_case(inspection.checkpoint, case, watch), cases, _CASES_AHEAD) as raws,
+    ):
         # The weights arrive while torch is imported, and the first become float32 while transformers is.
         from ffn_inspect.compute.device import choose_device
         from ffn_inspect.verify.layer import Layer

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
+from threading import Event
 from typing import TypeVar
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import Checkpoint, RawWeight
 from ffn_inspect.detect.blocks import Projection
 from ffn_inspect.detect.reading import RawBlock, read_block
+from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress
 from ffn_inspect.verify.plan import Case
 
@@ -41,6 +43,22 @@ def read_case(checkpoint: Checkpoint, case: Case, progress: Progress) -> RawCase
 
 def _is_one_matrix(projection: Projection) -> bool:
     return projection.weight.elements == projection.inputs * projection.outputs
+
+
+@contextmanager
+def interruptible(progress: Progress) -> Iterator[Progress]:
+    """Downloads that report to it stop once the context is left, so that an error or Ctrl-C does not wait for them."""
+    is_over = Event()
+
+    def report(label: str, done: int, total: int) -> None:
+        if is_over.is_set():
+            raise InspectError(f"{label} was interrupted")
+        progress(label, done, total)
+
+    try:
+        yield report
+    finally:
+        is_over.set()
 
 
 @contextmanager

@@ -47,15 +47,16 @@ def run(
                 engine += judge_engine(layer, answers)
             del layer  # before the next one is dequantized
     progress("verifying", len(job.cases), len(job.cases))
+    blocks = tuple(verdict for some in verdicts.values() for verdict in some)
     verification = Verification(
         inspection=inspection,
         device=device_title(device),
         reference=reference.title if reference.was_loaded else None,
-        blocks=tuple(verdict for some in verdicts.values() for verdict in some),
+        blocks=blocks,
         engine=tuple(engine),
         exported=tuple(vectors),
         is_complete=not job.export or len(vectors) == len(job.cases),
-        notes=(*_notes(job.cases, reference), *notes),
+        notes=(*_notes(job.cases, reference, blocks), *notes),
     )
     if job.export and vectors:
         _export(job.export, verification, vectors, verdicts)
@@ -73,11 +74,15 @@ def _tempered(verdict: Verdict, reference: Reference, case: Case) -> Verdict:
     return replace(verdict, status="unconfirmed", reason=f"transformers {outcome}, but {reference.doubt}")
 
 
-def _notes(cases: list[Case], reference: Reference) -> Iterator[str]:
+def _notes(cases: list[Case], reference: Reference, blocks: Iterable[Verdict]) -> Iterator[str]:
     if not reference.was_loaded:
         return
     if reference.is_namesake and reference.has_the_named_class:
         yield f"the repository's code was not run: {reference.doubt}"
+    is_detection_wrong = any(verdict.status == "mismatch" and verdict.origin == "detected" for verdict in blocks)
+    sources = [line for case in cases for line in case.main.ffn.evidence if " in transformers " in line]
+    if is_detection_wrong and sources and reference.title not in sources[0] and not reference.is_own_code:
+        yield f"the catalog describes another release of transformers, whose code may differ ({sources[0]})"
     weights = [weight for case in cases for subject in case.subjects for weight in subject.block.weights]
     if layouts := sorted({weight.layout for weight in weights if weight.layout}):
         yield (

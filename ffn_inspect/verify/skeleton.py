@@ -16,15 +16,18 @@ from torch import nn
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.compute.model_code import model_code
+from ffn_inspect.detect.config import Config, part_of, scopes
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.containment import contained
 from ffn_inspect.verify.results import UnconfirmedError
 
 _MOST_OTHER_HEADS = 4
+_MOST_MODULES = 10_000
 
 
 def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collection[int]) -> Iterator[Any]:
     """The model as each class that the checkpoint may have been saved from, the likeliest first."""
+    _refuse_huge_counts(checkpoint.config)
     try:
         with redirect_stdout(sys.stderr) if trust_remote_code else nullcontext():
             likeliest, config = model_code(checkpoint, trust_remote_code)
@@ -51,6 +54,18 @@ def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collectio
             yield model
     if not built:
         raise failures[0]
+
+
+def _refuse_huge_counts(config: Config) -> None:
+    """Each layer, and in some types each expert, is a Python object that takes time and memory to build."""
+    for part in (part_of(config, scope) for scope in scopes(config)):
+        for key, count in part.items():
+            if (
+                re.search("(layers|n_layer|depth|blocks|experts)$", key)
+                and type(count) is int
+                and count > _MOST_MODULES
+            ):
+                raise UnconfirmedError(f"{key} is too large to build a reference; the limit is {_MOST_MODULES:,}")
 
 
 def _other_heads(model_type: str, tried: str) -> Iterator[str]:

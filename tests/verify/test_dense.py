@@ -111,6 +111,7 @@ def test_an_inner_norm_that_is_not_stored_is_never_skipped(tiny, altered):
     [
         ({"intermediate_size": 32}, "by the config"),
         ({"model_type": "unheard_of"}, "no code for the model type unheard_of"),
+        ({"num_hidden_layers": 10**9}, "the limit is 10,000"),
         ({"num_attention_heads": "many"}, "cannot use the config"),
     ],
 )

@@ -20,7 +20,7 @@ STEP = {"text_config.swiglu_limits": [10.0, 10.0], "text_config.swiglu_limits_sh
 # The model type, its settings, the layers to export, and the engine that is right for it.
 MODELS = {
     "llama": ("llama", {}, [0], {}),
-    "gemma": ("gemma", {"hidden_act": "gelu"}, [0], {"combine": geglu_tanh}),
+    "gemma": ("gemma", {}, [0], {"combine": geglu_tanh}),
     "step": ("step3p7", STEP, [0], {"combine": clamped_after}),
     "mixtral": ("mixtral", {}, [0], {"names": W}),
     "olmoe": ("olmoe", {"norm_topk_prob": False}, [0], {"top_k": 4, "renormalize": False}),
@@ -81,8 +81,12 @@ def test_a_right_engine_passes(judged, model, dtype):
     assert {verdict.against for verdict in verification.engine} == {str(dtype).removeprefix("torch.")}
 
 
-def test_exact_gelu_for_tanh_shows_only_in_float32(judged):
-    exact = partial(judged, "gemma", combine=lambda g, u: gelu(g) * u)
+def test_exact_gelu_for_tanh_shows_only_in_float32(judged, tiny):
+    folder = tiny("gemma", hidden_act="gelu")
+    if (plain := verify_model(folder)).status == "mismatch":
+        assert "another release of transformers" in plain.notes[0]
+        pytest.skip("this transformers takes Gemma's gelu for the exact one")
+    exact = partial(judged, "gemma", folder=folder, combine=lambda g, u: gelu(g) * u)
     assert mistakes(exact()) == {"wrong activation: gelu"}
     coarse = exact(dtype=torch.bfloat16)
     assert coarse.status == "verified"
