@@ -22,7 +22,9 @@ from tools.census.trials import DELETED, changed, leaves
 
 FILE = "sizes.json"
 
-_MAY_MATTER = re.compile(r"mlp|ff|moe|expert|glu|latent|inner|inter|multiple|dense|hidden|layers$|shared|heads$")
+_MAY_MATTER = re.compile(
+    r"mlp|ff|feedforward|moe|expert|glu|latent|inner|inter|multiple|dense|hidden|layers$|shared|heads$"
+)
 _NEVER_MATTERS = re.compile(r"cache|output_|return_|rope|rotary|norm|drop|token|_ids?$|top_?k|per_tok|loss|_value_")
 _NAMES_A_KIND = re.compile(r"(mlp|ffn|moe|expert)_(type|kind|style|variant)$")
 
@@ -143,6 +145,8 @@ def _wrong(row: Sizes, config: Config, base: Built, built: Built | None) -> set[
     said = list(sized_layers(Reader(config, base.site.scope, row), (), may_be_empty=False))
     if built is None:
         return {"presence"} if said else set()
+    if built.is_staged:  # each layer now has several
+        return {"layers"}
     wrong = set() if {sized.layer for sized in said} in ({None}, set(built.layers)) else {"layers"}
     for sized in said:
         for ffn in (ffn for layer, ffn in built.layers.items() if sized.layer in (None, layer)):
