@@ -90,4 +90,5 @@ def run() -> None:
         hint = "if this looks like a fault of ffn-inspect, FFN_INSPECT_TRACEBACK=1 shows where it is"
         report_error(InspectError(f"unexpected {type(error).__name__}: {error}", hint))
         code = COULD_NOT_TELL
+    gc.freeze()  # collecting what torch and transformers leave would add most of a second to the exit
     sys.exit(code)

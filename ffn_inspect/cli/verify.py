@@ -1,7 +1,5 @@
 """`ffn-inspect verify`."""
 
-import atexit
-import gc
 from typing import Annotated, Literal
 
 import typer
@@ -59,7 +57,6 @@ def command(
 
     Exit 0: verified. Exit 1: a mismatch. Exit 2: unconfirmed.
     """
-    atexit.register(gc.freeze)  # collecting what torch and transformers leave would add most of a second to the exit
     with progress_display() as progress:
         verification = verify_model(
             model,

@@ -145,7 +145,7 @@ def _gptq(parts: _Parts) -> Tensor:
 
 def _awq(parts: _Parts) -> Tensor:
     def unpack(codes: Tensor) -> Tensor:  # [rows, N / 8] words to [N, rows]
-        return fields(codes, 4, parts.raw.shape[0]).unflatten(-1, (-1, 8))[..., _AWQ_ORDER].flatten(-2).T
+        return torch.unflatten(fields(codes, 4, parts.raw.shape[0]), -1, (-1, 8))[..., _AWQ_ORDER].flatten(-2).T
 
     return parts.affine(unpack(parts.codes).contiguous(), parts.scale().T, unpack(parts.bytes("zero")))
 

@@ -72,4 +72,4 @@ def fields(codes: Tensor, bits: int, count: int) -> Tensor:
     first_bit = torch.arange(count, device=codes.device) * bits
     padded = torch.nn.functional.pad(codes, (0, 1)).int()
     both = padded[..., :-1] | padded[..., 1:] << 8  # a field lies within two bytes
-    return (both[..., first_bit // 8] >> (first_bit % 8).int() & 2**bits - 1).float()
+    return (both[..., first_bit // 8] >> (first_bit % 8).int() & (1 << bits) - 1).float()

@@ -68,7 +68,7 @@ def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tens
         return holds
     chosen = route(routing, logits, bias).experts.sort().values
     against_the_winners = torch.ones_like(logits).scatter(-1, chosen, -1.0)
-    at_random = (noise(*logits.shape, seed=seed).sign().to(x.device) for seed in range(_SHAKES))
+    at_random = (noise(len(logits), logits.shape[1], seed).sign().to(x.device) for seed in range(_SHAKES))
     for signs in (against_the_winners, *at_random):
         shaken = logits + signs * rounding * (1 + logits.abs())
         holds &= (route(routing, shaken, bias).experts.sort().values == chosen).all(-1)

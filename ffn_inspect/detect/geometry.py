@@ -43,7 +43,8 @@ def readings(
 ) -> Iterator[Reading]:
     """Every orientation in which the shapes chain up, the usual `[outputs, inputs]` first.
 
-    A gate has the shape of `up`. `end_to_end` is the number of experts whose matrices follow one another along the first of two axes.
+    A gate has the shape of `up`. `end_to_end` is the number of experts whose matrices follow one another along the
+    first of two axes.
     """
     for up_sides, down_sides, stacked, kernel in _matrices(up.shape, down.shape, end_to_end):
         for up_transposed, down_transposed in ((False, False), (True, True), (False, True), (True, False)):

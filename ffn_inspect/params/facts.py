@@ -2,10 +2,7 @@
 
 from functools import cache
 
-import msgspec
-from msgspec import Struct
-
-from ffn_inspect.detect.catalog import Row, data_file
+from ffn_inspect.detect.catalog import Row, measured_rows
 
 
 class Buffers(Row, frozen=True, tag="buffers"):
@@ -45,15 +42,6 @@ class Unstored(Row, frozen=True, tag="unstored"):
 Fact = Buffers | Parameters | Tied | Unused | Unstored
 
 
-class _Measured(Struct):
-    types: dict[str, msgspec.Raw]
-
-
-@cache
-def _measured() -> _Measured:
-    return msgspec.json.decode(data_file("parameters.json"), type=_Measured)
-
-
 @cache
 def facts_for(model_type: str | None) -> tuple[Fact, ...]:
-    return msgspec.json.decode(_measured().types.get(model_type or "", b"[]"), type=tuple[Fact, ...])
+    return measured_rows("parameters.json", model_type, tuple[Fact, ...])

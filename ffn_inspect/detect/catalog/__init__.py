@@ -6,7 +6,7 @@ that cannot be measured; a written row replaces a measured one.
 
 import pkgutil
 from functools import cache
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +18,9 @@ Fused = Literal["gate_first", "up_first", "interleaved"]
 
 class Row(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """The base of all catalog data: a misspelt key fails to load."""
+
+
+AnyRow = TypeVar("AnyRow", bound=Row)
 
 
 class Setting(Row, frozen=True):
@@ -82,8 +85,12 @@ class _Measured(Struct):
 
 
 @cache
-def _measured() -> _Measured:
-    return msgspec.json.decode(data_file("ffns.json"), type=_Measured)
+def measured(file: str) -> _Measured:
+    return msgspec.json.decode(data_file(file), type=_Measured)
+
+
+def measured_rows(file: str, model_type: str | None, kind: type[tuple[AnyRow, ...]]) -> tuple[AnyRow, ...]:
+    return msgspec.json.decode(measured(file).types.get(model_type or "", b"[]"), type=kind)
 
 
 @cache
@@ -96,10 +103,9 @@ def entry_for(model_type: str | None) -> Entry | None:
     # Parsing TOML costs more than all the rest of a small model's detection, so look before parsing.
     if f"\n[{model_type}]".encode() in data_file("written.toml").replace(b'"', b""):
         return _written()[str(model_type)]
-    if (sites := _measured().types.get(model_type or "")) is None:
-        return None
-    return Entry(source=_measured().source, sites=msgspec.json.decode(sites, type=tuple[Site, ...]))
+    sites = measured_rows("ffns.json", model_type, tuple[Site, ...])
+    return Entry(source=measured("ffns.json").source, sites=sites) if sites else None
 
 
 def model_types() -> list[str]:
-    return sorted({*_measured().types, *_written()})
+    return sorted({*measured("ffns.json").types, *_written()})

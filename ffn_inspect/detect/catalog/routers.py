@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.catalog import data_file
+from ffn_inspect.detect.catalog import data_file, measured, measured_rows
 from ffn_inspect.detect.mixture import Routing
 
 
@@ -31,11 +31,6 @@ class Router(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     source: str = ""
 
 
-class _Measured(Struct):
-    source: str
-    types: dict[str, msgspec.Raw]
-
-
 @cache
 def routers_for(model_type: str | None) -> tuple[Router, ...]:
     written = data_file("routers.toml")
@@ -43,6 +38,5 @@ def routers_for(model_type: str | None) -> tuple[Router, ...]:
         rows = [row for row in msgspec.toml.decode(written)["routers"] if model_type in row.pop("types")]
         if rows:
             return msgspec.convert([row | {"scope": None} for row in rows], tuple[Router, ...])
-    measured = msgspec.json.decode(data_file("routers.json"), type=_Measured)
-    found = msgspec.json.decode(measured.types.get(model_type or "", b"[]"), type=tuple[Router, ...])
-    return tuple(replace(row, source=measured.source) for row in found)
+    found = measured_rows("routers.json", model_type, tuple[Router, ...])
+    return tuple(replace(row, source=measured("routers.json").source) for row in found)

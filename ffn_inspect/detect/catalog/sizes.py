@@ -9,9 +9,8 @@ from functools import cache
 from typing import Any, Literal
 
 import msgspec
-from msgspec import Struct
 
-from ffn_inspect.detect.catalog import Row, data_file
+from ffn_inspect.detect.catalog import Row, data_file, measured_rows
 
 # By dotted path from the top of the model's config, the values that meet the condition. `None` is missing or null.
 Conditions = dict[str, tuple[Any, ...]]
@@ -40,15 +39,6 @@ class Sizes(Row, frozen=True, kw_only=True):
     defaults: dict[str, str] = {}
 
 
-class _Measured(Struct):
-    types: dict[str, msgspec.Raw]
-
-
-@cache
-def _measured() -> _Measured:
-    return msgspec.json.decode(data_file("sizes.json"), type=_Measured)
-
-
 @cache
 def _written() -> dict[str, tuple[Sizes, ...]]:
     text = msgspec.json.encode(msgspec.toml.decode(data_file("sizes.toml"))).replace(b'"null"', b"null")
@@ -59,5 +49,4 @@ def _written() -> dict[str, tuple[Sizes, ...]]:
 def sizes_for(model_type: str) -> tuple[Sizes, ...]:
     if f"\n[[{model_type}]]".encode() in data_file("sizes.toml"):
         return _written()[model_type]
-    rows = _measured().types.get(model_type)
-    return () if rows is None else msgspec.json.decode(rows, type=tuple[Sizes, ...])
+    return measured_rows("sizes.json", model_type, tuple[Sizes, ...])
