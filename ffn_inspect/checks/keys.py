@@ -41,7 +41,7 @@ def unusable_value(subject: Subject) -> Outcomes:
     severity: Severity | None = None if is_catalogued else "warning"
     for origin in _origins(subject):
         is_by_part = any(isinstance(lookup(subject.config, key), dict) for key in origin.keys)  # as LXMERT's layers
-        if is_catalogued and not origin.text and origin.doubt and "usable" in origin.doubt and not is_by_part:
+        if is_catalogued and origin.fault == "unusable" and origin.doubt and not is_by_part:
             yield Finding(origin.doubt, "correct the config", keys=origin.keys)
     for ffn in subject.inspection.ffns:
         if (key := ffn.activation_key) and ffn.form.activation is None and is_catalogued:
@@ -80,7 +80,7 @@ def conflicting_sizes(subject: Subject) -> Outcomes:
             severity: Severity | None = "warning" if is_harmless else None
             yield Finding(message, "remove the wrong key", keys=tuple(counts), severity=severity)
     for origin in _origins(subject):
-        if origin.doubt and origin.doubt.endswith("disagree") and reported.isdisjoint(origin.keys):
+        if origin.fault == "conflicting" and origin.doubt and reported.isdisjoint(origin.keys):
             yield Finding(origin.doubt, "remove the wrong key", keys=origin.keys)
 
 

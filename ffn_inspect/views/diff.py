@@ -123,7 +123,7 @@ def _ranking(page: Page, diff: Diff, namer: Namer) -> None:
     ranked = [found for found in diff.output_errors if found.error]
     if not ranked:
         return
-    page.heading("Output error", "on shared probes, the worst layers first")
+    page.heading("Output error", "on shared probes, the worst layers first", key="ranking")
     peak = max((found.error for found in ranked if math.isfinite(found.error)), default=1)
     rows: list[list[Cell]] = [
         [namer.kind(f.place), f"layer {f.place.layer}", percent(f.error), text(bar(f.error / peak, _BAR_WIDTH), DOUBT)]

@@ -3,7 +3,7 @@
 `rich.table` would do the columns, but importing it takes longer than inspecting a small model.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from itertools import groupby
 
 from rich.cells import cell_len
@@ -27,7 +27,8 @@ class Page:
         self._lines: list[Text] = []
         self.width = max(40, min(self._console.width, _WIDEST))
 
-    def heading(self, title: Cell, *asides: Cell) -> None:
+    def heading(self, title: Cell, *asides: Cell, key: Hashable = None) -> None:
+        """`key` lets another view find the section, to add pictures to it."""
         if self._lines:
             self._lines.append(Text())
         self.paragraph(Text("  ").join([styled(title, "bold"), *(styled(a, QUIET) for a in asides if a)]), indent=0)

@@ -77,7 +77,7 @@ def _layer_maps(page: Page, inspection: Inspection) -> None:
         return
     used = {kind for _, kinds in maps for kind in kinds.values()}
     legend = [Text.assemble(_GLYPHS[kind], (f" {kind}", QUIET)) for kind in _GLYPHS if kind in used]
-    page.heading("Layers", *legend)
+    page.heading("Layers", *legend, key="layers")
     for stack, kinds in maps:
         page.paragraph(text(f"{stack.name}: ", QUIET) + text(layers_text(kinds)))
         if len(kinds) <= _LONGEST_MAP and len(set(kinds.values())) > 1:

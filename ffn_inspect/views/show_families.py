@@ -26,10 +26,10 @@ Place = tuple[str, str]
 
 def print_families(page: Page, ffns: Sequence[Ffn]) -> None:
     places = _place_names(ffns)
-    for number, family in enumerate(grouped(ffns, _family)):
+    for number, family in enumerate(grouped(ffns, family_of)):
         first = family[0]
         basis = text(first.basis, BASIS_STYLES[first.basis]) if first.form.name != "unknown" else ""
-        page.heading(text(first.form.title, f"bold {ACCENT}"), basis)
+        page.heading(text(first.form.title, f"bold {ACCENT}"), basis, key=family_of(first))
         varying = [name for name in first.form.constants if len({ffn.form.constants[name] for ffn in family}) > 1]
         example = text(f"  with {_constants(first, varying)}", QUIET) if varying else ""
         page.paragraph(text(first.form.formula, "bold") + example)
@@ -39,7 +39,7 @@ def print_families(page: Page, ffns: Sequence[Ffn]) -> None:
         page.labelled([*details, *_details(family), *(_splits(ffns) if number == 0 else ())])
 
 
-def _family(ffn: Ffn) -> Hashable:
+def family_of(ffn: Ffn) -> Hashable:
     """Entries that differ at most in sizes and in the values of their constants share a formula and a table."""
     return ffn.form.title, ffn.form.gated, ffn.form.clamp, tuple(ffn.form.constants), ffn.basis
 

@@ -81,7 +81,7 @@ def _is_nothing(reader: Reader, width: Size) -> bool:
 def _usable(reader: Reader, size: Size, layer: int | None) -> Size:
     value, origin = size
     if value == 0:
-        return unknown(f"{origin.text} is not a usable size", origin.keys)
+        return unknown(f"{origin.text} is not a usable size", origin.keys, "unusable")
     overrides = reader.get(f"per_layer_config.{layer}")
     if isinstance(overrides, dict) and (keys := [key for key in overrides if reader.path(key) in origin.keys]):
         return unknown(f"{reader.path('per_layer_config')} changes {keys[0]} in some layers", origin.keys)
@@ -139,4 +139,4 @@ def _searched_width(reader: Reader, layer: int) -> Size | None:
         case {"ffn_mult": multiplier} if hidden_size and is_number(multiplier) and 0 < multiplier < 1000:
             width = math.ceil(int(2 * multiplier * hidden_size / 3) / 256) * 256
             return width, Origin(f"ffn_mult {multiplier:g} in {path}", (path,), certain=True)
-    return unknown(f"{path} gives no usable width for some layers", (path,))
+    return unknown(f"{path} gives no usable width for some layers", (path,), "unusable")

@@ -1,6 +1,7 @@
 """Read one size from a config, and keep track of where it came from."""
 
 import math
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -9,6 +10,8 @@ from ffn_inspect.detect.catalog.sizes import Sizes
 from ffn_inspect.detect.config import Config, Scope, dotted, is_number, lookup, quoted
 
 LARGEST_SIZE = 2**31
+
+Fault = Literal["unusable", "conflicting"]
 
 
 class Origin(Struct, frozen=True):
@@ -19,13 +22,14 @@ class Origin(Struct, frozen=True):
     certain: bool = False
     default: bool = False  # some key is not declared, and the model type's default stands in
     doubt: str | None = None  # why it is not known, or may be wrong
+    fault: Fault | None = None  # where the config is to blame for that
 
     def doubted(self, doubt: str) -> "Origin":
         return replace(self, certain=False, doubt=self.doubt or doubt)
 
 
-def unknown(doubt: str, keys: tuple[str, ...] = ()) -> tuple[None, Origin]:
-    return None, Origin(keys=keys, doubt=doubt)
+def unknown(doubt: str, keys: tuple[str, ...] = (), fault: Fault | None = None) -> tuple[None, Origin]:
+    return None, Origin(keys=keys, doubt=doubt, fault=fault)
 
 
 def joined(origins: list[Origin], word: str) -> Origin:
@@ -65,7 +69,7 @@ class Reader(Struct, frozen=True):
         if value is None:
             return None, origin
         if value >= LARGEST_SIZE or (isinstance(value, float) and " * " not in product and not origin.default):
-            return unknown(f"{origin.text} is not a usable size", origin.keys)
+            return unknown(f"{origin.text} is not a usable size", origin.keys, "unusable")
         if value != int(value):
             origin = origin.doubted(f"{origin.text} is not a whole number, and is taken to be rounded down")
         return int(value), origin
@@ -86,11 +90,11 @@ class Reader(Struct, frozen=True):
         value, origin = self.get(given[0]), self.said(given[0])
         if rivals := [key for key in given[1:] if self.get(key) != value]:
             both = joined([origin, self.said(rivals[0])], " and ")
-            return unknown(f"{both.text} name the same size, but disagree", both.keys)
+            return unknown(f"{both.text} name the same size, but disagree", both.keys, "conflicting")
         if isinstance(value, list) and layer is not None and layer < len(value):
             value, origin = value[layer], replace(origin, text=f"{self.path(given[0])} has it by layer")
         if not isinstance(value, int | float) or not is_number(value) or value < 0:
-            return unknown(f"{self.said(given[0]).text} is not a usable size", origin.keys)
+            return unknown(f"{self.said(given[0]).text} is not a usable size", origin.keys, "unusable")
         return value, origin
 
     def _default(self, key: str, layer: int | None) -> tuple[float | None, Origin]:

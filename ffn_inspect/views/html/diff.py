@@ -25,7 +25,7 @@ def diff_page(diff: Diff) -> str:
         *_plot("error of the weights", "the worst matrix", ((c.place, c.error) for c in diff.changes), namer),
         *_plot("error of the output", "on shared probes", ((e.place, e.error) for e in diff.output_errors), namer),
     ]
-    if ranking := page.section("Output error"):
+    if ranking := page.section("ranking"):
         del ranking.blocks[1:]  # sparklines, which the plots replace
     if not diff.headers_only:
         page.sections.insert(1, Section("Layers", [], [*_layer_maps(diff), part("gallery", plots)]))

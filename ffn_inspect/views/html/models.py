@@ -15,6 +15,7 @@ from ffn_inspect.views.params_tables import PART_WORDS
 from ffn_inspect.views.show import write_model
 from ffn_inspect.views.show_comparison import write_comparison
 from ffn_inspect.views.show_facts import column_names, grouped, layer_kinds, layers_text, totals_text
+from ffn_inspect.views.show_families import family_of
 from ffn_inspect.wording import counted, short_count
 
 _MOST_CURVES, _MOST_STACKS, _LONGEST_MAP = 4, 12, 512
@@ -37,12 +38,12 @@ def _illustrate_model(page: HtmlPage, report: Params) -> None:
     inspection = report.inspection
     page.sections[0].blocks.append(_breakdown(report))
     after_forms = 1
-    for alike in grouped(inspection.ffns, lambda ffn: ffn.form.title):
-        if section := page.section(alike[0].form.title):
+    for alike in grouped(inspection.ffns, family_of):
+        if section := page.section(family_of(alike[0])):
             forms = list(dict.fromkeys(ffn.form for ffn in alike))[:_MOST_CURVES]
             section.blocks.append(part("gallery", [*diagrams(alike), *activation_curves(forms)]))
             after_forms = max(after_forms, page.sections.index(section) + 1)
-    if in_glyphs := page.section("Layers"):
+    if in_glyphs := page.section("layers"):
         page.sections.remove(in_glyphs)
     if inspection.stacks:
         page.sections.insert(after_forms, Section("Layers", [], list(_layer_maps(inspection))))

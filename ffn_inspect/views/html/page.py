@@ -1,6 +1,6 @@
 """A `Page` that becomes HTML. Every string is escaped by the templates, unless they or matplotlib made it."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -19,6 +19,7 @@ class Section(Struct, frozen=True):
     title: Cell
     asides: Sequence[Cell]
     blocks: list[Markup]
+    key: Hashable = None
 
 
 class HtmlPage(Page):
@@ -29,8 +30,8 @@ class HtmlPage(Page):
         self.width = 160  # so that no view holds anything back for want of room
         self.sections: list[Section] = []
 
-    def heading(self, title: Cell, *asides: Cell) -> None:
-        self.sections.append(Section(title, [aside for aside in asides if aside], []))
+    def heading(self, title: Cell, *asides: Cell, key: Hashable = None) -> None:
+        self.sections.append(Section(title, [aside for aside in asides if aside], [], key))
 
     def add(self, block: Markup) -> None:
         if not self.sections:
@@ -48,8 +49,8 @@ class HtmlPage(Page):
         groups = [(label, [cell for _, cell in run]) for label, run in groupby(rows, lambda row: row[0])]
         self.add(part("labelled", groups))
 
-    def section(self, title: str) -> Section | None:
-        return next((found for found in self.sections[1:] if styled(found.title).plain == title), None)
+    def section(self, key: Hashable) -> Section | None:
+        return next((found for found in self.sections if found.key == key), None)
 
     def html(self, command: str, subject: str) -> str:
         return (
