@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from importlib.resources import files
 from pathlib import Path
 
 import ffn_inspect
@@ -129,11 +130,11 @@ def growth(bench: Bench) -> Iterator[str]:
 
 
 def activations(bench: Bench) -> Iterator[str]:
-    words = Path(__file__).parents[1].joinpath("README.md").read_text(encoding="utf-8").split()
+    sample = files("ffn_inspect.activations").joinpath("sample.txt").read_text(encoding="utf-8")
     timings, seconds = [], []
     for repeats in (1, 10):
         text = bench.folder / f"text-{repeats}.txt"
-        text.write_text((" ".join(words[:300]) + "\n\n") * repeats, encoding="utf-8")
+        text.write_text(sample[:2000] * repeats, encoding="utf-8")
         timings += time_commands([ours("activations", TEXT_MODEL, "--text", text)], 2)
         seconds.append(f"{time_call(partial(ffn_inspect.measure_activations, TEXT_MODEL, text=text), 1):.2f} s")
     yield _cells("`activations`", *timings, *seconds)

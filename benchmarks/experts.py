@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 
 import torch
+import transformers
 
 from benchmarks.timing import time_call
 from ffn_inspect import inspect_model
@@ -22,6 +23,7 @@ _TOKENS = 128
 def time_experts(runs: int) -> tuple[str, float, float]:
     """The device, and our seconds and the peer's with the weights already on it."""
     device = choose_device(None)
+    transformers.logging.disable_progress_bar()
     with tempfile.TemporaryDirectory() as folder:
         model = save("qwen3_moe", folder, num_hidden_layers=1, **_LAYER)
         inspection = inspect_model(folder)

@@ -72,9 +72,9 @@ def llama_2_7b(folder: Path) -> None:
     write_checkpoint(folder, config, tensors | dict(_random(tensors, "layers.3.mlp")), shards=2)
 
 
-def dense_2gb(folder: Path, noise: float = 0.0, layers: int = 19) -> None:
+def dense_2gb(folder: Path, noise: float = 0.0) -> None:
     """TinyLlama's widths, in one file of 2.2 GB with random values throughout."""
-    config, tensors = _llama(2048, 5632, layers, 32)
+    config, tensors = _llama(2048, 5632, 19, 32)
     write_checkpoint(folder, config, dict(_random(tensors, noise=noise)))
 
 

@@ -1,10 +1,14 @@
 import json
+import os
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
 
 from ffn_inspect.cli.app import main
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # there is a worker for each core, and torch's threads would fight over them
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -36,11 +40,13 @@ def cli(capsys, monkeypatch):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny checkpoint that transformers wrote. It is shared: copy it before changing it."""
-    from fixtures.tiny import save
+    from fixtures.tiny import model_types, save
 
     folders = {}
 
     def folder_of(model_type, **overrides):
+        if model_type not in model_types():
+            pytest.skip(f"this transformers has no {model_type}")
         key = model_type, repr(overrides)
         if key not in folders:
             folder = tmp_path_factory.mktemp(model_type)
