@@ -1,5 +1,7 @@
 """Rules about the config's own keys."""
 
+from collections.abc import Iterator
+
 from ffn_inspect.checkpoint.opening import NO_CONFIG
 from ffn_inspect.checks.files import problems_of
 from ffn_inspect.checks.findings import Finding, Severity, Skip
@@ -10,6 +12,7 @@ from ffn_inspect.checks.subject import Subject
 from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Scope, dotted, lookup, part_of, quoted, size_of
 from ffn_inspect.detect.declared import Origin
+from ffn_inspect.detect.routing_keys import USUAL_KEYS
 from ffn_inspect.wording import counted
 
 _SYNONYMS = (("hidden_act", "hidden_activation"), ("dense_act_fn", "feed_forward_proj"))
@@ -35,22 +38,31 @@ def non_finite_json(subject: Subject) -> Outcomes:
 
 @rule("FFN304", "error", "config")
 def unusable_value(subject: Subject) -> Outcomes:
-    """A key that the model type reads holds no size or no known activation, or asks for more experts a token than
-    there are."""
-    is_catalogued = any(not known.overridden for known in subject.architecture.known)
-    severity: Severity | None = None if is_catalogued else "warning"
+    """A key that the model type reads holds no size or no known activation, or the router's keys cannot be met: no
+    expert a token, more than there are, or groups that do not divide them."""
     for origin in _origins(subject):
         is_by_part = any(isinstance(lookup(subject.config, key), dict) for key in origin.keys)  # as LXMERT's layers
-        if is_catalogued and origin.fault == "unusable" and origin.doubt and not is_by_part:
+        if subject.is_catalogued and origin.fault == "unusable" and origin.doubt and not is_by_part:
             yield Finding(origin.doubt, "correct the config", keys=origin.keys)
     for ffn in subject.inspection.ffns:
-        if (key := ffn.activation_key) and ffn.form.activation is None and is_catalogued:
+        if (key := ffn.activation_key) and ffn.form.activation is None and subject.is_catalogued:
             yield Finding(ffn.doubts[0], "correct the config", keys=(key,))
-    for ffn in subject.inspection.ffns:
-        count = max(expert_counts(subject, ffn.scope).values(), default=None)
-        if count and ffn.experts_per_token and ffn.experts_per_token > max(count, ffn.experts or 0):
-            message = f"each token is to meet {ffn.experts_per_token} experts, of {count}"
-            yield Finding(message, "correct the config", found=ffn.experts_per_token, severity=severity)
+        if ffn.role == "routed_experts" and (count := max(expert_counts(subject, ffn.scope).values(), default=None)):
+            for message, keys in _routing_faults(subject, ffn, count):
+                yield Finding(
+                    message, "correct the config", keys=keys, severity=None if subject.is_catalogued else "warning"
+                )
+
+
+def _routing_faults(subject: Subject, ffn: Ffn, count: int) -> Iterator[tuple[str, tuple[str, ...]]]:
+    if ffn.experts_per_token and ffn.experts_per_token > max(count, ffn.experts or 0):
+        yield f"each token is to meet {ffn.experts_per_token} experts, of {count}", ()
+    for key in (dotted(ffn.scope, key) for key in USUAL_KEYS["top_k"]):
+        if not ffn.experts_per_token and type(top_k := lookup(subject.config, key)) is int and top_k < 1:
+            yield f"{quoted(subject.config, key)}, so no token meets an expert", (key,)
+    for groups in {mixture.routing.groups for mixture in subject.inspection.mixtures if mixture.stack == ffn.stack}:
+        if count % groups:
+            yield f"{counted(count, 'expert')} cannot form {groups} groups of one size", ()
 
 
 def _origins(subject: Subject) -> list[Origin]:
@@ -125,7 +137,7 @@ def ignored_key(subject: Subject) -> Outcomes:
                 message = f"{quoted(subject.config, key)} is ignored: transformers computes {ffn.form.spec}"
                 hint = "remove the key, or make it say what is computed"
                 yield Finding(message, hint, keys=(key,), severity=None if ffn.tower == "text" else "note")
-    if not any(not known.overridden for known in subject.architecture.known) and subject.inspection.ffns:
+    if not subject.is_catalogued and subject.inspection.ffns:
         yield Skip("the catalog has not seen this model's code")
 
 

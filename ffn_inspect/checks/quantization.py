@@ -140,7 +140,7 @@ def _is_covered(scheme: Quantization, pair: Pair, weight: Weight) -> bool:
 @rule("FFN404", "error", "config", "ffns")
 def not_quantized(subject: Subject) -> Outcomes:
     """The scheme covers an FFN matrix that is stored unquantized, and no entry of the ignore list names it. It is a
-    note in vision and audio towers, which most engines leave alone."""
+    note in vision and audio towers, which most engines leave alone, and for experts that bitsandbytes passed over."""
     if not (scheme := subject.checkpoint.quantization):
         return
     ignored, targets = _ignored(scheme), _targets(scheme)
@@ -164,13 +164,19 @@ def not_quantized(subject: Subject) -> Outcomes:
     ]
     matrices = [weight for weights in by_name.values() for weight in weights]
     share = sum(w.elements for w in matrices if w.layout) / max(1, sum(w.elements for w in matrices))
-    for is_text, weights in grouped(wrong, lambda weight: pairs[weight.name].ffn.tower == "text").items():
+    # transformers stacks the experts as it loads them, and bitsandbytes takes only linear layers.
+    routed = [weight for weight in matrices if pairs[weight.name].ffn.role == "routed_experts"]
+    is_passed_over = scheme.method == "bitsandbytes" and not any(weight.layout for weight in routed)
+    excused = {weight.name for weight in routed if is_passed_over}
+    for is_fault, weights in grouped(
+        wrong, lambda w: pairs[w.name].ffn.tower == "text" and w.name not in excused
+    ).items():
         modules = where(pairs[weight.name].block.path for weight in weights)
         dtype = some(weight.values.dtype for weight in weights)
         message = f"{modules} is {dtype}, but {scheme.file} declares {_title(scheme)} and does not ignore it"
-        message += f"; {math.floor(100 * share)}% of the FFN weights are quantized" * is_text
+        message += f"; {math.floor(100 * share)}% of the FFN weights are quantized" * is_fault
         hint = f"add {modules} to the ignore list, or {_AGAIN}"
-        severity: Severity | None = None if is_text else "note"
+        severity: Severity | None = None if is_fault else "note"
         yield Finding(message, hint, scheme.file, _names(weights), (), (scheme.key,), _title(scheme), dtype, severity)
 
 

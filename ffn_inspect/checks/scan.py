@@ -42,7 +42,7 @@ class _Unit(Struct, frozen=True, gc=False):
 
     weight: Weight
     stored: Stored
-    role: str  # `matrix`, `codes`, `other`, or that of a companion
+    role: str  # `matrix`, `codes`, `scale_codes`, `other`, or that of a companion
     expert: int | None
 
 
@@ -74,6 +74,8 @@ def scan_weights(
     for weight, stored, role in parts:
         if role == "values":
             role = "codes" if weight.layout else "matrix" if weight.name in matrices else "other"
+        elif role == "scale" and weight.companion("nested_scale"):
+            role = "scale_codes"  # bitsandbytes quantizes the scales too
         format = _format(weight, stored, role)
         for tensor in checkpoint.tensors(stored):
             if not format or tensor.file in damaged or not checkpoint.store.holds(tensor, tensor.nbytes):
@@ -172,7 +174,7 @@ def _judge(scan: Scan, unit: _Unit, summary: "Summary", nbytes: int) -> None:
     role, peak = unit.role, summary.peak
     is_inverse = unit.stored.name.endswith("global_scale")  # compressed-tensors divides by these
     effect = 1 / peak if is_inverse and peak else peak
-    is_number = role != "codes"
+    is_number = role not in ("codes", "scale_codes")
     must_have_values = role in ("matrix", "codes", *_SCALES)
     if summary.nans or summary.infinities:
         if summary.nans:

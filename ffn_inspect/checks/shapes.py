@@ -7,6 +7,7 @@ from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import grouped, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
+from ffn_inspect.checks.tensors import is_wrapped
 from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.config import dotted, lookup, part_of, quoted
@@ -150,7 +151,7 @@ def foreign_names(subject: Subject) -> Outcomes:
     """The matrices are not named as this model type names them, so its loaders leave them out."""
     scheme = subject.checkpoint.quantization
     wrong: list[tuple[Pair, Site]] = []
-    for pair in subject.pairs:
+    for pair in (pair for pair in subject.pairs if not is_wrapped(pair.block.up.weight.name)):
         if site := pair.site:
             is_foreign = site.gated == is_gated(pair.ffn) and not _has_names_of(pair, site)
             if is_foreign and not subject.has_own_code(pair) and not (scheme and scheme.method == "mlx"):
@@ -162,9 +163,8 @@ def foreign_names(subject: Subject) -> Outcomes:
         found = _names(first)
         expected = _names_at(site) + (f" in {site.at}" * (not first.site))
         message = f"{where(places)} holds {found}, but {subject.inspection.model_type} calls them {expected}"
-        severity: Severity | None = (
-            None if first.site else "warning"
-        )  # transformers converts some older layouts as it loads
+        # transformers converts some older layouts as it loads.
+        severity: Severity | None = None if first.site else "warning"
         hint = "rename the tensors, or correct model_type"
         yield Finding(message, hint, None, places, (), ("model_type",), expected, found, severity)
     if unknown := [pair for pair in subject.pairs if not pair.site and not pair.ffn.mtp]:
@@ -178,7 +178,7 @@ def transposed(subject: Subject) -> Outcomes:
     for pair in subject.pairs:
         if (site := pair.site) and _has_names_of(pair, site) and not subject.has_own_code(pair):
             for role, projection in pair.block.projections.items():
-                expected = ("down" if role == "down" else "up") in site.transposed
+                expected = pair.block.is_loaded_transposed(role)
                 if (projection.transposed != expected or _is_turned(pair)) and projection.inputs != projection.outputs:
                     wrong.append(projection.weight)
     if wrong:

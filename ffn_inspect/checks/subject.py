@@ -63,6 +63,11 @@ class Subject:
     def config(self) -> dict[str, Any]:
         return self.architecture.config
 
+    @property
+    def is_catalogued(self) -> bool:
+        """Whether the catalog has seen the code that loads this model."""
+        return any(not known.overridden for known in self.architecture.known)
+
     @cached_property
     def declared(self) -> tuple[Declared, ...]:
         return declared_ffns(self.architecture)

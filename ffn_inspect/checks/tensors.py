@@ -1,13 +1,17 @@
-"""Rules about FFN tensors that need no config: empty, unrecognised, or of mixed dtypes."""
+"""Rules about FFN tensors as such: empty, unrecognised, wrapped, or of mixed dtypes."""
 
+import re
 from collections.abc import Sequence
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.checks.findings import Finding, Skip
+from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.places import grouped, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.detect.names import matrix_name, pattern_of
+
+# What torch.compile, DistributedDataParallel, FSDP, activation checkpointing and PEFT add to the names of a model.
+_WRAPPER = re.compile(r"^module\.|^base_model\.model\.|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module|base_layer)\.")
 
 
 @rule("FFN210", "error", "ffns")
@@ -39,7 +43,7 @@ def unrecognised_tensors(subject: Subject) -> Outcomes:
     listed = some((f"{where(w.name for w in same)} {list(shape)}" for (_, shape), same in by_shape.items()), 4)
     usual = _usual_matrices(subject, weights)
     message = f"no FFN can be made of {listed}" + (f"; other layers have {usual}" if usual else "")
-    is_sure = usual or any(not known.overridden for known in subject.architecture.known) or not subject.pairs
+    is_sure = usual or subject.is_catalogued or not subject.pairs
     hint = "look for a missing, renamed or misshapen matrix"
     yield Finding(message, hint, None, names, expected=usual or None, severity=None if is_sure else "warning")
 
@@ -66,6 +70,23 @@ def mixed_dtypes(subject: Subject) -> Outcomes:
             found = some(dtype for dtype in by_dtype if dtype != usual)
             message = f"{where(names, 3)}: {found}, where the other FFN matrices are {usual}"
             yield Finding(message, "cast them to one dtype, unless this is meant", None, names, (), (), usual, found)
+
+
+@rule("FFN213", "error", "config", "ffns")
+def wrapped_names(subject: Subject) -> Outcomes:
+    """Tensor names keep a part that a training wrapper added, such as `_orig_mod.` or `base_layer.`. transformers
+    finds none of them, and fills the model with random weights. It is a warning for a model whose code the catalog
+    has not seen."""
+    if found := {weight.name: match[0] for weight in subject.ffn_weights if (match := _WRAPPER.search(weight.name))}:
+        parts = some(found.values())
+        message = f"{where(found)}: no loader expects the {parts} in these names"
+        hint = "unwrap the model, or merge its adapter, and save it again"
+        severity: Severity | None = None if subject.is_catalogued else "warning"
+        yield Finding(message, hint, None, tuple(found), found=parts, severity=severity)
+
+
+def is_wrapped(name: str) -> bool:
+    return bool(_WRAPPER.search(name))
 
 
 def is_kept_in_float32(weight: Weight) -> bool:

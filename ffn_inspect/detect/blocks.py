@@ -69,6 +69,14 @@ class Block(Struct, frozen=True):
         matrices = [weight for p in self.projections.values() for weight in (p.weight, p.bias) if weight]
         return matrices + [weight for extra in self.extras for weight in extra.weights.values()]
 
+    def is_loaded_transposed(self, role: str) -> bool | None:
+        """How the model's code expects a matrix, if that is known. Quantizers make GPT-2's `Conv1D` a `Linear`."""
+        if not self.site:
+            return None
+        weight = self.projections[role].weight
+        is_linear = len(weight.shape) == 2 and (weight.layout or "").startswith(("bnb", "gptq", "awq"))
+        return ("down" if role == "down" else "up") in self.site.transposed and not is_linear
+
 
 class Ffn(Struct, frozen=True, kw_only=True):
     """The layers of a stack whose FFNs are alike in all else. From a config alone it has no `blocks`."""

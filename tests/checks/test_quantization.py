@@ -2,9 +2,11 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
+from ffn_inspect import diff_models
 from fixtures.quantized import LAYOUTS, compressed_tensors, quantize_checkpoint
-from fixtures.small_models import experts, filled, fp8, llama, moe, normal, nvfp4, quantized
+from fixtures.small_models import Model, experts, ffn, filled, fp8, llama, moe, normal, nvfp4, quantized
 
 SCALE = "model.layers.1.mlp.up_proj.weight_scale_inv"
 
@@ -125,3 +127,33 @@ def test_tensor_parallelism_must_keep_scale_blocks_whole(only, clean):
     only(model, "FFN603", "error", "192", "128", "1, 2, 4", tp=8)
     clean(model, tp=[2, 4])
     only(llama(), "FFN603", "error", "does not divide", tp=3)
+
+
+def test_bitsandbytes_scales_that_are_quantized_too(clean):
+    quantize_4bit = pytest.importorskip("bitsandbytes.functional").quantize_4bit
+    model = llama(quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    for name in [name for name in model.tensors if "_proj" in name]:
+        codes, state = quantize_4bit(torch.from_numpy(model.tensors[name]), compress_statistics=True, quant_type="nf4")
+        model.add({name: codes} | {f"{name}.{key}": part for key, part in state.as_dict(packed=True).items()})
+    assert "FFN505" in clean(model, weights=True).passed
+
+
+def test_bitsandbytes_passes_over_all_experts_or_none(only):
+    scheme = {"quant_method": "bitsandbytes", "load_in_8bit": True}
+    only(moe(quantization_config=scheme), "FFN404", "note", "mlp.experts is F32")
+
+    def int8(outputs, inputs):
+        return {"weight": filled("I8", (outputs, inputs)), "SCB": np.ones(outputs, np.float32)}
+
+    only(quantized(moe(), int8, scheme, only="layers.0."), "FFN404", "error", "layers.1.mlp.experts")
+
+
+@pytest.mark.parametrize("layout", ["bnb_int8", "gptq"])
+def test_quantizers_store_gpt2_the_usual_way_round(tmp_path, clean, layout):
+    config = {"model_type": "gpt2", "n_embd": 32, "n_inner": 64, "n_layer": 1}
+    tensors = ffn("transformer.h.0.mlp", names=("c_fc", "c_proj"))
+    tensors |= {name.replace("weight", "bias"): normal(len(tensor)) for name, tensor in tensors.items()}
+    quantize_checkpoint(Model(config, tensors).save(tmp_path / "linear"), tmp_path / "out", layout)
+    source = Model(config, {name: tensor.T.copy() for name, tensor in tensors.items()}).save(tmp_path / "conv1d")
+    assert "FFN206" in clean(tmp_path / "out").passed
+    assert diff_models(source, tmp_path / "out").status == "same"

@@ -243,3 +243,28 @@ def test_t5_keys_that_contradict_each_other(tiny, tmp_path, only):
 
 def test_a_key_that_the_implementation_ignores(only):
     only(llama(swiglu_limit=10), "FFN307", "warning", "swiglu_limit = 10 is ignored")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "part"),
+    [
+        ("model.", "_orig_mod.model.", "_orig_mod."),
+        ("model.", "module.model.", "module."),
+        ("_proj.", "_proj.base_layer.", "base_layer."),
+        ("mlp.", "_fsdp_wrapped_module.mlp.", "_fsdp_wrapped_module."),
+    ],
+)
+def test_names_from_a_training_wrapper(only, old, new, part):
+    assert only(llama().rename(old, new), "FFN213", "error").found == part
+    only(decoder("novel").rename(old, new), "FFN213", "warning")
+
+
+def test_a_selection_bias_that_no_layer_has(only):
+    only(deepseek(normal(12)).drop("e_score"), "FFN224", "warning", "no selection bias")
+
+
+def test_routing_keys_that_cannot_be_met(only):
+    only(moe(num_experts_per_tok=0), "FFN304", "error", "no token meets an expert")
+    model = deepseek(normal(12))
+    model.config["n_group"] = 5
+    only(model, "FFN304", "error", "12 experts cannot form 5 groups")
