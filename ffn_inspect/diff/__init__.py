@@ -74,7 +74,7 @@ def diff_models(
         gaps=tuple(ledger.gaps),
         output_errors=tuple(sorted(ledger.output_errors, key=lambda found: -found.error)),
         tallies=ledger.tallies,
-        notes=tuple(_notes(one, other, ledger)),
+        notes=tuple(_notes(one, other, pairing.pairs, ledger)),
     )
 
 
@@ -110,7 +110,10 @@ def _compare_values(
         ledger.skip(f"{' and '.join(names)} that a sample of {short_bytes(total)} left out; --all reads them")
 
 
-def _notes(a: Inspection, b: Inspection, ledger: Ledger) -> Iterator[str]:
+def _notes(a: Inspection, b: Inspection, pairs: Sequence[Pair], ledger: Ledger) -> Iterator[str]:
+    for name, sides in (("A", [pair.a for pair in pairs]), ("B", [pair.b for pair in pairs])):
+        if any(side.is_formless and side.ffn.form.name != "unknown" for side in sides):
+            yield f"{name}: its config names no form, so it is taken to have the other's"
     for name, inspection in (("A", a), ("B", b)):
         yield from (f"{name}: {note}" for note in inspection.notes)
         guesses = {doubt for ffn in inspection.ffns if ffn.basis != "catalog" for doubt in ffn.doubts}
@@ -123,5 +126,5 @@ def _notes(a: Inspection, b: Inspection, ledger: Ledger) -> Iterator[str]:
             and any(c.relation == "changed" and c.error for c in ledger.changes)
         ):
             yield f"{name}: {_METHOD_NOTES[scheme.method]}; --tolerance sets what is allowed"
-    if any(ffn.form.name == "unknown" for ffn in a.ffns):
+    if any(side.ffn.form.name == "unknown" for pair in pairs for side in (pair.a, pair.b)):
         yield "where the form is unknown, outputs were not compared"

@@ -137,9 +137,9 @@ def same_bytes(a: Matrix, b: Matrix) -> bool:
     return is_same
 
 
-def whole(checkpoint: Checkpoint, weight: Weight, expert: Expert = None, transposed: bool = False) -> Matrix:
+def whole(checkpoint: Checkpoint, weight: Weight, expert: Expert, transposed: bool, squeeze: bool) -> Matrix:
     """A weight that is no projection, with its first axis (or, if `transposed`, its last) as the rows."""
-    sides = [side for side in weight.shape if side != 1] or [1]
+    sides = [side for side in weight.shape if side != 1 or not squeeze] or [1]
     outputs = sides[-1 if transposed else 0]
     return Matrix(Sheet(checkpoint, weight, expert, 1, outputs, transposed), range(outputs))
 

@@ -19,6 +19,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
 
 PROBES = 16
+_REORDERED = "the outputs agree, so its channels are in another order"
 
 Parts = dict[str, Matrix]
 
@@ -80,19 +81,26 @@ class MemberComparer:
             b[part].sheet.release()
             return found or ()
 
-        error = None
+        error, outputs_agree = None, False
         if self.functions and ("gate" in a) == ("gate" in b):
             x = _probes(a["up"].shape[1])
             gates = products("gate", (x, x)) if "gate" in a else (None, None)
             sides = list(zip(self.functions, (a, b), gates, products("up", (x, x)), strict=True))
             one, other = (function.inner(parts, gate, up) for function, parts, gate, up in sides)
-            downs = zip(sides, products("down", (one, other)), strict=True)
+            before_bias = products("down", (one, other))
+            outputs_agree = bool(before_bias[0].any()) and relative_error(before_bias[1], before_bias[0]) < FAR
+            downs = zip(sides, before_bias, strict=True)
             expected, found = (function.output(parts, down) for (function, parts, _, _), down in downs)
             error = 0.0 if torch.equal(found, expected) else relative_error(found, expected)
         for part in a:
             if part in b and part not in verdicts and a[part].shape == b[part].shape:
                 products(part)
-        return {part: _explained(part, verdict, a, b) for part, verdict in verdicts.items()}, error
+        explained = {part: _explained(part, verdict, a, b) for part, verdict in verdicts.items()}
+        if outputs_agree and explained["up"].relation == explained["down"].relation == "unrelated":
+            explained |= {
+                p: Verdict("changed", v.error, _REORDERED) for p, v in explained.items() if v.relation == "unrelated"
+            }
+        return explained, error
 
 
 def _explained(part: str, verdict: Verdict, a: Parts, b: Parts) -> Verdict:

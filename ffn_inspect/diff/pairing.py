@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.blocks import Block, Ffn, Inspection, Projection
@@ -30,6 +31,9 @@ class Side:
         self.block = block
         self.others: dict[str, Weight] = {}  # what else its module holds, by the name within it
         self.mixture = mixture
+        # Such as Mistral's `params.json`. The form of a model with no config, or of an unknown type, stays unknown.
+        has_typeless_config = bool(inspection.checkpoint.config) and not inspection.model_type
+        self.is_formless = has_typeless_config and ffn.form.name == "unknown" and not ffn.activation_key
         self.place = Place(ffn.tower, ffn.stack, layer, ffn.module, ffn.role)
 
     @cached_property
@@ -68,10 +72,18 @@ def pair_up(a: Inspection, b: Inspection) -> Pairing:
     pairs = []
     for stack_a, stack_b in stacks:
         matched, left_a, left_b = match(_by_position(stack_a), _by_position(stack_b), _BLOCK_KEYS)
-        pairs += [Pair(one, other) for (_, one), (_, other) in matched]
+        pairs += [_with_shared_form(one, other) for (_, one), (_, other) in matched]
         only_a += [side for _, side in left_a]
         only_b += [side for _, side in left_b]
     return Pairing(pairs, only_a, only_b, {stack[0].ffn.stack for both in stacks for stack in both})
+
+
+def _with_shared_form(a: Side, b: Side) -> Pair:
+    """A format that has no way to name a form cannot differ in it."""
+    for side, other in ((a, b), (b, a)):
+        if side.is_formless and side.ffn.form.gated == other.ffn.form.gated:
+            side.ffn = replace(side.ffn, form=other.ffn.form)
+    return Pair(a, b)
 
 
 def _stacks(inspection: Inspection) -> list[list[Side]]:

@@ -16,6 +16,7 @@ _E4M3_NOISE = 0.0265
 # ...or of the largest value that shares its scale. The 8-bit floats have this part only from their smallest step.
 _PEAK_NOISE = {"mxfp4": 0.055, "nvfp4": 0.046, "bnb_fp4": 0.047, "bnb_nf4": 0.035, "fp8": 3e-6, "mxfp8": 3e-6}
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
+_FLOAT32_NOISE = 1e-6
 
 # These can hold the results of GPTQ, which makes up for one column's error by moving the others.
 _CALIBRATED_LAYOUTS = ("gptq", "awq", "packed_int", "int8")
@@ -35,6 +36,8 @@ def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
     one, other = (TORCH_DTYPES.get(matrix.weight.values.dtype, torch.uint8) for matrix in (a, b))
     if not (one.is_floating_point and other.is_floating_point):
         return False
+    if one == other == torch.float32 and _is_arithmetic_noise(found):
+        return True
     # A source in a wider type differs from its rounding nearly everywhere. A few such rows were changed afterwards.
     is_local = other.itemsize > one.itemsize and found.delta.count_nonzero() <= found.a.count_nonzero() / 2
     if one != other and not is_local:
@@ -46,6 +49,12 @@ def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
         all(torch.equal(values(a, s).to(through).to(other).float(), values(b, s)) for s in a.slabs())
         for through in (torch.bfloat16, torch.float16)
     )
+
+
+def _is_arithmetic_noise(found: Distance) -> bool:
+    """A few roundings in float32 touch the last bits of most rows. An edit touches few rows, or more bits."""
+    is_everywhere = found.delta.count_nonzero() > found.a.count_nonzero() / 2
+    return bool(is_everywhere and (found.delta <= _FLOAT32_NOISE**2 * found.a).all())
 
 
 def _rounds_to(fine: Tensor, fine_type: torch.dtype, coarse: Tensor, coarse_type: torch.dtype) -> bool:

@@ -28,7 +28,8 @@ def compare_structure(pairing: Pairing, a: Inspection, b: Inspection, ledger: Le
         _compare_forms(pair, configs_agree, ledger)
         _compare_sizes(pair, ledger)
         if pair.a.mixture and pair.b.mixture:
-            _compare_routing(pair.a.place, pair.a.mixture, pair.b.mixture, configs_agree, ledger)
+            is_one_type = a.model_type == b.model_type
+            _compare_routing(pair.a.place, pair.a.mixture, pair.b.mixture, configs_agree, is_one_type, ledger)
         if pair.a.block and pair.b.block:
             _compare_extras(pair.a.place, pair.a.block, pair.b.block, ledger)
             _compare_experts(pair, ledger)
@@ -84,9 +85,13 @@ def _biases(side: Side) -> str:
     return ", ".join(dict.fromkeys(("gate",) * bool(side.ffn.fused and "up" in biases) + biases)) or "none"
 
 
-def _compare_routing(place: Place, a: Mixture, b: Mixture, configs_agree: bool, ledger: Ledger) -> None:
+def _compare_routing(
+    place: Place, a: Mixture, b: Mixture, configs_agree: bool, is_one_type: bool, ledger: Ledger
+) -> None:
+    """What keys leave open is assumed. Within one model type it is assumed alike, so a difference is a real one."""
     one, other = a.routing.simplified(), b.routing.simplified()
-    if one.score and other.score and one.top_k and other.top_k:
+    is_comparable = one == other or is_one_type or a.basis == b.basis == "catalog"
+    if is_comparable and one.score and other.score and one.top_k and other.top_k:
         if one != other:
             ledger.differ(place, "routing", *((one.text, other.text) if one.text != other.text else _fields(a, b)))
     elif one.top_k and other.top_k and one.top_k != other.top_k:
@@ -192,7 +197,7 @@ def misturned(pair: Pair, part: str) -> str | None:
     turned = {name: block.projections[role].transposed for name, block in blocks.items()}
     if len(set(turned.values())) == 1:
         return None
-    return next((n for n, block in blocks.items() if block.site and (role in block.site.transposed) != turned[n]), None)
+    return next((n for n, block in blocks.items() if block.is_loaded_transposed(role) not in (None, turned[n])), None)
 
 
 def mixture_place(side: Side) -> Place:

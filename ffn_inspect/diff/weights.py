@@ -70,7 +70,9 @@ class Job(ExitStack):
 
     def loose_matrices(self, loose: Loose) -> tuple[Matrix, Matrix]:
         one, other = loose.transposed
-        return whole(self.a, loose.a, loose.expert, one), whole(self.b, loose.b, loose.expert, other)
+        # A quantized matrix of one row has to stay a row, as its scales run along it.
+        squeeze = loose.a.shape != loose.b.shape or not (loose.a.layout or loose.b.layout)
+        return whole(self.a, loose.a, loose.expert, one, squeeze), whole(self.b, loose.b, loose.expert, other, squeeze)
 
     def judge_loose(self, loose: Loose, a: Matrix, b: Matrix) -> Verdict | None:
         if same_bytes(a, b):

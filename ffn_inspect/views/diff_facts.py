@@ -15,15 +15,17 @@ _MOST_MOVES = 64
 
 def summary(diff: Diff) -> list[str]:
     """`0 of 128 experts changed`, and so on."""
+    findings = [change for change in diff.changes if change.relation not in SAME]
+    is_reordered = _is_only_reordered(diff.changes)
     facts = ["the structure differs"] * any(difference.finding for difference in diff.structure)
     facts += [
-        f"{tally.changed:,} of {counted(tally.compared, _NOUNS[role])} changed"
+        f"{tally.changed:,} of {counted(tally.compared, _NOUNS[role])} "
+        + ("were only reordered, and their routers followed" if is_reordered and tally.changed else "changed")
         + f" ({tally.total - tally.compared:,} more not compared)" * (tally.compared < tally.total)
         for role, tally in diff.tallies.items()
         if tally.compared
     ]
-    findings = [change for change in diff.changes if change.relation not in SAME]
-    if places := {change.place for change in findings if change.place.role == "mixture"}:
+    if places := {change.place for change in findings if change.place.role == "mixture" and not is_reordered}:
         facts.append(f"the router or other parts of {counted(len(places), 'MoE layer')} changed")
     if parts := {change.part for change in findings if change.place.role == "unrecognised"}:
         facts.append(f"{counted(len(parts), 'unrecognised tensor')} changed")
@@ -32,6 +34,21 @@ def summary(diff: Diff) -> list[str]:
         count = sum(len(change.experts) or 1 for change in changes)
         facts.append(f"{counted(count, 'expert' if changes[0].experts else 'FFN')} {changes[0].detail}")
     return [*facts, qualifier] if (qualifier := _qualifier(diff)) else facts
+
+
+def _is_only_reordered(changes: Sequence[Change]) -> bool:
+    """Whether whole experts moved, none was copied over another, and the routers went with them."""
+    findings = [change for change in changes if change.relation not in SAME]
+    moves = [change for change in findings if change.place.role != "mixture"]
+    moved = {(change.place, expert) for change in moves for expert in change.experts}
+    # A bias of zeros is the same wherever it lies.
+    stayed = (change for change in changes if change.relation in SAME and change.part in ("gate", "up", "down"))
+    return (
+        all(change.relation == "permuted" for change in findings)
+        and {c.place.layer for c in findings} == {c.place.layer for c in moves}
+        and all(c.router_followed and not c.detail and sorted(c.permutation) == sorted(c.experts) for c in moves)
+        and not any((change.place, expert) in moved for change in stayed for expert in change.experts)
+    )
 
 
 def _qualifier(diff: Diff) -> str:
@@ -51,7 +68,7 @@ def percent(error: float | None) -> str:
         return ""
     if error >= 10:
         return "∞" if math.isinf(error) else f"{error:.3g}×"
-    return f"{error * 100:.3g}%" if error >= 1e-6 or not error else f"{error * 100:.1e}%"
+    return f"{error * 100:.3g}%" if error >= 1e-5 or not error else f"{error * 100:.1e}%"
 
 
 class Namer:

@@ -214,3 +214,17 @@ def test_a_sample_still_finds_the_permutation(diff):
         moves, followed = permutation(report, layer)
         assert (len(moves), followed) == (3, False)
         assert all(order[number] == source for number, source in moves.items())
+
+
+def test_the_summary_tells_a_harmless_reordering(diff):
+    config, tensors = mixtral()
+    report = diff((config, tensors), (config, reordered(tensors, STRING_ORDER, router=True)))
+    assert report["summary"] == "20 of 24 experts were only reordered, and their routers followed"
+    assert diff((config, tensors), (config, reordered(tensors, STRING_ORDER)))["summary"] == "20 of 24 experts changed"
+
+
+def test_reordered_channels_are_not_unrelated(diff):
+    config, tensors = llama()
+    report = diff((config, tensors), (config, {n: t.flip(1 if "down" in n else 0) for n, t in tensors.items()}))
+    assert (report.code, report.relations) == (1, {"changed"})
+    assert "channels are in another order" in report.text

@@ -187,3 +187,27 @@ print([main(["diff", *pair]) for pair in {[list(map(str, pair)) for pair in pair
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, encoding="utf-8", check=True).stdout
     assert out.endswith("[0, 0, 2, 1]\n")
     assert " ".join(out.split()).count("pip install 'ffn-inspect[verify]'") == 2
+
+
+def test_a_format_that_names_no_form_has_the_other_sides(diff):
+    """As Mistral's consolidated weights, whose config has neither a model type nor an activation."""
+    config, tensors = llama()
+    names = {"gate": "w1", "up": "w3", "down": "w2"}
+    consolidated = {
+        f"layers.{layer}.feed_forward.{name}.weight": tensors[dense_name(layer, role)]
+        for layer in (0, 1)
+        for role, name in names.items()
+    }
+    source = {"dim": 32, "hidden_dim": 64, "n_layers": 2}, consolidated
+    report = diff(source, (config, tensors))
+    assert (report.code, report.relations) == (0, {"identical"})
+    assert "A: its config names no form" in report.text
+    report = diff(source, (config, tensors | {dense_name(1, "down"): tensors[dense_name(1, "down")] * 1.5}))
+    assert report["output_errors"][0]["error"] == pytest.approx(0.5)
+
+
+def test_an_assumed_routing_rule_is_no_difference(diff):
+    config, tensors = mixtral()
+    known = config | {"model_type": "olmoe", "num_experts": 12, "norm_topk_prob": False}
+    report = diff((without(config, "model_type"), tensors), (known, tensors), "--headers-only")
+    assert (report.code, report.findings) == (2, [])

@@ -269,3 +269,19 @@ def test_a_change_is_found_wherever_the_slabs_end(save, monkeypatch, slab, row, 
     changes = diff_models(save(config, tensors), save(config, tensors | {UP: tuned})).changes
     [change] = [change for change in changes if change.relation != "identical"]
     assert (change.detail, change.error) == (f"only row {row}", pytest.approx(1 / float(tensors[UP].norm()), rel=1e-4))
+
+
+def test_float32_arithmetic_is_rounding(diff):
+    """As when an adapter is merged and taken out again."""
+    config, tensors = llama()
+    report = diff((config, tensors), (config, {name: (tensor + 0.1) - 0.1 for name, tensor in tensors.items()}))
+    assert (report.code, report.relations) == (0, {"close"})
+
+
+def test_a_quantized_gate_of_one_row_is_close(diff):
+    config, tensors = mixtral()
+    name, row = "model.layers.0.block_sparse_moe.shared_expert_gate.", tensors[router_name(0)][:1].clone()
+    quantize, _, scheme = LAYOUTS["int8_ct"]
+    copy = tensors | {name + suffix: part for suffix, part in quantize(row)[0].items()}
+    report = diff((config, tensors | {name + "weight": row}), (config | {"quantization_config": scheme}, copy))
+    assert (report.code, report.relations) == (0, {"identical", "close"})
