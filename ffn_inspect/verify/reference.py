@@ -88,11 +88,13 @@ class Reference:
         return f"the config points at its own code, which may differ from transformers' {model_type}; {_USE_THE_FLAG}"
 
     @property
-    def has_the_named_class(self) -> bool:
-        """Whether transformers has taken in the very class that the checkpoint was saved from."""
-        targets = part_of(self._checkpoint.config, ("auto_map",)).values()
-        names = {str(target).rpartition(".")[2] for target in targets}
-        return any(type(model).__name__ in names for model in self._models)
+    def is_the_only_code(self) -> bool:
+        """Whether transformers has the very class that the config names, and the repository has no code to differ."""
+        targets = [str(target) for target in part_of(self._checkpoint.config, ("auto_map",)).values()]
+        is_elsewhere = any("--" in target for target in targets)
+        if is_elsewhere or any(file.endswith(".py") for file in self._checkpoint.source.list_files()):
+            return False
+        return any(type(model).__name__ == target.rpartition(".")[2] for model in self._models for target in targets)
 
     def load(self, tensors: Mapping[str, Tensor], of_experts: int = 1, beside: Placed | None = None) -> Placed:
         """Give tensors to the first model class that has a place for each.

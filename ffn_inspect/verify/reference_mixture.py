@@ -128,7 +128,8 @@ class ReferenceMixture:
     def expert_weights(self, tokens: Tokens) -> Tensor:
         """[tokens, experts]: the weight that the module gives each expert, which is 0 unless it is chosen."""
         if self._experts.is_modular:
-            return self._weights_in_the_sum(tokens)
+            firsts = range(0, self._experts.count, self._width)
+            return torch.cat([self._weights_in_the_sum(tokens, first) for first in firsts], -1)
         positions = torch.arange(len(tokens.x), device=tokens.x.device).split(_TOKENS_AT_ONCE)
         return torch.cat([self._weights_on_arrival(tokens.only(some)) for some in positions])
 
@@ -148,21 +149,19 @@ class ReferenceMixture:
             _, chosen, weights = (tensor.reshape(len(x), -1) for tensor in arrived)
             return x.new_zeros(len(x), count).scatter_add(-1, chosen.long(), weights.float())
 
-    def _weights_in_the_sum(self, tokens: Tokens) -> Tensor:
-        """If expert `n` answers with the `n`th unit vector, the weighted sum spells out the weights."""
-        count, summed = self._experts.count, list[Tensor]()
-        if count > self._width:
-            raise UnconfirmedError(f"the choices of {self.title} cannot be seen")
+    def _weights_in_the_sum(self, tokens: Tokens, first: int) -> Tensor:
+        """If expert `first + n` answers with the `n`th unit vector, the weighted sum spells out the weights."""
+        channels, summed = torch.arange(self._width, device=tokens.x.device), list[Tensor]()
 
         def unit(number: int, x: Tensor, _: Tensor | None) -> Tensor:
-            return torch.zeros_like(x).index_fill(-1, torch.tensor([number], device=x.device), 1.0)
+            return torch.zeros_like(x) + (channels == number - first)
 
         with ExitStack() as hooks:
             for role in self._parts.keys() & {"latent_norm", "latent_up", "output_norm"}:
                 module = self._parts[role].owner
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, args: summed.append(args[0].clone())))
             summed.append(self.output(tokens, unit, with_shared=False))
-        return summed[0].reshape(len(tokens.x), -1)[:, :count]
+        return summed[0].reshape(len(tokens.x), -1)[:, : self._experts.count - first]
 
     def _call(self, tokens: Tokens) -> Tensor:
         if self._is_loose:

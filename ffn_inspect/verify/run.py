@@ -64,11 +64,11 @@ def run(
 
 
 def _tempered(verdict: Verdict, reference: Reference, case: Case) -> Verdict:
-    """A namesake of the repository's own code can confirm only if it is the class that the config names."""
+    """A namesake of the repository's own code confirms nothing: a fork may keep every name and change the FFN."""
     if not reference.is_namesake or verdict.status == "unconfirmed":
         return verdict
     refutes_a_claim = any(s.claim and s.ffn.form.spec == verdict.fits for s in case.subjects)
-    if reference.has_the_named_class and (verdict.status == "verified" or refutes_a_claim):
+    if reference.is_the_only_code and (verdict.status == "verified" or refutes_a_claim):
         return verdict
     outcome = "agrees" if verdict.status == "verified" else "disagrees"
     return replace(verdict, status="unconfirmed", reason=f"transformers {outcome}, but {reference.doubt}")
@@ -77,8 +77,8 @@ def _tempered(verdict: Verdict, reference: Reference, case: Case) -> Verdict:
 def _notes(cases: list[Case], reference: Reference, blocks: Iterable[Verdict]) -> Iterator[str]:
     if not reference.was_loaded:
         return
-    if reference.is_namesake and reference.has_the_named_class:
-        yield f"the repository's code was not run: {reference.doubt}"
+    if reference.is_namesake and reference.is_the_only_code:
+        yield "the config points at code that is not in the repository, so transformers' class of that name was run"
     is_detection_wrong = any(verdict.status == "mismatch" and verdict.origin == "detected" for verdict in blocks)
     sources = [line for case in cases for line in case.main.ffn.evidence if " in transformers " in line]
     if is_detection_wrong and sources and reference.title not in sources[0] and not reference.is_own_code:

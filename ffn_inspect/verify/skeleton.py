@@ -4,8 +4,9 @@ import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from copy import deepcopy
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy, deepcopy
+from functools import partial
 from itertools import chain
 from typing import Any
 from unittest.mock import patch
@@ -20,26 +21,34 @@ from ffn_inspect.detect.config import Config, part_of, scopes
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.containment import contained
 from ffn_inspect.verify.results import UnconfirmedError
+from ffn_inspect.verify.stand_ins import with_stand_ins
 
 _MOST_OTHER_HEADS = 4
 _MOST_MODULES = 10_000
+# Methods of `PreTrainedModel`, and what they return instead of running.
+_SKIPPED_STEPS: dict[str, object] = {
+    "init_weights": None,
+    "get_expanded_tied_weights_keys": {},
+    "_check_and_adjust_attn_implementation": "eager",
+}
 
 
 def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collection[int]) -> Iterator[Any]:
     """The model as each class that the checkpoint may have been saved from, the likeliest first."""
     _refuse_huge_counts(checkpoint.config)
+    load = partial(model_code, checkpoint, trust_remote_code)
     try:
-        with redirect_stdout(sys.stderr) if trust_remote_code else nullcontext():
-            likeliest, config = model_code(checkpoint, trust_remote_code)
+        likeliest, config = with_stand_ins(load) if trust_remote_code else load()
     except InspectError as error:
         raise UnconfirmedError(error.message) from error
-    if not likeliest.__module__.startswith("transformers."):
-        with contained(f"building {likeliest.__name__}"), redirect_stdout(sys.stderr):
+    if trust_remote_code:
+        with contained(f"building {likeliest.__name__}"):
             try:
-                with _only_layers(likeliest, layers):
+                with _for_ffns_only(likeliest, layers):
                     model = _on_meta(likeliest, config)
             except AttributeError:  # it looked into a layer that was left empty
-                model = _on_meta(likeliest, config)
+                with _for_ffns_only(likeliest, None):
+                    model = _on_meta(likeliest, config)
         yield model
         return
     failures, built = [], False
@@ -86,22 +95,39 @@ def _on_meta(model_class: Any, config: Any) -> Any:
 
 
 @contextmanager
-def _only_layers(model_class: type, layers: Collection[int]) -> Iterator[None]:
-    """Leave the other layers empty. With a module for each expert, a giant would take minutes to build."""
+def _for_ffns_only(model_class: type, layers: Collection[int] | None) -> Iterator[None]:
+    """Spare a repository's code what its FFNs do not need.
+
+    Other layers stay empty: with a module for each expert, a giant would take minutes to build. Attention, and the
+    tying and initialising of weights, are where code that was written for an older transformers breaks.
+    """
     package = model_class.__module__.rpartition(".")[0]
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(f"{package}.")]
     classes = {found for module in modules for found in vars(module).values() if isinstance(found, type)}
 
-    def sparing(construct: Callable[..., None]) -> Callable[..., None]:
+    def if_needed(construct: Callable[..., None]) -> Callable[..., None]:
         def maybe_construct(*args: Any, **kwargs: Any) -> None:
             index = inspect.signature(construct).bind(*args, **kwargs).arguments.get("layer_idx")
-            construct(*args, **kwargs) if index is None or index in layers else nn.Module.__init__(args[0])
+            is_needed = index is None or layers is None or index in layers
+            construct(*args, **kwargs) if is_needed else nn.Module.__init__(args[0])
 
         return maybe_construct
 
     with ExitStack() as patches:
+        for name, result in _SKIPPED_STEPS.items():
+            patches.enter_context(patch.object(transformers.PreTrainedModel, name, return_value=copy(result)))
         for found in classes:
-            is_own_layer = found.__module__.startswith(package) and found.__name__.endswith("DecoderLayer")
-            if is_own_layer and (construct := vars(found).get("__init__")):
-                patches.enter_context(patch.object(found, "__init__", sparing(construct)))
+            if found.__module__.startswith(package) and (construct := vars(found).get("__init__")):
+                if found.__name__.endswith("DecoderLayer"):
+                    patches.enter_context(patch.object(found, "__init__", if_needed(construct)))
+                elif "Attention" in found.__name__:
+                    patches.enter_context(patch.object(found, "__init__", _as_far_as_it_goes(construct)))
         yield
+
+
+def _as_far_as_it_goes(construct: Callable[..., None]) -> Callable[..., None]:
+    def try_to_construct(*args: Any, **kwargs: Any) -> None:
+        with suppress(Exception):
+            construct(*args, **kwargs)
+
+    return try_to_construct

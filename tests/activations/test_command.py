@@ -119,7 +119,7 @@ def test_a_quantized_model_runs_on_its_dequantized_weights(reader, text, tmp_pat
 
 
 def test_repository_code_runs_only_when_trusted(cli, reader, text, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
     folder, marker = reader("llama"), tmp_path / "ran"
     (folder / "own.py").write_text(OWN_CODE.format(marker=str(marker)))
     change_config(folder, auto_map={"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"})

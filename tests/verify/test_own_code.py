@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,14 +31,50 @@ CONFIG = {
     "rms_norm_eps": 1e-5,
 }
 CODE = Path(own_code.__file__).read_text()
+PRODUCTS = "g, u = gate(x), up(x)"
+DECORATED = "    @absent.fused\n    def forward(self, x)"
+# What published files have, though their FFNs need none of it.
+DATED = """
+from absent.modules import Convolution, cached
+from transformers.utils import Recorder, is_dropped_available, logging
+from .helpers import Cache
+if is_dropped_available():
+    raise NotImplementedError
+try:
+    from another_absent import linear
+except ImportError:
+    linear = None
+assert linear is None
+
+class OutsiderAttention(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.convolution = Convolution(4)
+        self.kind = config.key_that_was_renamed
+
+class OutsiderLM(OutsiderModel):
+    _tied_weights_keys = ["lm_head.weight"]
+    recorder: Recorder | None = Recorder(OutsiderMLP)
+
+    def __init__(self, config):
+        config._attn_implementation, config.tie_word_embeddings = "flash_attention_2", True
+        super().__init__(config)
+        self.attention = OutsiderAttention(config)
+
+    @cached
+    def tie_weights(self):
+        raise NotImplementedError
+"""
 
 
 @pytest.fixture
 def repository(tmp_path, monkeypatch):
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    # One for all tests, as Python remembers where it found the package.
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
 
     def write(code=CODE, **settings):
-        model, generator = own_code.OutsiderModel(own_code.OutsiderConfig(**CONFIG)), torch.Generator().manual_seed(0)
+        model = own_code.OutsiderModel(own_code.OutsiderConfig(**CONFIG | settings))
+        generator = torch.Generator().manual_seed(0)
         tensors = {name: 0.2 * torch.randn(w.shape, generator=generator) for name, w in model.state_dict().items()}
         folder = write_checkpoint(tmp_path / "repository", CONFIG | settings, tensors)
         (folder / "modeling.py").write_text(code)
@@ -81,11 +118,13 @@ def test_code_that_departs_from_its_config_is_a_mismatch_and_its_prints_stay_out
 @pytest.mark.parametrize(
     ("code", "settings", "reason"),
     [
-        ("import a_package_that_is_not_installed\n" + CODE, {}, "a_package_that_is_not_installed"),
+        ("import absent.ops\n" + CODE.replace(PRODUCTS, f"{PRODUCTS}; absent.ops.clamp_(g)"), {}, "absent.ops.clamp_"),
+        ("from absent import CAP\n" + CODE.replace(PRODUCTS, f"{PRODUCTS}; CAP and g.clamp_(max=1)"), {}, "absent.CAP"),
+        ("import absent\n" + CODE.replace("    def forward(self, x)", DECORATED), {}, "absent.fused"),
         (CODE.replace("g, u = gate(x), up(x)", "g, u = gate(x).half().float(), up(x)"), {}, "half precision"),
         (CODE, {"auto_map": {"AutoModel": "org/other--modeling.OutsiderModel"}}, "another repository"),
     ],
-    ids=["import", "precision", "elsewhere"],
+    ids=["kernel", "setting", "decorator", "precision", "elsewhere"],
 )
 def test_code_that_cannot_serve_is_unconfirmed(repository, code, settings, reason):
     (verdict,) = verify_model(repository(code, **settings), layers=[0], trust_remote_code=True).blocks
@@ -93,13 +132,29 @@ def test_code_that_cannot_serve_is_unconfirmed(repository, code, settings, reaso
     assert reason in verdict.reason
 
 
-def test_a_namesake_confirms_only_the_class_that_it_shares_a_name_with(tiny, altered):
-    same = verify_model(altered(tiny("llama"), auto_map={"AutoModelForCausalLM": "modeling.LlamaForCausalLM"}))
-    assert same.status == "verified"
-    assert "the repository's code was not run" in same.notes[0]
-    other = verify_model(altered(tiny("llama"), auto_map={"AutoModelForCausalLM": "modeling.OtherForCausalLM"}))
-    assert other.status == "unconfirmed"
-    assert "transformers agrees, but the config points at its own code" in other.blocks[0].reason
+def test_code_that_needs_kernels_and_an_older_transformers_still_serves(repository):
+    folder = repository(CODE + DATED, auto_map=CONFIG["auto_map"] | {"AutoModel": "modeling.OutsiderLM"})
+    (folder / "helpers.py").write_text("from transformers import DroppedCache\nclass Cache(DroppedCache): ...\n")
+    assert verify_model(folder, trust_remote_code=True).status == "verified"
+    assert "absent" not in sys.modules
+
+
+def test_a_router_with_more_experts_than_channels(repository):
+    assert verify_model(repository(num_experts=53), layers=[1], trust_remote_code=True).status == "verified"
+
+
+def test_a_namesake_confirms_only_where_there_is_no_other_code(tiny, altered):
+    def verified(target):
+        return verify_model(altered(tiny("llama"), auto_map={"AutoModelForCausalLM": target}))
+
+    only = verified("modeling.LlamaForCausalLM")
+    assert only.status == "verified"
+    assert "code that is not in the repository" in only.notes[0]
+    doubtful = [verified("modeling.OtherForCausalLM"), verified("org/fork--modeling.LlamaForCausalLM")]
+    (altered(tiny("llama")) / "modeling.py").write_text("raise NotImplementedError")
+    for verification in (*doubtful, verified("modeling.LlamaForCausalLM")):
+        assert verification.status == "unconfirmed"
+        assert "transformers agrees, but the config points at its own code" in verification.blocks[0].reason
 
 
 def test_only_the_layers_under_test_are_built(repository):
