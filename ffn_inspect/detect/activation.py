@@ -60,6 +60,11 @@ def activation_meant(value: Any) -> str | None:
     return _FORM_SPELLINGS.get(value.lower()) or activation_named(value.removeprefix("gated-"))
 
 
+def _names_a_whole_form(key: str, value: Any) -> bool:
+    """Only T5's key takes such a name. Elsewhere it is meant for other code than the catalog knows."""
+    return activation_named(str(value)) is None and not key.endswith("feed_forward_proj")
+
+
 def ruling_key(config: Config, keys: tuple[str, ...]) -> str | None:
     return next((key for key in keys if lookup(config, key) is not None), None)
 
@@ -83,6 +88,8 @@ def by_catalog(config: Config, site: Site, model_type: str, layer: int) -> Decis
         evidence = quoted(config, key)
         if activation != activation_meant(value):
             evidence += f", which {model_type} takes to mean {activation}"
+        elif str(value) not in setting.spellings and _names_a_whole_form(key, value):
+            activation = None
     if activation is None or (activation == "situ" and "beta" not in site.constants):
         reason = f"{quoted(config, key)} is not an activation that {model_type} has" if key else "no key names one"
         return Decision(Form(site.gated, None), key, doubts=(f"the activation is unknown: {reason}",))

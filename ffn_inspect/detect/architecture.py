@@ -1,15 +1,20 @@
 """The catalog's sites for one config, and which of them describes a given block."""
 
 from collections import Counter
+from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.catalog import Setting, Site, entry_for
-from ffn_inspect.detect.config import Config, Scope, dotted, has_own_code, lookup, model_type_of, part_of
+from ffn_inspect.detect.catalog import Entry, Setting, Site, entries_for
+from ffn_inspect.detect.catalog.sizes import sizes_for
+from ffn_inspect.detect.config import Config, Scope, dotted, has_own_code, lookup, model_type_of, part_of, quoted
 from ffn_inspect.detect.names import NUMBER, tower_named
+
+# In these, a `text_config_dict` that is not null replaces the whole `text_config`, and so for the other towers.
+_HEEDING_OLD_DICTS = ("altclip", "chinese_clip", "clip", "clipseg", "flava", "groupvit", "metaclip_2", "xclip")
 
 
 class Known(Struct, frozen=True):
@@ -19,6 +24,7 @@ class Known(Struct, frozen=True):
     model_type: str
     source: str
     overridden: bool  # the config points at code of its own, which the catalog has not seen
+    doubts: tuple[str, ...] = ()  # other ways in which the config leaves what the catalog has seen
 
 
 class Architecture(Struct, frozen=True):
@@ -61,42 +67,71 @@ def sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]:
     """The sites of the model at `scope`. A tower that may be of any type, as LLaVA's are, takes those of its own."""
     part = part_of(config, scope)
     model_type = model_type_of(part)
-    entry = entry_for(model_type)
-    if entry is None:
-        return []
-    overridden = (overridden or has_own_code(part)) and not entry.own_code
+    entries = entries_for(model_type)
+    overridden = (overridden or has_own_code(part)) and not any(entry.own_code for entry in entries)
+    caveats = tuple(
+        f"{quoted(config, dotted(scope, key))}: {text}"
+        for entry in entries
+        for key, text in entry.caveats.items()
+        if part.get(key)
+    )
     known: list[Known] = []
     swapped: set[Scope] = set()
-    for site in (_moved(site, scope) for site in entry.sites):
-        tower = part_of(config, site.scope)
-        if site.scope_type is None or model_type_of(tower) in (None, site.scope_type):
-            has_code = site.scope_type is not None and has_own_code(tower)
-            known.append(Known(site, str(model_type), entry.source, overridden or has_code))
-        elif site.scope not in swapped:
-            swapped.add(site.scope)
+    for entry, own_site in ((each, site) for each in entries for site in each.sites):
+        site = _rescoped(own_site, (), scope)
+        if site.scope != scope and model_type in _HEEDING_OLD_DICTS and _has_old_dict(config, site.scope):
+            site = _rescoped(site, site.scope, _old_dict(site.scope))
+        towers = [(site.scope[: len(scope) + 1], site.outer_type), (site.scope, site.scope_type)]
+        free = [(tower, part_of(config, tower), kind) for tower, kind in towers if kind]
+        other = next((tower for tower, its, kind in free if model_type_of(its) not in (None, kind)), None)
+        if other is None:
+            has_code = any(has_own_code(its) for _, its, _ in free)
+            doubts = (*caveats, *_missing_tower(config, site, str(model_type), entry))
+            known.append(Known(site, str(model_type), entry.source, overridden or has_code, doubts))
+        elif other not in swapped:
+            swapped.add(other)
             prefix = site.at.removeprefix("model.").partition(".")[0]
-            inner = sites_within(config, site.scope, overridden)
+            inner = sites_within(config, other, overridden)
             known += [replace(k, site=replace(k.site, at=f"{prefix}.{k.site.at}")) for k in inner]
     return known
 
 
-def _moved(site: Site, scope: Scope) -> Site:
-    """The site as it is when its model's config is nested at `scope`."""
-    if not scope:
+def _old_dict(scope: Scope) -> Scope:
+    return (*scope[:-1], f"{scope[-1]}_dict")
+
+
+def _has_old_dict(config: Config, scope: Scope) -> bool:
+    return isinstance(lookup(config, _old_dict(scope)), dict)
+
+
+def _missing_tower(config: Config, site: Site, model_type: str, entry: Entry) -> Iterator[str]:
+    """A tower without a config gets one of its model's choosing, and only some models read its keys from the top."""
+    if entry.own_code or not site.activation.keys or isinstance(lookup(config, site.scope), dict):
+        return
+    if site.scope != ("text_config",) or not any(row.flat for row in sizes_for(model_type)):
+        yield f"{'.'.join(site.scope)} is missing, and {model_type} may fill it with other values"
+
+
+def _rescoped(site: Site, old: Scope, new: Scope) -> Site:
+    """The site as it is when the part of the config at `old` lies at `new`."""
+    if old == new:
         return site
 
+    def key_at(key: str) -> str:
+        return dotted(new, key.removeprefix(dotted(old, "")))
+
     def moved(setting: Setting) -> Setting:
-        return replace(setting, keys=tuple(dotted(scope, key) for key in setting.keys))
+        return replace(setting, keys=tuple(map(key_at, setting.keys)))
 
     return replace(
         site,
-        scope=scope + site.scope,
-        when={dotted(scope, key): value for key, value in site.when.items()},
+        scope=new + site.scope[len(old) :],
+        when={key_at(key): value for key, value in site.when.items()},
         activation=moved(site.activation),
         constants={name: moved(setting) for name, setting in site.constants.items()},
         norm=site.norm and replace(site.norm, eps=site.norm.eps and moved(site.norm.eps)),
-        multipliers=site.multipliers and dotted(scope, site.multipliers),
-        sparsity=site.sparsity and dotted(scope, site.sparsity),
+        multipliers=site.multipliers and key_at(site.multipliers),
+        sparsity=site.sparsity and key_at(site.sparsity),
     )
 
 

@@ -8,7 +8,7 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.activation import setting_value
 from ffn_inspect.detect.blocks import Extra
 from ffn_inspect.detect.catalog import Site
-from ffn_inspect.detect.config import Config, is_number, lookup
+from ffn_inspect.detect.config import LAYER_COUNT_KEYS, Config, is_number, lookup, part_of, size_of
 from ffn_inspect.detect.geometry import Reading
 from ffn_inspect.detect.names import matrix_name
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
@@ -30,6 +30,8 @@ def find_extras(
     extras = [*_from_weights(beside, reading, form, site, config)]
     if reading.kernel > 1:
         extras.append(Extra("convolution", f"the projections are convolutions over {reading.kernel} positions"))
+    if reading.groups > 1:
+        extras.append(Extra("convolution", f"the projections are split into {reading.groups} groups of channels"))
     return (*extras, *_from_config(site, config, layer)) if site else tuple(extras)
 
 
@@ -83,6 +85,9 @@ def _from_config(site: Site, config: Config, layer: int) -> Iterator[Extra]:
         case [gate, down] if is_number(gate) and is_number(down) and (gate, down) != (1, 1):
             yield Extra("multiplier", f"multipliers: g × {gate:g}, output × {down:g}", {"gate": gate, "down": down})
     shares = site.sparsity and lookup(config, site.sparsity)
+    if site.sparsity and shares is None:  # Gemma 3n, whose 35 layers are a default too, derives it from the depth
+        depth = size_of(part_of(config, site.scope), LAYER_COUNT_KEYS) or 35
+        shares = 0.95 if layer < 10 < depth else 0.0
     share = shares[layer] if isinstance(shares, list) and layer < len(shares) else shares
     if isinstance(share, float) and 0 < share < 1:
         yield Extra("sparsity", f"sparsity: a Gaussian cut-off zeroes {share:.0%} of g", {"share": share})

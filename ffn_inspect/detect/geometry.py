@@ -16,6 +16,7 @@ class Reading(Struct, frozen=True):
     down: Projection
     stacked: int | None = None  # how many experts each tensor holds
     kernel: int = 1  # how many neighbouring tokens a projection sees
+    groups: int = 1  # how many blocks along its diagonal each matrix is stored as
 
     @property
     def hidden_size(self) -> int:
@@ -46,6 +47,9 @@ def readings(
     A gate has the shape of `up`. `end_to_end` is the number of experts whose matrices follow one another along the
     first of two axes.
     """
+    if not gate and (grouped := _grouped(up, down, by_name)):
+        yield grouped
+        return
     for up_sides, down_sides, stacked, kernel in _matrices(up.shape, down.shape, end_to_end):
         for up_transposed, down_transposed in ((False, False), (True, True), (False, True), (True, False)):
             outputs, hidden_size = up_sides[::-1] if up_transposed else up_sides
@@ -58,6 +62,19 @@ def readings(
                     stacked,
                     kernel,
                 )
+
+
+def _grouped(up: Weight, down: Weight, by_name: dict[str, list[Weight]]) -> Reading | None:
+    """Block-diagonal matrices look like stacked experts or like a misfit; their biases have the whole sizes."""
+    if len(up.shape) != 3 or len(down.shape) != 3:
+        return None
+    match [bias.shape for weight in (up, down) for bias in bias_of(weight, by_name)]:
+        case [(width,), (hidden_size,)] if up.elements == down.elements > 0:
+            groups, rest = divmod(width * hidden_size, up.elements)
+            if groups > 1 and not rest:
+                widening = _projection(up, by_name, hidden_size, width, transposed=False)
+                return Reading(None, widening, _projection(down, by_name, width, hidden_size, False), groups=groups)
+    return None
 
 
 Shape = tuple[int, ...]

@@ -47,7 +47,7 @@ def judge(
         ignored = ignored_keys(config, scope, decision, _keys_in_use(architecture, known))
         said = (f"{quoted(config, key)} is ignored here" for key in ignored)
         decision = replace(decision, evidence=(*decision.evidence, *said, f"{known.model_type}: {known.source}"))
-    doubts = (*decision.doubts, *doubts)
+    doubts = (*decision.doubts, *doubts, *(known.doubts if known else ()))
     basis: Basis = "unknown" if decision.form.name == "unknown" else "inferred" if doubts else "catalog"
     return Judgement(decision.form, basis, decision.key, ignored, decision.evidence, doubts)
 

@@ -1,13 +1,11 @@
 """The committed catalog against the installed transformers, on a sample that has each kind of rule."""
 
-import json
-import tomllib
 from importlib.metadata import version
 
 import pytest
 from transformers import CONFIG_MAPPING
 
-from ffn_inspect.detect.catalog import data_file, entry_for
+from ffn_inspect.detect.catalog import entries_for, entry_for, model_types
 from tools.census.ffns import measure
 from tools.census.score import score
 
@@ -39,6 +37,7 @@ def test_detection_agrees_with_what_the_model_is_seen_to_compute(model_type):
     assert {condition: outcome.faults for condition, outcome in outcomes.items() if outcome.faults} == {}
 
 
-def test_no_written_row_hides_a_measured_one():
-    measured = json.loads(data_file("ffns.json"))["types"]
-    assert measured.keys() & tomllib.loads(data_file("written.toml").decode()).keys() == set()
+def test_no_place_is_both_measured_and_written():
+    for entries in map(entries_for, model_types()):
+        places = [at for entry in entries for at in {site.at for site in entry.sites}]
+        assert len(places) == len(set(places))

@@ -5,7 +5,7 @@ import pytest
 
 from ffn_inspect import inspect_model
 from ffn_inspect.detect.architecture import architecture_of
-from ffn_inspect.detect.catalog import entry_for, model_types
+from ffn_inspect.detect.catalog import entries_for, model_types
 from ffn_inspect.detect.catalog.sizes import sizes_for
 from ffn_inspect.detect.declared import declared_ffns
 from fixtures.checkpoints import write_checkpoint
@@ -182,4 +182,4 @@ def test_the_first_chatglm_is_not_taken_for_the_later_ones():
 
 def test_every_row_of_sizes_belongs_to_a_site():
     for model_type in model_types():
-        assert {row.at for row in sizes_for(model_type)} <= {site.at for site in entry_for(model_type).sites}
+        assert {row.at for row in sizes_for(model_type)} <= {s.at for e in entries_for(model_type) for s in e.sites}

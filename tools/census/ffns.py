@@ -89,6 +89,7 @@ def _sites(config: Config) -> list[Site]:
                 resaved=bool(resaved),
                 scope=scope,
                 scope_type=scope_type,
+                outer_type=_outer_type(trials.model.config, scope),
                 gate=layout.gate,
                 up=layout.up,
                 down=layout.down,
@@ -131,6 +132,11 @@ def scope_of_module(model: nn.Module, owner: str) -> tuple[Scope, str | None]:
                 _, scope, scope_type = (same or alike)[0]
                 return scope, scope_type
     return (), None
+
+
+def _outer_type(config: PreTrainedConfig, scope: Scope) -> str | None:
+    is_free = len(scope) > 1 and config.sub_configs.get(scope[0]) is AutoConfig
+    return str(getattr(config, scope[0]).model_type) if is_free else None
 
 
 def _parts(config: PreTrainedConfig, scope: Scope, scope_type: str | None) -> Iterator[tuple[Any, Scope, str | None]]:

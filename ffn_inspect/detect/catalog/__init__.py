@@ -1,7 +1,7 @@
 """What names, shapes and config keys cannot tell about a model type.
 
-`ffns.json` is measured by `python -m tools.census`. `written.toml` has rows that were read from source code, for types
-that cannot be measured; a written row replaces a measured one.
+`ffns.json` is measured by `python -m tools.census`. `written.toml` has rows that were read from source code, for what
+cannot be measured; a type can have both.
 """
 
 import pkgutil
@@ -47,6 +47,7 @@ class Site(Row, frozen=True, kw_only=True):
     resaved: bool = False  # the layout of the modules in memory, which transformers can also save and load
     scope: tuple[str, ...] = ()
     scope_type: str | None = None  # set if the scope may hold any model type, to the one that this site describes
+    outer_type: str | None = None  # the same for the scope's first key, where the scope lies deeper
     gate: str | None = None
     up: str
     down: str
@@ -72,7 +73,9 @@ class Site(Row, frozen=True, kw_only=True):
 class Entry(Row, frozen=True, kw_only=True):
     source: str  # what was measured or read
     own_code: bool = False  # the row describes the code that such repositories bring along
-    sites: tuple[Site, ...]
+    sites: tuple[Site, ...] = ()
+    caveats: dict[str, str] = {}  # by config key: what the FFNs do besides their form when it is true
+    mtp_stack: str | None = None  # where published checkpoints keep the MTP layers, if not after the others
 
 
 def data_file(name: str) -> bytes:
@@ -99,12 +102,18 @@ def _written() -> dict[str, Entry]:
 
 
 @cache
-def entry_for(model_type: str | None) -> Entry | None:
+def entries_for(model_type: str | None) -> tuple[Entry, ...]:
+    """What was measured of a type, then what was read."""
+    sites = measured_rows("ffns.json", model_type, tuple[Site, ...])
+    entries = (Entry(source=measured("ffns.json").source, sites=sites),) if sites else ()
     # Parsing TOML costs more than all the rest of a small model's detection, so look before parsing.
     if f"\n[{model_type}]".encode() in data_file("written.toml").replace(b'"', b""):
-        return _written()[str(model_type)]
-    sites = measured_rows("ffns.json", model_type, tuple[Site, ...])
-    return Entry(source=measured("ffns.json").source, sites=sites) if sites else None
+        return (*entries, _written()[str(model_type)])
+    return entries
+
+
+def entry_for(model_type: str | None) -> Entry | None:
+    return next(iter(entries_for(model_type)), None)
 
 
 def model_types() -> list[str]:

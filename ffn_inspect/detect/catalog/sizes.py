@@ -47,6 +47,6 @@ def _written() -> dict[str, tuple[Sizes, ...]]:
 
 @cache
 def sizes_for(model_type: str) -> tuple[Sizes, ...]:
-    if f"\n[[{model_type}]]".encode() in data_file("sizes.toml"):
-        return _written()[model_type]
-    return measured_rows("sizes.json", model_type, tuple[Sizes, ...])
+    written = _written()[model_type] if f"\n[[{model_type}]]".encode() in data_file("sizes.toml") else ()
+    places = {row.at for row in written}
+    return (*(r for r in measured_rows("sizes.json", model_type, tuple[Sizes, ...]) if r.at not in places), *written)

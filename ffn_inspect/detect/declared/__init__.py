@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.blocks import Ffn, Stack
-from ffn_inspect.detect.catalog import Site
+from ffn_inspect.detect.catalog import Site, entries_for
 from ffn_inspect.detect.catalog.sizes import Field
 from ffn_inspect.detect.config import MTP_COUNT_KEYS, tower_of
 from ffn_inspect.detect.declared.forms import extras_at, judge_place
@@ -98,8 +98,10 @@ def _mtp_layers(
         return
     doubt = f"{origin.text}: these layers are guessed from the others, and may be stored elsewhere or not at all"
     origins = {field: origin.doubted(doubt) for field, origin in (last.origins | {"layers": origin}).items()}
-    is_apart = key == "mtp_num_hidden_layers"
-    stack, first = ("mtp.layers", 0) if is_apart else (place.stack, depth)
+    entries = entries_for(place.known.model_type if place.known else None)
+    usual = "mtp.layers" if key == "mtp_num_hidden_layers" else None
+    apart = next((entry.mtp_stack for entry in entries if entry.mtp_stack), usual)
+    stack, first = (apart, 0) if apart else (place.stack, depth)
     for layer in range(first, first + count):
         yield _describe(architecture, place, replace(last, layer=layer, origins=origins), depth, stack, mtp=True)
 

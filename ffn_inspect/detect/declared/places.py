@@ -58,11 +58,16 @@ def places_of(architecture: Architecture) -> list[Place]:
             ):
                 known += sites_within(config, scope, overridden=True)
     places = [place for k in known if _is_built(config, k) for place in _at_site(config, k)]
-    covered = {k.site.scope for k in known}
+    covered = {_without_dict(k.site.scope) for k in known}
     for scope in parts:
-        if scope not in covered and (scope or not known) and _is_a_tower(config, scope):
+        if _without_dict(scope) not in covered and (scope or not known) and _is_a_tower(config, scope):
             places += _by_rules(config, scope)
     return places
+
+
+def _without_dict(scope: Scope) -> Scope:
+    """Older configs describe a tower twice, in `text_config` and in `text_config_dict`."""
+    return tuple(key.removesuffix("_dict") for key in scope)
 
 
 def _parts(config: Config) -> Iterator[Scope]:
