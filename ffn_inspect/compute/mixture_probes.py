@@ -75,6 +75,19 @@ def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tens
     return holds
 
 
+def weight_errors(mixture: Mixture, parts: Parts, tokens: Tokens, dtype: torch.dtype) -> Tensor:
+    """[tokens]: the relative error of the experts' weights if the router and its logits are rounded to `dtype`."""
+    hashed = None if tokens.ids is None else parts["hash_table"][tokens.ids]
+
+    def weights(logits: Tensor) -> Tensor:
+        return route(mixture.routing, logits, parts.get("selection_bias"), hashed).by_expert().weights
+
+    exact = weights(logits_of(mixture, parts, tokens.x))
+    coarse = logits_of(mixture, {**parts, "router": parts["router"].to(dtype).float()}, tokens.x)
+    errors = [(weights(logits) - exact).norm(dim=-1) for logits in (coarse, coarse.to(dtype).float())]
+    return torch.div(torch.maximum(*errors), exact.norm(dim=-1))
+
+
 def _router(parts: Parts, width: int) -> Tensor:
     router = parts["router"] if parts["router"].shape[1] == width else parts["router"].T
     return router * parts["router_scale"] if "router_scale" in parts else router

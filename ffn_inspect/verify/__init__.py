@@ -71,7 +71,7 @@ def verify_model(
             from ffn_inspect.verify.run import run
 
             verification = run(inspection, job, place, chain(first, layers_at_hand), progress)
-    unanswered = [name for name, fields in answered.items() if not fields & set(vectors.ANSWERS)]
+    unanswered = [name for name, fields in answered.items() if not vectors.has_answers(fields)]
     left = (
         *(f"{name}, for which the engine gave no output" for name in unanswered),
         *not_covered(inspection, possible, cases),

@@ -32,12 +32,23 @@ class Answers:
             field: values.to(layer.device, torch.long if field in _WHOLE_NUMBERS else torch.float32)
             for field, values in fields.items()
         }
-        self.outputs = {field: self._rows(field, layer.width, like="input") for field in _OUTPUTS if field in fields}
         numbers = [self.fields[field] for field in (*_OUTPUTS, "router_weights") if field in fields]
         self.precision = precision or _precision_of(numbers)
 
+    @property
+    def has_outputs(self) -> bool:
+        return not self.fields.keys().isdisjoint(_OUTPUTS)
+
+    def outputs(self, tokens: Tokens) -> dict[str, Tensor]:
+        return {field: self._rows(field, *tokens.x.shape) for field in _OUTPUTS if field in self.fields}
+
     def tokens(self, layer: Layer, prefix: str = "") -> Tokens:
-        x = self._rows(f"{prefix}input", layer.width)
+        """Those in the file, or else the ones that an export has."""
+        if f"{prefix}input" not in self.fields:
+            return layer.router_probes if prefix else layer.probes
+        if not 0 < (count := self.fields[f"{prefix}input"].shape[:-1].numel()) <= MOST_TOKENS:
+            raise self._invalid(f"{prefix}input", f"must hold from 1 to {MOST_TOKENS:,} tokens")
+        x = self._rows(f"{prefix}input", count, layer.width)
         if not x.isfinite().all():
             raise self._invalid(f"{prefix}input", "is not finite")
         if "hash_table" not in layer.parts:
@@ -47,19 +58,16 @@ class Answers:
             raise self._invalid(f"{prefix}token_ids", f"must give each token an id from 0 to {vocabulary - 1}")
         return Tokens(x, ids.flatten())
 
-    def choice(self, count: int) -> Choice:
+    def choice(self, tokens: Tokens, count: int) -> Choice:
         top_k = max(1, (1, *self.fields["router_experts"].shape)[-1])
-        experts, weights = (self._rows(f"router_{what}", top_k, like="router_input") for what in ("experts", "weights"))
+        experts, weights = (self._rows(f"router_{what}", len(tokens.x), top_k) for what in ("experts", "weights"))
         if not 0 <= experts.min() <= experts.max() < count:
             raise self._invalid("router_experts", f"must be numbers from 0 to {count - 1}")
         return Choice(experts, weights)
 
-    def _rows(self, field: str, width: int, like: str | None = None) -> Tensor:
+    def _rows(self, field: str, tokens: int, width: int) -> Tensor:
         """Engines may keep a batch axis."""
         values = self.fields[field]
-        tokens = self.fields[like or field].shape[:-1].numel()
-        if not 0 < tokens <= MOST_TOKENS:
-            raise self._invalid(like or field, f"must hold from 1 to {MOST_TOKENS:,} tokens")
         if values.shape[-1:] != (width,) or values.numel() != tokens * width:
             raise self._invalid(field, f"is {list(values.shape)}, where [{tokens}, {width}] was expected")
         return values.reshape(tokens, width)

@@ -128,7 +128,7 @@ class _MixtureCase:
 
     def _sums(self) -> dict[Part, Verdict]:
         layer, mixture = self.layer, self.layer.whole()
-        tokens = layer.mixture_probes
+        tokens = layer.probes
         tokens = tokens.only(decisive(mixture, layer.parts, tokens.x, ROUNDING["float32"]))
         if not len(tokens.x):
             raise UnconfirmedError("the router's scores tie, or are not finite, for every token")

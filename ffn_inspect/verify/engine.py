@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import decisive
+from ffn_inspect.compute.mixture_probes import decisive, weight_errors
 from ffn_inspect.compute.probes import TOKENS
 from ffn_inspect.compute.rivals import difference
 from ffn_inspect.verify.answers import Answers
@@ -17,7 +17,7 @@ from ffn_inspect.verify.judging import Observed, judge, judge_form, largest, sea
 from ffn_inspect.verify.layer import Layer
 from ffn_inspect.verify.recomputed import Branches, Mistaken, fields_of, recompute
 from ffn_inspect.verify.results import TOLERANCES, Part, UnconfirmedError, Verdict
-from ffn_inspect.verify.router import ROUNDING, judge_router, spread
+from ffn_inspect.verify.router import ROUNDING, WRONG_EXPERTS, judge_router, spread
 from ffn_inspect.wording import counted
 
 _SAFE_IN_FLOAT16 = 30_000.0  # its largest number is 65,504, and a sum may pass through larger ones than its result
@@ -29,29 +29,41 @@ def judge_engine(layer: Layer, answers: Answers) -> list[Verdict]:
     try:
         layer.refuse_mixing_of_tokens()
         if "router_experts" in answers.fields:
-            verdicts.append(located(_router(layer, answers), layer, "router"))
-        if answers.outputs:
-            verdicts += _mixture(layer, answers) if layer.case.is_routed else [_dense(layer, answers)]
+            router = located(_router(layer, answers), layer, "router")
+            verdicts.append(_unless_inputs_are_in_doubt(router, answers, "router_input"))
+        if answers.has_outputs:
+            found = _mixture(layer, answers) if layer.case.is_routed else [_dense(layer, answers)]
+            verdicts += [_unless_inputs_are_in_doubt(verdict, answers, "input") for verdict in found]
     except UnconfirmedError as error:
         verdicts.append(located(unconfirmed(error), layer, "sum" if layer.case.is_routed else layer.case.main.ffn.role))
     return [replace(verdict, against=answers.precision) for verdict in verdicts]
 
 
+def _unless_inputs_are_in_doubt(verdict: Verdict, answers: Answers, field: str) -> Verdict:
+    """Only a fit, to the right formula or to a mistake, shows that the engine was given the inputs that we assumed."""
+    if field in answers.fields or not (_unexplained(verdict) or verdict.mistake == WRONG_EXPERTS):
+        return verdict
+    reason = (
+        f"it does not fit the inputs that --export writes ({verdict.reason}); to be sure, add {verdict.name}.{field}"
+    )
+    return replace(verdict, status="unconfirmed", reason=reason, mistake=None)
+
+
 def _router(layer: Layer, answers: Answers) -> Verdict:
     mixture, count = layer.routable(), len(layer.expert_numbers)
-    tokens, choice = answers.tokens(layer, "router_"), answers.choice(count)
+    tokens = answers.tokens(layer, "router_")
+    choice = answers.choice(tokens, count)
     verdict = judge_router(mixture, layer.parts, tokens, spread(choice, count), answers.precision)
     return replace(verdict, form=mixture.routing.text, expert_count=count)
 
 
 def _dense(layer: Layer, answers: Answers) -> Verdict:
     operands, tokens = layer.block(layer.case.main), answers.tokens(layer)
+    output = answers.outputs(tokens)["output"]
     expected, peaks = recompute(layer, tokens)
     kept, notes = _within_range(answers, peaks)
     x, form = tokens.x[kept], layer.form(operands.subject)
-    observed = Observed(
-        answers.outputs["output"][kept], layer.ruler(operands).scales_of(x), TOLERANCES[answers.precision]
-    )
+    observed = Observed(output[kept], layer.ruler(operands).scales_of(x), TOLERANCES[answers.precision])
     verdict = judge_form(observed, operands.on(x), form, operands.rivals(form))
     if _unexplained(verdict):
         verdict = _with_reason(verdict, observed, expected["output"][kept])
@@ -60,15 +72,17 @@ def _dense(layer: Layer, answers: Answers) -> Verdict:
 
 def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
     mixture, tokens, tolerance = layer.whole(), answers.tokens(layer), TOLERANCES[answers.precision]
+    outputs = answers.outputs(tokens)
     expected, peaks = recompute(layer, tokens)
     kept, notes = _within_range(answers, peaks)
     clear = decisive(mixture, layer.parts, tokens.x, ROUNDING[answers.precision])
+    clear &= weight_errors(mixture, layer.parts, tokens, getattr(torch, answers.precision)) <= tolerance / 2
     if ties := int((kept & ~clear).sum()):
-        notes += (f"left out: {counted(ties, 'token')} whose experts nearly tie",)
+        notes += (f"left out: {counted(ties, 'token')} whose routing hangs on rounding",)
     if not (kept := kept & clear).any():
-        raise UnconfirmedError(f"in {answers.precision}, the experts of every token nearly tie")
+        raise UnconfirmedError(f"in {answers.precision}, the routing of every token hangs on rounding")
     tokens, experts = tokens.only(kept), choose(mixture, layer.parts, *tokens.only(kept)).by_expert().experts
-    outputs = {field: values[kept] for field, values in answers.outputs.items()}
+    outputs = {field: values[kept] for field, values in outputs.items()}
     expected = {field: expected.get(field, expected["output"])[kept] for field in outputs}
     scales = torch.tensor(layer.mixture_ruler.scales_of(tokens.x), dtype=torch.float64, device=layer.device)
     # Mistakes are tried on the tokens that share their experts with the worst one, which bounds time and memory.

@@ -5,12 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import Tokens
-from ffn_inspect.compute.probes import probes_for
 from ffn_inspect.verify.layer import Layer
 from ffn_inspect.verify.recomputed import recompute
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, worst
-from ffn_inspect.verify.vectors import EXPECTED
+from ffn_inspect.verify.vectors import EXPECTED, marked
 
 
 def vectors_of(layer: Layer, verdicts: list[Verdict]) -> dict[str, Tensor]:
@@ -18,19 +16,16 @@ def vectors_of(layer: Layer, verdicts: list[Verdict]) -> dict[str, Tensor]:
         raise UnconfirmedError("the formula is wrong, and its outputs would lead a port astray")
     case = layer.case
     layer.refuse_mixing_of_tokens()
-    fields: dict[str, Tensor | None] = {}
-    if case.is_routed:
-        tokens, wide = layer.mixture_probes, layer.router_probes
-        experts, weights = choose(layer.whole(), layer.parts, *wide).by_expert()
-        fields = {"router_input": wide.x, "router_token_ids": wide.ids}
-        fields |= {f"{EXPECTED}router_experts": experts, f"{EXPECTED}router_weights": weights}
-    else:
-        operands = layer.block(case.main)
-        tokens = Tokens(probes_for(operands.matrices, layer.ruler(operands)))
+    tokens = layer.probes
     expected = recompute(layer, tokens).fields
     if not expected["output"].isfinite().all() or not expected["output"].any():
         raise UnconfirmedError("its output is zero or not finite")
-    fields |= {"input": tokens.x, "token_ids": tokens.ids} | {EXPECTED + name: y for name, y in expected.items()}
+    fields = {"input": tokens.x, "token_ids": tokens.ids}
+    if case.is_routed:
+        wide = layer.router_probes
+        fields |= {"router_input": wide.x, "router_token_ids": wide.ids}
+        expected["router_experts"], expected["router_weights"] = choose(layer.whole(), layer.parts, *wide).by_expert()
+    fields |= {EXPECTED + name: marked(values) for name, values in expected.items()}
     return {f"{case.name}.{field}": values.cpu() for field, values in fields.items() if values is not None}
 
 

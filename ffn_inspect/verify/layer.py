@@ -16,7 +16,7 @@ from ffn_inspect.compute.forward import Extras, extras_of
 from ffn_inspect.compute.matrices import Matrices, arranged
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
-from ffn_inspect.compute.probes import Ruler, gain_of, ruler_for
+from ffn_inspect.compute.probes import Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.rivals import Trial, Variant, rivals_of
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.detect.reading import RawBlock, read_block
@@ -170,8 +170,12 @@ class Layer:
         return router_probes(self.routable(), self.parts, self.width)
 
     @cached_property
-    def mixture_probes(self) -> Tokens:
-        return probes_routed_like(self.routable(), self.parts, self._seed, self.mixture_ruler)
+    def probes(self) -> Tokens:
+        """For the case as a whole. They are the same in every run."""
+        if self.case.is_routed:
+            return probes_routed_like(self.routable(), self.parts, self._seed, self.mixture_ruler)
+        operands = self.block(self.case.main)
+        return Tokens(probes_for(operands.matrices, self.ruler(operands)))
 
     @cached_property
     def mixture_ruler(self) -> Ruler:

@@ -12,6 +12,7 @@ from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.errors import InspectError
 from ffn_inspect.spec import Spec
 from ffn_inspect.verify.results import Precision
+from ffn_inspect.verify.vectors import Fields
 from ffn_inspect.wording import counted, ranges
 
 
@@ -51,7 +52,7 @@ class Job(Struct, frozen=True):
     trust_remote_code: bool
     export: Path | None
     against: Path | None
-    answered: dict[str, set[str]]  # the fields that `against` has for each case
+    answered: dict[str, Fields]  # what `against` has for each case
     precision: Precision | None
 
 

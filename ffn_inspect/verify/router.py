@@ -16,6 +16,7 @@ from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict
 
 # How far each precision may move a logit, relative to its size.
 ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+WRONG_EXPERTS = "wrong experts"  # where no mistake tells why
 _ORDINARY_LOGIT = 3.0
 _SHARE_EXPLAINED = 0.9  # a mistaken rule has ties of its own, so it need not explain every token
 
@@ -56,7 +57,7 @@ def judge_router(
     elsewhere = int(((spread(ours, observed.shape[1]) != 0) != (observed != 0)).any(-1).sum())
     reason = f"{elsewhere} of {len(errors)} tokens go to other experts" if elsewhere else "the weights differ"
     mistake = verdict.mistake or _other_rule(mixture, parts, tokens, observed, tolerance)
-    return replace(verdict, reason=reason, mistake=mistake or ("wrong experts" if elsewhere else None))
+    return replace(verdict, reason=reason, mistake=mistake or (WRONG_EXPERTS if elsewhere else None))
 
 
 def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[str, Choice]:

@@ -20,7 +20,7 @@ from ffn_inspect.verify.layer import Layer
 from ffn_inspect.verify.plan import Case, Job
 from ffn_inspect.verify.reference import Reference
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification
-from ffn_inspect.verify.vectors import ANSWERS, read_fields, write_vectors
+from ffn_inspect.verify.vectors import has_answers, read_fields, write_vectors
 
 
 def run(
@@ -42,8 +42,8 @@ def run(
                     vectors[name] = vectors_of(layer, verdicts[name])
                 except UnconfirmedError as error:
                     notes.append(f"{name} was not exported: {error}")
-            if job.against and job.answered[name] & set(ANSWERS):
-                answers = Answers(layer, read_fields(job.against, name, job.answered[name]), job.precision)
+            if job.against and has_answers(job.answered[name]):
+                answers = Answers(layer, read_fields(job.against, job.answered[name]), job.precision)
                 engine += judge_engine(layer, answers)
             del layer  # before the next one is dequantized
     progress("verifying", len(job.cases), len(job.cases))

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
@@ -19,6 +19,10 @@ FORMAT, VERSION = "ffn-inspect-vectors", "1"
 QUESTIONS = ("input", "token_ids", "router_input", "router_token_ids")
 ANSWERS = ("output", "routed", "shared", "router_experts", "router_weights")
 EXPECTED = "expected_"
+USAGE = "Run your FFN NAME on each NAME.input, add the result as NAME.output, and pass that file to verify --against."
+
+Fields = dict[str, str]
+"""For one block, the name in the file of each question and answer that it has."""
 
 _LARGEST_FILE = 2_000_000_000
 _LOADED_AS_WEIGHTS = re.compile(r"(model|consolidated|adapter_model|diffusion_pytorch_model)([.-].*)?\.safetensors.*")
@@ -43,7 +47,7 @@ def write_vectors(path: Path, tensors: Mapping[str, "Tensor"], metadata: Mapping
     from safetensors.torch import save
 
     own_copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    content = save(own_copies, {"format": FORMAT, "format_version": VERSION, **metadata})
+    content = save(own_copies, {"format": FORMAT, "format_version": VERSION, "usage": USAGE, **metadata})
     unfinished = path.with_name(f".ffn-inspect-{os.getpid()}.partial")
     try:
         try:
@@ -55,36 +59,69 @@ def write_vectors(path: Path, tensors: Mapping[str, "Tensor"], metadata: Mapping
         raise InspectError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def answered(path: Path) -> dict[str, set[str]]:
-    """For each block that an engine's file answers, the fields that it has. This needs no torch."""
+def marked(expected: "Tensor") -> "Tensor":
+    """With the last bit of every number but zero set, which is how an expected output is told from an engine's."""
+    import torch
+
+    return (
+        (expected.view(torch.int32) | (expected != 0)).view(torch.float32) if expected.is_floating_point() else expected
+    )
+
+
+def answered(path: Path) -> dict[str, Fields]:
+    """The blocks that an engine's file is about. This needs no torch."""
     names, metadata = _header(path)
     if metadata.get("format") == FORMAT and (version := metadata.get("format_version")) != VERSION:
         raise InspectError(
             f"{path} has format version {version}, and this release reads {VERSION}", "upgrade ffn-inspect"
         )
-    fields: dict[str, set[str]] = defaultdict(set)
-    for block, _, field in (name.rpartition(".") for name in names):
-        if field in (*QUESTIONS, *ANSWERS):
-            fields[block].add(field)
-    if not any(found & set(ANSWERS) for found in fields.values()):
-        hint = "for each NAME.input that --export wrote, keep it and add your engine's NAME.output"
-        raise InspectError(f"{path} holds no outputs of an engine", hint)
     if (size := path.stat().st_size) > _LARGEST_FILE:
         raise InspectError(f"{path} is {short_bytes(size)}; the limit is {short_bytes(_LARGEST_FILE)}")
-    for block, found in fields.items():
-        needs = {"input"} if found & {"output", "routed", "shared"} else set()
-        needs |= {"router_input", "router_experts", "router_weights"} if found & set(ANSWERS[3:]) else set()
-        if missing := sorted(needs - found):
-            raise InspectError(f"{path} lacks {block}.{missing[0]}", "copy the inputs from the exported file")
-    return dict(fields)
+    keys: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in names:
+        block, _, field = name.rpartition(".")
+        keys[block][field] = name
+    with safe_open(path, "numpy") as file:
+        blocks = {block: fields for block, stored in keys.items() if (fields := _fields(file, stored))}
+    if not any(map(has_answers, blocks.values())):
+        hint = "for each NAME.input that --export wrote, save your engine's result as NAME.output"
+        raise InspectError(f"{path} holds no outputs of an engine", hint)
+    for block, fields in blocks.items():
+        if len(missing := {"router_experts", "router_weights"} - fields.keys()) == 1:
+            raise InspectError(
+                f"{path} lacks {block}.{missing.pop()}", "give the router's experts and weights, or neither"
+            )
+    return blocks
 
 
-def read_fields(path: Path, block: str, fields: set[str]) -> dict[str, "Tensor"]:
+def has_answers(fields: Fields) -> bool:
+    return not fields.keys().isdisjoint(ANSWERS)
+
+
+def _fields(file: Any, stored: Fields) -> Fields:
+    """An engine may also have written over the expected outputs, in a copy of the export."""
+    fields = {field: name for field, name in stored.items() if field in (*QUESTIONS, *ANSWERS)}
+    if has_answers(fields):
+        return fields
+    expected = {field: stored[EXPECTED + field] for field in ANSWERS if EXPECTED + field in stored}
+    experts = expected.pop("router_experts", None)
+    fields |= {field: name for field, name in expected.items() if not _is_marked(file, name)}
+    return fields | {"router_experts": experts} if experts and "router_weights" in fields else fields
+
+
+def _is_marked(file: Any, name: str) -> bool:
+    if file.get_slice(name).get_dtype() not in ("F32", "F64"):
+        return False
+    values = file.get_tensor(name).astype("float32")
+    return bool(values.any() and (values[values != 0].view("int32") & 1).all())
+
+
+def read_fields(path: Path, fields: Fields) -> dict[str, "Tensor"]:
     try:
         with safe_open(path, "pt") as file:
-            return {field: file.get_tensor(f"{block}.{field}") for field in fields}
+            return {field: file.get_tensor(name) for field, name in fields.items()}
     except (OSError, SafetensorError) as error:
-        raise InspectError(f"cannot read {block} from {path}: {error}") from error
+        raise InspectError(f"cannot read {path}: {error}") from error
 
 
 def _header(path: Path) -> tuple[list[str], dict[str, str]]:

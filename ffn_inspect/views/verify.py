@@ -6,6 +6,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from rich.text import Text
 
 from ffn_inspect.verify.results import Status, Verdict, Verification, worst
+from ffn_inspect.verify.vectors import USAGE
 from ffn_inspect.views.page import Cell, Page
 from ffn_inspect.views.show import print_notes
 from ffn_inspect.views.show_facts import grouped, quantization_text
@@ -49,6 +50,7 @@ def print_verification(verification: Verification, export: str | None = None) ->
         rows.insert(0, ("your engine", "; ".join(precisions)))
     if verification.exported:
         rows.append(("exported", f"{counted(len(verification.exported), 'block')} to {export}"))
+        rows.append(("next", USAGE))
     if verification.not_covered:
         rows.append(("not covered", "; ".join(verification.not_covered)))
     page.columns([(text(label, QUIET), words) for label, words in rows])

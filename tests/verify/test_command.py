@@ -103,8 +103,9 @@ X = torch.ones(3, 64)
 @pytest.mark.parametrize(
     ("tensors", "message"),
     [
-        ({f"{MLP}.input": X, f"{MLP}.expected_output": X}, "holds no outputs of an engine"),
-        ({f"{MLP}.output": X}, f"lacks {MLP}.input"),
+        ({f"{MLP}.input": X, f"{MLP}.result": X}, "holds no outputs of an engine"),
+        ({f"{MLP}.output": X}, "is [3, 64], where [25, 64] was expected"),
+        ({f"{MLP}.router_weights": X}, f"lacks {MLP}.router_experts"),
         ({"h.0.mlp.input": X, "h.0.mlp.output": X}, "has no FFN h.0.mlp"),
         ({f"{MLP}.input": X, f"{MLP}.output": X.T}, "is [64, 3], where [3, 64] was expected"),
         ({f"{MLP}.input": X[:0], f"{MLP}.output": X[:0]}, "from 1 to 4,096 tokens"),

@@ -1,5 +1,6 @@
 """Engines that are wrong on purpose, each as a public bug report describes."""
 
+import re
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import gelu, silu
 
-from ffn_inspect import verify_model
+from ffn_inspect import InspectError, verify_model
 from fixtures import engine as formulas
 from fixtures.checkpoints import write_checkpoint
 from fixtures.engine import Engine, clamped_after, clamped_before, geglu_tanh, gpt_oss, situ, swiglu
@@ -216,9 +217,61 @@ def test_a_file_of_the_first_format_version_still_opens(tmp_path):
     sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     folder = write_checkpoint(tmp_path / "model", {"model_type": "llama"} | sizes, weights)
     stored = Path(formulas.__file__).with_name("vectors-v1.safetensors")
+    with pytest.raises(InspectError, match="holds no outputs"):
+        verify_model(folder, against=stored)
     # Its header is kept and its expected outputs become the answers.
     content = stored.read_bytes().replace(b'.expected_output":', b'.output"         :')
     (tmp_path / "answers.safetensors").write_bytes(content)
     assert verify_model(folder, against=tmp_path / "answers.safetensors").status == "verified"
     answers = Engine(weights, combine=geglu_tanh).answer(stored, tmp_path / "wrong.safetensors")
     assert mistakes(verify_model(folder, against=answers)) == {"wrong activation: gelu_tanh"}
+
+
+def resaved(file, change):
+    save_file({name: x.clone() for name, x in change(load_file(file)).items()}, file)
+    return file
+
+
+def outputs_alone(tensors):
+    return {name: x for name, x in tensors.items() if not name.endswith(("input", "token_ids"))}
+
+
+def as_expected(tensors):
+    return {re.sub(r"\.(output|routed|shared|router_[ew])", r".expected_\1", name): x for name, x in tensors.items()}
+
+
+@pytest.mark.parametrize("change", [outputs_alone, as_expected])
+@pytest.mark.parametrize("model", ["llama", "v4"])
+def test_answers_without_inputs_or_in_place_of_the_expected_outputs(judged, tiny, tmp_path, model, change):
+    folder = tiny(MODELS[model][0], **MODELS[model][1])
+    for changes in ({}, {"dtype": torch.bfloat16}, {"combine": geglu_tanh}):
+        usual = judged(model, parts=True, **changes)
+        assert verify_model(folder, against=resaved(tmp_path / "answers.safetensors", change)).engine == usual.engine
+
+
+def test_outputs_alone_that_fit_nothing_may_be_for_other_inputs(judged, tiny, tmp_path):
+    judged("mixtral", parts=True)
+    file = resaved(tmp_path / "answers.safetensors", lambda t: {n: x.flip(0) for n, x in outputs_alone(t).items()})
+    verdicts = verify_model(tiny("mixtral"), against=file).engine
+    assert [(v.status, v.reason.rpartition(".")[2]) for v in verdicts] == [
+        ("unconfirmed", "router_input"),
+        ("unconfirmed", "input"),
+    ]
+
+
+def test_expected_outputs_that_were_only_copied_are_no_answers(tiny, tmp_path):
+    folder, file = tiny("qwen2_moe"), tmp_path / "vectors.safetensors"
+    verify_model(folder, layers=[0], export=file)
+    with pytest.raises(InspectError, match="holds no outputs"):
+        verify_model(folder, against=resaved(file, lambda tensors: tensors))
+    name = "model.layers.0.mlp.expected_shared"
+    (verdict,) = verify_model(folder, against=resaved(file, lambda t: t | {name: 3 * t[name]})).engine
+    assert (verdict.part, verdict.status) == ("shared_experts", "mismatch")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_logits_too_large_for_the_precision_do_not_count_against_an_engine(judged, tiny, dtype):
+    """With as many experts as channels, large probes cannot avoid the router."""
+    folder = tiny("mixtral", hidden_size=16, num_local_experts=16, num_experts_per_tok=4)
+    assert judged("mixtral", folder=folder, top_k=4, dtype=dtype).status == "verified"
+    assert judged("mixtral", folder=folder, top_k=4, dtype=dtype, renormalize=False).status == "mismatch"
