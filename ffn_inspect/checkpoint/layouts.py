@@ -66,7 +66,10 @@ def _weight(family: Family, scheme: Quantization, store: Store) -> Weight:
         name = name[: -len("_blocks")]
         if values.name.endswith("_blocks"):  # transformers keeps these experts as [inputs, outputs]
             shape = (*shape[:-2], shape[-1], shape[-2])
-    return Weight(name, shape, values, guess.layout, companions, roles, guess.bits, block, fault)
+    lacks = next(
+        (role for role in guess.needs if sum(s.count for s in family.companions.get(role, ())) < values.count), None
+    )
+    return Weight(name, shape, values, guess.layout, companions, roles, guess.bits, block, fault, lacks)
 
 
 def _is_in_blocks(family: Family) -> bool:
@@ -120,11 +123,14 @@ def _bytes(family: Family, scheme: Quantization, store: Store) -> _Guess:
     # Other methods keep two four-bit integers in such a byte, under a scale for each group.
     is_by_channel = scale and math.prod(scale.shape) in (1, math.prod(values.shape[:-1])) and "4" not in declared
     if values.dtype == "I8" and (is_by_channel or scheme.method == "compressed-tensors"):
-        return _Guess("int8", values.shape, 8, _needs(scheme, 8))
+        # compressed-tensors' `naive-quantized` gives narrower integers a byte each.
+        widths = {setting.bits for setting in scheme.settings if setting.bits in _WIDTHS}
+        bits = widths.pop() if len(widths) == 1 and scheme.format == "naive-quantized" else 8
+        return _Guess("int8", values.shape, bits, _needs(scheme, bits))
     return _unknown(values.shape)
 
 
-def _needs(scheme: Quantization, bits: int) -> tuple[str, ...]:
+def _needs(scheme: Quantization, bits: int | None) -> tuple[str, ...]:
     return ("scale", "zero") if {s.zero_points for s in _settings(scheme, bits)} == {True} else ("scale",)
 
 
@@ -190,7 +196,7 @@ def _bnb_4bit(family: Family, scheme: Quantization, store: Store) -> _Guess:
     try:
         found = msgspec.json.decode(_small_data(family, "state", store), type=BnbState)
     except (ValueError, RecursionError):
-        return _Guess(layout, (nbytes * 2, 1), 4, fault="has no readable quant_state, which holds its shape")
+        return _Guess(layout, (nbytes * 2, 1), 4, ("state",), "has no readable quant_state, which holds its shape")
     if min(found.blocksize, found.nested_blocksize, *found.shape) < 1 or (math.prod(found.shape) + 1) // 2 != nbytes:
         return _Guess(layout, (nbytes * 2, 1), 4, fault="has a quant_state whose shape does not fit its bytes")
     nested = ("nested_scale", "nested_codebook") if scale and scale.dtype == "U8" else ()

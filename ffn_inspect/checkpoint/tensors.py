@@ -79,6 +79,7 @@ class Weight(Struct, frozen=True):
     bits: int | None = None  # of one quantized value
     block: tuple[int, int] | None = None  # the outputs and inputs that share a scale
     fault: str | None = None  # what is wrong with its scales or packing, to follow its name in a sentence
+    lacks: str | None = None  # the role of a companion that some or all of its members do not have
 
     def companion(self, role: str) -> Stored | None:
         return self.companions[self.roles.index(role)] if role in self.roles else None

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ffn_inspect.detect.catalog import Setting, Site
-from ffn_inspect.detect.config import Config, Scope, dotted, is_number, lookup, part_of, quoted
+from ffn_inspect.detect.config import Config, Scope, dotted, is_null, is_number, lookup, part_of, quoted
 from ffn_inspect.forms import Form, activation_named
 
 # Most specific first.
@@ -20,6 +20,8 @@ ACTIVATION_KEYS = (
     "activation_function",
     "activation_fn",
     "activation_func",
+    "activation_fn_name",
+    "activation_type",
     "activation",
     "act_fn",
     "afn",
@@ -101,7 +103,11 @@ def by_rules(config: Config, scope: Scope, stack: str, role: str, gated: bool, l
     sided = (f"{side}_hidden_act", f"{side}_activation_function") if side else ()
     key = ruling_key(config, tuple(dotted(scope, key) for key in (*sided, *ACTIVATION_KEYS)))
     if key is None:
-        return Decision(Form(gated, None), doubts=("the activation is unknown: no config key names one",))
+        is_timm = "architecture" in config and "pretrained_cfg" in config
+        reason = (
+            f"timm's code chooses it for {quoted(config, 'architecture')}" if is_timm else "no config key names one"
+        )
+        return Decision(Form(gated, None), doubts=(f"the activation is unknown: {reason}",))
     activation = activation_meant(lookup(config, key))
     if activation is None or (activation == "situ" and not gated):
         return Decision(Form(gated, None), key, doubts=(f"the activation is unknown: {quoted(config, key)}",))
@@ -135,10 +141,13 @@ def _usual_constants(
 
 def _with_constants(config: Config, decision: Decision, settings: dict[str, Setting], layer: int) -> Decision:
     constants: dict[str, Any] = {}
-    evidence = list(decision.evidence)
+    evidence, doubts = list(decision.evidence), []
     for name, setting in settings.items():
         key = ruling_key(config, setting.keys)
         value = setting_value(config, setting)
+        empty = (k for k in setting.keys if is_null(config, k) or lookup(config, k) == 0)
+        if setting.default and (odd := next(empty, None)):
+            doubts.append(f"{quoted(config, odd)} is no usable {name}; code may refuse it, apply it or drop the {name}")
         if isinstance(value, list):
             value = value[layer] if layer < len(value) else None
             said = f"{key} gives each layer its {name}"
@@ -157,7 +166,8 @@ def _with_constants(config: Config, decision: Decision, settings: dict[str, Sett
         del constants["alpha"]
     if decision.form.activation == "situ" and "beta" not in constants:
         return Decision(Form(True, None), decision.key, decision.evidence, ("SiTU's cap on the gate is not given",))
-    return Decision(Form(decision.form.gated, decision.form.activation, **constants), decision.key, tuple(evidence))
+    form = Form(decision.form.gated, decision.form.activation, **constants)
+    return Decision(form, decision.key, tuple(evidence), tuple(doubts))
 
 
 def ignored_keys(config: Config, scope: Scope, decision: Decision, in_use: set[str]) -> tuple[str, ...]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice
 from typing import Any
 
 from msgspec import Struct
@@ -10,7 +11,18 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Entry, Setting, Site, entries_for
 from ffn_inspect.detect.catalog.sizes import sizes_for
-from ffn_inspect.detect.config import Config, Scope, dotted, has_own_code, lookup, model_type_of, part_of, quoted
+from ffn_inspect.detect.config import (
+    MOST_SCOPES,
+    Config,
+    Scope,
+    all_scopes,
+    dotted,
+    has_own_code,
+    lookup,
+    model_type_of,
+    part_of,
+    quoted,
+)
 from ffn_inspect.detect.names import NUMBER, tower_named
 
 # In these, a `text_config_dict` that is not null replaces the whole `text_config`, and so for the other towers.
@@ -47,12 +59,21 @@ class Architecture(Struct, frozen=True):
 
 
 def architecture_of(config: Config) -> Architecture:
-    known = sites_within(config, (), overridden=False)
+    known = _sites_within(config, (), overridden=False) or _known_towers(config)
     if "text_config" not in config and any(k.site.scope == ("text_config",) for k in known):
         config = config | {"text_config": config}
     known = [k for k in known if all(_switch(config, key) == value for key, value in k.site.when.items())]
     switched = {k.site.at for k in known if k.site.when}
     return Architecture(config, tuple(k for k in known if k.site.when or k.site.at not in switched))
+
+
+def _known_towers(config: Config) -> list[Known]:
+    """Those of a known type within a model of an unknown one, whose code may have changed them."""
+    towers: dict[Scope, list[Known]] = {}
+    for scope in islice(all_scopes(config), 1, MOST_SCOPES):
+        if not any(sites and scope[: len(outer)] == outer for outer, sites in towers.items()):
+            towers[scope] = _sites_within(config, scope, overridden=True)
+    return [known for sites in towers.values() for known in sites]
 
 
 def _switch(config: Config, key: str) -> Any:
@@ -63,7 +84,7 @@ def _switch(config: Config, key: str) -> Any:
     return value
 
 
-def sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]:
+def _sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]:
     """The sites of the model at `scope`. A tower that may be of any type, as LLaVA's are, takes those of its own."""
     part = part_of(config, scope)
     model_type = model_type_of(part)
@@ -91,7 +112,7 @@ def sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]:
         elif other not in swapped:
             swapped.add(other)
             prefix = site.at.removeprefix("model.").partition(".")[0]
-            inner = sites_within(config, other, overridden)
+            inner = _sites_within(config, other, overridden)
             known += [replace(k, site=replace(k.site, at=f"{prefix}.{k.site.at}")) for k in inner]
     return known
 

@@ -25,6 +25,8 @@ EXPERT_COUNT_KEYS = (
 )
 MTP_COUNT_KEYS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_layers", "num_mtp_modules")
 
+MOST_SCOPES = 32
+
 _ENCODER = json.JSONEncoder(ensure_ascii=False)
 _SHOWN = 40
 _VISION_KEYS = ("image_size", "patch_size", "num_channels", "backbone_config")
@@ -37,6 +39,12 @@ def lookup(config: Config, path: str | Scope) -> Any:
     for key in path.split(".") if isinstance(path, str) else path:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+def is_null(config: Config, path: str) -> bool:
+    """Whether the key is there, and null."""
+    *scope, last = path.split(".")
+    return part_of(config, tuple(scope)).get(last, True) is None
 
 
 def part_of(config: Config, scope: Scope) -> Config:
@@ -90,6 +98,15 @@ def scopes(config: Config, scope: Scope = ()) -> Iterator[Scope]:
     for key, part in config.items():
         if isinstance(part, dict) and "." not in key and _describes_a_model(key, part):
             yield from scopes(part, (*scope, key))
+
+
+def all_scopes(config: Config) -> Iterator[Scope]:
+    """The scopes, also those within a wrapper that has no sizes or type of its own, such as a `thinker_config`."""
+    found = list(scopes(config))
+    yield from found
+    for key, part in config.items():
+        if key.endswith("_config") and isinstance(part, dict) and "." not in key and (key,) not in found:
+            yield from islice(scopes(part, (key,)), 1, None)
 
 
 def _describes_a_model(key: str, part: Config) -> bool:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.blocks import Ffn, Stack
 from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.detect.names import pattern_of, sounds_like_ffn
+from ffn_inspect.detect.names import is_unnumbered_ffn, pattern_of, sounds_like_ffn
 from ffn_inspect.detect.stored import Neighbours
 
 _TOWER_ORDER = ("text", "vision", "audio", "other")
@@ -73,6 +73,8 @@ def unrecognised(weights: Sequence[Weight], ffns: Sequence[Ffn], mixtures: Seque
         if id(weight) not in claimed and (len(weight.shape) > 1 or weight.shape == (0,)):
             pattern = pattern_of(weight.name)
             module = pattern.removesuffix(".weight").rpartition(".")[0]
-            if pattern in siblings or (sounds_like_ffn(module) and not _HARMLESS.search(pattern.partition("#")[2])):
+            # Beside real FFNs, one without a layer number is a projector or a head.
+            is_named_so = sounds_like_ffn(module) or (not ffns and is_unnumbered_ffn(module))
+            if pattern in siblings or (is_named_so and not _HARMLESS.search(pattern.split("#", 1)[-1])):
                 left.append(weight)
     return tuple(left)

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 from ffn_inspect.detect.activation import Decision, by_catalog, by_rules, ignored_keys
 from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.blocks import Basis, Role
-from ffn_inspect.detect.config import Scope, model_type_of, quoted
+from ffn_inspect.detect.catalog import entries_for
+from ffn_inspect.detect.config import Scope, has_own_code, model_type_of, quoted
 from ffn_inspect.forms import Form
 
 
@@ -41,7 +42,13 @@ def judge(
         decision = Decision(Form(None, None), doubts=(doubt,))
     elif known.overridden:
         decision = _for_own_code(by_catalog(config, known.site, known.model_type, layer), decision)
-        doubts = (*doubts, f"the config points at its own code, which may differ from transformers' {known.model_type}")
+        is_wrapped = not entries_for(model_type_of(config)) and not has_own_code(config)
+        code = (
+            "the model around it is not in the catalog, and"
+            if is_wrapped
+            else "the config points at its own code, which"
+        )
+        doubts = (*doubts, f"{code} may differ from transformers' {known.model_type}")
     else:
         decision = by_catalog(config, known.site, known.model_type, layer)
         ignored = ignored_keys(config, scope, decision, _keys_in_use(architecture, known))
@@ -54,7 +61,7 @@ def judge(
 
 def _not_in_catalog(architecture: Architecture) -> str:
     model_type = model_type_of(architecture.config)
-    if architecture.known:
+    if entries_for(model_type):
         return f"the catalog has no such FFN for {model_type}, so its code may do more than the keys say"
     subject = f"{model_type} is not in the catalog" if model_type else "no model type is given"
     return f"{subject}, so the code may do more than the keys say"

@@ -31,7 +31,7 @@ _FOR_IMAGES = "gate.bias_vl"  # takes the selection bias's place for image token
 
 def module_of(ffn: Ffn) -> str:
     """Where within a layer its router and experts lie. Empty if they are in no module of their own."""
-    return re.sub(r"(^|\.)experts(\.mlp)?$", "", ffn.module)
+    return re.sub(r"(^|\.)(experts(\.mlp|\.switch_glu)?|switch_mlp)$", "", ffn.module)
 
 
 def find_parts(layer_path: str, module: str, neighbours: Neighbours, claimed: set[int]) -> dict[str, Weight]:

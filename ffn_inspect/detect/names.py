@@ -25,6 +25,9 @@ CONVENTIONS = (
     Names("gate", "up", "down"),
     Names("w1", "w3", "w2"),
     Names("wi_0", "wi_1", "wo"),
+    Names("ffn_gate", "ffn_up", "ffn_down"),
+    Names("ff_proj", "up_proj", "ff_out"),
+    Names(None, "ff_proj", "ff_out"),
     Names(None, "gate_up_proj", "down_proj"),
     Names(None, "up_proj", "down_proj"),
     Names(None, "input_linear", "output_linear"),
@@ -73,6 +76,11 @@ def is_numbered(name: str) -> bool:
 def sounds_like_ffn(pattern: str) -> bool:
     """Whether the part of a pattern that lies within a layer names an FFN."""
     return _FFN_WORD.search(pattern.partition(NUMBER)[2]) is not None and not serves_something_else(pattern)
+
+
+def is_unnumbered_ffn(pattern: str) -> bool:
+    """Whether it names an FFN outside any numbered layer, such as a draft model's `midlayer.mlp`."""
+    return NUMBER not in pattern and _FFN_WORD.search(pattern) is not None
 
 
 def serves_something_else(pattern: str) -> bool:

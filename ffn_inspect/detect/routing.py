@@ -45,7 +45,9 @@ def ruling_for(architecture: Architecture, ffn: Ffn, part: Config, has_bias: boo
         elif any(has_own_code(part_of(config, scope[:depth])) for depth in range(len(scope) + 1)):
             doubt = f"the config points at its own code, which may differ from transformers' {model_type}"
             ruling = _by_rules(part, ruling, has_bias, doubt)
-        elif sounds_like_mtp(ffn.stack) or not any(known.site.scope == scope for known in architecture.known):
+        elif sounds_like_mtp(ffn.stack) or not any(
+            k.site.scope == scope and not k.overridden for k in architecture.known
+        ):
             ruling = replace(ruling, doubts=(*ruling.doubts, f"taken to route as {model_type}'s layers do"))
     if ffn.mtp and (top_k := meaning("top_k", part.get(MTP_TOP_K_KEY))):
         others = (line for line in ruling.evidence if line.partition(" ")[0] not in USUAL_KEYS["top_k"])

@@ -144,8 +144,8 @@ def role_of(module: str, experts: int | None) -> Role:
 
 
 def _usual_order(name: str) -> Fused:
-    # diffusers' GEGLU and SwiGLU, whose fused matrix is `net.0.proj`, take the second half as the gate.
-    return "up_first" if "up_gate" in name or name == "net.0.proj" else "gate_first"
+    # diffusers' `net.0.proj` and OLMo's `ff_proj` have the gate in their second half.
+    return "up_first" if "up_gate" in name or name in ("net.0.proj", "ff_proj") else "gate_first"
 
 
 def _is_past_the_last_layer(config: Config, layer: int) -> bool:

@@ -3,8 +3,9 @@
 `rich.table` would do the columns, but importing it takes longer than inspecting a small model.
 """
 
+import re
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from rich.cells import cell_len
 from rich.text import Text
@@ -93,6 +94,11 @@ class Page:
     def _wrapped(self, words: Text, width: int) -> list[Text]:
         if words.cell_len <= width and "\n" not in words.plain:
             return [words.copy()]
+        if (
+            width > 1 and words.plain.isascii() and not re.search(r"\s", words.plain)
+        ):  # a name, best broken after a hyphen or slash
+            pieces = re.findall(rf".{{1,{width}}}$|.{{1,{width - 1}}}[-/]|.{{{width}}}", words.plain)
+            return list(words.divide(accumulate(map(len, pieces[:-1]))))
         lines = list(words.wrap(self._console, width, overflow="fold"))
         for line in lines:
             line.rstrip()

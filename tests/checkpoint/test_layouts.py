@@ -102,3 +102,11 @@ def test_any_mixture_of_tensors_is_accounted_for_and_dequantizes_or_says_why(tmp
     for weight in checkpoint.weights:
         with suppress(InspectError):
             assert dequantize(checkpoint.read_weight(weight)).shape == weight.shape
+
+
+def test_four_bit_integers_in_whole_bytes_are_not_unpacked(tmp_path):
+    groups = {"group_0": {"weights": {"num_bits": 4, "strategy": "group", "group_size": 32}}}
+    scheme = {"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": groups}
+    tensors = {"up.weight": ("I8", (16, 64)), "up.weight_scale": ("BF16", (16, 2))}
+    (weight,) = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": scheme}, tensors)).weights
+    assert (weight.shape, weight.bits, weight.block, weight.fault) == ((16, 64), 4, (1, 32), None)

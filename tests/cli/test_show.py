@@ -132,3 +132,11 @@ def test_json_imports_nothing_heavy(tmp_path):
     run = subprocess.run([sys.executable, "-c", script, dense(tmp_path), "--json"], capture_output=True, text=True)
     assert json.loads(run.stdout)["ffns"]
     assert not {"rich", "torch", "numpy", "transformers", "huggingface_hub"} & set(run.stderr.split())
+
+
+def test_long_names_break_after_a_hyphen(cli, tiny, tmp_path):
+    names = [f"some-publisher--Model{number}-Instruct-Preview" for number in range(3)]
+    for name in names:
+        (tmp_path / name).symlink_to(tiny("llama"))
+    first, second, *_ = cli(*(tmp_path / name for name in names)).out.splitlines()
+    assert (first.split()[0], second.split()[0]) == ("some-publisher--", "Model0-Instruct-")

@@ -245,3 +245,40 @@ def test_latent_experts_are_said_to_be(tiny):
     (routed,) = (ffn for ffn in ffns if ffn.role == "routed_experts")
     assert routed.hidden_size == 32
     assert routed.extras == ("latent: the input is projected from 64 to 32, the experts' sum projected back",)
+
+
+@pytest.mark.parametrize("limit", [0, None])
+def test_a_limit_that_is_neither_given_nor_absent_is_a_doubt(inspect, limit):
+    matrices = {"w1": (I, D), "w3": (I, D), "w2": (D, I)}
+    (ffn,) = inspect(layers(matrices, "layers.{}.ffn.shared_experts"), "deepseek_v4", swiglu_limit=limit).ffns
+    assert ffn.basis == "inferred"
+    assert "swiglu_limit" in ffn.doubts[0]
+
+
+def test_a_known_tower_in_an_unknown_model_keeps_its_rules(inspect):
+    tower = {"model_type": "gemma", "hidden_act": "gelu"}
+    (ffn,) = inspect(layers(GATED, "llm.model.layers.{}.mlp"), llm_config=tower).ffns
+    assert (ffn.form.spec, ffn.basis) == ("geglu:gelu_tanh", "inferred")
+
+
+@pytest.mark.parametrize(
+    ("matrices", "activation", "fused"),
+    [
+        ({"ff_proj": (2 * I, D), "ff_out": (D, I)}, "swiglu", "up_first"),
+        ({"ff_proj": (I, D), "up_proj": (I, D), "ff_out": (D, I)}, "silu", None),
+        ({"ffn_gate": (I, D), "ffn_up": (I, D), "ffn_down": (D, I)}, "silu", None),
+    ],
+)
+def test_matrices_that_lie_in_the_layer_itself(inspect, matrices, activation, fused):
+    (ffn,) = inspect(layers(matrices, "blocks.{}"), activation_type=activation).ffns
+    assert (ffn.form.spec, ffn.fused, ffn.intermediate_size, ffn.basis) == ("swiglu", fused, I, "inferred")
+
+
+def test_an_ffn_without_a_layer_number_is_not_passed_over(inspect):
+    assert len(inspect(layers(GATED, "midlayer.mlp", [0]), "llama").unrecognised) == 3
+
+
+def test_mlx_experts_have_their_router(inspect):
+    stacked = layers({name: (4, *shape) for name, shape in GATED.items()}, "model.layers.{}.mlp.switch_mlp")
+    inspection = inspect(stacked | layers({"gate": (4, D)}), "qwen3_moe", num_experts_per_tok=2, hidden_act="silu")
+    assert [(mixture.obstacle, *mixture.weights) for mixture in inspection.mixtures] == [(None, "router")] * 2

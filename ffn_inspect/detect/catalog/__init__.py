@@ -55,7 +55,7 @@ class Site(Row, frozen=True, kw_only=True):
     transposed: tuple[Literal["up", "down"], ...] = ()  # stored [inputs, outputs]; the gate is stored as up is
     end_to_end: bool = False  # the experts' matrices follow one another along the first of two axes
     activation: Setting
-    constants: dict[str, Setting] = {}  # a list in the config is by layer; null or 0 switches a constant off
+    constants: dict[str, Setting] = {}  # a list in the config is by layer; 0 switches a constant off
     norm: Norm | None = None
     multipliers: str | None = None  # the key of a pair of factors, on the gate and on the output
     channel_scales: dict[str, str] = {}  # weights that multiply `gate` and `up`, times the root of the hidden size

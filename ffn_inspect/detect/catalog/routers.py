@@ -1,17 +1,18 @@
 """How each model type routes. `routers.json` is measured; the rows of `routers.toml` were read, and take its place."""
 
+# ruff: noqa: RUF012 - msgspec copies empty defaults
+
 from functools import cache
 from typing import Any
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.catalog import data_file, measured, measured_rows
+from ffn_inspect.detect.catalog import Row, data_file, measured, measured_rows
 from ffn_inspect.detect.mixture import Routing
 
 
-class Router(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class Router(Row, frozen=True, kw_only=True, omit_defaults=False):
     """The rule of the MoE layers that one part of a config governs. Keys are relative to that part."""
 
     scope: tuple[str, ...] | None = ()  # `None` for every part

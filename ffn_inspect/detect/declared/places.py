@@ -7,15 +7,13 @@ from itertools import islice
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.architecture import Architecture, Known, sites_within
+from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.blocks import Role
 from ffn_inspect.detect.catalog.sizes import Sizes, sizes_for
-from ffn_inspect.detect.config import Config, Scope, lookup, model_type_of, part_of, scopes
+from ffn_inspect.detect.config import MOST_SCOPES, Config, Scope, all_scopes, lookup, model_type_of, part_of
 from ffn_inspect.detect.declared.rules import usual_sizes
 from ffn_inspect.detect.names import NUMBER
 from ffn_inspect.detect.stored import role_of
-
-MOST_SCOPES = 32
 
 _USUAL_MODULES: dict[Role, str] = {
     "dense": "mlp",
@@ -49,17 +47,10 @@ def _located(place: Place) -> tuple[str, str]:
 
 def places_of(architecture: Architecture) -> list[Place]:
     config = architecture.config
-    known = list(architecture.known)
-    parts = list(islice(_parts(config), MOST_SCOPES))
-    if not known:  # a tower of a known type within a model of an unknown one
-        for scope in parts[1:]:
-            if not any(
-                scope[: len(k.site.scope)] == k.site.scope or k.site.scope[: len(scope)] == scope for k in known
-            ):
-                known += sites_within(config, scope, overridden=True)
+    known = architecture.known
     places = [place for k in known if _is_built(config, k) for place in _at_site(config, k)]
     covered = {_without_dict(k.site.scope) for k in known}
-    for scope in parts:
+    for scope in islice(all_scopes(config), MOST_SCOPES):
         if _without_dict(scope) not in covered and (scope or not known) and _is_a_tower(config, scope):
             places += _by_rules(config, scope)
     return places
@@ -68,15 +59,6 @@ def places_of(architecture: Architecture) -> list[Place]:
 def _without_dict(scope: Scope) -> Scope:
     """Older configs describe a tower twice, in `text_config` and in `text_config_dict`."""
     return tuple(key.removesuffix("_dict") for key in scope)
-
-
-def _parts(config: Config) -> Iterator[Scope]:
-    """The scopes, also those within a wrapper that has no sizes or type of its own, such as a `thinker_config`."""
-    found = list(scopes(config))
-    yield from found
-    for key, part in config.items():
-        if key.endswith("_config") and isinstance(part, dict) and "." not in key and (key,) not in found:
-            yield from islice(scopes(part, (key,)), 1, None)
 
 
 def _is_built(config: Config, known: Known) -> bool:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog.sizes import Sizes
-from ffn_inspect.detect.config import Config, Scope, dotted, is_number, lookup, quoted
+from ffn_inspect.detect.config import Config, Scope, dotted, is_null, is_number, lookup, quoted
 
 LARGEST_SIZE = 2**31
 
@@ -110,6 +110,4 @@ class Reader(Struct, frozen=True):
         return value, replace(origin, text=text, keys=(path, *origin.keys), default=True)
 
     def is_null(self, key: str) -> bool:
-        parent, _, last = self.path(key).rpartition(".")
-        part = lookup(self.config, parent or ())
-        return isinstance(part, dict) and part.get(last, True) is None
+        return is_null(self.config, self.path(key))
