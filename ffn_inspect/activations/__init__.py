@@ -61,7 +61,8 @@ def measure_activations(
     from ffn_inspect.compute.model_code import model_code, quietly
 
     model_class, config = model_code(checkpoint, trust_remote_code)
-    text_method(model_class)
+    if not hasattr(config, "thinker_config"):
+        text_method(model_class)
     tokenizer = load_tokenizer(checkpoint, trust_remote_code)
     context = _context(config, tokenizer, context)
     download(checkpoint, progress)

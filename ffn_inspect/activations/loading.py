@@ -95,7 +95,9 @@ def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: tor
         for expert in checkpoint.expert_ids(weight) or [None]
     }
     with quietly(f"transformers cannot load {checkpoint.name}", "ffn-inspect check may tell why"), offline():
-        model, info = model_class.from_pretrained(
+        # A class's own version would fetch more files, and Qwen-Omni's would unpickle one.
+        model, info = transformers.PreTrainedModel.from_pretrained.__func__(
+            model_class,
             None,
             config=config,
             state_dict=tensors,

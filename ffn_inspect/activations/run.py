@@ -66,6 +66,7 @@ def text_method(model_class: type) -> str:
 
 
 def _text_entry(model: Any) -> Callable[[torch.Tensor], object]:
+    model = model.thinker.get_decoder() if hasattr(model, "thinker") else model  # the part of a Qwen-Omni that reads
     function = getattr(model, text_method(type(model)))
     accepted = inspect.signature(function).parameters
     image = accepted.get("pixel_values")

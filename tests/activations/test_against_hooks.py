@@ -9,7 +9,9 @@ import transformers
 from pytest import approx
 from torch.nn import functional
 
-from ffn_inspect import measure_activations
+from ffn_inspect import inspect_model, measure_activations
+from ffn_inspect.compute.dequantize_bits import to_torch
+from fixtures.checkpoints import write_checkpoint
 
 LIMIT = 1.5
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
@@ -175,6 +177,18 @@ def test_a_multiplier_on_the_gate_counts(reader, text):
         assert layer.peaks.gate == approx(through(calls, f"{layer.path}.act_fn")[0].abs().max().item(), rel=1e-4)
 
 
+def test_a_model_that_also_hears_and_speaks_is_measured_where_it_reads(reader, text):
+    folder = reader("qwen2_5_omni")
+    result = measure_activations(folder, text=text, device="cpu")
+    decoder = transformers.Qwen2_5OmniThinkerForConditionalGeneration.from_pretrained(folder).get_decoder()
+    peaks = []
+    for layer in decoder.layers:
+        layer.mlp.register_forward_hook(lambda _, __, y: peaks.append(y.abs().max().item()))
+    decoder(transformers.AutoTokenizer.from_pretrained(folder)(text.read_text(), return_tensors="pt").input_ids)
+    assert [layer.peaks.output for layer in layers_of(result)] == approx(peaks, rel=1e-3)
+    assert any("talker" in part.stack for part in result.unexamined)
+
+
 def test_windows_add_up(reader, text, tmp_path):
     """A text twice over, in two windows, has the shares and peaks of one."""
     folder, twice = reader("llama"), tmp_path / "twice.txt"
@@ -221,12 +235,23 @@ def test_published_dense_models(model, names, text):
         assert_dense_agrees(layer, calls, *names, limit=10)
 
 
+def first_layers(name, count, folder):
+    """A published model cut short, so that only a part of it is downloaded."""
+    checkpoint = inspect_model(name).checkpoint
+    dropped = tuple(f"model.layers.{n}." for n in range(count, checkpoint.config["num_hidden_layers"]))
+    kept = [weight for weight in checkpoint.weights if not weight.name.startswith(dropped)]
+    tensors = {weight.name: to_torch(checkpoint.read_weight(weight).values) for weight in kept}
+    write_checkpoint(folder, checkpoint.config | {"num_hidden_layers": count}, tensors)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
+
+
 @pytest.mark.hub
-def test_published_mixture(text):
-    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-    result = measure_activations(name, text=text, limit=10, device="cpu", dtype="float32")
-    model, calls, tokens = hooked(name, text, experts_implementation="eager")
+def test_published_mixture(text, tmp_path):
+    folder = first_layers("ibm-granite/granite-3.1-1b-a400m-instruct", 2, tmp_path / "granite")
+    result = measure_activations(folder, text=text, limit=10, device="cpu")
+    model, calls, tokens = hooked(folder, text, experts_implementation="eager")
     layers = layers_of(result, "routed_experts")
-    assert [(len(layer.expert_tokens), layer.tokens) for layer in layers] == [(32, 8 * tokens)] * 24
+    assert [(len(layer.expert_tokens), layer.tokens) for layer in layers] == [(32, 8 * tokens)] * 2
     for layer in layers:
         assert_experts_agree(layer, calls, model.get_submodule(layer.path), limit=10)
