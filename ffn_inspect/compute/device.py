@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -39,16 +39,28 @@ def true_float32(device: torch.device) -> Iterator[None]:
     TF32's error, about 3e-4, would hide the difference between the two GELUs. Running out of GPU memory becomes an
     `InspectError`.
     """
-    backends: Any = torch.backends
-    operations = [backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv]
-    before = [operation.fp32_precision for operation in operations]
     try:
-        for operation in operations:
-            operation.fp32_precision = "ieee"
-        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with _no_shortcuts(), torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     except torch.OutOfMemoryError as error:
         raise InspectError(f"{device} ran out of memory", "use --device cpu") from error
-    finally:
-        for operation, precision in zip(operations, before, strict=True):
-            operation.fp32_precision = precision
+
+
+@contextmanager
+def _no_shortcuts() -> Iterator[None]:
+    """torch has an old and a new set of switches. Reading an old one raises while the two sets disagree."""
+    backends: Any = torch.backends
+    operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    operations += [backends.mkldnn.matmul, backends.mkldnn.conv]
+    with ExitStack() as restore:
+        for operation in operations:
+            restore.callback(setattr, operation, "fp32_precision", operation.fp32_precision)
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
+            backends.cudnn.allow_tf32 = False
+        for operation in operations:
+            operation.fp32_precision = "ieee"
+        yield

@@ -3,6 +3,7 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from ffn_inspect import InspectError, verify_model
+from ffn_inspect.compute.device import true_float32
 from fixtures.quantized import LAYOUTS, quantize_checkpoint
 
 MLP = "model.layers.0.mlp"
@@ -193,3 +194,14 @@ def test_reduced_float32_precision_is_switched_off_and_restored(tiny):
         torch.set_float32_matmul_precision("highest")
     assert "wrong activation: gelu" in refuted(verdict)
     assert verdict.status == "verified"
+
+
+def test_torchs_old_switches_can_still_be_read_in_true_float32():
+    """Reading them raises if they disagree with the new ones."""
+    torch.set_float32_matmul_precision("high")
+    try:
+        with true_float32(torch.device("cpu")):
+            assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, False)
+        assert (torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (True, True)
+    finally:
+        torch.set_float32_matmul_precision("highest")
