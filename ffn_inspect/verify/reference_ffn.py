@@ -17,7 +17,7 @@ from ffn_inspect.verify.results import UnconfirmedError
 
 
 class ReferenceFfn:
-    """The probes replace the inputs of the widening projections; what precedes those is no part of the FFN.
+    """The probes replace the inputs of the widening projections. Only a factor before those is part of the FFN.
 
     The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's.
     """
@@ -70,7 +70,8 @@ class ReferenceFfn:
 
         def feed(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             guard.is_strict = seen["fed"] = True
-            return _laid_out(x, module, args[0]), *args[1:]
+            factor = _factor(args[0], outer_input) if self._is_whole else 1.0
+            return _laid_out(factor * x, module, args[0]), *args[1:]
 
         def take(module: nn.Module, args: object, output: Tensor) -> None:
             if "fed" in seen and "narrowed" not in seen:
@@ -119,6 +120,15 @@ def _laid_out(x: Tensor, projection: nn.Module, like: Tensor) -> Tensor:
         if like.numel() == x.numel() and like.shape[-1] == x.shape[-1]
         else x[None].clone()
     )
+
+
+def _factor(arrived: Tensor, given: Tensor) -> float:
+    """What a module multiplied its input by, if that is all that it did. Unlike a norm, this is part of the FFN."""
+    if arrived.numel() != given.numel():
+        return 1.0
+    arrived, given = arrived.flatten().double(), given.flatten().double()
+    factor = float(arrived @ given / (given @ given))
+    return factor if torch.allclose(arrived, factor * given, rtol=1e-6, atol=0) else 1.0
 
 
 def _same(first: Tensor | None, second: Tensor) -> bool:

@@ -139,6 +139,20 @@ def test_code_that_needs_kernels_and_an_older_transformers_still_serves(reposito
     assert "absent" not in sys.modules
 
 
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        ("gate(x), up(x)", "gate(x), up(x / 3)"),
+        ("return down(", "return 0.5 * down("),
+        ("return down(", "return x + down("),
+    ],
+    ids=["input", "output", "residual"],
+)
+def test_a_factor_around_the_projections_is_part_of_the_ffn_and_a_residual_is_not(repository, right, wrong):
+    verification = verify_model(repository(CODE.replace(right, wrong)), layers=[0], trust_remote_code=True)
+    assert verification.status == ("verified" if "x +" in wrong else "mismatch")
+
+
 def test_a_router_with_more_experts_than_channels(repository):
     assert verify_model(repository(num_experts=53), layers=[1], trust_remote_code=True).status == "verified"
 
