@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 STEPS = [
-    {"errors", "progress", "wording", "forms"},
+    {"errors", "progress", "wording", "groups", "forms"},
     {"spec", "checkpoint"},
     {"detect"},
     {"params", "compute"},

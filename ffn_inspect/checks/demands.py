@@ -6,11 +6,12 @@ from msgspec.structs import asdict, replace
 
 from ffn_inspect.checks.expectations import Expectations, PinnedFfn, expectations_of
 from ffn_inspect.checks.findings import Finding, Skip
-from ffn_inspect.checks.places import grouped, some, where
+from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.parallel import USUAL_SIZES, scale_spans, splits_evenly
+from ffn_inspect.groups import by_key
 
 _PIN_AGAIN = "if the change is meant, write the file again with --write-expect"
 
@@ -35,7 +36,7 @@ def unexpected_form(subject: Subject) -> Outcomes:
     unknown = [ffn for ffn in others if ffn in held and ffn.form.name == "unknown"]
     wrong = [ffn for ffn in others if ffn in held and ffn.form.name != "unknown"]
     hint = "`ffn-inspect show` gives the evidence"
-    for found, alike in grouped(wrong, lambda ffn: ffn.form.spec).items():
+    for found, alike in by_key(wrong, lambda ffn: ffn.form.spec).items():
         places = tuple(place for ffn in alike for place in _places(ffn))
         keys = tuple({ffn.activation_key: None for ffn in alike if ffn.activation_key})
         yield Finding(f"{where(places)} is {found}, not {expected}", hint, None, places, (), keys, expected, found)
@@ -70,7 +71,7 @@ def _changes(expected: Expectations, found: Expectations) -> Iterator[tuple[str,
     if expected.model_type not in (None, found.model_type):
         yield "model_type", _shown(expected.model_type), _shown(found.model_type), []
     before, after = (
-        grouped(((place, ffn) for ffn in side.ffns for place in _places(ffn)), lambda item: (item[0], item[1].role))
+        by_key(((place, ffn) for ffn in side.ffns for place in _places(ffn)), lambda item: (item[0], item[1].role))
         for side in (expected, found)
     )
     changes: list[tuple[tuple[str, str, str], str]] = []
@@ -82,7 +83,7 @@ def _changes(expected: Expectations, found: Expectations) -> Iterator[tuple[str,
         for first, second in zip(old, new, strict=True):
             fields = zip(asdict(first).items(), asdict(second).values(), strict=True)
             changes += [((name, _shown(was), _shown(now)), key[0]) for (name, was), now in fields if was != now]
-    for (field, was, now), alike in grouped(changes, lambda change: change[0]).items():
+    for (field, was, now), alike in by_key(changes, lambda change: change[0]).items():
         places = [place for _, place in alike]
         yield f"{where(places)} {field}".rstrip(), was, now, places
     for (name, count), actual in zip(asdict(expected.params).items(), asdict(found.params).values(), strict=True):
@@ -108,13 +109,13 @@ def uneven_split(subject: Subject) -> Outcomes:
     if not ffns or len(ffns) < len(_believable(subject)):
         yield Skip("the width of an FFN is not known" if subject.inspection.ffns else "no FFN was found", decisive=True)
     for devices in subject.tp:
-        for is_text, uneven in grouped(
+        for is_text, uneven in by_key(
             (f for f in ffns if not splits_evenly(f, devices)), lambda f: f.tower == "text"
         ).items():
             is_main = is_text or all(ffn.tower != "text" for ffn in ffns)
             towers = [ffn for ffn in ffns if (ffn.tower == "text") == is_text]
             working = [str(size) for size in USUAL_SIZES if all(splits_evenly(ffn, size) for ffn in towers)]
-            by_reason = grouped(uneven, lambda ffn: _why_uneven(ffn, devices))  # noqa: B023 (it is called at once)
+            by_reason = by_key(uneven, lambda ffn: _why_uneven(ffn, devices))  # noqa: B023 (it is called at once)
             parts = (f"{where(p for ffn in alike for p in _places(ffn))}: {why}" for why, alike in by_reason.items())
             places = tuple(place for ffn in uneven for place in _places(ffn))
             hint = f"these sizes work: {', '.join(working)}; some engines pad, or can split by expert"

@@ -76,8 +76,8 @@ def read_expectations(path: str | PathLike[str]) -> Expectations:
         document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
         if _MARKER not in document:
             raise InspectError(f"{path} is not an expectation file: it lacks the key {_MARKER}", hint)
-        if (version := document[_MARKER]) != FORMAT_VERSION:
-            message = f"{path} has format version {version!r:.20}, and this release reads {FORMAT_VERSION}"
+        if type(version := document[_MARKER]) is int and version != FORMAT_VERSION:
+            message = f"{path} has format version {version!s:.20}, and this release reads {FORMAT_VERSION}"
             raise InspectError(message, "upgrade ffn-inspect")
         return msgspec.convert(document, Expectations)
     except OSError as error:

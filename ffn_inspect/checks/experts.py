@@ -8,13 +8,14 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.keys import expert_counts
 from ffn_inspect.checks.pairs import Pair
-from ffn_inspect.checks.places import experts_named, grouped, some, where
+from ffn_inspect.checks.places import experts_named, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.shapes import against, not_declared, paths
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.detect.config import part_of, size_of
 from ffn_inspect.detect.declared import Origin
 from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
 _MOST_LISTED = 100_000  # a config can declare billions of experts
@@ -31,7 +32,7 @@ def expert_layout(pair: Pair) -> str:
 @rule("FFN222", "note", "ffns")
 def mixed_expert_layout(subject: Subject) -> Outcomes:
     """Some layers stack their experts in one tensor, and others store them one by one. Not every loader takes both."""
-    if len(layouts := grouped(routed_pairs(subject), expert_layout)) > 1:
+    if len(layouts := by_key(routed_pairs(subject), expert_layout)) > 1:
         parts = (f"{layout} in {where(paths(pairs))}" for layout, pairs in layouts.items())
         yield Finding(f"experts are stored {' and '.join(parts)}", tensors=paths(min(layouts.values(), key=len)))
 
@@ -40,7 +41,7 @@ def mixed_expert_layout(subject: Subject) -> Outcomes:
 def expert_mismatch(subject: Subject) -> Outcomes:
     """The stored experts are not those numbered from 0 up to the config's count: some are missing, in all or one of
     their tensors, or there are too many. Where the config gives no count, the numbering must have no gaps."""
-    by_name = grouped(subject.ffn_weights, lambda weight: weight.name)
+    by_name = by_key(subject.ffn_weights, lambda weight: weight.name)
     routers = _routers(subject)
     faults: list[tuple[Pair, Origin, int, int, tuple[int, ...], tuple[int, ...]]] = []
     unknown = []
@@ -61,9 +62,9 @@ def expert_mismatch(subject: Subject) -> Outcomes:
         surplus = tuple(sorted(number for number in anywhere if number >= count + idle * (number not in whole)))
         if missing or surplus:
             faults.append((pair, origin, count, len(whole), missing, surplus))
-    for (origin, count), members in grouped(faults, lambda fault: fault[1:3]).items():
+    for (origin, count), members in by_key(faults, lambda fault: fault[1:3]).items():
         parts = []
-        for (found, missing, surplus), alike in grouped(members, lambda fault: fault[3:]).items():
+        for (found, missing, surplus), alike in by_key(members, lambda fault: fault[3:]).items():
             part = f"{where(paths([fault[0] for fault in alike]))} holds {counted(found, 'expert')}"
             if alike[0][0].block.down.weight.per_expert:
                 part += f", with {experts_named(missing)} missing or incomplete" if missing else ""
@@ -106,7 +107,7 @@ def _row_counts(weight: Weight, hidden_size: int | None) -> list[int]:
 def router_mismatch(subject: Subject) -> Outcomes:
     """A router, or its bias, has another number of rows than there are experts, or a layer lacks a part of its
     router that the other layers have. A selection bias that the rule needs and no layer has is a warning."""
-    layers = grouped(routed_pairs(subject), lambda pair: (pair.ffn.stack, pair.block.layer))
+    layers = by_key(routed_pairs(subject), lambda pair: (pair.ffn.stack, pair.block.layer))
     mixtures = [m for m in subject.inspection.mixtures if (m.stack, m.layer) in layers]
     wrong: list[tuple[Weight, int]] = []
     for mixture in mixtures:
@@ -132,7 +133,7 @@ def router_mismatch(subject: Subject) -> Outcomes:
         hint = "keep one row for each expert, also when pruning or adding experts"
         yield Finding(message, hint, None, names, expected=count, found=str(list(weight.shape)))
     settled = [m for m in mixtures if not lies_in(f"{m.path}.", subject.unsettled)]
-    for alike in grouped(settled, lambda m: (m.stack, m.routing.hashed)).values():
+    for alike in by_key(settled, lambda m: (m.stack, m.routing.hashed)).values():
         yield from _absent_parts(alike, is_known=layers[alike[0].stack, alike[0].layer][0].ffn.basis == "catalog")
 
 

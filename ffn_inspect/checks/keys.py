@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from ffn_inspect.checkpoint.opening import NO_CONFIG
 from ffn_inspect.checks.files import problems_of
 from ffn_inspect.checks.findings import Finding, Severity, Skip
-from ffn_inspect.checks.places import grouped, some
+from ffn_inspect.checks.places import some
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.shapes import is_gated
 from ffn_inspect.checks.subject import Subject
@@ -13,6 +13,7 @@ from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Scope, dotted, lookup, part_of, quoted, size_of
 from ffn_inspect.detect.declared import Origin
 from ffn_inspect.detect.routing_keys import USUAL_KEYS
+from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
 _SYNONYMS = (("hidden_act", "hidden_activation"), ("dense_act_fn", "feed_forward_proj"))
@@ -81,7 +82,7 @@ def conflicting_sizes(subject: Subject) -> Outcomes:
     warning if the key that transformers reads fits the tensors."""
     reported: set[str] = set()
     routed = [ffn for ffn in subject.inspection.ffns if ffn.role == "routed_experts" and not ffn.mtp]
-    for scope, (ffn, *_) in grouped(routed, lambda ffn: ffn.scope).items():
+    for scope, (ffn, *_) in by_key(routed, lambda ffn: ffn.scope).items():
         if len(set((counts := expert_counts(subject, scope)).values())) > 1:
             reported.update(counts)
             message = f"{' and '.join(quoted(subject.config, key) for key in counts)} disagree"

@@ -21,6 +21,10 @@ class Format(Struct, frozen=True):
     signed: bool = True
     nan_for_minus_zero: bool = False
 
+    @property
+    def is_float(self) -> bool:
+        return self.bias > 0
+
     def value(self, code: int) -> float:
         exponent, fraction = divmod(code, 1 << self.mantissa)
         return math.ldexp(fraction / (1 << self.mantissa) + bool(exponent), max(exponent, 1) - self.bias)

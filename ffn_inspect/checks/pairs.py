@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ffn_inspect.checks.places import grouped
 from ffn_inspect.detect.blocks import Block, Ffn, Inspection
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.declared import Declared
 from ffn_inspect.detect.names import NUMBER
+from ffn_inspect.groups import by_key
 
 
 class Pair(Struct, frozen=True):
@@ -25,9 +25,9 @@ class Pair(Struct, frozen=True):
 def pairs_of(inspection: Inspection, declared: Sequence[Declared]) -> list[Pair]:
     """Multi-token-prediction layers are paired with nothing: their sizes have keys of their own, or none."""
     ordinary = [ffn for ffn in inspection.ffns if not ffn.mtp and ffn.blocks]
-    stored = grouped(ordinary, lambda ffn: ffn.stack)
+    stored = by_key(ordinary, lambda ffn: ffn.stack)
     stacks: dict[str, tuple[Declared, ...]] = {}
-    for entries in grouped((d for d in declared if not d.ffn.mtp), lambda d: (d.ffn.scope, d.ffn.stack)).values():
+    for entries in by_key((d for d in declared if not d.ffn.mtp), lambda d: (d.ffn.scope, d.ffn.stack)).values():
         if name := _stored_stack(entries, stored, declared):
             stacks.setdefault(name, tuple(entries))
     pairs = []

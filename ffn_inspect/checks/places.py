@@ -1,26 +1,29 @@
 """Many tensors in few words."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+import re
+from collections.abc import Iterable
 
 from ffn_inspect.detect.names import NUMBER, pattern_of
+from ffn_inspect.groups import by_key
 from ffn_inspect.wording import ranges
 
-Item = TypeVar("Item")
-Key = TypeVar("Key", bound=Hashable)
-
-
-def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list[Item]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
+_PROJECTION = re.compile(r"(?<=\.)(\w{1,20}_proj|w[123])(?=\.|$)")
 
 
 def compact(names: Iterable[str]) -> list[str]:
-    """One name for each pattern, such as `model.layers.{0-2, 5}.mlp`."""
-    return [_with_numbers(pattern, members) for pattern, members in grouped(names, pattern_of).items()]
+    """One name for each pattern, such as `model.layers.{0-2, 5}.mlp.{gate_proj, up_proj}.weight`."""
+    numbered = [_with_numbers(pattern, members) for pattern, members in by_key(names, pattern_of).items()]
+    return [_with_siblings(*sides, members) for sides, members in by_key(numbered, _around_projection).items()]
+
+
+def _around_projection(name: str) -> tuple[str, str]:
+    found = _PROJECTION.search(name)
+    return (name[: found.start()], name[found.end() :]) if found else (name, "")
+
+
+def _with_siblings(before: str, after: str, names: list[str]) -> str:
+    words = [name.removeprefix(before).removesuffix(after) for name in names]
+    return f"{before}{{{some(words, 6)}}}{after}" if len(names) > 1 else names[0]
 
 
 def where(names: Iterable[str], most: int = 2) -> str:

@@ -1,7 +1,6 @@
 """Rules that set the FFN tensors against the declared quantization."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,11 +8,12 @@ from ffn_inspect.checkpoint import EXPERT, Quantization, Weight
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.ignore_lists import Patterns
 from ffn_inspect.checks.pairs import Pair
-from ffn_inspect.checks.places import experts_named, grouped, some, where
+from ffn_inspect.checks.places import experts_named, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import KNOWN_METHODS, Subject
 from ffn_inspect.checks.tensors import is_kept_in_float32
 from ffn_inspect.detect.config import lookup, part_of
+from ffn_inspect.groups import by_key
 
 _AGAIN = "quantize or export the model again"
 
@@ -43,9 +43,9 @@ def broken_scales(subject: Subject) -> Outcomes:
     """A quantized FFN weight lacks its scales or zero points, or theirs is not the shape that its blocks need."""
     faulty = [weight for weight in _quantized(subject) if weight.fault]
     if subject.has_unknown_losses:
-        faulty = [weight for weight in faulty if not (weight.fault or "").startswith("has no")]
+        faulty = [weight for weight in faulty if not weight.lacks]
         yield Skip("scales may lie in a file that was not read", partly=True)
-    for weights in grouped(faulty, lambda w: re.sub(r"\[.*| in \d.*", "", w.fault or "")).values():
+    for weights in by_key(faulty, lambda weight: weight.lacks).values():
         first, names = weights[0], _names(weights)
         alike = [weight for weight in weights if weight.fault == first.fault]
         message = f"{where(_names(alike), 3)} {first.fault}"
@@ -90,11 +90,16 @@ def missing_input_scale(subject: Subject) -> Outcomes:
 @rule("FFN403", "note", "config")
 def weight_only(subject: Subject) -> Outcomes:
     """The scheme quantizes no activations, so it rightly stores no input scales. An engine must not expect any."""
-    groups = _groups(scheme) if (scheme := subject.checkpoint.quantization) else []
-    if scheme and groups and all(group.get("input_activations") is None for group in groups):
-        yield Finding(
-            "the quantization is weight-only: input_activations is null", file=scheme.file, keys=(scheme.key,)
-        )
+    if not (scheme := subject.checkpoint.quantization):
+        return
+    groups, weights = _groups(scheme), [] if subject.has_unknown_losses else _quantized(subject)
+    is_usually_static = not groups and scheme.method == "modelopt" and scheme.format in ("nvfp4", "fp8")
+    if groups and all(group.get("input_activations") is None for group in groups):
+        message = "the quantization is weight-only: input_activations is null"
+        yield Finding(message, file=scheme.file, keys=(scheme.key,))
+    elif is_usually_static and weights and not any(weight.companion("input_scale") for weight in weights):
+        message = f"no FFN weight has an input scale, so this {_title(scheme)} checkpoint can only run weight-only"
+        yield Finding(message, "calibrate it, if activations are to be quantized", scheme.file, keys=(scheme.key,))
 
 
 def _module(subject: Subject, weight: Weight, siblings: int = 1) -> str:
@@ -151,7 +156,7 @@ def not_quantized(subject: Subject) -> Outcomes:
         yield Skip(f"the pattern {unusable[0]:.60} is invalid, or too costly to match")
         return
     pairs = {p.weight.name: pair for pair in subject.pairs for p in pair.block.projections.values()}
-    by_name = grouped((weight for weight in subject.ffn_weights if weight.name in pairs), lambda weight: weight.name)
+    by_name = by_key((weight for weight in subject.ffn_weights if weight.name in pairs), lambda weight: weight.name)
     wrong = [
         weight
         for name, weights in by_name.items()
@@ -168,7 +173,7 @@ def not_quantized(subject: Subject) -> Outcomes:
     routed = [weight for weight in matrices if pairs[weight.name].ffn.role == "routed_experts"]
     is_passed_over = scheme.method == "bitsandbytes" and not any(weight.layout for weight in routed)
     excused = {weight.name for weight in routed if is_passed_over}
-    for is_fault, weights in grouped(
+    for is_fault, weights in by_key(
         wrong, lambda w: pairs[w.name].ffn.tower == "text" and w.name not in excused
     ).items():
         modules = where(pairs[weight.name].block.path for weight in weights)
@@ -183,7 +188,7 @@ def not_quantized(subject: Subject) -> Outcomes:
 def _with_entries(subject: Subject, scheme: Quantization) -> Iterator[tuple[Weight, str | None, str | None]]:
     """Each quantized weight, the ignore entry that names it, and the one that begins its name."""
     ignored = _ignored(scheme)
-    by_name = grouped(subject.seen_weights, lambda weight: weight.name)
+    by_name = by_key(subject.seen_weights, lambda weight: weight.name)
     # A second scheme, laid over the first, ignores what the first one quantized.
     for weight in _quantized(subject) if scheme.format != "mixed_precision" else ():
         module = _module(subject, weight, len(by_name[weight.name]))

@@ -16,6 +16,7 @@ from ffn_inspect.wording import ranges
 
 if TYPE_CHECKING:
     from ffn_inspect.checks.magnitudes import Format, Summary
+    from ffn_inspect.checks.streaming import Range
 
 ABSURD, VANISHING, MOSTLY_ZERO = 3e4, 1e-12, 0.25
 _BATCH, _MOST_SLICES = 20_000, 65_536
@@ -42,7 +43,7 @@ class _Unit(Struct, frozen=True, gc=False):
 
     weight: Weight
     stored: Stored
-    role: str  # `matrix`, `codes`, `scale_codes`, `other`, or that of a companion
+    role: str  # `matrix`, `codes`, `other`, or that of a companion
     expert: int | None
 
 
@@ -67,15 +68,13 @@ def scan_weights(
 
     def flush() -> None:
         for unit, span, summary in zip(units, spans, summarise_ranges(checkpoint.source, spans, advance), strict=True):
-            _judge(scan, unit, summary, span.stop - span.start)
+            _judge(scan, unit, summary, span)
         del units[:], spans[:]
 
     stacked, matrices = _stacked(inspection), _matrices(inspection)
     for weight, stored, role in parts:
         if role == "values":
             role = "codes" if weight.layout else "matrix" if weight.name in matrices else "other"
-        elif role == "scale" and weight.companion("nested_scale"):
-            role = "scale_codes"  # bitsandbytes quantizes the scales too
         format = _format(weight, stored, role)
         for tensor in checkpoint.tensors(stored):
             if not format or tensor.file in damaged or not checkpoint.store.holds(tensor, tensor.nbytes):
@@ -162,7 +161,7 @@ def _slices(
     yield from ((expert, tensor.start + expert * size, tensor.start + (expert + 1) * size) for expert in range(experts))
 
 
-def _judge(scan: Scan, unit: _Unit, summary: "Summary", nbytes: int) -> None:
+def _judge(scan: Scan, unit: _Unit, summary: "Summary", span: "Range") -> None:
     def note(kind: Kind, amount: float) -> None:
         oddity = scan.oddities[kind][unit.stored.name]
         oddity.experts.update(() if unit.expert is None else (unit.expert,))
@@ -171,10 +170,10 @@ def _judge(scan: Scan, unit: _Unit, summary: "Summary", nbytes: int) -> None:
         else:
             oddity.amount = (min if kind == "vanishing" else max)(oddity.amount or amount, amount)
 
-    role, peak = unit.role, summary.peak
+    role, peak, nbytes = unit.role, summary.peak, span.stop - span.start
     is_inverse = unit.stored.name.endswith("global_scale")  # compressed-tensors divides by these
     effect = 1 / peak if is_inverse and peak else peak
-    is_number = role not in ("codes", "scale_codes")
+    is_number = role != "codes" and span.format.is_float
     must_have_values = role in ("matrix", "codes", *_SCALES)
     if summary.nans or summary.infinities:
         if summary.nans:

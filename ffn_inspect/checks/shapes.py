@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.pairs import Pair
-from ffn_inspect.checks.places import grouped, some, where
+from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.checks.tensors import is_wrapped
@@ -14,6 +14,7 @@ from ffn_inspect.detect.config import dotted, lookup, part_of, quoted
 from ffn_inspect.detect.declared import Declared, Origin
 from ffn_inspect.detect.declared.rules import WIDTH_KEYS, gate_key
 from ffn_inspect.detect.names import matrix_name
+from ffn_inspect.groups import by_key
 
 WRONG_SOURCE = "correct the config, or convert the weights again"
 
@@ -55,8 +56,8 @@ def _sizes(
     wrong = [
         (pair, declared) for pair, declared in known if size(pair.ffn) != size(declared.ffn) and not _is_turned(pair)
     ]
-    for (origin, expected), members in grouped(wrong, lambda item: (origin_of(item[1]), size(item[1].ffn))).items():
-        by_size = grouped((pair for pair, _ in members), lambda pair: size(pair.ffn))
+    for (origin, expected), members in by_key(wrong, lambda item: (origin_of(item[1]), size(item[1].ffn))).items():
+        by_size = by_key((pair for pair, _ in members), lambda pair: size(pair.ffn))
         found = some((f"{found} in {where(paths(pairs))}" for found, pairs in by_size.items()), 8, "; ")
         message = f"the {title} is {found}, but the config gives {_given(expected, origin)}"
         sizes = next(iter(by_size)) if len(by_size) == 1 else some(map(str, by_size), 8)
@@ -86,7 +87,7 @@ def derived_width(subject: Subject) -> Outcomes:
     layers."""
     fitting = [p for p in subject.pairs if p.declared and p.declared.ffn.intermediate_size == p.ffn.intermediate_size]
     dense = [(pair, pair.declared.intermediate_size) for pair in fitting if pair.declared and pair.ffn.role == "dense"]
-    for (origin, width), members in grouped(dense, lambda item: (item[1], item[0].ffn.intermediate_size)).items():
+    for (origin, width), members in by_key(dense, lambda item: (item[1], item[0].ffn.intermediate_size)).items():
         stated = [lookup(subject.config, key) for key in origin.keys if key.rpartition(".")[2] in WIDTH_KEYS]
         if stated and type(stated[0]) is int and stated[0] != width:
             places = paths([pair for pair, _ in members])
@@ -114,7 +115,7 @@ def gating_mismatch(subject: Subject) -> Outcomes:
             continue
         if said != is_gated(pair.ffn) and not lies_in(f"{pair.block.path}.", subject.unsettled):
             wrong.append((pair, origin))
-    for (origin, gated), members in grouped(wrong, lambda item: (item[1], is_gated(item[0].ffn))).items():
+    for (origin, gated), members in by_key(wrong, lambda item: (item[1], is_gated(item[0].ffn))).items():
         pairs = [pair for pair, _ in members]
         found, expected = ("a gate", "none") if gated else ("no gate", "one")
         message = f"{where(paths(pairs))} has {found}, but {origin.text} calls for {expected}"
@@ -158,7 +159,7 @@ def foreign_names(subject: Subject) -> Outcomes:
                 wrong.append((pair, site))
         elif pair.declared and pair.declared.site and pair.declared.layers.certain and not scheme:
             wrong.append((pair, pair.declared.site))  # quantizers rename modules, and their loaders know it
-    for members in grouped(wrong, lambda item: item[1].at).values():
+    for members in by_key(wrong, lambda item: item[1].at).values():
         (first, site), places = members[0], paths([pair for pair, _ in members])
         found = _names(first)
         expected = _names_at(site) + (f" in {site.at}" * (not first.site))
@@ -207,7 +208,7 @@ def bias_mismatch(subject: Subject) -> Outcomes:
     """The config declares biases that are not stored, or biases are stored that the configured model drops."""
     known = [(pair, pair.declared) for pair in subject.pairs if pair.declared and pair.declared.biases.text]
     wrong = [(pair, declared) for pair, declared in known if _biases_differ(pair, declared)]
-    for (origin, expected, found), members in grouped(
+    for (origin, expected, found), members in by_key(
         wrong, lambda item: (item[1].biases, item[1].ffn.biases, item[0].ffn.biases)
     ).items():
         pairs = [pair for pair, _ in members]

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 from ffn_inspect.checks.experts import expert_layout, routed_pairs
 from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.pairs import Pair
-from ffn_inspect.checks.places import grouped, some, where
+from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.shapes import WRONG_SOURCE, against, not_declared, paths
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, first_size, part_of, quoted, scopes
 from ffn_inspect.detect.declared import Declared
 from ffn_inspect.detect.names import sounds_like_mtp
+from ffn_inspect.groups import by_key
 from ffn_inspect.wording import ranges
 
 _ROLES = {"dense": "the dense FFN is", "routed_experts": "the experts are", "shared_experts": "the shared experts are"}
@@ -23,7 +24,7 @@ _ROLES = {"dense": "the dense FFN is", "routed_experts": "the experts are", "sha
 def layer_mismatch(subject: Subject) -> Outcomes:
     """A layer lacks an FFN that the config declares, or holds one that it does not. transformers fills the first with
     random weights and drops the second."""
-    stacks = grouped((pair for pair in subject.all_pairs if pair.stack), lambda pair: pair.ffn.stack)
+    stacks = by_key((pair for pair in subject.all_pairs if pair.stack), lambda pair: pair.ffn.stack)
     for name, pairs in stacks.items():
         yield from _compare_stack(subject, name, pairs)
     paired = {id(entry) for pairs in stacks.values() for entry in pairs[0].stack}
@@ -77,11 +78,11 @@ def _compare_stack(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[
         return
     parts = [
         f"{_ROLES[role]} missing from {_layers([layer for _, layer in members])}"
-        for role, members in grouped(missing, lambda item: item[0].ffn.role).items()
+        for role, members in by_key(missing, lambda item: item[0].ffn.role).items()
     ]
     parts += [
         f"{_ROLES[role]} stored but not declared in {_layers([pair.block.layer for pair in members])}"
-        for role, members in grouped(surplus, lambda pair: pair.ffn.role).items()
+        for role, members in by_key(surplus, lambda pair: pair.ffn.role).items()
     ]
     origins = [entry.layers for entry, _ in missing] + [entry.layers for entry in entries if surplus]
     origin = max(origins, key=lambda origin: origin.certain)

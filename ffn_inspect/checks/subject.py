@@ -13,12 +13,13 @@ from ffn_inspect.checkpoint.index import names_by_file, read_index
 from ffn_inspect.checkpoint.problems import UnreadableError
 from ffn_inspect.checks.expectations import Expectations
 from ffn_inspect.checks.pairs import Pair, pairs_of
-from ffn_inspect.checks.places import grouped, layers_of
+from ffn_inspect.checks.places import layers_of
 from ffn_inspect.checks.scan import Scan, scan_weights
 from ffn_inspect.detect import detect
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.declared import Declared, declared_ffns
 from ffn_inspect.detect.names import pattern_of
+from ffn_inspect.groups import by_key
 from ffn_inspect.progress import Progress
 from ffn_inspect.spec import Spec
 
@@ -152,7 +153,7 @@ class Subject:
         blocks = [pair.block for pair in self.all_pairs]
         with_ffn = {layer for block in blocks for layer in layers_of(block.path)}
         siblings = {pattern_of(p.weight.name) for block in blocks for p in block.projections.values()}
-        by_layer = grouped(self.inspection.unrecognised, lambda weight: "".join(layers_of(weight.name)[:1]))
+        by_layer = by_key(self.inspection.unrecognised, lambda weight: "".join(layers_of(weight.name)[:1]))
         is_foreign = not self.architecture.known and not blocks
         excused = self.obscured | {layer for layer, own in by_layer.items() if is_foreign and _changes_size(own)}
         return [

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.checks.findings import Finding, Severity, Skip
-from ffn_inspect.checks.places import grouped, some, where
+from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.detect.names import matrix_name, pattern_of
+from ffn_inspect.groups import by_key
 
 # What torch.compile, DistributedDataParallel, FSDP, activation checkpointing and PEFT add to the names of a model.
 _WRAPPER = re.compile(r"^module\.|^base_model\.model\.|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module|base_layer)\.")
@@ -39,7 +40,7 @@ def unrecognised_tensors(subject: Subject) -> Outcomes:
     if not (weights := subject.stray_weights):
         return
     names = tuple(dict.fromkeys(weight.name for weight in weights))
-    by_shape = grouped(weights, lambda weight: (pattern_of(weight.name), weight.shape))
+    by_shape = by_key(weights, lambda weight: (pattern_of(weight.name), weight.shape))
     listed = some((f"{where(w.name for w in same)} {list(shape)}" for (_, shape), same in by_shape.items()), 4)
     usual = _usual_matrices(subject, weights)
     message = f"no FFN can be made of {listed}" + (f"; other layers have {usual}" if usual else "")
@@ -63,8 +64,8 @@ def mixed_dtypes(subject: Subject) -> Outcomes:
     is not reported."""
     stacks = {p.weight.name: pair.ffn.stack for pair in subject.pairs for p in pair.block.projections.values()}
     plain = [w for w in subject.ffn_weights if w.name in stacks and w.layout is None and not is_kept_in_float32(w)]
-    for weights in grouped(plain, lambda weight: stacks[weight.name]).values():
-        by_dtype = grouped(weights, lambda weight: weight.values.dtype)
+    for weights in by_key(plain, lambda weight: stacks[weight.name]).values():
+        by_dtype = by_key(weights, lambda weight: weight.values.dtype)
         usual = max(by_dtype, key=lambda dtype: sum(weight.count for weight in by_dtype[dtype]))
         if names := tuple(weight.name for weight in weights if weight.values.dtype != usual):
             found = some(dtype for dtype in by_dtype if dtype != usual)

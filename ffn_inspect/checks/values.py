@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterable
 
 from ffn_inspect.checks.findings import Finding
-from ffn_inspect.checks.places import experts_named, grouped, some, where
+from ffn_inspect.checks.places import experts_named, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.scan import Kind
 from ffn_inspect.checks.subject import Subject
+from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
 _FROM_SOURCE = "save or convert the model again from a sound source, into a new folder"
@@ -16,7 +17,7 @@ _FEWEST_BIASES, _MOST_BIASES = 8, 2**20
 def _oddities(subject: Subject, kind: Kind, say: Callable[[list[float]], str], hint: str) -> Outcomes:
     if not (found := subject.scan.oddities.get(kind)):
         return
-    by_experts = grouped(found, lambda name: frozenset(found[name].experts))
+    by_experts = by_key(found, lambda name: frozenset(found[name].experts))
     places = (where(names, 3) + (f" ({experts_named(ids)})" if ids else "") for ids, names in by_experts.items())
     what = say([oddity.amount for oddity in found.values()])
     experts = tuple(sorted(frozenset().union(*by_experts)))

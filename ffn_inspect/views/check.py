@@ -7,7 +7,8 @@ from rich.text import Text
 
 from ffn_inspect.checks import CheckResult
 from ffn_inspect.checks.findings import SEVERITIES
-from ffn_inspect.checks.places import grouped, some
+from ffn_inspect.checks.places import some
+from ffn_inspect.groups import by_key
 from ffn_inspect.views.page import Page
 from ffn_inspect.views.terminal import ACCENT, BAD, DOUBT, GOOD, QUIET, text
 from ffn_inspect.wording import counted, short_bytes
@@ -42,7 +43,7 @@ def _findings(page: Page, result: CheckResult) -> None:
 
 def _skipped(page: Page, result: CheckResult) -> None:
     rows = []
-    for (reason, partly), skips in grouped(result.skipped, lambda skip: (skip.reason, skip.partly)).items():
+    for (reason, partly), skips in by_key(result.skipped, lambda skip: (skip.reason, skip.partly)).items():
         codes = [skip.code for skip in skips]
         rules = some(codes) if len(codes) < 3 else counted(len(codes), "rule")
         rows.append([text("in part" if partly else "skipped", QUIET), text(rules, QUIET), text(reason, QUIET)])

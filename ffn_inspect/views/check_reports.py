@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from ffn_inspect import __version__
 from ffn_inspect.checks import RULES, CheckResult, Finding
-from ffn_inspect.checks.places import grouped
+from ffn_inspect.groups import by_key
 from ffn_inspect.views.json_lines import json_line
 from ffn_inspect.wording import printable
 
@@ -60,7 +60,7 @@ def as_junit(results: Sequence[CheckResult]) -> str:
     for result in results:
         model = printable(result.model)
         suite = ElementTree.SubElement(root, "testsuite", name=model)
-        findings, skips = grouped(result.findings, lambda f: f.code), grouped(result.skipped, lambda s: s.code)
+        findings, skips = by_key(result.findings, lambda f: f.code), by_key(result.skipped, lambda s: s.code)
         for code in sorted({*findings, *skips, *result.passed}):
             case = ElementTree.SubElement(suite, "testcase", classname=model, name=f"{code} {RULES[code].name}")
             own = findings.get(code, [])

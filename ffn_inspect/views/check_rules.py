@@ -1,7 +1,7 @@
 """The rules as a list, and as the reference page: `python -m ffn_inspect.views.check_rules > docs/rules.md`."""
 
 from ffn_inspect.checks import RULES, Rule
-from ffn_inspect.checks.places import grouped
+from ffn_inspect.groups import by_key
 from ffn_inspect.views.page import Page
 
 _GROUPS = {
@@ -27,7 +27,7 @@ and for repositories that bring their own code, it is a warning.
 
 
 def _by_group() -> dict[str, list[Rule]]:
-    return grouped((RULES[code] for code in sorted(RULES)), lambda rule: rule.code[:4])
+    return by_key((RULES[code] for code in sorted(RULES)), lambda rule: rule.code[:4])
 
 
 def print_rules() -> None:

@@ -1,6 +1,5 @@
 """What the views of an inspection share: its facts in words."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from itertools import groupby
 from os.path import commonprefix
@@ -8,6 +7,7 @@ from typing import TypeVar
 
 from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
 from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.groups import by_key
 from ffn_inspect.params import Params
 from ffn_inspect.wording import counted, ranges, short_count
 
@@ -128,7 +128,4 @@ def named_notes(reports: Sequence[Params]) -> list[str]:
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     """The items with equal keys together, in the order in which the keys first appear."""
-    groups: dict[Hashable, list[Item]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
+    return list(by_key(items, key).values())

@@ -93,7 +93,7 @@ def test_a_hostile_pattern_is_not_run(entry, check):
 
 
 def test_quantized_but_ignored(only):
-    only(fp8(llama(), modules_to_not_convert=["model.layers.1"]), "FFN405", "error", "model.layers.1.mlp.gate_proj")
+    only(fp8(llama(), modules_to_not_convert=["model.layers.1"]), "FFN405", "error", "model.layers.1.mlp.{gate_proj")
 
 
 def test_the_routers_entry_is_only_a_prefix_of_the_gate(only):
@@ -157,3 +157,11 @@ def test_quantizers_store_gpt2_the_usual_way_round(tmp_path, clean, layout):
     source = Model(config, {name: tensor.T.copy() for name, tensor in tensors.items()}).save(tmp_path / "conv1d")
     assert "FFN206" in clean(tmp_path / "out").passed
     assert diff_models(source, tmp_path / "out").status == "same"
+
+
+def test_modelopt_without_any_input_scale_is_labelled(only):
+    only(nvfp4(moe(), input_scales=False), "FFN403", "note", "weight-only")
+
+
+def test_matrices_with_one_fault_share_a_name(only):
+    only(fp8(llama()).drop("scale"), "FFN401", "error", "model.layers.{0-1}.mlp.{gate_proj, up_proj, down_proj}.weight")

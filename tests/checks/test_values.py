@@ -148,3 +148,8 @@ def test_remote_weights_are_streamed_with_progress_in_few_requests(hub, tmp_path
     total = sum(tensor.nbytes for name, tensor in model.tensors.items() if "mlp" in name)
     assert calls[-1] == ("reading weights", total, total)
     assert len(hub.requests) < 15
+
+
+def test_integers_have_no_magnitude(clean):
+    table = {f"model.layers.{n}.mlp.gate.tid2eid": np.full((50, 2), 11, np.int32) for n in (0, 1)}
+    assert "FFN505" in clean(moe().add(table), weights=True).passed
