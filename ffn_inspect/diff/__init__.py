@@ -116,9 +116,9 @@ def _notes(a: Inspection, b: Inspection, pairs: Sequence[Pair], ledger: Ledger) 
             yield f"{name}: its config names no form, so it is taken to have the other's"
     for name, inspection in (("A", a), ("B", b)):
         yield from (f"{name}: {note}" for note in inspection.notes)
-        guesses = {doubt for ffn in inspection.ffns if ffn.basis != "catalog" for doubt in ffn.doubts}
-        if any(change.relation == "swapped" for change in ledger.changes):
-            yield from (f"{name}: {doubt}" for doubt in sorted(guesses) if "gate" in doubt)
+        is_guessed = any(ffn.basis != "catalog" and ffn.form.gated for ffn in inspection.ffns)
+        if is_guessed and any(change.relation == "swapped" for change in ledger.changes):
+            yield f"{name}: its code is not in the catalog, so gate and up were told apart by convention"
         scheme = inspection.checkpoint.quantization
         if (
             scheme

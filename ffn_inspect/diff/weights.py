@@ -191,7 +191,9 @@ class BlockComparer:
         pruned = tuple(number for number in self.pair.a.experts if number is not None and number not in kept)
         changes = self.job.ledger.changes
         for at, change in enumerate(changes):
-            if (change.place, change.part, change.detail) == (self.place, "all", "not in B"):
+            if (change.place, change.part) == (self.place, "all") and self.pair.b.experts.keys().isdisjoint(
+                change.experts
+            ):
                 changes[at] = replace(change, experts=pruned)
 
     def _record(self, outcomes: Mapping[Expert, Outcome], sources: Mapping[int, int], followed: bool | None) -> None:

@@ -59,7 +59,10 @@ def _qualifier(diff: Diff) -> str:
     errors = [change.error or 0 for change in diff.changes if change.relation == "close"]
     if not errors:
         return "all values are identical"
-    bound = "rounding" if diff.tolerance is None else "the tolerance"
+    is_quantized = diff.a.checkpoint.quantization or diff.b.checkpoint.quantization
+    bound = (
+        "the tolerance" if diff.tolerance is not None else "what quantization explains" if is_quantized else "rounding"
+    )
     return f"the largest error, {percent(max(errors))}, is within {bound}"
 
 

@@ -135,3 +135,13 @@ def test_numpy_and_torch_give_the_same_curve(activation):
 def test_the_curve_is_the_gate_factor_alone(form, curve):
     g = numpy.linspace(-15, 15, 61)
     numpy.testing.assert_allclose(gate_factor(form, g), curve(torch.from_numpy(g)), rtol=1e-9)
+
+
+def test_a_role_has_one_colour_in_both_plots_of_a_diff(visit, models):
+    page = visit("diff", models["a"], models["b"])
+    legends = [
+        {entry.inner_text(): entry.get_attribute("style") for entry in legend.locator("li").all()}
+        for legend in page.locator(".plot .legend").all()
+    ]
+    assert len(legends) == 2
+    assert legends[1].items() < legends[0].items()

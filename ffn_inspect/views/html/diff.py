@@ -7,11 +7,11 @@ from markupsafe import Markup
 
 from ffn_inspect.diff import Diff
 from ffn_inspect.diff.results import SAME, Place
+from ffn_inspect.groups import by_key
 from ffn_inspect.views.diff import write_diff
 from ffn_inspect.views.diff_facts import Namer
 from ffn_inspect.views.html.page import HtmlPage, Section, part
 from ffn_inspect.views.html.plots import Series, by_layer
-from ffn_inspect.views.show_facts import grouped
 
 _MOST_LINES = 9
 
@@ -21,9 +21,13 @@ def diff_page(diff: Diff) -> str:
     write_diff(page, diff)
     verdict = page.sections.pop()
     page.sections[0] = Section(verdict.title, verdict.asides, [*page.sections[0].blocks, *verdict.blocks])
+    kinds = sorted({namer.kind(change.place) for change in diff.changes if change.error is not None})
+    colours = {kind: colour for colour, kind in enumerate(kinds[:_MOST_LINES])}
     plots = [
-        *_plot("error of the weights", "the worst matrix", ((c.place, c.error) for c in diff.changes), namer),
-        *_plot("error of the output", "on shared probes", ((e.place, e.error) for e in diff.output_errors), namer),
+        *_plot("error of the weights", "the worst matrix", ((c.place, c.error) for c in diff.changes), namer, colours),
+        *_plot(
+            "error of the output", "on shared probes", ((e.place, e.error) for e in diff.output_errors), namer, colours
+        ),
     ]
     if ranking := page.section("ranking"):
         del ranking.blocks[1:]  # sparklines, which the plots replace
@@ -47,12 +51,14 @@ def _layer_maps(diff: Diff) -> Iterator[Markup]:
         yield part("layer_map", stack.name, "by the parts that were compared" * is_partial, fates)
 
 
-def _plot(title: str, caption: str, errors: Iterable[tuple[Place, float | None]], namer: Namer) -> Iterator[Markup]:
+def _plot(
+    title: str, caption: str, errors: Iterable[tuple[Place, float | None]], namer: Namer, colours: dict[str, int]
+) -> Iterator[Markup]:
     finite = [(place, error) for place, error in errors if error is not None and math.isfinite(error)]
     lines = []
-    finite.sort(key=lambda pair: namer.kind(pair[0]))  # so that both plots give a kind the same colour
-    for colour, alike in enumerate(grouped(finite, lambda pair: namer.kind(pair[0]))[:_MOST_LINES]):
-        worst = dict(sorted((place.layer, error) for place, error in alike if place.layer is not None))
-        lines.append(Series(namer.kind(alike[0][0]) or alike[0][0].role, list(worst), list(worst.values()), colour))
+    for kind, alike in by_key(finite, lambda pair: namer.kind(pair[0])).items():
+        if kind in colours:
+            worst = dict(sorted((place.layer, error) for place, error in alike if place.layer is not None))
+            lines.append(Series(kind or alike[0][0].role, list(worst), list(worst.values()), colours[kind]))
     if any(error for line in lines for error in line.y):
         yield by_layer(title, caption, lines, "percent")

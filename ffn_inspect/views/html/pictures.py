@@ -25,7 +25,7 @@ def diagrams(ffns: Sequence[Ffn]) -> Iterator[Markup]:
     for alike in grouped(known, lambda ffn: (ffn.tower, ffn.role))[:_MOST_DIAGRAMS]:
         ffn = max(alike, key=lambda ffn: len(ffn.layers))
         title = role_word(ffn) + (f", {experts_text([ffn])} experts" if ffn.experts else "")
-        caption = f"{ffn.stack} · {layer_names(ffn.layers)}" if ffn.layers else ffn.stack
+        caption = f"{layer_names(ffn.layers)} of {ffn.stack}" if ffn.layers else ffn.stack
         formula, _, clamp = ffn.form.formula.removeprefix("h = ").partition(", g′")
         sizes = ffn.hidden_size or 1, ffn.intermediate_size or 1
         lengths = [max(_NARROWEST, round(_WIDEST * size / max(sizes))) for size in sizes]
@@ -49,10 +49,16 @@ def activation_curves(forms: Sequence[Form]) -> Iterator[Markup]:
     spans = {"activation": (-4.0, 2.5, "beside its rivals, near zero")}
     if cap := max(form.limit or 2 * (form.beta or 0) for form in drawn):
         spans["large values"] = (-cap / 2, 2 * cap, "where the bound takes hold")
+    variable = " or ".join(dict.fromkeys("g" if form.gated else "u" for form in drawn))
     for title, (low, high, caption) in spans.items():
         g = numpy.linspace(low, high, 131)
         lines = [
-            Series(form.spec if form.constants else str(form.activation), g.tolist(), gate_factor(form, g).tolist(), at)
+            Series(
+                form.spec.replace(",", ", ") if form.constants else str(form.activation),
+                g.tolist(),
+                gate_factor(form, g).tolist(),
+                at,
+            )
             for at, form in enumerate([*drawn, *rivals])
         ]
-        yield curves(title, caption, "g" if drawn[0].gated else "u", lines[: len(drawn)], lines[len(drawn) :])
+        yield curves(title, caption, variable, lines[: len(drawn)], lines[len(drawn) :])

@@ -70,7 +70,7 @@ def by_layer(
         axes = _axes("layer", height=2.3)
         for series in lines:
             dots = "o" if len(series.x) <= _MOST_DOTS else ""
-            axes.plot(series.x, series.y, color=_colour(series), marker=dots, markersize=3, clip_on=False)
+            axes.plot(series.x, series.y, color=_colour(series), marker=dots, markersize=3, clip_on=False, zorder=3)
         for name, level in levels.items():
             axes.axhline(level, color=_COLOURS["yellow"], linewidth=0.8, linestyle=(0, (4, 2)))
             axes.text(0.01, level, name, color=_COLOURS["yellow"], va="bottom", transform=axes.get_yaxis_transform())
