@@ -3,13 +3,16 @@
 import json
 
 import pytest
+import torch
+import transformers
 from msgspec.json import encode
+from safetensors.torch import load_file, save_file
 
 from ffn_inspect import count_params
 from ffn_inspect.params.facts import facts_for
 from fixtures.checkpoints import dtype_name, write_checkpoint
 from fixtures.quantized import LAYOUTS, quantize_checkpoint
-from fixtures.tiny import build, tiny_config
+from fixtures.tiny import build, parse, tiny_config
 from tools.census import parameters
 from tools.census.parameters_score import score
 
@@ -102,3 +105,19 @@ def test_a_quantized_model_counts_as_its_original(tiny, tmp_path, layout):
 )
 def test_published_totals(model, total):
     assert count_params(model).total == total
+
+
+@pytest.mark.parametrize(
+    ("model_type", "architecture", "name"),
+    [
+        ("bert", "BertForTokenClassification", "bert.pooler.dense.weight"),
+        ("roberta", "RobertaForSequenceClassification", "roberta.pooler.dense.weight"),
+        ("t5", "T5ForConditionalGeneration", "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"),
+    ],
+)
+def test_what_older_releases_saved_in_vain_is_left_out(tmp_path, model_type, architecture, name):
+    model = getattr(transformers, architecture)(parse(tiny_config(model_type)))
+    model.save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file({key: t.clone() for key, t in load_file(file).items()} | {name: torch.zeros(64, 64)}, file)
+    assert count_params(tmp_path).total == model.num_parameters()

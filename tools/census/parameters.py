@@ -23,13 +23,14 @@ FILE = "parameters.json"
 
 Group = tuple[str, ...]
 _USUAL_TIE = Tied(("embed_tokens.weight", "lm_head.weight"), (TIE_KEY,), default=False)  # the general rule has it
+_EXACT = r"\^\D+|decoder\.block\.0\.[\w.]+\.weight"  # a whole module, or the one tensor that early T5 files add
 _POSITION_TABLE = ("max_position_embeddings", "d_model")
 
 
 def measure(model_type: str) -> list[Fact]:
     config = tiny_config(model_type)
     model = build(config, device="meta")
-    facts = [*_buffers(model), *_ties(config), *_unused(model), *_unstored(model, config)]
+    facts = [*_buffers(model), *_ties(config), *_unused(model), *_unused_poolers(model), *_unstored(model, config)]
     is_usual = [fact for fact in facts if isinstance(fact, Tied)] == [_USUAL_TIE] and len([*scopes(config)]) == 1
     return [fact for fact in facts if not (is_usual and fact == _USUAL_TIE)]
 
@@ -111,7 +112,7 @@ def _unused(model: Any) -> Iterator[Fact]:
     Its looser expressions also match weights that another config would have it load.
     """
     name, own = type(model).__name__, list(on_disk(model, model.state_dict()))
-    expressions = {e for e in model._keys_to_ignore_on_load_unexpected or () if re.fullmatch(r"\^\D+", e)}
+    expressions = {e for e in model._keys_to_ignore_on_load_unexpected or () if re.fullmatch(_EXACT, e)}
     if name.endswith("ForMaskedLM"):
         if getattr(model.base_model, "pooler", True) is None:
             expressions.add(rf"^{model.base_model_prefix}\.pooler\.")
@@ -119,6 +120,18 @@ def _unused(model: Any) -> Iterator[Fact]:
             expressions.add(r"^(cls\.seq_relationship|sop_classifier)\.")
     if kept := sorted(e for e in expressions if "mtp" not in e and not any(re.search(e, stored) for stored in own)):
         yield Unused(name, tuple(kept))
+
+
+def _unused_poolers(model: Any) -> Iterator[Fact]:
+    """Older releases saved the pooler with every head."""
+    name = type(model).__name__
+    if not name.endswith("ForMaskedLM") or not hasattr(model.base_model, "pooler"):
+        return
+    for head in ("TokenClassification", "QuestionAnswering", "SequenceClassification"):
+        if other := getattr(transformers, name.replace("MaskedLM", head), None):
+            with torch.device("meta"):
+                if other(model.config).base_model.pooler is None:
+                    yield Unused(other.__name__, (rf"^{model.base_model_prefix}\.pooler\.",))
 
 
 def _unstored(model: Any, config: Config) -> Iterator[Fact]:
