@@ -66,7 +66,8 @@ def _obstacle(subject: Subject, rule: Rule) -> Skip | None:
             return Skip("no tensors could be read")
         # A config may still declare the FFNs that are absent.
         if not subject.ffn_weights and not (rule.code == "FFN220" and any(d.layers.certain for d in subject.declared)):
-            return Skip("no FFN was found")
+            # Some model types have none. Tensors of no type may be anything, or hold FFNs that were overlooked.
+            return Skip("no FFN was found", decisive=not subject.inspection.model_type)
     if "config" in needs and not checkpoint.config:
         return Skip("there is no readable config")
     if "layers" in needs and subject.has_unknown_losses:

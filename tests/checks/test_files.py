@@ -146,6 +146,14 @@ def test_a_model_without_ffns_gets_the_file_rules(clean):
     assert "FFN201" in {skip.code for skip in result.skipped}
 
 
+@pytest.mark.parametrize("config", [None, {"dim": 32}])
+def test_ffns_that_may_have_been_overlooked_are_no_pass(check, config):
+    model = llama().drop("mlp")
+    model.config = config
+    assert check(model).unchecked == "no FFN was found"
+    assert check(model, select="FFN1").status == "passed"
+
+
 def test_one_shard_alone_raises_no_alarm(sharded, clean):
     assert "FFN223" not in clean(sharded / SECOND, weights=True).passed
 
