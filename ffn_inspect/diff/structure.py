@@ -11,7 +11,11 @@ from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.diff.pairing import Pair, Pairing, Side
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
 
-_BOOKKEEPING_KEYS = {"dtype", "torch_dtype", "quantization", "quantization_config", "transformers_version"}
+# Of storage and of the task head.
+_BOOKKEEPING_KEYS = {
+    *("dtype", "torch_dtype", "quantization", "quantization_config", "transformers_version"),
+    *("architectures", "id2label", "label2id", "num_labels", "problem_type", "use_cache"),
+}
 
 
 def storage_of(weight: Weight) -> str:

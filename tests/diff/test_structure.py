@@ -101,6 +101,8 @@ def test_a_config_alone_confirms_no_values(diff):
 def test_an_unknown_form_is_the_same_only_under_the_same_config(diff):
     config, tensors = llama()
     assert diff((None, tensors), (None, tensors)).code == 0
+    novel = {"model_type": "novel", "architectures": ["NovelModel"]}
+    assert diff((novel, tensors), (novel | {"architectures": ["NovelForCausalLM"]}, tensors)).code == 0
     report = diff((config, tensors), (None, tensors))
     assert (report.code, report.relations) == (2, {"identical"})
 
