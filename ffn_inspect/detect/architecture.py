@@ -25,6 +25,7 @@ from ffn_inspect.detect.config import (
 )
 from ffn_inspect.detect.names import NUMBER, tower_named
 
+_BACKBONE = ("backbone_config",)
 # In these, a `text_config_dict` that is not null replaces the whole `text_config`, and so for the other towers.
 _HEEDING_OLD_DICTS = ("altclip", "chinese_clip", "clip", "clipseg", "flava", "groupvit", "metaclip_2", "xclip")
 
@@ -42,6 +43,7 @@ class Known(Struct, frozen=True):
 class Architecture(Struct, frozen=True):
     config: Config  # with a flat config's keys also under `text_config`, where the catalog expects them there
     known: tuple[Known, ...]
+    is_flat: bool = False  # whether `text_config` is such a copy
 
     def nearest(self, pattern: str) -> tuple[int, list[Known]]:
         """The sites that lie where this pattern does, and how many words of their prefix differ.
@@ -60,11 +62,13 @@ class Architecture(Struct, frozen=True):
 
 def architecture_of(config: Config) -> Architecture:
     known = _sites_within(config, (), overridden=False) or _known_towers(config)
-    if "text_config" not in config and any(k.site.scope == ("text_config",) for k in known):
+    if not any(k.site.scope[:1] == _BACKBONE for k in known):  # the census saw one without FFNs, such as a ResNet
+        known += _under("backbone", _sites_within(config, _BACKBONE, has_own_code(config)))
+    if is_flat := "text_config" not in config and any(k.site.scope == ("text_config",) for k in known):
         config = config | {"text_config": config}
     known = [k for k in known if all(_switch(config, key) == value for key, value in k.site.when.items())]
     switched = {k.site.at for k in known if k.site.when}
-    return Architecture(config, tuple(k for k in known if k.site.when or k.site.at not in switched))
+    return Architecture(config, tuple(k for k in known if k.site.when or k.site.at not in switched), is_flat)
 
 
 def _known_towers(config: Config) -> list[Known]:
@@ -112,9 +116,12 @@ def _sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]
         elif other not in swapped:
             swapped.add(other)
             prefix = site.at.removeprefix("model.").partition(".")[0]
-            inner = _sites_within(config, other, overridden)
-            known += [replace(k, site=replace(k.site, at=f"{prefix}.{k.site.at}")) for k in inner]
+            known += _under(prefix, _sites_within(config, other, overridden))
     return known
+
+
+def _under(prefix: str, sites: list[Known]) -> list[Known]:
+    return [replace(known, site=replace(known.site, at=f"{prefix}.{known.site.at}")) for known in sites]
 
 
 def _old_dict(scope: Scope) -> Scope:

@@ -143,6 +143,6 @@ def tower_of(config: Config, scope: Scope, stack: str) -> str:
         return "text"
     if any(key in part for key in _AUDIO_KEYS):
         return "audio"
-    if any(key in part for key in _VISION_KEYS):
+    if any(key in part or key in scope for key in _VISION_KEYS):
         return "vision"
     return tower_named(model_type_of(part) or "") or ("other" if scope or "_class_name" in part else "text")

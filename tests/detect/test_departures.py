@@ -2,6 +2,7 @@
 
 import pytest
 from msgspec.structs import replace
+from transformers import DPTForDepthEstimation
 
 from ffn_inspect import inspect_model
 from ffn_inspect.checkpoint import open_checkpoint
@@ -98,3 +99,18 @@ def test_deepseek_v4_keeps_its_mtp_layer_apart(tmp_path):
     config = {"model_type": "deepseek_v4", "num_nextn_predict_layers": 1}
     ffns = inspect_model(write_checkpoint(tmp_path, config, {})).ffns
     assert {(ffn.stack, ffn.layers) for ffn in ffns if ffn.mtp} == {("mtp", (0,))}
+
+
+def test_a_flat_config_has_each_tower_once(tiny):
+    nested = tiny_config("qwen2_5_vl")
+    flat = nested["text_config"] | changed(nested, {"text_config": DELETED})
+    assert sizes(ffns_of(tiny("qwen2_5_vl"), flat, with_tensors=False)) == sizes(ffns_of(tiny("qwen2_5_vl")))
+
+
+@pytest.mark.parametrize("with_tensors", [True, False])
+def test_a_backbone_takes_the_place_of_dpts_encoder(tmp_path, with_tensors):
+    backbone = tiny_config("dinov2", use_swiglu_ffn=False, hidden_act="mish")
+    config = tiny_config("dpt") | {"backbone_config": backbone}
+    DPTForDepthEstimation(parse(config)).save_pretrained(tmp_path)
+    [ffn] = ffns_of(tmp_path, config, with_tensors)
+    assert (ffn.stack, ffn.form.spec, ffn.basis) == ("backbone.encoder.layer", "plain:mish", "catalog")

@@ -1,6 +1,6 @@
 """Which config keys size each site of the catalog, and in which layers it lies.
 
-`sizes.json` is measured by `python -m tools.census`. `sizes.toml` has the rows that go with `written.toml`.
+`sizes.json` is measured by `python -m tools.census`. `sizes.toml` has the rows that were read, which take precedence.
 """
 
 # ruff: noqa: RUF012 - msgspec copies empty defaults

@@ -48,9 +48,11 @@ def _located(place: Place) -> tuple[str, str]:
 def places_of(architecture: Architecture) -> list[Place]:
     config = architecture.config
     known = architecture.known
-    places = [place for k in known if _is_built(config, k) for place in _at_site(config, k)]
+    places = [place for k in known if _is_built(config, k) for place in _at_site(architecture, k)]
     covered = {_without_dict(k.site.scope) for k in known}
     for scope in islice(all_scopes(config), MOST_SCOPES):
+        if architecture.is_flat and scope[:1] == ("text_config",):  # a copy of the whole, with its towers
+            continue
         if _without_dict(scope) not in covered and (scope or not known) and _is_a_tower(config, scope):
             places += _by_rules(config, scope)
     return places
@@ -73,12 +75,13 @@ def _is_built(config: Config, known: Known) -> bool:
     )
 
 
-def _at_site(config: Config, known: Known) -> Iterator[Place]:
-    site, part = known.site, part_of(config, known.site.scope)
+def _at_site(architecture: Architecture, known: Known) -> Iterator[Place]:
+    config, site = architecture.config, known.site
+    part = part_of(config, site.scope)
     top, rows = _rows_for(config, known)
     for row in rows:
         role = role_of(f"{row.at}.{site.up}", int(row.experts is not None))
-        was_flat = site.scope == ("text_config",) and config.keys() - part.keys() == {"text_config"}
+        was_flat = architecture.is_flat and site.scope == ("text_config",)
         is_catalogued = row.flat or not was_flat
         if (known.overridden or not is_catalogued) and (usual := usual_sizes(part, site.at, role)):
             row = _with_declared_keys(row, usual, part)
