@@ -14,6 +14,7 @@ ROUTER_TOKENS = 256
 _CANDIDATES = 1024
 _LOGIT_SCALES = (0.5, 2.0)  # standard deviations; beyond these, scores either tie or saturate
 _SHAKES = 8
+_SUMMING_ERROR = 5e-7  # relative to the size of the terms; three times what was seen at a width of 4096
 
 
 class Tokens(NamedTuple):
@@ -86,6 +87,17 @@ def weight_errors(mixture: Mixture, parts: Parts, tokens: Tokens, dtype: torch.d
     coarse = logits_of(mixture, {**parts, "router": parts["router"].to(dtype).float()}, tokens.x)
     errors = [(weights(logits) - exact).norm(dim=-1) for logits in (coarse, coarse.to(dtype).float())]
     return torch.div(torch.maximum(*errors), exact.norm(dim=-1))
+
+
+def summing_errors(parts: Parts, x: Tensor) -> list[float]:
+    """For each token, how far float32 logits may differ by the order of summation, and the experts' weights with them.
+
+    A large probe's logits are small only because large terms cancel.
+    """
+    if "router_scale" in parts:  # its input is normalised
+        return [0.0] * len(x)
+    sizes = gain_of(_router(parts, x.shape[1])) * x.square().mean(-1).sqrt()
+    return (_SUMMING_ERROR * sizes).tolist()
 
 
 def _router(parts: Parts, width: int) -> Tensor:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
-from ffn_inspect.compute.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.mixture_probes import Tokens, decisive, summing_errors
 from ffn_inspect.compute.rivals import Variant
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.verify.blocks import described, located, of_all_experts, unconfirmed, verify_block
@@ -150,7 +150,7 @@ class _MixtureCase:
             output = theirs.output(tokens, self._their_answer, with_shared)
             if not output.isfinite().all():
                 raise UnconfirmedError("the reference's output is not finite")
-            found = judge(Observed(output, scales), ours, rivals)
+            found = judge(Observed(output, scales, unavoidable=summing_errors(parts, tokens.x)), ours, rivals)
             return replace(found, against=theirs.title, experts=tuple(self.our_answers))
 
         total = partial(combined, mixture, parts)

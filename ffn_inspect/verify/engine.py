@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import decisive, weight_errors
+from ffn_inspect.compute.mixture_probes import decisive, summing_errors, weight_errors
 from ffn_inspect.compute.probes import TOKENS
 from ffn_inspect.compute.rivals import difference
 from ffn_inspect.verify.answers import Answers
@@ -90,13 +90,17 @@ def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
     alike = torch.where((experts == experts[torch.as_tensor(misses).nan_to_num(torch.inf).argmax()]).all(-1))[0]
     alike = alike[:: -(-len(alike) // TOKENS)]
     mistaken = Mistaken(layer, tokens.only(alike))
+
+    def observed(field: str, rows: Tensor | slice) -> Observed:
+        unavoidable = [] if field == "shared" else summing_errors(layer.parts, tokens.x[rows])
+        return Observed(outputs[field][rows], scales[rows].tolist(), tolerance, unavoidable)
+
     verdicts = []
     for field in (field for field in _PARTS if field in outputs):
-        of_all = Observed(outputs[field], scales.tolist(), tolerance)
+        of_all = observed(field, slice(None))
         verdict = judge(of_all, expected[field], {})
         if verdict.status != "unconfirmed":
-            few = Observed(outputs[field][alike], scales[alike].tolist(), tolerance)
-            verdict = _studied(verdict, few, expected[field][alike], mistaken, field)
+            verdict = _studied(verdict, observed(field, alike), expected[field][alike], mistaken, field)
             verdict = _with_reason(verdict, of_all, expected[field]) if _unexplained(verdict) else verdict
         verdict = replace(verdict, experts=tuple(experts.unique().tolist()), expert_count=len(layer.expert_numbers))
         verdicts.append(

@@ -1,7 +1,7 @@
 """From two outputs to a verdict. Agreement counts only if wrong answers would have disagreed."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from msgspec import Struct
@@ -15,6 +15,7 @@ from ffn_inspect.forms import Form
 from ffn_inspect.verify.results import TOLERANCES, Rival, Verdict
 
 CHANNELS = 256  # of the output, on which rivals are tried
+_MOST_EXCUSED = 3e-3  # so that absurd weights cannot make any output pass
 ALL_ZERO = "the output is zero, which any formula would give"
 
 Outputs = Mapping[str, Callable[[], Tensor]]
@@ -27,10 +28,15 @@ class Observed(Struct, frozen=True):
     output: Tensor
     scales: list[float]  # of each token
     tolerance: float = TOLERANCES["float32"]
+    unavoidable: Sequence[float] = ()  # for each token, an error that a right answer may have
 
     def errors(self, candidate: Tensor) -> dict[float, float]:
-        """A candidate may have only the first channels."""
-        return errors_by_scale(self.output[:, : candidate.shape[1]], candidate, self.scales)
+        """A candidate may have only the first channels. Where the tolerance is too tight, errors count for less."""
+        errors = errors_by_scale(self.output[:, : candidate.shape[1]], candidate, self.scales)
+        slack = dict.fromkeys(errors, 1.0)
+        for scale, error in zip(self.scales, self.unavoidable, strict=False):
+            slack[scale] = max(slack.get(scale, 1.0), min(error, _MOST_EXCUSED) / self.tolerance)
+        return {scale: error / slack[scale] for scale, error in errors.items()}
 
     def distance(self, candidate: Tensor) -> float:
         return max(self.errors(candidate).values(), default=0.0)

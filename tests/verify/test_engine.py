@@ -275,3 +275,11 @@ def test_logits_too_large_for_the_precision_do_not_count_against_an_engine(judge
     folder = tiny("mixtral", hidden_size=16, num_local_experts=16, num_experts_per_tok=4)
     assert judged("mixtral", folder=folder, top_k=4, dtype=dtype).status == "verified"
     assert judged("mixtral", folder=folder, top_k=4, dtype=dtype, renormalize=False).status == "mismatch"
+
+
+def test_a_router_with_large_weights_does_not_make_another_order_of_summation_a_mismatch(judged, tiny, altered):
+    name = "model.layers.0.block_sparse_moe.gate.weight"
+    folder = altered(tiny("mixtral", hidden_size=512), lambda tensors: tensors[name].mul_(64))
+    exact = partial(judged, "mixtral", folder=folder, dtype=torch.float64)
+    assert exact().status == "verified"
+    assert mistakes(exact(combine=clamped_before)) == {"clamp added at 10"}
