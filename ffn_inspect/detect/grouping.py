@@ -15,7 +15,7 @@ from ffn_inspect.detect.stored import Neighbours
 _TOWER_ORDER = ("text", "vision", "audio", "other")
 _ROLE_ORDER = ("dense", "routed_experts", "shared_experts")
 # Found within FFN modules, and not a sign that a matrix went unrecognised.
-_HARMLESS = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])|conv|(^|\.)(gate|router|wg)\.|hyper_conn|\.hc_|_mix_")
+_HARMLESS = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])|conv|(^|\.)(gate|router|wg)\.|hyper_conn|\.hc_|_hc\.|_mix_")
 
 
 def merged(ffns: Iterable[Ffn]) -> tuple[Ffn, ...]:

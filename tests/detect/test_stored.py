@@ -282,3 +282,7 @@ def test_mlx_experts_have_their_router(inspect):
     stacked = layers({name: (4, *shape) for name, shape in GATED.items()}, "model.layers.{}.mlp.switch_mlp")
     inspection = inspect(stacked | layers({"gate": (4, D)}), "qwen3_moe", num_experts_per_tok=2, hidden_act="silu")
     assert [(mixture.obstacle, *mixture.weights) for mixture in inspection.mixtures] == [(None, "router")] * 2
+
+
+def test_hyper_connections_are_no_part_of_an_ffn(inspect):
+    assert inspect(layers(GATED) | {"model.layers.0.ffn_hc.fn": ("F32", (24, 4 * D))}).unrecognised == ()
