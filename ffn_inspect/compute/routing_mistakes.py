@@ -13,6 +13,8 @@ _SCORES: tuple[Score, ...] = ("softmax", "sigmoid", "sqrt_softplus")
 _MOST_GROUPS = 16
 _TIE = 1e-5  # a smaller margin is within float32's rounding of the logits
 
+SCALED_TWICE, UNSCALED = "routed scale applied twice", "routed scale left out"
+
 
 def agrees(expected: Choice, observed: Choice, decisive: Tensor, tolerance: float) -> bool:
     """Whether the `decisive` tokens, of which there must be some, have the same experts and weights."""
@@ -91,8 +93,8 @@ def routing_mistakes(
 
 def _mistaken_rules(rule: Routing, experts: int) -> dict[str, Routing]:
     changes: dict[str, dict[str, object]] = {
-        "routed scale applied twice": {"scale": rule.scale**2},
-        "routed scale left out": {"scale": 1.0},
+        SCALED_TWICE: {"scale": rule.scale**2},
+        UNSCALED: {"scale": 1.0},
         "selection bias ignored": {"selection_bias": False},
         "selection bias added to the logits": {"biases_logits": True},
         "selection bias added to the scores": {"biases_logits": False},

@@ -94,6 +94,7 @@ class Ffn(Struct, frozen=True, kw_only=True):
     experts: int | None = None
     experts_per_token: int | None = None
     fused: Fused | None = None
+    is_countable: bool = True  # from a config alone: whether the sizes give the number of weights
     biases: tuple[str, ...] = ()  # the projections that have one
     extras: tuple[str, ...] = ()
     basis: Basis

@@ -133,6 +133,8 @@ def _by_rules(part: Config, built_in: Ruling | None, has_bias: bool | None, doub
         assumed = {"score": f"the score is {usual.score}", "renormalize": "the weights are renormalised"}
         doubts += [f"no key says so, but in most such models {text}" for f, text in assumed.items() if f not in values]
     routing = replace(built_in.routing if built_in else usual, **values)
+    if routing.top_k == 1 and routing.renormalize:
+        doubts.append("some code, such as DeepSeek's, does not renormalise a lone winner")
     if is_biased:
         routing = replace(routing, group_score="top2_sum")
     return Ruling(routing, tuple(evidence), tuple(doubts), built_in.row if built_in else None)

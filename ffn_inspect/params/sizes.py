@@ -26,7 +26,7 @@ def matrix_size(ffn: Ffn) -> int | None:
     """The weights in the matrices of one layer's FFN, or of one expert."""
     if ffn.blocks:
         return sum(p.weight.elements for p in ffn.blocks[0].projections.values()) // (ffn.experts or 1)
-    if ffn.form.gated is None or ffn.hidden_size is None or ffn.intermediate_size is None:
+    if not ffn.is_countable or ffn.form.gated is None or ffn.hidden_size is None or ffn.intermediate_size is None:
         return None
     return (3 if ffn.form.gated else 2) * ffn.hidden_size * ffn.intermediate_size
 

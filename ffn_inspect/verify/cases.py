@@ -12,6 +12,7 @@ from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_
 from ffn_inspect.compute.mixture_probes import Tokens, decisive, summing_errors
 from ffn_inspect.compute.rivals import Variant
 from ffn_inspect.compute.routing import Choice
+from ffn_inspect.compute.routing_mistakes import SCALED_TWICE, UNSCALED
 from ffn_inspect.verify.blocks import described, located, of_all_experts, unconfirmed, verify_block
 from ffn_inspect.verify.judging import Observed, judge
 from ffn_inspect.verify.layer import Layer, Operands
@@ -123,7 +124,7 @@ class _MixtureCase:
         verdict = judge_router(mixture, layer.parts, layer.router_probes, observed)
         if verdict.status == "mismatch" and mixture.obstacle:
             raise UnconfirmedError(mixture.obstacle)
-        rivals = tuple(rival for rival in verdict.rivals if "routed scale" not in rival.name)
+        rivals = tuple(rival for rival in verdict.rivals if rival.name not in (SCALED_TWICE, UNSCALED))
         return {"router": replace(verdict, against=self._theirs.title, rivals=rivals)}
 
     def _sums(self) -> dict[Part, Verdict]:
@@ -162,7 +163,7 @@ class _MixtureCase:
 
         rivals: dict[str, Callable[[], Tensor]] = {"routed experts left out": lambda: total(routed * 0, nothing)}
         if mixture.routing.scale != 1 and not mixture.routing.weighs_input:
-            rivals["routed scale applied twice"] = lambda: rerouted(choice.weights * mixture.routing.scale)
+            rivals[SCALED_TWICE] = lambda: rerouted(choice.weights * mixture.routing.scale)
         verdicts: dict[Part, Verdict] = {"routed_sum": verdict(total(routed, nothing), rivals, with_shared=False)}
         if not theirs.adds_shared:
             note = f"not covered: the adding of the shared experts, which happens outside {theirs.title}"

@@ -11,6 +11,7 @@ from torch import Tensor
 from ffn_inspect import __version__
 from ffn_inspect.compute.device import device_title, true_float32
 from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.catalog import measured
 from ffn_inspect.progress import Progress
 from ffn_inspect.verify.answers import Answers
 from ffn_inspect.verify.cases import verify_case
@@ -80,9 +81,10 @@ def _notes(cases: list[Case], reference: Reference, blocks: Iterable[Verdict]) -
     if reference.is_namesake and reference.is_the_only_code:
         yield "the config points at code that is not in the repository, so transformers' class of that name was run"
     is_detection_wrong = any(verdict.status == "mismatch" and verdict.origin == "detected" for verdict in blocks)
-    sources = [line for case in cases for line in case.main.ffn.evidence if " in transformers " in line]
-    if is_detection_wrong and sources and reference.title not in sources[0] and not reference.is_own_code:
-        yield f"the catalog describes another release of transformers, whose code may differ ({sources[0]})"
+    source = measured("ffns.json").source
+    is_other_release = not reference.is_own_code and not source.endswith(reference.title)
+    if is_detection_wrong and is_other_release and any(case.main.ffn.basis == "catalog" for case in cases):
+        yield f"the catalog describes another release of transformers, whose code may differ ({source})"
     weights = [weight for case in cases for subject in case.subjects for weight in subject.block.weights]
     if layouts := sorted({weight.layout for weight in weights if weight.layout}):
         yield (

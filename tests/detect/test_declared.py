@@ -257,3 +257,16 @@ def test_show_one_limit_is_two_functions_under_two_types(show):
 def test_show_keeps_experts_whose_layers_are_unknown(show):
     ffns = show({"model_type": "mixtral"} | SIZES | {"num_hidden_layers": "many"}, "--json")
     assert [(ffn["role"], ffn["layers"]) for ffn in ffns] == [("routed_experts", [])]
+
+
+@pytest.mark.parametrize(
+    ("config", "is_counted"),
+    [
+        ({"model_type": "convbert"}, True),
+        ({"model_type": "convbert", "num_groups": 2}, False),
+        ({"model_type": "vits"}, False),
+    ],
+)
+def test_projections_that_are_not_full_matrices_get_no_count(cli, tmp_path, config, is_counted):
+    (tmp_path / "config.json").write_text(json.dumps(config | SIZES))
+    assert (cli("params", tmp_path, "--json").json["params"]["ffn"] is not None) == is_counted

@@ -75,6 +75,7 @@ class Entry(Row, frozen=True, kw_only=True):
     own_code: bool = False  # the row describes the code that such repositories bring along
     sites: tuple[Site, ...] = ()
     caveats: dict[str, str] = {}  # by config key: what the FFNs do besides their form when it is true
+    kernel_keys: dict[str, int] = {}  # with their defaults; above 1, projections are convolutions or split in groups
     mtp_stack: str | None = None  # where published checkpoints keep the MTP layers, if not after the others
 
 

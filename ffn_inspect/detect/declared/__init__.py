@@ -9,7 +9,7 @@ from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.blocks import Ffn, Stack
 from ffn_inspect.detect.catalog import Site, entries_for
 from ffn_inspect.detect.catalog.sizes import Field
-from ffn_inspect.detect.config import MTP_COUNT_KEYS, tower_of
+from ffn_inspect.detect.config import MTP_COUNT_KEYS, part_of, tower_of
 from ffn_inspect.detect.declared.forms import extras_at, judge_place
 from ffn_inspect.detect.declared.layers import declared_depth
 from ffn_inspect.detect.declared.places import Place, places_of
@@ -106,6 +106,12 @@ def _mtp_layers(
         yield _describe(architecture, place, replace(last, layer=layer, origins=origins), depth, stack, mtp=True)
 
 
+def _has_full_matrices(architecture: Architecture, place: Place) -> bool:
+    part = part_of(architecture.config, place.scope)
+    entries = entries_for(place.known.model_type) if place.known else ()
+    return all(part.get(key, default) == 1 for entry in entries for key, default in entry.kernel_keys.items())
+
+
 def _describe(
     architecture: Architecture, place: Place, sized: Sized, depth: int | None, stack: str, mtp: bool
 ) -> Declared:
@@ -139,6 +145,7 @@ def _describe(
         intermediate_size=sized.intermediate_size,
         experts=sized.experts,
         fused=site.fused if site else None,
+        is_countable=_has_full_matrices(architecture, place),
         biases=sized.biases,
         extras=extras_at(site, judgement.form, architecture.config, sized.layer or 0),
         basis=judgement.basis,
