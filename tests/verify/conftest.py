@@ -2,19 +2,8 @@ import json
 
 import pytest
 from safetensors.torch import load_file
-from transformers import CONFIG_MAPPING
 
 from fixtures.checkpoints import write_checkpoint
-
-
-@pytest.fixture(scope="session")
-def tiny(tiny):
-    def if_transformers_has_it(model_type, **overrides):
-        if model_type not in CONFIG_MAPPING:
-            pytest.skip(f"this transformers has no {model_type}")
-        return tiny(model_type, **overrides)
-
-    return if_transformers_has_it
 
 
 @pytest.fixture
