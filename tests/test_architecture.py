@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 STEPS = [
     {"errors", "progress", "wording", "groups", "forms"},
+    {"files"},
     {"spec", "checkpoint"},
     {"detect"},
     {"params", "compute"},

@@ -1,11 +1,12 @@
 """The answers of the Hub that are kept on disk between runs."""
 
 import hashlib
-import os
-import threading
 import zlib
 from contextlib import suppress
 from pathlib import Path
+
+from ffn_inspect.errors import InspectError
+from ffn_inspect.files import write_whole
 
 _FORMAT = "v1"
 
@@ -25,17 +26,11 @@ class Cache:
         return self._unwritten.get(key)
 
     def put(self, key: str, content: bytes) -> None:
-        path = self._path(key)
-        unfinished = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            with unfinished.open("wb") as file:
-                file.writelines((_checksum(content), content))
-            unfinished.replace(path)
-        except OSError:
+            write_whole(self._path(key), _checksum(content) + content)
+        except (OSError, InspectError):
             self._unwritten[key] = content
-            with suppress(OSError):
-                unfinished.unlink()
 
     def _path(self, key: str) -> Path:
         return self._folder / hashlib.sha256(key.encode(errors="backslashreplace")).hexdigest()[:40]

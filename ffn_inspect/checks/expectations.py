@@ -1,7 +1,6 @@
 """The file that pins a model's forms, sizes and counts."""
 
 import json
-import os
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from msgspec import Struct
 
 from ffn_inspect.detect.blocks import Ffn, Inspection
 from ffn_inspect.errors import InspectError
+from ffn_inspect.files import write_whole
 from ffn_inspect.wording import printable, short_bytes
 
 FORMAT_VERSION = 1
@@ -104,16 +104,7 @@ def write_expectations(expectations: Expectations, path: str | PathLike[str]) ->
     document = msgspec.to_builtins(expectations)
     tables = [("[params]", document.pop("params", {})), *(("[[ffns]]", ffn) for ffn in document.pop("ffns", ()))]
     text = "\n".join(_table(title, table) for title, table in [(_HEADING, document), *tables])
-    target = Path(path)
-    draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-    try:
-        try:
-            draft.write_text(text, encoding="utf-8", newline="\n")
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InspectError(f"cannot write {path}: {error.strerror}") from error
+    write_whole(Path(path), text.encode())
 
 
 def _table(title: str, table: dict[str, Any]) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from ffn_inspect.errors import InspectError
+from ffn_inspect.files import write_whole
 from ffn_inspect.wording import short_bytes
 
 if TYPE_CHECKING:
@@ -48,15 +49,7 @@ def write_vectors(path: Path, tensors: Mapping[str, "Tensor"], metadata: Mapping
 
     own_copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
     content = save(own_copies, {"format": FORMAT, "format_version": VERSION, "usage": USAGE, **metadata})
-    unfinished = path.with_name(f".ffn-inspect-{os.getpid()}.partial")
-    try:
-        try:
-            unfinished.write_bytes(content)
-            unfinished.replace(path)
-        finally:
-            unfinished.unlink(missing_ok=True)
-    except OSError as error:
-        raise InspectError(f"cannot write {path}: {error.strerror or error}") from error
+    write_whole(path, content)
 
 
 def marked(expected: "Tensor") -> "Tensor":

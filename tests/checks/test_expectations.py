@@ -57,13 +57,13 @@ def test_only_an_expectation_file_is_replaced(tmp_path, check):
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path, check, monkeypatch):
-    def fail(path, text, **_):
-        path.write_bytes(text[:10].encode())
+    def fail(path, content):
+        path.write_text(content[:10].decode())
         raise OSError(28, "No space left on device")
 
     folder, pins = llama().save(tmp_path / "model"), tmp_path / "pins.toml"
     pins.write_bytes(FIRST_VERSION.read_bytes())
-    monkeypatch.setattr(Path, "write_text", fail)
+    monkeypatch.setattr(Path, "write_bytes", fail)
     with pytest.raises(InspectError, match="No space"):
         check(folder, write_expect=pins)
     assert pins.read_bytes() == FIRST_VERSION.read_bytes()
