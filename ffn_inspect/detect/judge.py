@@ -32,16 +32,17 @@ def judge(
 ) -> Judgement:
     """`doubts` are the ways in which the checkpoint departs from the `known` site. Any of them forfeits `catalog`."""
     config = architecture.config
-    decision = by_rules(config, scope, stack, role, gated, layer)
     ignored: tuple[str, ...] = ()
     if known is None:
+        decision = by_rules(config, scope, stack, role, gated, layer)
         doubts = (*doubts, _not_in_catalog(architecture))
     elif known.site.gated != gated:
         has, expected = ("a gate", "none") if gated else ("no gate", "one")
         doubt = f"the tensors have {has}, but {known.model_type} has {expected} with this config"
         decision = Decision(Form(None, None), doubts=(doubt,))
     elif known.overridden:
-        decision = _for_own_code(by_catalog(config, known.site, known.model_type, layer), decision)
+        usual = by_rules(config, scope, stack, role, gated, layer)
+        decision = _for_own_code(by_catalog(config, known.site, known.model_type, layer), usual)
         is_wrapped = not entries_for(model_type_of(config)) and not has_own_code(config)
         code = (
             "the model around it is not in the catalog, and"
