@@ -11,6 +11,7 @@ from ffn_inspect.checkpoint.documents import read_config
 from ffn_inspect.checkpoint.problems import Problem, ProblemKind
 from ffn_inspect.checkpoint.sources import Source, stays_inside
 from ffn_inspect.errors import InspectError
+from ffn_inspect.groups import by_key
 
 ADAPTER_CONFIG = "adapter_config.json"
 _STEMS = ("model", "diffusion_pytorch_model", "consolidated")
@@ -75,9 +76,7 @@ def choose(source: Source, config: dict[str, Any], mistral: bool) -> Choice:
 
 def choose_without_index(source: Source, stale: str | None = None) -> Choice:
     """The folder's only set of safetensors files, whatever its name, or the one that a `stale` index is named for."""
-    sets = defaultdict(list)
-    for file in weight_files(source):
-        sets[set_name(file)].append(file)
+    sets = by_key(weight_files(source), set_name)
     if stale and set_name(stale) in sets:
         sets = defaultdict(list, {set_name(stale): sets[set_name(stale)]})
     if not sets:

@@ -1,12 +1,12 @@
 """Which stored tensors belong together: a weight's values with its scales and other companions."""
 
 import re
-from collections import defaultdict
 
 from msgspec import Struct
 
 from ffn_inspect.checkpoint.store import Store
 from ffn_inspect.checkpoint.tensors import Stored
+from ffn_inspect.groups import by_key
 
 _ROLES = {
     suffix: role
@@ -58,9 +58,7 @@ def is_packed(stored: Stored) -> bool:
 
 
 def find_families(store: Store, is_quantized: bool) -> list[Family]:
-    by_name = defaultdict(list)
-    for stored in store.stored:
-        by_name[stored.name].append(stored)
+    by_name = by_key(store.stored, lambda stored: stored.name)
     companions: dict[Stored, dict[str, list[Stored]]] = {}
     claimed = set()
     for stored in sorted((s for s in store.stored if s.name.endswith(_SUFFIXES)), key=lambda s: -s.count):

@@ -1,7 +1,6 @@
 """Gather blocks into the entries and stacks that a reader sees."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -11,6 +10,7 @@ from ffn_inspect.detect.blocks import Ffn, Stack
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.detect.names import is_unnumbered_ffn, pattern_of, sounds_like_ffn
 from ffn_inspect.detect.stored import Neighbours
+from ffn_inspect.groups import by_key
 
 _TOWER_ORDER = ("text", "vision", "audio", "other")
 _ROLE_ORDER = ("dense", "routed_experts", "shared_experts")
@@ -20,9 +20,7 @@ _HARMLESS = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])|conv|(^|\.)(gate|router|
 
 def merged(ffns: Iterable[Ffn]) -> tuple[Ffn, ...]:
     """One entry for each set of layers that share everything else, in the order in which a token meets them."""
-    groups: dict[Ffn, list[Ffn]] = defaultdict(list)
-    for ffn in ffns:
-        groups[replace(ffn, layers=(), blocks=())].append(ffn)
+    groups = by_key(ffns, lambda ffn: replace(ffn, layers=(), blocks=()))
     entries = [
         replace(
             common,
@@ -49,11 +47,8 @@ def with_lone_shared_as_dense(ffns: Sequence[Ffn]) -> list[Ffn]:
 
 
 def stacks_of(ffns: Sequence[Ffn], neighbours: Neighbours) -> tuple[Stack, ...]:
-    by_stack: dict[str, list[Ffn]] = defaultdict(list)
-    for ffn in ffns:
-        by_stack[ffn.stack].append(ffn)
     stacks = []
-    for name, members in by_stack.items():
+    for name, members in by_key(ffns, lambda ffn: ffn.stack).items():
         words = {weight.name[len(name) + 1 :].partition(".")[0] for weight in neighbours.under(name)}
         layers = {int(word) for word in words if word.isdecimal() and len(word) < 10}
         layers.update(layer for ffn in members for layer in ffn.layers)

@@ -2,7 +2,6 @@
 
 import re
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -26,6 +25,7 @@ from ffn_inspect.detect.finder import Found, find_blocks
 from ffn_inspect.detect.geometry import Reading
 from ffn_inspect.detect.judge import judge
 from ffn_inspect.detect.names import layer_position, sounds_like_mtp
+from ffn_inspect.groups import by_key
 
 
 class Neighbours:
@@ -42,9 +42,7 @@ class Neighbours:
 
 def stored_ffns(weights: Sequence[Weight], neighbours: Neighbours, architecture: Architecture) -> Iterator[Ffn]:
     """One `Ffn` for each block; alike ones are yet to be merged."""
-    by_pattern: dict[str, list[Found]] = defaultdict(list)
-    for found in find_blocks(weights, architecture):
-        by_pattern[found.pattern].append(found)
+    by_pattern = by_key(find_blocks(weights, architecture), lambda found: found.pattern)
     nearest = {pattern: architecture.nearest(pattern) for pattern in by_pattern}
     # A site describes the blocks nearest to it. For others that resemble them, it is no more than a good guess.
     closest: dict[str, int] = {}

@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import decisive, summing_errors, weight_errors
 from ffn_inspect.compute.probes import TOKENS
@@ -88,7 +89,7 @@ def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
     # Mistakes are tried on the tokens that share their experts with the worst one, which bounds time and memory.
     misses = sum((outputs[f] - expected[f]).norm(dim=-1) / expected[f].norm(dim=-1) for f in outputs)
     alike = torch.where((experts == experts[torch.as_tensor(misses).nan_to_num(torch.inf).argmax()]).all(-1))[0]
-    alike = alike[:: -(-len(alike) // TOKENS)]
+    alike = alike[:: ceil_div(len(alike), TOKENS)]
     mistaken = Mistaken(layer, tokens.only(alike))
 
     def observed(field: str, rows: Tensor | slice) -> Observed:

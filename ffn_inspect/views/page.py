@@ -10,6 +10,7 @@ from itertools import accumulate, groupby
 from rich.cells import cell_len
 from rich.text import Text
 
+from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.views.terminal import QUIET, console, text
 
 Cell = str | Text
@@ -75,8 +76,8 @@ class Page:
         self, names: Sequence[str], models: Sequence[Mapping[str, Cell]], labels: Sequence[str], right: bool = False
     ) -> None:
         """A column a model, in as many tables as the width needs. A row that no model fills is left out."""
-        table_count = -(-len(models) // max(1, (self.width - _LABEL_WIDTH) // _MODEL_WIDTH))
-        length = -(-len(models) // table_count)
+        table_count = ceil_div(len(models), max(1, (self.width - _LABEL_WIDTH) // _MODEL_WIDTH))
+        length = ceil_div(len(models), table_count)
         for start in range(0, len(models), length):
             shown = models[start : start + length]
             rows: list[list[Cell]] = [["", *(text(name, "bold") for name in names[start : start + length])]]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
+from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.params import Params
@@ -87,8 +88,8 @@ def _layer_maps(page: Page, inspection: Inspection) -> None:
 def _map_rows(kinds: dict[int, str], tens: int) -> Iterator[tuple[Text, Text]]:
     """One mark a layer, in tens, each row headed by the number of its first layer."""
     layers = list(kinds)
-    row_count = -(-len(layers) // (10 * tens))
-    length = 10 * -(-len(layers) // (10 * row_count))
+    row_count = ceil_div(len(layers), 10 * tens)
+    length = 10 * ceil_div(len(layers), 10 * row_count)
     for start in range(0, len(layers), length):
         row = layers[start : start + length]
         groups = [Text.assemble(*(_GLYPHS[kinds[n]] for n in row[at : at + 10])) for at in range(0, len(row), 10)]

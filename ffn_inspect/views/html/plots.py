@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from msgspec import Struct
 
+from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.views.html.page import part
 from ffn_inspect.wording import short_count
 
@@ -91,7 +92,7 @@ def expert_map(title: str, caption: str, layers: Sequence[int], loads: Sequence[
         axes = _axes("expert", height=2.3)
         axes.grid(False)
         axes.imshow(loads, cmap=_HEAT, vmin=0, aspect="auto", interpolation="none")
-        rows = range(0, len(layers), -(-len(layers) // 6))
+        rows = range(0, len(layers), ceil_div(len(layers), 6))
         axes.set_yticks(rows, [str(layers[row]) for row in rows])
         axes.set_ylabel("layer")
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=True))
