@@ -47,6 +47,7 @@ def measure_activations(
         raise InspectError(f"{text} has no text")
     stored = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     checkpoint = stored.checkpoint
+    checkpoint.require_resolved()
     _refuse_without_weights(stored)
 
     # The imports take seconds, so each waits until all that can be refused without it has been.

@@ -41,6 +41,11 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
         """Every tensor of the files exactly once, companions included."""
         return self.store.stored
 
+    def require_resolved(self) -> None:
+        """A verdict on the last commit seen would pass for one on the revision that was asked for."""
+        if self.source.unresolved:
+            raise self.source.unresolved
+
     def expert_ids(self, of: Weight | Stored) -> tuple[int, ...]:
         """The sorted numbers that `*` stands for. This parses headers again, so prefer `count` where it will do."""
         return self.store.expert_ids(of.values if isinstance(of, Weight) else of) if EXPERT in of.name else ()

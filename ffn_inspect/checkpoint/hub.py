@@ -57,6 +57,11 @@ def open_repository(repo_id: str, revision: str, subfolder: str) -> Source:
             raise
         reason = "offline mode is on" if constants.HF_HUB_OFFLINE else error.message
         source.notes = (f"answered from the cache, as {reason}",)
+        if not constants.HF_HUB_OFFLINE and not re.fullmatch(COMMIT, revision):
+            source.unresolved = InspectError(
+                f"cannot tell which commit {revision} of {repo_id} is now: {error.message}",
+                f"try again later, or judge the last commit seen with --revision {source.commit}",
+            )
         return source
 
 

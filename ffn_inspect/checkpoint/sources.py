@@ -36,6 +36,7 @@ class Source(ABC):
     commit: str | None = None
     subfolder: str = ""  # of the repository
     notes: tuple[str, ...] = ()
+    unresolved: InspectError | None = None  # why the last commit seen stands in for the revision that was asked for
 
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, None]] = {}

@@ -55,6 +55,7 @@ def check_model(
     unless_ignored = selected((), _several(ignore))
     rules += [rule for rule in unless_ignored if asked.get(rule.code) and rule not in rules]
     checkpoint = open_checkpoint(model, revision=revision, subfolder=subfolder, tolerant=True, progress=progress)
+    checkpoint.require_resolved()
     subject = Subject(
         checkpoint, weights=weights, layers=spans, tp=devices, specs=specs, expectations=expectations, progress=progress
     )

@@ -52,6 +52,7 @@ def diff_models(
     subfolder_b = subfolder if subfolder_b is None else subfolder_b
     other = inspect_model(b, revision=revision_b or revision, subfolder=subfolder_b, progress=progress)
     for inspection in (one, other):
+        inspection.checkpoint.require_resolved()
         if not inspection.ffns:
             name = inspection.checkpoint.name
             raise InspectError(f"no FFN was found in {name}, so there is nothing to compare", f"run ffn-inspect {name}")

@@ -54,6 +54,7 @@ def verify_model(
         vectors.refuse_to_overwrite(export)
     answered = vectors.answered(against) if against else {}
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
+    inspection.checkpoint.require_resolved()
     possible = all_cases(inspection, spec)
     cases = named(possible, answered) if answered else chosen(possible, layers, all_layers)
     job = Job(cases, all_experts, trust_remote_code, export, against, answered, precision)
