@@ -17,8 +17,7 @@ from msgspec import Struct
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
-from ffn_inspect.compute.dequantize import dequantize
-from ffn_inspect.compute.dequantize_bits import to_torch
+from ffn_inspect.compute.dequantize import dequantize, to_torch
 from ffn_inspect.compute.model_code import offline, quietly
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress

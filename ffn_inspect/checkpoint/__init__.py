@@ -1,12 +1,13 @@
 """Everything between a MODEL string and the bytes of its weights. Nothing here needs torch or numpy."""
 
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
-from ffn_inspect.checkpoint.families import is_bookkeeping
 from ffn_inspect.checkpoint.opening import open_checkpoint
 from ffn_inspect.checkpoint.problems import Problem, ProblemKind
-from ffn_inspect.checkpoint.quantization import Quantization
 from ffn_inspect.checkpoint.sources import Source
-from ffn_inspect.checkpoint.tensors import DTYPE_BITS, EXPERT, RawTensor, RawWeight, Stored, Tensor, Weight
+from ffn_inspect.checkpoint.tensors import DTYPE_BITS, EXPERT, RawTensor, Stored, Tensor
+from ffn_inspect.layouts.families import is_bookkeeping
+from ffn_inspect.layouts.scheme import Quantization
+from ffn_inspect.layouts.weight import RawWeight, Weight
 
 __all__ = [
     "DTYPE_BITS",

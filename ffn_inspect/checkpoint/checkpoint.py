@@ -5,13 +5,15 @@ from typing import Any
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.families import UNUSED_ROLES
 from ffn_inspect.checkpoint.problems import Problem
-from ffn_inspect.checkpoint.quantization import Quantization
 from ffn_inspect.checkpoint.sources import Source, ends_early
 from ffn_inspect.checkpoint.store import Store
-from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, RawWeight, Stored, Tensor, Weight
+from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, Stored, Tensor
 from ffn_inspect.errors import InspectError
+from ffn_inspect.layouts.families import UNUSED_ROLES
+from ffn_inspect.layouts.registry import layout_of
+from ffn_inspect.layouts.scheme import Quantization
+from ffn_inspect.layouts.weight import RawWeight, Weight
 from ffn_inspect.progress import Progress, no_progress
 
 
@@ -84,7 +86,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
             if not 0 <= expert < experts or length % experts:
                 raise InspectError(f"{weight.name} is {list(shape)}, which holds no expert {expert} of {experts}")
             length //= experts
-            if weight.layout is None or (len(shape) > 2 and length == 1 and not weight.layout.startswith("bnb")):
+            if weight.layout is None or (len(shape) > 2 and length == 1 and not layout_of(weight).is_flat):
                 shape = (length, *shape[1:])
                 members = {role: _slice(tensor, expert, experts) for role, tensor in members.items()}
             else:

@@ -7,16 +7,16 @@ from ffn_inspect.checkpoint import choice as choices
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.choice import Choice
 from ffn_inspect.checkpoint.documents import read_config
-from ffn_inspect.checkpoint.families import is_packed
-from ffn_inspect.checkpoint.layouts import logical_weights
 from ffn_inspect.checkpoint.locate import Location, locate
 from ffn_inspect.checkpoint.problems import Problem
-from ffn_inspect.checkpoint.quantization import Quantization, read_quantization
 from ffn_inspect.checkpoint.shards import ShardReader
 from ffn_inspect.checkpoint.sources import Source
 from ffn_inspect.checkpoint.store import Store
-from ffn_inspect.checkpoint.tensors import Weight
 from ffn_inspect.errors import InspectError
+from ffn_inspect.layouts.families import is_packed
+from ffn_inspect.layouts.recognition import logical_weights
+from ffn_inspect.layouts.scheme import Quantization, read_quantization
+from ffn_inspect.layouts.weight import Weight
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.wording import counted
 

@@ -10,10 +10,11 @@ from ffn_inspect.checks.ignore_lists import Patterns
 from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import experts_named, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
-from ffn_inspect.checks.subject import KNOWN_METHODS, Subject
+from ffn_inspect.checks.subject import Subject
 from ffn_inspect.checks.tensors import is_kept_in_float32
 from ffn_inspect.detect.config import lookup, part_of
 from ffn_inspect.groups import by_key
+from ffn_inspect.layouts import layouts_written_by
 
 _AGAIN = "quantize or export the model again"
 
@@ -139,7 +140,7 @@ def _is_covered(scheme: Quantization, pair: Pair, weight: Weight) -> bool:
         "frozen",
     )
     # MLX goes by which weights have scales.
-    return scheme.method in KNOWN_METHODS and scheme.method != "mlx" and not (is_simulated and weight.companions)
+    return scheme.method != "mlx" and not (is_simulated and weight.companions)
 
 
 @rule("FFN404", "error", "config", "ffns")
@@ -149,7 +150,7 @@ def not_quantized(subject: Subject) -> Outcomes:
     if not (scheme := subject.checkpoint.quantization):
         return
     ignored, targets = _ignored(scheme), _targets(scheme)
-    if scheme.method not in KNOWN_METHODS:
+    if not layouts_written_by(scheme.method):
         yield Skip(f"it is not known what {scheme.method} leaves unquantized")
         return
     if unusable := [*ignored.unusable, *(targets.unusable if targets else ())]:
@@ -242,7 +243,7 @@ def scheme_mismatch(subject: Subject) -> Outcomes:
             message = f"{where(_names(weights), 3)} is {found}{scales}, but the config declares no quantization"
             hint = "restore quantization_config, or dequantize the weights and drop their scales"
             yield Finding(message, hint, None, _names(weights), keys=("quantization_config",), found=found)
-    elif layouts := KNOWN_METHODS.get(scheme.method):
+    elif layouts := layouts_written_by(scheme.method):
         widths = {setting.bits for setting in scheme.settings} if scheme.method in ("gptq", "awq") else set()
         weights = [w for w in _quantized(subject) if w.layout not in layouts or (widths and w.bits not in widths)]
         if weights:

@@ -20,25 +20,13 @@ from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.declared import Declared, declared_ffns
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.groups import by_key
+from ffn_inspect.layouts import layouts_written_by
 from ffn_inspect.progress import Progress
 from ffn_inspect.spec import Spec
 
 _LOSES_NAMED_TENSORS = ("missing_shard", "escaping_shard", "missing_tensors")
 _LOSES_A_FILE = ("truncated", "lfs_pointer", "broken_header", "oversized_header")
 _PROJECTION = re.compile(r"_proj|experts\.[^*]|\.(w\d|wi|wo|fc\d|gate|up|down)[._]")
-KNOWN_METHODS = {
-    "fp8": ("fp8", "mxfp8", "mxfp4", "nvfp4"),
-    "fbgemm_fp8": ("fp8",),
-    "mxfp8": ("mxfp8",),
-    "mxfp4": ("mxfp4",),
-    "modelopt": ("fp8", "mxfp8", "mxfp4", "nvfp4", "int8"),
-    "compressed-tensors": ("fp8", "mxfp8", "mxfp4", "nvfp4", "int8", "packed_int"),
-    "gptq": ("gptq",),
-    "awq": ("awq",),
-    "bitsandbytes": ("bnb_nf4", "bnb_fp4", "bnb_int8"),
-    "mlx": ("mlx_affine", "mxfp8", "mxfp4", "nvfp4"),
-}
-"""The layouts that each method of quantization writes."""
 
 
 class Subject:
@@ -134,7 +122,7 @@ class Subject:
     def unreadable_weights(self) -> list[Weight]:
         """Those in a packing whose shapes say nothing of the matrix."""
         scheme = self.checkpoint.quantization
-        strays = self.inspection.unrecognised if scheme and scheme.method not in KNOWN_METHODS else ()
+        strays = self.inspection.unrecognised if scheme and not layouts_written_by(scheme.method) else ()
         return [*(weight for weight in self.seen_weights if weight.layout == "unknown"), *strays]
 
     @cached_property

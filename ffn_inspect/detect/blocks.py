@@ -4,8 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.checkpoint.tensors import Weight
+from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.catalog import Fused, Site
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.forms import Form

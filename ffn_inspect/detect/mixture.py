@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.tensors import Weight
+from ffn_inspect.checkpoint import Weight
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer"]
 

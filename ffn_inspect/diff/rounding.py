@@ -6,20 +6,14 @@ import torch
 from torch import Tensor
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.compute.dequantize_bits import TORCH_DTYPES
+from ffn_inspect.compute.dequantize import TORCH_DTYPES
 from ffn_inspect.diff.matrix import Matrix
 from ffn_inspect.diff.values import Distance, largest, values
+from ffn_inspect.layouts import rounding_of
 
-# The root mean square error of rounding to the nearest value, as a share of the value itself...
-_FP8_NOISE = {"F8_E5M2": 0.053, "F8_E5M2FNUZ": 0.053}
-_E4M3_NOISE = 0.0265
-# ...or of the largest value that shares its scale. The 8-bit floats have this part only from their smallest step.
-_PEAK_NOISE = {"mxfp4": 0.055, "nvfp4": 0.046, "bnb_fp4": 0.047, "bnb_nf4": 0.035, "fp8": 3e-6, "mxfp8": 3e-6}
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
 _FLOAT32_NOISE = 1e-6
 
-# These can hold the results of GPTQ, which makes up for one column's error by moving the others.
-_CALIBRATED_LAYOUTS = ("gptq", "awq", "packed_int", "int8")
 _MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
 _RUINED = 0.8  # the error of a row that is reported whatever the method
 _MOST_ERROR = 0.7
@@ -81,12 +75,10 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
     rows, columns = _SCALE_NOISE**2 * found.a, _SCALE_NOISE**2 * found.a_columns
     quantized = [(matrix, peaks) for matrix, peaks in zip((a, b), found.peaks, strict=True) if peaks is not None]
     for matrix, peaks in quantized:
-        share = 0.0
-        if matrix.weight.layout in ("fp8", "mxfp8"):
-            share = _FP8_NOISE.get(matrix.weight.values.dtype, _E4M3_NOISE)
+        share = rounding_of(matrix.weight).of_value
         by_row, by_column = _peak_noise(matrix, peaks)
         rows, columns = rows + share**2 * found.a + by_row, columns + share**2 * found.a_columns + by_column
-    is_calibrated = any(matrix.weight.layout in _CALIBRATED_LAYOUTS for matrix, _ in quantized)
+    is_calibrated = any(rounding_of(matrix.weight).may_be_calibrated for matrix, _ in quantized)
     noise, count = float(rows.sum()), math.prod(a.shape)
     excess = math.sqrt(found.delta.sum() / noise) if noise else math.inf
     if found.error > _MOST_ERROR or excess > (_CALIBRATED_MARGIN if is_calibrated else _MARGIN):
@@ -121,8 +113,7 @@ def _peak_noise(matrix: Matrix, peaks: Tensor) -> tuple[Tensor, Tensor]:
     weight, (height, width) = matrix.weight, matrix.shape
     tall, wide = (min(pair) for pair in zip(weight.block or matrix.shape, matrix.shape, strict=True))
     peaks = largest(peaks.T, tall).T.nan_to_num(0, 0, 0).double()
-    integer_noise = 2 / max(2 ** (weight.bits or 8) - 2, 1) / 12**0.5
-    variance = (peaks * _PEAK_NOISE.get(str(weight.layout), integer_noise)).square()
+    variance = (peaks * rounding_of(weight).of_peak).square()
     return (
         (variance.mean(1) * width).repeat_interleave(tall)[:height],
         (variance.mean(0) * height).repeat_interleave(wide)[:width],

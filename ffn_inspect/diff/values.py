@@ -8,12 +8,10 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
-from ffn_inspect.checkpoint.grids import ceil_div
-from ffn_inspect.compute.dequantize import dequantize
-from ffn_inspect.compute.dequantize_bits import TORCH_DTYPES
-from ffn_inspect.diff.bands import band, band_unit
+from ffn_inspect.compute.dequantize import TORCH_DTYPES
 from ffn_inspect.diff.matrix import Matrix, Sheet
 from ffn_inspect.errors import InspectError
+from ffn_inspect.layouts.values import dequantized
 
 BAND = 1 << 21  # values that are dequantized at a time
 
@@ -39,12 +37,11 @@ def values(matrix: Matrix, slab: slice = slice(None)) -> Tensor:
 def _decode(sheet: Sheet, start: int, stop: int) -> tuple[range, Tensor]:
     """At least these rows, and which they are."""
     raw, held = sheet.raw, range(sheet.outputs)
-    if sheet.slices == 1 and not sheet.transposed and (unit := band_unit(sheet.weight)):
-        stop = max(stop, start + BAND // sheet.inputs)
-        held = held[start // unit * unit : ceil_div(stop, unit) * unit]
-        raw = band(raw, held.start, held.stop) if len(held) < sheet.outputs else raw
+    is_banded = not sheet.transposed and raw.shape[-1:] == (sheet.inputs,)
+    if is_banded:
+        held = held[start : max(stop, start + BAND // sheet.inputs)]
     try:
-        flat = dequantize(raw)
+        flat = torch.from_numpy(dequantized(raw, held.start, held.stop) if is_banded else dequantized(raw))
     except InspectError as error:
         raise UndecodableError(error.message) from error
     return held, flat.reshape(sheet.inputs, -1).T if sheet.transposed else flat.reshape(len(held), sheet.inputs)

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.detect.blocks import Ffn, Role
 from ffn_inspect.errors import InspectError
+from ffn_inspect.layouts.grids import ceil_div
 
 
 def equal_budget_width(hidden_size: int, *, gated: bool = True, multiple_of: int = 1) -> int:

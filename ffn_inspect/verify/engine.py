@@ -7,11 +7,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import decisive, summing_errors, weight_errors
 from ffn_inspect.compute.probes import TOKENS
 from ffn_inspect.compute.rivals import difference
+from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.verify.answers import Answers
 from ffn_inspect.verify.blocks import described, located, unconfirmed
 from ffn_inspect.verify.judging import Observed, judge, judge_form, largest, search

@@ -10,7 +10,7 @@ from itertools import accumulate, groupby
 from rich.cells import cell_len
 from rich.text import Text
 
-from ffn_inspect.checkpoint.grids import ceil_div
+from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.views.terminal import QUIET, console, text
 
 Cell = str | Text

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from ffn_inspect.checkpoint.grids import ceil_div
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.names import pattern_of
+from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.params import Params
 from ffn_inspect.views.page import Cell, Page
 from ffn_inspect.views.show_claims import claims

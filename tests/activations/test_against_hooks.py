@@ -10,7 +10,7 @@ from pytest import approx
 from torch.nn import functional
 
 from ffn_inspect import inspect_model, measure_activations
-from ffn_inspect.compute.dequantize_bits import to_torch
+from ffn_inspect.compute.dequantize import to_torch
 from fixtures.checkpoints import write_checkpoint
 
 LIMIT = 1.5

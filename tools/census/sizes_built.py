@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from transformers.core_model_loading import revert_weight_conversion
 
+from ffn_inspect.checkpoint import Stored, Weight
 from ffn_inspect.checkpoint.folding import fold
-from ffn_inspect.checkpoint.tensors import Stored, Weight
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.catalog import Site

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.tensors import Stored, Weight
+from ffn_inspect.checkpoint import Stored, Weight
 from ffn_inspect.detect.activation import by_rules
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.blocks import Projection

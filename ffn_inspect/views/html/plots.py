@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.grids import ceil_div
+from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.views.html.page import part
 from ffn_inspect.wording import short_count
 

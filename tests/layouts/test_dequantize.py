@@ -5,6 +5,7 @@ from torch.testing import assert_close
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.errors import InspectError
+from ffn_inspect.layouts.values import dequantized
 from fixtures.checkpoints import write_checkpoint
 from fixtures.quantized import LAYOUTS, gptq, quantize_checkpoint
 
@@ -48,6 +49,17 @@ def test_one_expert_of_a_stack_is_its_slice(original, tmp_path, layout):
     checkpoint = open_checkpoint(tmp_path)
     weight = next(weight for weight in checkpoint.weights if weight.layout and not weight.per_expert)
     assert_close(dequantize(checkpoint.read_weight(weight, 2, 3)), expected[weight.name].chunk(3)[2])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_run_of_rows_is_those_rows_of_the_whole(original, tmp_path, layout):
+    expected = original[1] | quantize_checkpoint(original[0], tmp_path, layout)
+    checkpoint = open_checkpoint(tmp_path)
+    for weight in checkpoint.weights:
+        raw = checkpoint.read_weight(weight, 3 if weight.per_expert else None)
+        whole = expected[weight.name.replace("*", "3")].reshape(-1, weight.shape[-1])
+        for start, stop in [(0, 1), (7, 7), (3, 37), (17, None), (33, 150), (0, 10**6)]:
+            assert_close(torch.from_numpy(dequantized(raw, start, stop)), whole[start:stop])
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64, torch.float8_e5m2, torch.int64])

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from ffn_inspect.checkpoint.quantization import WHOLE
+from ffn_inspect.layouts.scheme import WHOLE
 
 Block = tuple[int, int]
 

@@ -9,6 +9,7 @@ from ffn_inspect.checkpoint.documents import read_config
 from ffn_inspect.checkpoint.problems import Problem
 from ffn_inspect.checkpoint.sources import Source
 
+WIDTHS = range(1, 9)  # the bits that a quantized value can have
 WHOLE = 0  # in a block: one scale for the whole axis
 _IGNORE_KEYS = ("ignore", "modules_to_not_convert", "exclude_modules", "ignored_layers", "llm_int8_skip_modules")
 
@@ -30,6 +31,24 @@ class Quantization(Struct, frozen=True):
     file: str
     key: str  # the dotted path to it within the file
     raw: dict[str, Any]
+
+    @property
+    def bits(self) -> int | None:
+        """Of the modules that have no setting of their own."""
+        return self.settings[0].bits if self.settings else None
+
+    @property
+    def widths(self) -> set[int]:
+        return {setting.bits for setting in self.settings if setting.bits and setting.bits in WIDTHS}
+
+    def has_zero_points(self, bits: int) -> bool:
+        return {setting.zero_points for setting in self.settings if setting.bits == bits} == {True}
+
+    def mentions(self, word: str) -> bool:
+        return word in self.method or word in (self.format or "")
+
+
+NO_SCHEME = Quantization(method="", format=None, settings=(), ignore=(), fp4_experts=False, file="", key="", raw={})
 
 
 def read_quantization(

@@ -1,11 +1,12 @@
 """Which stored tensors belong together: a weight's values with its scales and other companions."""
 
 import re
+from typing import Protocol
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.store import Store
-from ffn_inspect.checkpoint.tensors import Stored
+from ffn_inspect.checkpoint.sources import Source
+from ffn_inspect.checkpoint.tensors import Stored, Tensor
 from ffn_inspect.groups import by_key
 
 _ROLES = {
@@ -35,6 +36,20 @@ _SUFFIXES = tuple(_ROLES)
 _COMPANION = re.compile(rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z")
 _VALUES = {".": (".weight", ".weight_packed", ".qweight", ".blocks"), "_": ("", "_blocks")}
 _PACKED_DTYPES = ("U8", "I8", "U32", "I32", "F4", "F6_", "F8_")
+_SMALL_DATA_LIMIT = 4096
+
+
+class StoredTensors(Protocol):
+    """What recognition needs to know of a checkpoint's files."""
+
+    source: Source
+    stored: tuple[Stored, ...]
+
+    def tensors(self, stored: Stored) -> list[Tensor]: ...
+
+    def expert_ids(self, stored: Stored) -> tuple[int, ...]: ...
+
+    def holds(self, tensor: Tensor, stop: int) -> bool: ...
 
 
 class Family(Struct, frozen=True):
@@ -42,9 +57,64 @@ class Family(Struct, frozen=True):
 
     values: Stored
     companions: dict[str, list[Stored]]
+    store: StoredTensors
 
     def get(self, role: str) -> Stored | None:
         return self.companions[role][0] if role in self.companions else None
+
+    def count(self, role: str) -> int:
+        """How many members have this companion."""
+        return sum(stored.count for stored in self.companions.get(role, ()))
+
+    def small_data(self, role: str) -> bytes:
+        """What the first member of a companion holds, or nothing."""
+        stored = self.get(role)
+        if not stored or not 0 < stored.nbytes <= _SMALL_DATA_LIMIT:
+            return b""
+        tensor = self.store.tensors(stored)[0]
+        if not self.store.holds(tensor, tensor.nbytes):
+            return b""
+        return self.store.source.peek(tensor.file, tensor.start, tensor.stop)[0]
+
+    @property
+    def logical_name(self) -> str:
+        stem, dot, last = self.values.name.rpartition(".")
+        if last in ("qweight", "weight_packed"):
+            return f"{stem}{dot}weight"
+        return self.values.name[: -len("_blocks")] if self.is_in_blocks else self.values.name
+
+    @property
+    def is_packed_matrix(self) -> bool:
+        return len(self.values.shape) > 1 and is_packed(self.values) and not is_bookkeeping(self.values.name)
+
+    @property
+    def is_packed_weight(self) -> bool:
+        """Integers that have no scales and are named like no weight are masks or indices."""
+        is_named_so = self.values.name.endswith(("weight", "weight_packed", "_proj"))
+        return self.is_packed_matrix and (is_named_so or "scale" in self.companions)
+
+    @property
+    def holds_bytes(self) -> bool:
+        return self.values.dtype in ("U8", "I8", "F4") and self.is_packed_weight
+
+    @property
+    def is_qweight(self) -> bool:
+        return self.values.dtype == "I32" and self.values.name.endswith("qweight") and len(self.values.shape) == 2
+
+    @property
+    def is_in_blocks(self) -> bool:
+        values = self.values
+        return values.name.endswith(("_blocks", ".blocks")) and values.dtype == "U8" and len(values.shape) > 2
+
+    @property
+    def has_byte_scales(self) -> bool:
+        scale = self.get("scale")
+        return scale is not None and scale.dtype in ("U8", "F8_E8M0")
+
+    @property
+    def shape_in_nibbles(self) -> tuple[int, ...]:
+        *outer, last = self.values.shape
+        return (*outer, last if self.values.dtype == "F4" else last * 2)
 
 
 def is_bookkeeping(name: str) -> bool:
@@ -57,7 +127,7 @@ def is_packed(stored: Stored) -> bool:
     return stored.dtype.startswith(_PACKED_DTYPES)
 
 
-def find_families(store: Store, is_quantized: bool) -> list[Family]:
+def find_families(store: StoredTensors, is_quantized: bool) -> list[Family]:
     by_name = by_key(store.stored, lambda stored: stored.name)
     companions: dict[Stored, dict[str, list[Stored]]] = {}
     claimed = set()
@@ -74,4 +144,4 @@ def find_families(store: Store, is_quantized: bool) -> list[Family]:
             if is_certain or is_packed(owner):
                 companions.setdefault(owner, {}).setdefault(_ROLES[suffix], []).append(stored)
                 claimed.add(stored)
-    return [Family(stored, companions.get(stored, {})) for stored in store.stored if stored not in claimed]
+    return [Family(stored, companions.get(stored, {}), store) for stored in store.stored if stored not in claimed]

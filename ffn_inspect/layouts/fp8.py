@@ -1,0 +1,37 @@
+"""8-bit floats `[N, K]`, with a scale for each block, each row or the whole matrix, or with none."""
+
+from typing import TYPE_CHECKING
+
+from ffn_inspect.layouts.families import Family
+from ffn_inspect.layouts.layout import Layout, Match, Rounding
+from ffn_inspect.layouts.scheme import Quantization
+from ffn_inspect.layouts.weight import Weight
+
+if TYPE_CHECKING:
+    from ffn_inspect.layouts.dtypes import Floats
+    from ffn_inspect.layouts.rows import Rows
+
+
+def recognise(family: Family, scheme: Quantization) -> Match | None:
+    if not family.is_packed_matrix or not family.values.dtype.startswith("F8_"):
+        return None
+    is_scaled = family.get("scale") or scheme.method
+    return Match(FP8, family.values.shape, bits=8, needs=("scale",) if is_scaled else ())
+
+
+def decode(rows: "Rows") -> "Floats":
+    values = rows.floats()
+    if rows.weight.block:
+        rows.multiply(values, rows.per_block("scale"))
+    return values
+
+
+def rounding(weight: Weight) -> Rounding:
+    """The part that follows the peak comes only from the smallest step."""
+    has_two_mantissa_bits = weight.values.dtype.startswith("F8_E5M2")
+    return Rounding(of_value=0.053 if has_two_mantissa_bits else 0.0265, of_peak=3e-6)
+
+
+FP8 = Layout(
+    name="fp8", methods=("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"), decode=decode, rounding=rounding
+)

@@ -1,0 +1,74 @@
+"""A weight as the unquantized model has it, and the bytes that were read for it."""
+
+import math
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, Stored
+from ffn_inspect.layouts.scheme import Quantization
+
+UNKNOWN = "unknown"
+
+
+class Weight(Struct, frozen=True):
+    """A tensor as the unquantized model would store it, with the expert number folded out of its name.
+
+    Experts of one layer that differ in shape or dtype are several weights of one name.
+    """
+
+    name: str
+    shape: tuple[int, ...]  # logical, of one member
+    values: Stored  # the numbers themselves, packed or not
+    layout: str | None = None  # how it is quantized, if it is; with `unknown`, `shape` is the stored one
+    companions: tuple[Stored, ...] = ()  # its scales, zero points and other bookkeeping
+    roles: tuple[str, ...] = ()  # of each companion: `scale`, `global_scale`, `zero`, `input_scale` and so on
+    bits: int | None = None  # of one quantized value
+    block: tuple[int, int] | None = None  # the outputs and inputs that share a scale
+    fault: str | None = None  # what is wrong with its scales or packing, to follow its name in a sentence
+    lacks: str | None = None  # the role of a companion that some or all of its members do not have
+
+    def companion(self, role: str) -> Stored | None:
+        return self.companions[self.roles.index(role)] if role in self.roles else None
+
+    @property
+    def count(self) -> int:
+        return self.values.count
+
+    @property
+    def per_expert(self) -> bool:
+        return EXPERT in self.name
+
+    @property
+    def elements(self) -> int:
+        """Logical elements of all members."""
+        return math.prod(self.shape) * self.count
+
+    @property
+    def has_unknown_packing(self) -> bool:
+        """Such a weight cannot be read, which is no fault of the checkpoint, and its `shape` says nothing."""
+        return self.layout == UNKNOWN
+
+    @property
+    def is_stored_transposed(self) -> bool:
+        """gpt-oss stores its experts in blocks of `[outputs, inputs]`, and transformers has them the other way."""
+        return self.values.name == f"{self.name}_blocks"
+
+
+class RawWeight(Struct, frozen=True):
+    """The bytes of one weight, or of one expert's share of it."""
+
+    weight: Weight
+    shape: tuple[int, ...]  # logical, of what was read
+    values: RawTensor
+    companions: dict[str, RawTensor] = {}  # by role
+    rows: tuple[int, int] | None = None  # the expert's part of the first axis, if it could not be read alone
+    quantization: Quantization | None = None
+
+    def tensor(self, role: str) -> RawTensor:
+        """A companion, or the `values`."""
+        return self.values if role == "values" else self.companions[role]
+
+    @property
+    def wanted_shape(self) -> tuple[int, ...]:
+        """Logical, of what was asked for. It differs from `shape` where an expert could not be read alone."""
+        return (self.rows[1] - self.rows[0], *self.shape[1:]) if self.rows else self.shape
