@@ -9,6 +9,7 @@ from typing import Any
 
 from ffn_inspect.activations.results import Activations
 from ffn_inspect.activations.text import SAMPLE, read_pieces, windows
+from ffn_inspect.compute.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.config import has_own_code, size_of
@@ -50,30 +51,33 @@ def measure_activations(
     checkpoint.require_resolved()
     _refuse_without_weights(stored)
 
-    # The imports take seconds, so each waits until all that can be refused without it has been.
-    from ffn_inspect.activations.memory import DTYPES, choose_dtype
-    from ffn_inspect.compute.device import choose_device, device_title
+    with TURN:
+        # The imports take seconds, so each waits until all that can be refused without it has been.
+        from ffn_inspect.activations.memory import DTYPES, choose_dtype
+        from ffn_inspect.compute.device import choose_device, device_title
 
-    place = choose_device(device)
-    dtype = choose_dtype(checkpoint, place, dtype)
+        place = choose_device(device)
+        dtype = choose_dtype(checkpoint, place, dtype)
 
-    from ffn_inspect.activations.loading import download, load_model, load_tokenizer
-    from ffn_inspect.activations.run import run_windows, text_method
-    from ffn_inspect.compute.model_code import model_code, quietly
+        from ffn_inspect.activations.loading import download, load_model, load_tokenizer, refuse_oversized
+        from ffn_inspect.activations.run import run_windows, text_method
+        from ffn_inspect.compute.model_code import model_code, sealed
 
-    model_class, config = model_code(checkpoint, trust_remote_code)
-    if not hasattr(config, "thinker_config"):
-        text_method(model_class)
-    tokenizer = load_tokenizer(checkpoint, trust_remote_code)
-    context = _context(config, tokenizer, context)
-    download(checkpoint, progress)
-    loaded = load_model(checkpoint, model_class, config, DTYPES[dtype], progress)
-    with quietly(f"cannot run {checkpoint.name} on {place}"):
-        loaded.to(place)
-        expected = file.stat().st_size * len(tokenizer.encode(first)) // len(first.encode())
-    runs = windows(chain([first], pieces), tokenizer, context, tokens)
-    measured = run_windows(loaded, stored, _watched(runs, min(expected, tokens or expected), progress), limit)
-    notes = [*checkpoint.notes, *measured.notes]
+        model_class, config = model_code(checkpoint, trust_remote_code)
+        if not hasattr(config, "thinker_config"):
+            text_method(model_class)
+        tokenizer = load_tokenizer(checkpoint, trust_remote_code)
+        context = _context(config, tokenizer, context)
+        refuse_oversized(checkpoint, model_class, config, trust_remote_code)
+        download(checkpoint, progress)
+        loaded = load_model(checkpoint, model_class, config, DTYPES[dtype], trust_remote_code, progress)
+        with sealed(f"cannot run {checkpoint.name} on {place}"):
+            loaded.to(place)
+            expected = file.stat().st_size * len(tokenizer.encode(first)) // len(first.encode())
+        runs = windows(chain([first], pieces), tokenizer, context, tokens)
+        watched = _watched(runs, min(expected, tokens or expected), progress)
+        measured = run_windows(loaded, stored, watched, limit, trust_remote_code)
+    notes = [*stored.notes, *measured.notes]
     if has_own_code(checkpoint.config) and not trust_remote_code:
         notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
     return Activations(

@@ -19,15 +19,19 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.dequantize_bits import to_torch
-from ffn_inspect.compute.model_code import offline, quietly
+from ffn_inspect.compute.limits import TooLargeError, bounded_building
+from ffn_inspect.compute.model_code import on_meta, quietly, refuse_huge_config, sealed
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress
-from ffn_inspect.wording import counted
+from ffn_inspect.wording import counted, short_count
 
 _VOCABULARY = re.compile(r"^(tokenizer|tekken)\.json$|vocab|\.(model|spm|tiktoken|bpe)(\.v\d+)?$")
 _TOKENIZER_SETTINGS = re.compile(r"^(tokenizer_config|special_tokens_map|added_tokens|config)\.json$|merges|\.codes$")
 # These come after the last FFN, so it does not matter if transformers has to make them up.
 _HEAD = re.compile(r"(^|\.)(\w*_head|cls|pooler|classifier|score)\.")
+_ASK_CHECK = "ffn-inspect check may tell why"
+# For what a model has and its checkpoint rightly lacks: a head, masks, tables of positions.
+_SPARE_SHARE, _SPARE_VALUES = 0.25, 500_000_000
 
 
 def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
@@ -38,7 +42,8 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     wanted = [name for name in names if _VOCABULARY.search(name) or _TOKENIZER_SETTINGS.search(name)]
     code = [name for name in names if name.endswith(".py") and trust_remote_code]
     folder = checkpoint.source.local_folder(wanted + code)
-    with quietly(f"cannot load the tokenizer of {checkpoint.name}"), offline():
+    with sealed(f"cannot load the tokenizer of {checkpoint.name}", trust_remote_code=trust_remote_code):
+        refuse_huge_config(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
         if set(tokenizer.encode("the text", add_special_tokens=False)) <= {tokenizer.unk_token_id}:
             raise _no_tokenizer(checkpoint)
@@ -48,6 +53,25 @@ def load_tokenizer(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
 def _no_tokenizer(checkpoint: Checkpoint) -> InspectError:
     hint = "if it reads text, put the tokenizer files of its base model beside the weights"
     return InspectError(f"{checkpoint.name} has no tokenizer", hint)
+
+
+def refuse_oversized(checkpoint: Checkpoint, model_class: Any, config: Any, trust_remote_code: bool) -> None:
+    """transformers allocates and fills every weight that is missing before it reports one."""
+    try:
+        with sealed("building failed", trust_remote_code=trust_remote_code), bounded_building(checkpoint):
+            model = on_meta(model_class, config)
+    except TooLargeError:
+        raise
+    except InspectError:  # loading either gets by, as it patches torch for such code, or gives the reason
+        return
+    values = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
+    stored = sum(weight.elements for weight in checkpoint.weights)
+    if values > (most := (1 + _SPARE_SHARE) * stored + _SPARE_VALUES):
+        raise TooLargeError(
+            f"the config describes {short_count(values)} values, but {checkpoint.name} holds {short_count(stored)}; "
+            f"the limit is {short_count(most)}",
+            _ASK_CHECK,
+        )
 
 
 def download(checkpoint: Checkpoint, progress: Progress) -> None:
@@ -83,7 +107,14 @@ class _Unread(Struct, frozen=True):
         return (dequantize(raw) if self.weight.layout else to_torch(raw.values))[index]
 
 
-def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: torch.dtype, progress: Progress) -> Any:
+def load_model(
+    checkpoint: Checkpoint,
+    model_class: Any,
+    config: Any,
+    dtype: torch.dtype,
+    trust_remote_code: bool,
+    progress: Progress,
+) -> Any:
     loaded = count(1)
 
     def advance() -> None:
@@ -94,7 +125,8 @@ def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: tor
         for weight in checkpoint.weights
         for expert in checkpoint.expert_ids(weight) or [None]
     }
-    with quietly(f"transformers cannot load {checkpoint.name}", "ffn-inspect check may tell why"), offline():
+    failure = f"transformers cannot load {checkpoint.name}"
+    with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
         # A class's own version would fetch more files, and Qwen-Omni's would unpickle one.
         model, info = transformers.PreTrainedModel.from_pretrained.__func__(
             model_class,
@@ -114,6 +146,6 @@ def load_model(checkpoint: Checkpoint, model_class: Any, config: Any, dtype: tor
         raise InspectError(
             f"{model_class.__name__} would run with random values in {random[0]}{more}: "
             f"missing from {checkpoint.name}, or of another shape there",
-            "ffn-inspect check may tell why",
+            _ASK_CHECK,
         )
     return model

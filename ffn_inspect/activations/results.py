@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from ffn_inspect.detect.blocks import Role
 from ffn_inspect.forms import Form
+from ffn_inspect.wording import counted
 
 FP8_MAX, FP16_MAX = 448.0, 65504.0
 NEAR_ZERO = 0.01  # of the largest |h| of the same token
@@ -74,6 +75,17 @@ class Unexamined(Struct, frozen=True):
     reason: str
 
 
+class Coverage(Struct, frozen=True):
+    """What the findings are about."""
+
+    layers: int
+    total_layers: int  # that have an FFN, in all stacks
+
+    @property
+    def text(self) -> str:
+        return f"the FFNs of {self.layers:,} of {counted(self.total_layers, 'layer')}; nothing else was measured"
+
+
 class Activations(Struct, frozen=True, kw_only=True):
     model: str
     revision: str | None
@@ -87,3 +99,10 @@ class Activations(Struct, frozen=True, kw_only=True):
     ffns: tuple[FfnActivity, ...]
     unexamined: tuple[Unexamined, ...]
     notes: tuple[str, ...]
+
+    @property
+    def coverage(self) -> Coverage:
+        """A layer counts only if none of its FFNs was left out."""
+        measured = {(ffn.stack, layer.layer) for ffn in self.ffns for layer in ffn.layers}
+        left = {(part.stack, layer) for part in self.unexamined for layer in part.layers}
+        return Coverage(len(measured - left), len(measured | left))

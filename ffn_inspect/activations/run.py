@@ -12,7 +12,7 @@ from ffn_inspect.activations.results import FfnActivity, Layer, Unexamined
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.activations.watch import Watcher, ffns_in_memory, is_convolutional
 from ffn_inspect.compute.device import true_float32
-from ffn_inspect.compute.model_code import quietly
+from ffn_inspect.compute.model_code import sealed
 from ffn_inspect.detect.blocks import Ffn, Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.wording import counted
@@ -28,12 +28,14 @@ class Measured(Struct, frozen=True):
     notes: tuple[str, ...]
 
 
-def run_windows(model: Any, stored: Inspection, windows: Iterable[list[int]], limit: float | None) -> Measured:
+def run_windows(
+    model: Any, stored: Inspection, windows: Iterable[list[int]], limit: float | None, trust_remote_code: bool
+) -> Measured:
     """One window at a time, so that none is ever padded."""
     name = stored.checkpoint.name
     watcher = Watcher(model, ffns_in_memory(model, stored.checkpoint), limit)
     forward, tokens = _text_entry(model), 0
-    with quietly(f"{name} does not run on text alone"), true_float32(model.device):
+    with sealed(f"{name} does not run on text alone", trust_remote_code=trust_remote_code), true_float32(model.device):
         for window in windows:
             _refuse_foreign_tokens(model, window)
             watcher.real_rows = len(window) if stored.model_type in _SELF_PADDING else None

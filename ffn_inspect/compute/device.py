@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ffn_inspect.compute.process import TURN
 from ffn_inspect.errors import InspectError
 from ffn_inspect.wording import counted
 
@@ -40,7 +41,7 @@ def true_float32(device: torch.device) -> Iterator[None]:
     `InspectError`.
     """
     try:
-        with _no_shortcuts(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        with TURN, _no_shortcuts(), torch.no_grad(), torch.autocast(device.type, enabled=False):
             yield
     except torch.OutOfMemoryError as error:
         raise InspectError(f"{device} ran out of memory", "use --device cpu") from error

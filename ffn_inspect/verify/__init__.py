@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from ffn_inspect.compute.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.errors import InspectError, require_verify_extra
 from ffn_inspect.progress import Progress, no_progress
@@ -15,6 +16,7 @@ from ffn_inspect.spec import parse_spec
 from ffn_inspect.verify import vectors
 from ffn_inspect.verify.plan import Job, all_cases, chosen, named, not_covered
 from ffn_inspect.verify.reading import interruptible, read_ahead, read_case
+from ffn_inspect.verify.replacing import refuse_to_overwrite
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
 
 _CASES_AHEAD = 2
@@ -51,16 +53,17 @@ def verify_model(
     spec = None if claim is None else parse_spec(claim)
     export, against = (None if file is None else Path(file) for file in (export, against))
     if export:
-        vectors.refuse_to_overwrite(export)
+        refuse_to_overwrite(export)
     answered = vectors.answered(against) if against else {}
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     inspection.checkpoint.require_resolved()
     possible = all_cases(inspection, spec)
     cases = named(possible, answered) if answered else chosen(possible, layers, all_layers)
-    job = Job(cases, all_experts, trust_remote_code, export, against, answered, precision)
+    job = Job(cases, possible, all_experts, trust_remote_code, export, against, answered, precision)
     with (
         interruptible(progress) as watch,
         read_ahead(lambda case: read_case(inspection.checkpoint, case, watch), cases, _CASES_AHEAD) as raws,
+        TURN,
     ):
         # The weights arrive while torch is imported, and the first become float32 while transformers is.
         from ffn_inspect.compute.device import choose_device

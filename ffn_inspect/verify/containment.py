@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ffn_inspect.compute.model_code import offline, quietly
+from ffn_inspect.compute.model_code import sealed
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.results import UnconfirmedError
 
 
 @contextmanager
-def contained(doing: str) -> Iterator[None]:
+def contained(doing: str, trust_remote_code: bool = False) -> Iterator[None]:
     """Any failure within becomes an `UnconfirmedError`, except a full GPU, which no other block would survive."""
     try:
-        with quietly(f"{doing} failed"), offline():
+        with sealed(f"{doing} failed", trust_remote_code=trust_remote_code):
             yield
     except InspectError as error:
         if isinstance(error.__cause__, torch.OutOfMemoryError):
             raise error.__cause__ from None
-        raise error if isinstance(error, UnconfirmedError) else UnconfirmedError(error.message) from None
+        raise error if isinstance(error, UnconfirmedError) else UnconfirmedError(error.message) from error
 
 
 class Guard(TorchFunctionMode):

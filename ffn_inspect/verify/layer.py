@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.checkpoint import EXPERT, Checkpoint, RawWeight
+from ffn_inspect.checkpoint import EXPERT, Checkpoint, RawWeight, Weight
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.compute.forward import Extras, extras_of
@@ -55,6 +55,7 @@ class Operands(Struct, frozen=True):
 class Layer:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: Progress, raw: RawCase) -> None:
         self.checkpoint, self.case, self.device, self.progress = checkpoint, raw.case, device, progress
+        self.experts_read: set[int] = set()
         self._raw = raw
         self._blocks: dict[str, Operands] = {}
         self._raw_experts: dict[int, RawBlock] = {}
@@ -104,6 +105,15 @@ class Layer:
             for done, (number, raw) in enumerate(zip(numbers, raws, strict=True), 1):
                 self.progress(f"experts of {self.case.name}", done, len(numbers))
                 yield self._expert(number, raw)
+
+    @property
+    def weights_read(self) -> list[Weight]:
+        """In whole or, for routed experts, in part."""
+        blocks = [subject.block for subject in self.case.subjects if subject.block.down.weight.name in self._raw.blocks]
+        if self.experts_read:
+            blocks.append(self.case.main.block)
+        others = [raw.weight for raw in self._raw.others.values()]
+        return [*others, *(weight for block in blocks for weight in block.weights)]
 
     @cached_property
     def expert_numbers(self) -> Sequence[int]:
@@ -197,6 +207,7 @@ class Layer:
     def _read_expert(self, number: int) -> RawBlock:
         main = self.case.main
         raw = self._raw_experts.get(number) or read_block(self.checkpoint, main.ffn, main.block, number)
+        self.experts_read.add(number)
         if len(self._raw_experts) < _EXPERTS_KEPT:
             self._raw_experts[number] = raw
         return raw

@@ -48,6 +48,7 @@ class Case(Struct, frozen=True):
 
 class Job(Struct, frozen=True):
     cases: list[Case]
+    possible: list[Case]  # all that the model has
     all_experts: bool
     trust_remote_code: bool
     export: Path | None

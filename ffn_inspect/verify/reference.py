@@ -23,6 +23,7 @@ from ffn_inspect.verify.results import UnconfirmedError
 from ffn_inspect.verify.skeleton import skeletons
 
 _USE_THE_FLAG = "--trust-remote-code runs the repository's own code"
+_ONLY_A_PART = "own code can be the reference only if the top of the config names it, and here only a part does"
 
 
 class Placed(Struct, frozen=True):
@@ -66,6 +67,7 @@ class Reference:
         self.device = device
         self.is_own_code = trust_remote_code and has_own_code(config)
         self.is_namesake = brings_code and not self.is_own_code
+        self._advice = _USE_THE_FLAG if has_own_code(config) else _ONLY_A_PART
         self._checkpoint = checkpoint
         self._skeletons = skeletons(checkpoint, self.is_own_code, layers)
         self._models: list[Any] = []
@@ -85,7 +87,7 @@ class Reference:
     @property
     def doubt(self) -> str:
         model_type = model_type_of(self._checkpoint.config)
-        return f"the config points at its own code, which may differ from transformers' {model_type}; {_USE_THE_FLAG}"
+        return f"the config points at its own code, which may differ from transformers' {model_type}; {self._advice}"
 
     @property
     def is_the_only_code(self) -> bool:
@@ -112,7 +114,7 @@ class Reference:
                 self.was_loaded = True
                 return placed
         reason = refusal or self._failure
-        raise UnconfirmedError(f"{reason}; {_USE_THE_FLAG}" if self.is_namesake else str(reason))
+        raise UnconfirmedError(f"{reason}; {self._advice}" if self.is_namesake else str(reason))
 
     def free(self) -> None:
         while self._placed:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.errors import InspectError
+from ffn_inspect.wording import counted
 
 Status = Literal["verified", "mismatch", "unconfirmed"]
 Part = Literal["dense", "routed_experts", "shared_experts", "router", "routed_sum", "sum"]
@@ -49,11 +50,31 @@ class Verdict(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
 
+class Coverage(Struct, frozen=True, kw_only=True):
+    """What the status is about."""
+
+    layers: int
+    total_layers: int  # that have an FFN, in all stacks
+    experts: int
+    total_experts: int  # routed ones, in the layers that were read
+    unread_tensors: int
+
+    @property
+    def text(self) -> str:
+        words = f"the FFNs of {self.layers:,} of {counted(self.total_layers, 'layer')}"
+        if self.total_experts:
+            words += f", with {self.experts:,} of their {counted(self.total_experts, 'routed expert')}"
+        if self.unread_tensors:
+            words += f"; {counted(self.unread_tensors, 'other tensor was', 'other tensors were')} not read"
+        return words
+
+
 class Verification(Struct, frozen=True, kw_only=True):
     inspection: Inspection
     device: str
     reference: str | None  # whose code was run
     blocks: tuple[Verdict, ...]
+    coverage: Coverage
     engine: tuple[Verdict, ...] = ()
     exported: tuple[str, ...] = ()  # the names of the blocks in the exported file
     is_complete: bool = True  # false if a block could not be exported, or an engine left one unanswered

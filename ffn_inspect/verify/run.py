@@ -15,13 +15,15 @@ from ffn_inspect.detect.catalog import measured
 from ffn_inspect.progress import Progress
 from ffn_inspect.verify.answers import Answers
 from ffn_inspect.verify.cases import verify_case
+from ffn_inspect.verify.coverage import CoverageCount
 from ffn_inspect.verify.engine import judge_engine
 from ffn_inspect.verify.export import provenance, vectors_of
 from ffn_inspect.verify.layer import Layer
 from ffn_inspect.verify.plan import Case, Job
 from ffn_inspect.verify.reference import Reference
+from ffn_inspect.verify.replacing import write_export
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification
-from ffn_inspect.verify.vectors import has_answers, read_fields, write_vectors
+from ffn_inspect.verify.vectors import has_answers, read_fields
 
 
 def run(
@@ -33,6 +35,7 @@ def run(
     engine: list[Verdict] = []
     vectors: dict[str, dict[str, Tensor]] = {}
     notes: list[str] = []
+    coverage = CoverageCount(checkpoint, job.possible)
     with true_float32(device):
         for layer in layers:
             progress("verifying", len(verdicts), len(job.cases))
@@ -46,6 +49,7 @@ def run(
             if job.against and has_answers(job.answered[name]):
                 answers = Answers(layer, read_fields(job.against, job.answered[name]), job.precision)
                 engine += judge_engine(layer, answers)
+            coverage.add(layer)
             del layer  # before the next one is dequantized
     progress("verifying", len(job.cases), len(job.cases))
     blocks = tuple(verdict for some in verdicts.values() for verdict in some)
@@ -54,10 +58,11 @@ def run(
         device=device_title(device),
         reference=reference.title if reference.was_loaded else None,
         blocks=blocks,
+        coverage=coverage.result(),
         engine=tuple(engine),
         exported=tuple(vectors),
         is_complete=not job.export or len(vectors) == len(job.cases),
-        notes=(*_notes(job.cases, reference, blocks), *notes),
+        notes=(*_notes(job.cases, reference, blocks), *notes, *inspection.notes),
     )
     if job.export and vectors:
         _export(job.export, verification, vectors, verdicts)
@@ -105,4 +110,4 @@ def _export(
         "reference": verification.reference or "",
         "blocks": msgspec.json.encode({name: provenance(verdicts[name]) for name in vectors}).decode(),
     }
-    write_vectors(path, {name: values for some in vectors.values() for name, values in some.items()}, metadata)
+    write_export(path, {name: values for some in vectors.values() for name, values in some.items()}, metadata)

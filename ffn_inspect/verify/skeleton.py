@@ -5,26 +5,23 @@ import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from copy import copy, deepcopy
+from copy import copy
 from functools import partial
-from itertools import chain
 from typing import Any
-from unittest.mock import patch
 
-import torch
 import transformers
 from torch import nn
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.compute.model_code import model_code
-from ffn_inspect.detect.config import Config, part_of, scopes
+from ffn_inspect.compute.limits import TooLargeError, bounded_building
+from ffn_inspect.compute.model_code import model_code, on_meta
+from ffn_inspect.compute.process import replaced
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.containment import contained
 from ffn_inspect.verify.results import UnconfirmedError
 from ffn_inspect.verify.stand_ins import with_stand_ins
 
 _MOST_OTHER_HEADS = 4
-_MOST_MODULES = 10_000
 # Methods of `PreTrainedModel`, and what they return instead of running.
 _SKIPPED_STEPS: dict[str, object] = {
     "init_weights": None,
@@ -34,29 +31,30 @@ _SKIPPED_STEPS: dict[str, object] = {
 
 
 def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collection[int]) -> Iterator[Any]:
-    """The model as each class that the checkpoint may have been saved from, the likeliest first."""
-    _refuse_huge_counts(checkpoint.config)
+    """The model as the class that the config names, or else as each that it may mean, the likeliest first."""
     load = partial(model_code, checkpoint, trust_remote_code)
     try:
         likeliest, config = with_stand_ins(load) if trust_remote_code else load()
     except InspectError as error:
         raise UnconfirmedError(error.message) from error
     if trust_remote_code:
-        with contained(f"building {likeliest.__name__}"):
+        with contained(f"building {likeliest.__name__}", trust_remote_code), bounded_building(checkpoint):
             try:
                 with _for_ffns_only(likeliest, layers):
-                    model = _on_meta(likeliest, config)
+                    model = on_meta(likeliest, config)
             except AttributeError:  # it looked into a layer that was left empty
                 with _for_ffns_only(likeliest, None):
-                    model = _on_meta(likeliest, config)
+                    model = on_meta(likeliest, config)
         yield model
         return
     failures, built = [], False
-    for name in chain([likeliest.__name__], _other_heads(config.model_type, likeliest.__name__)):
+    for model_class in _classes(likeliest, config):
         try:
-            with contained(f"building {name}"):
-                model = _on_meta(likeliest if name == likeliest.__name__ else getattr(transformers, name), config)
+            with contained(f"building {model_class.__name__}"), bounded_building(checkpoint):
+                model = on_meta(model_class, config)
         except UnconfirmedError as error:
+            if isinstance(error.__cause__, TooLargeError):
+                raise
             failures.append(error)
         else:
             built = True
@@ -65,33 +63,26 @@ def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collectio
         raise failures[0]
 
 
-def _refuse_huge_counts(config: Config) -> None:
-    """Each layer, and in some types each expert, is a Python object that takes time and memory to build."""
-    for part in (part_of(config, scope) for scope in scopes(config)):
-        for key, count in part.items():
-            if (
-                re.search("(layers|n_layer|depth|blocks|experts)$", key)
-                and type(count) is int
-                and count > _MOST_MODULES
-            ):
-                raise UnconfirmedError(f"{key} is too large to build a reference; the limit is {_MOST_MODULES:,}")
+def _classes(likeliest: Any, config: Any) -> Iterator[Any]:
+    """An old or odd name in `architectures` may stand for any head. A name that transformers has stands for itself."""
+    yield likeliest
+    if likeliest.__name__ in (config.architectures or ()):
+        return
+    with contained(f"looking for the heads of {config.model_type}"):
+        heads = [head for head in _heads(config.model_type) if head is not likeliest][:_MOST_OTHER_HEADS]
+        # A head with its own prefix, such as Llama's for question answering, loads names that the others do not.
+        usual_prefixes = {usual.base_model_prefix for usual in (likeliest, *heads[:1])}
+        heads = [head for head in heads if head.base_model_prefix in usual_prefixes]
+    yield from heads
 
 
-def _other_heads(model_type: str, tried: str) -> Iterator[str]:
-    """An old or odd name in `architectures` may stand for any of them."""
+def _heads(model_type: str) -> list[Any]:
     from transformers.models.auto import modeling_auto
 
     tables = [table for name, table in vars(modeling_auto).items() if re.fullmatch("MODEL_.*MAPPING_NAMES", name)]
     entries = [table[model_type] for table in tables if model_type in table]
     names = dict.fromkeys(entry if isinstance(entry, str) else entry[0] for entry in entries)
-    yield from [name for name in names if name != tried][:_MOST_OTHER_HEADS]
-
-
-def _on_meta(model_class: Any, config: Any) -> Any:
-    # A config may ask for kernels from the Hub; `eager` is the architecture's own Python.
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    with torch.device("meta"):
-        return model_class._from_config(deepcopy(config), dtype=torch.float32, **eager).float().eval()
+    return [getattr(transformers, name) for name in names if hasattr(transformers, name)]
 
 
 @contextmanager
@@ -115,14 +106,18 @@ def _for_ffns_only(model_class: type, layers: Collection[int] | None) -> Iterato
 
     with ExitStack() as patches:
         for name, result in _SKIPPED_STEPS.items():
-            patches.enter_context(patch.object(transformers.PreTrainedModel, name, return_value=copy(result)))
+            patches.enter_context(replaced(transformers.PreTrainedModel, name, _returning(result)))
         for found in classes:
             if found.__module__.startswith(package) and (construct := vars(found).get("__init__")):
                 if found.__name__.endswith("DecoderLayer"):
-                    patches.enter_context(patch.object(found, "__init__", if_needed(construct)))
+                    patches.enter_context(replaced(found, "__init__", if_needed(construct)))
                 elif "Attention" in found.__name__:
-                    patches.enter_context(patch.object(found, "__init__", _as_far_as_it_goes(construct)))
+                    patches.enter_context(replaced(found, "__init__", _as_far_as_it_goes(construct)))
         yield
+
+
+def _returning(result: object) -> Callable[..., object]:
+    return lambda *_, **__: copy(result)
 
 
 def _as_far_as_it_goes(construct: Callable[..., None]) -> Callable[..., None]:

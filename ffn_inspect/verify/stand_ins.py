@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn, TypeVar
-from unittest.mock import patch
 
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import dynamic_module_utils
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
+from ffn_inspect.compute.process import replaced
 from ffn_inspect.errors import InspectError
 
 Result = TypeVar("Result")
@@ -78,8 +78,8 @@ def with_stand_ins(load: Callable[[], Result]) -> Result:
         return module
 
     with (
-        patch.object(builtins, "__import__", lenient_import),
-        patch.object(dynamic_module_utils, "check_imports", dynamic_module_utils.get_relative_imports),
+        replaced(builtins, "__import__", lenient_import),
+        replaced(dynamic_module_utils, "check_imports", dynamic_module_utils.get_relative_imports),
     ):
         while True:
             failed.clear()

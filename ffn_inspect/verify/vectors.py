@@ -1,16 +1,13 @@
 """The file of test vectors: what `--export` writes, and what an engine hands back. docs/porting.md has the format."""
 
 import os
-import re
 from collections import defaultdict
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from safetensors import SafetensorError, safe_open
 
 from ffn_inspect.errors import InspectError
-from ffn_inspect.files import write_whole
 from ffn_inspect.wording import short_bytes
 
 if TYPE_CHECKING:
@@ -26,30 +23,6 @@ Fields = dict[str, str]
 """For one block, the name in the file of each question and answer that it has."""
 
 _LARGEST_FILE = 2_000_000_000
-_LOADED_AS_WEIGHTS = re.compile(r"(model|consolidated|adapter_model|diffusion_pytorch_model)([.-].*)?\.safetensors.*")
-
-
-def refuse_to_overwrite(path: Path) -> None:
-    """Only an earlier export may be replaced."""
-    if _LOADED_AS_WEIGHTS.fullmatch(path.name):
-        raise InspectError(f"loaders would take {path} for a model's weights", "call it vectors.safetensors, say")
-    if not os.path.isdir(path.parent):  # noqa: PTH112 (unlike Path's, it does not raise for an overlong name)
-        raise InspectError(f"cannot write {path}: there is no folder {path.parent}")
-    if os.path.lexists(path):
-        try:
-            is_export = _header(path)[1].get("format") == FORMAT
-        except InspectError:
-            is_export = False
-        if not is_export:
-            raise InspectError(f"{path} exists and is not an earlier export", "choose another name, or remove it")
-
-
-def write_vectors(path: Path, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str]) -> None:
-    from safetensors.torch import save
-
-    own_copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    content = save(own_copies, {"format": FORMAT, "format_version": VERSION, "usage": USAGE, **metadata})
-    write_whole(path, content)
 
 
 def marked(expected: "Tensor") -> "Tensor":
@@ -63,7 +36,7 @@ def marked(expected: "Tensor") -> "Tensor":
 
 def answered(path: Path) -> dict[str, Fields]:
     """The blocks that an engine's file is about. This needs no torch."""
-    names, metadata = _header(path)
+    names, metadata = header(path)
     if metadata.get("format") == FORMAT and (version := metadata.get("format_version")) != VERSION:
         raise InspectError(
             f"{path} has format version {version}, and this release reads {VERSION}", "upgrade ffn-inspect"
@@ -117,7 +90,7 @@ def read_fields(path: Path, fields: Fields) -> dict[str, "Tensor"]:
         raise InspectError(f"cannot read {path}: {error}") from error
 
 
-def _header(path: Path) -> tuple[list[str], dict[str, str]]:
+def header(path: Path) -> tuple[list[str], dict[str, str]]:
     if not os.path.isfile(path):  # noqa: PTH113
         raise InspectError(f"there is no file {path}")
     try:

@@ -25,7 +25,8 @@ _WIDEST_BAR = 12
 
 
 def activations_json(result: Activations) -> str:
-    return json_line(asdict(result) | {"ffns": [_entry(ffn) for ffn in result.ffns]})
+    coverage = asdict(result.coverage) | {"text": result.coverage.text}
+    return json_line(asdict(result) | {"ffns": [_entry(ffn) for ffn in result.ffns], "coverage": coverage})
 
 
 def _entry(ffn: FfnActivity) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def write_title(page: Page, result: Activations) -> None:
 
 
 def write_findings(page: Page, result: Activations) -> None:
-    page.heading("Summary")
+    page.heading("Summary", result.coverage.text)
     page.labelled([(label, text(words, _STYLES[tone])) for label, words, tone in findings(result)])
     if result.unexamined:
         page.heading(text("Unexamined", f"bold {DOUBT}"))

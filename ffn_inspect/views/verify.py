@@ -41,7 +41,7 @@ def print_verification(verification: Verification, export: str | None = None) ->
         _sections(page, verification.blocks, is_engine=False)
     print_notes(page, verification.notes)
     status = verification.status
-    page.heading(text(status, f"bold {_STYLES[status]}"))
+    page.heading(text(status, f"bold {_STYLES[status]}"), verification.coverage.text)
     rows: list[tuple[str, str]] = [
         ("reference", verification.reference or "none"),
         ("device", f"{verification.device}, float32"),

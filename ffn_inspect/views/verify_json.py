@@ -14,6 +14,7 @@ def verify_json(verification: Verification) -> str:
         identity(verification.inspection)
         | {
             "status": verification.status,
+            "coverage": asdict(verification.coverage) | {"text": verification.coverage.text},
             "device": verification.device,
             "reference": verification.reference,
             "blocks": [_entry(verdict) for verdict in verification.blocks],
