@@ -38,7 +38,7 @@ def quietly(failure: str, hint: str | None = None) -> Iterator[None]:
 
 
 def _no_bar(_: object, *args: Any, **kwargs: Any) -> Any:
-    return bars.EmptyTqdm(*args, **kwargs)  # type: ignore[no-untyped-call]
+    return bars.EmptyTqdm(*args, **kwargs)
 
 
 @contextmanager

@@ -78,7 +78,7 @@ class _Stream:
         return getattr(self._chosen(), name)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._chosen())
+        yield from self._chosen()
 
     def _chosen(self) -> Any:
         return self._buffer if _IS_MUTED or self._real is None else self._real

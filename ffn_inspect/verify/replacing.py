@@ -61,7 +61,7 @@ def _digest(content: bytes, metadata: Mapping[str, str]) -> str:
     """Of every tensor and all other metadata, in whatever order the file has them."""
     tensors = {
         name: (tensor["dtype"], tensor["shape"], hashlib.sha256(tensor["data"]).hexdigest())
-        for name, tensor in deserialize(content)
+        for name, tensor in deserialize(content)  # type: ignore[no-untyped-call]
     }
     others = {key: value for key, value in metadata.items() if key != _DIGEST}
     return hashlib.sha256(json.dumps([tensors, others], sort_keys=True).encode()).hexdigest()
