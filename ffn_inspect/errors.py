@@ -1,6 +1,9 @@
 """The error that the library raises for anything that a user can cause or mend."""
 
+import re
 from importlib.util import find_spec
+
+OLDEST_TRANSFORMERS = (5, 17)  # that of the verify extra
 
 
 class InspectError(Exception):
@@ -13,8 +16,25 @@ class InspectError(Exception):
 
 
 def require_verify_extra(command: str) -> None:
-    """Refuse before any download if torch or transformers is missing, without paying for their import."""
-    if missing := [package for package in ("torch", "transformers") if find_spec(package) is None]:
+    """Refuse before any download if torch or transformers is missing or too old, without paying for their import."""
+    install = "install the verify extra, pip install 'ffn-inspect[verify]'"
+    missing = [package for package in ("torch", "transformers") if find_spec(package) is None]
+    if "transformers" not in missing and (old := _old_transformers()):
+        needed = ".".join(map(str, OLDEST_TRANSFORMERS))
         raise InspectError(
-            f"{command} needs {' and '.join(missing)}: install the verify extra, pip install 'ffn-inspect[verify]'"
+            f"{command} needs transformers {needed} or later, and {old} is installed",
+            f"{install}; that upgrades transformers, so use another virtual environment to keep {old}",
         )
+    if missing:
+        raise InspectError(f"{command} needs {' and '.join(missing)}: {install}")
+
+
+def _old_transformers() -> str | None:
+    from importlib import metadata
+
+    try:
+        version = metadata.version("transformers")
+    except metadata.PackageNotFoundError:  # a source tree on the path states no version
+        return None
+    release = tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    return version if release < OLDEST_TRANSFORMERS else None

@@ -8,7 +8,7 @@ from pathlib import Path
 from ffn_inspect.errors import InspectError
 from ffn_inspect.files import write_whole
 
-_FORMAT = "v1"
+_FORMAT = "v2"  # the entries of v1 were never checked, so they are not read
 
 
 class Cache:

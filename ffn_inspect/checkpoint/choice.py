@@ -53,7 +53,7 @@ def weight_files(source: Source) -> list[str]:
 
 
 def choose_named(file: str) -> Choice:
-    return Choice(index=file) if file.endswith(".json") else Choice(files=(file,))
+    return Choice(index=file) if file.lower().endswith(".json") else Choice(files=(file,))
 
 
 def choose(source: Source, config: dict[str, Any], mistral: bool) -> Choice:

@@ -14,10 +14,12 @@ NESTING_LIMIT = 32
 def read_config(source: Source, file: str, problems: list[Problem]) -> dict[str, Any]:
     """The object that a config file holds, or `{}` with a fatal problem."""
     try:
-        return _read_object(source, file, problems)
+        config = _read_object(source, file, problems)
     except UnreadableError as error:
         problems.append(error.problem)
         return {}
+    source.keep(file)
+    return config
 
 
 def _read_object(source: Source, file: str, problems: list[Problem]) -> dict[str, Any]:

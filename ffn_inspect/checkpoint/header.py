@@ -80,9 +80,11 @@ def read_header(source: Source, file: str) -> Header:
     if len(text) < length:
         text += source.peek(file, len(head), 8 + length)[0]
     try:
-        return Header(_decode(text), 8 + length, size)
+        entries = _decode(text)
     except (ValueError, RecursionError) as error:
         raise UnreadableError("broken_header", file, f"{file} has a broken header: {error}", _WRITE_AGAIN) from error
+    source.keep(file)
+    return Header(entries, 8 + length, size)
 
 
 def _decode(text: bytes) -> dict[str, Entry]:

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ffn_inspect.checkpoint.snapshots import commit_of, find_snapshot, is_cache_entry, repo_id_of
 from ffn_inspect.checkpoint.sources import Folder, Source, stays_inside
 from ffn_inspect.errors import InspectError
+from ffn_inspect.progress import Progress
 
 
 class Location(Struct, frozen=True):
@@ -16,7 +17,7 @@ class Location(Struct, frozen=True):
     file: str | None = None  # if MODEL named one
 
 
-def locate(model: str, revision: str | None, subfolder: str | None) -> Location:
+def locate(model: str, revision: str | None, subfolder: str | None, progress: Progress) -> Location:
     subfolder = "/".join(part for part in (subfolder or "").split("/") if part not in ("", "."))
     if subfolder and not stays_inside(subfolder):
         raise InspectError(f"--subfolder {subfolder} leads outside the model")
@@ -28,7 +29,7 @@ def locate(model: str, revision: str | None, subfolder: str | None) -> Location:
             return _locate_path(model, path, revision, subfolder)
     except (OSError, RuntimeError) as error:
         raise InspectError(f"cannot read {model:.200}: {getattr(error, 'strerror', error)}") from error
-    return _locate_on_hub(model, revision, subfolder)
+    return _locate_on_hub(model, revision, subfolder, progress)
 
 
 def _locate_path(model: str, path: Path, revision: str | None, subfolder: str) -> Location:
@@ -57,7 +58,7 @@ _HUB_URL = r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/"
 _FILE_ENDINGS = (".json", ".safetensors")
 
 
-def _locate_on_hub(model: str, revision: str | None, subfolder: str) -> Location:
+def _locate_on_hub(model: str, revision: str | None, subfolder: str, progress: Progress) -> Location:
     from urllib.parse import unquote
 
     parts = _parse_hub_name(model)
@@ -65,14 +66,14 @@ def _locate_on_hub(model: str, revision: str | None, subfolder: str) -> Location
     if own_revision and revision and own_revision != revision:
         raise InspectError(f"MODEL names revision {own_revision}, but --revision names {revision}")
     file = None
-    if path.endswith((*_FILE_ENDINGS, ".bin", ".gguf", ".md")):
+    if path.lower().endswith((*_FILE_ENDINGS, ".bin", ".gguf", ".md")):
         path, _, file = path.rpartition("/")
     folder = _joined(path, subfolder)
     if folder and not stays_inside(folder):
         raise InspectError(f"{model} leads outside its repository")
     from ffn_inspect.checkpoint.hub import open_repository
 
-    source = open_repository(repo_id, revision or own_revision or "main", folder)
+    source = open_repository(repo_id, revision or own_revision or "main", folder, progress)
     if file and not source.exists(file):
         raise InspectError(f"{repo_id} has no file {_joined(folder, file)}")
     if folder and not source.list_files():
@@ -83,7 +84,7 @@ def _locate_on_hub(model: str, revision: str | None, subfolder: str) -> Location
 def _parse_hub_name(model: str) -> dict[str, str]:
     is_url = "://" in model or re.match(_HUB_URL, model)
     if not is_url:
-        found = None if model.endswith(_FILE_ENDINGS) else re.fullmatch(_ID, model, re.ASCII)
+        found = None if model.lower().endswith(_FILE_ENDINGS) else re.fullmatch(_ID, model, re.ASCII)
     elif model.startswith("hf://"):
         found = re.fullmatch(_URI, model.rstrip("/"), re.ASCII)
     else:

@@ -37,7 +37,7 @@ def open_checkpoint(
     Damage that leaves part of the model unknown raises `InspectError`. With `tolerant` it is only recorded in
     `problems`, and the files are searched for every lesser problem too.
     """
-    location = locate(os.fspath(model), revision, subfolder)
+    location = locate(os.fspath(model), revision, subfolder, progress)
     source = location.source
     reader = ShardReader(source, tolerant, progress)
     notes, problems = reader.notes, reader.problems
@@ -46,6 +46,8 @@ def open_checkpoint(
     if not tolerant:
         _refuse_fatal(location, problems)
     shards = reader.read(choice)
+    if source.unlisted and _lacks_weights(source, choice, problems):
+        source.unresolved = source.unresolved or source.unlisted
     is_single = bool(location.file) and choice.files == (location.file,)
     if tolerant and shards and not is_single:
         reader.look_for_leftovers(choice, shards)
@@ -66,6 +68,9 @@ def open_checkpoint(
     weights = logical_weights(store, quantization)
     if _has_unknown_packing(weights, quantization):
         notes.append("some weights are packed in a layout that is not known, so their sizes are the stored ones")
+    elif not any(problem.fatal for problem in problems):
+        for shard in shards:
+            source.keep(shard.file)  # the small tensors in which some layouts state a shape
     return Checkpoint(
         name=location.name,
         revision=source.commit,
@@ -86,14 +91,14 @@ def _choose_files(
     location: Location, notes: list[str], problems: list[Problem]
 ) -> tuple[str | None, dict[str, Any], Choice]:
     source, named = location.source, location.file
-    if named and not named.endswith((".json", ".safetensors")):
+    if named and not named.lower().endswith((".json", ".safetensors")):
         raise InspectError(
             f"{location.name} is not a .safetensors or .json file; pickled and GGUF weights are never opened",
             "give its folder, for what the config there can tell",
         )
     if named in ("model_index.json", "pytorch_model.bin.index.json", choices.ADAPTER_CONFIG):
         named = None
-    if named and (named.endswith(".safetensors") or _holds_index(source, named)):
+    if named and (named.lower().endswith(".safetensors") or _holds_index(source, named)):
         choice = choices.choose_named(named)
         config_file = _config_for(source, choice)
         notes.append(f"used the {config_file} beside it" if config_file else "there is no config.json beside it")
@@ -112,6 +117,12 @@ def _choose_files(
         notes.append(f"used the weights beside it, {choice.name}")
     problems += found
     return config_file, config, choice
+
+
+def _lacks_weights(source: Source, choice: Choice, problems: list[Problem]) -> bool:
+    if any(problem.kind in ("missing_shard", "missing_index") for problem in problems):
+        return True
+    return not choice.name and not choices.other_weights(source)
 
 
 def _holds_index(source: Source, file: str) -> bool:

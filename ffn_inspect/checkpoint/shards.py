@@ -52,7 +52,7 @@ class ShardReader:
 
     def _compare_unused_index(self, index: str, single: str, shards: Sequence[Shard]) -> None:
         try:
-            weight_map = read_index(self._source, index)
+            weight_map = self._read_index(index)
         except UnreadableError as error:
             self.problems.append(Problem(error.problem.kind, index, error.message, "remove it"))
             return
@@ -70,11 +70,16 @@ class ShardReader:
         if not self._thorough and (shards := self._read_by_name(choice.index)):
             return shards
         try:
-            weight_map = read_index(self._source, choice.index)
+            weight_map = self._read_index(choice.index)
         except UnreadableError as error:
             self.problems.append(error.problem)
             return self._read_choice(choose_without_index(self._source, choice.index)) if self._thorough else []
         return self._read_indexed(choice.index, weight_map)
+
+    def _read_index(self, index: str) -> dict[str, str]:
+        weight_map = read_index(self._source, index)
+        self._source.keep(index)
+        return weight_map
 
     def _read_by_name(self, index: str) -> list[Shard]:
         """The files named like the index, if they hold exactly the bytes that it declares.
@@ -86,7 +91,10 @@ class ShardReader:
         shards = self._read_files([file for file in weight_files(self._source) if set_name(file) == set_name(index)])
         found = sum(pattern[3] * count for shard in shards for pattern, count in shard.patterns.items())
         is_sound = all(shard.size for shard in shards) and not _may_repeat(shards)
-        return shards if found == total and is_sound else []
+        if found != total or not is_sound:
+            return []
+        self._source.keep(index)
+        return shards
 
     def _read_indexed(self, index: str, weight_map: dict[str, str]) -> list[Shard]:
         named = set(weight_map.values())

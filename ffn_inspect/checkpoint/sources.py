@@ -37,6 +37,7 @@ class Source(ABC):
     subfolder: str = ""  # of the repository
     notes: tuple[str, ...] = ()
     unresolved: InspectError | None = None  # why the last commit seen stands in for the revision that was asked for
+    unlisted: InspectError | None = None  # why a file that is absent here may be in the repository all the same
 
     def __init__(self) -> None:
         self._listings: dict[str, dict[str, None]] = {}
@@ -46,7 +47,7 @@ class Source(ABC):
 
     @abstractmethod
     def peek(self, file: str, start: int, stop: int) -> tuple[bytes, int]:
-        """As much of a range as the file has, and the file's size. For metadata: the Hub's answers are kept."""
+        """As much of a range as the file has, and the file's size. For metadata, which `keep` can store."""
 
     @abstractmethod
     def read_into(self, file: str, start: int, buffer: memoryview, advance: Advance | None = None) -> None:
@@ -55,6 +56,9 @@ class Source(ABC):
     @abstractmethod
     def local_folder(self, files: Iterable[str]) -> Path:
         """A folder on this machine that holds at least these small files, for libraries that want a path."""
+
+    def keep(self, file: str) -> None:  # noqa: B027 (only a source that fetches has anything to store)
+        """What `peek` gave of this file has parsed, so later runs may use it."""
 
     def map(self, read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
         """Do several reads, at once where that is faster."""

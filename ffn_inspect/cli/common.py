@@ -9,7 +9,7 @@ from typing import Annotated, TypeVar
 import typer
 
 from ffn_inspect.errors import InspectError
-from ffn_inspect.progress import Progress, no_progress
+from ffn_inspect.progress import Progress, Wait
 from ffn_inspect.wording import printable
 
 FINE, FINDING, COULD_NOT_TELL = 0, 1, 2
@@ -53,9 +53,9 @@ def for_each(models: list[str], answer: Callable[[str], Result]) -> tuple[list[R
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """Bars on stderr that vanish when done, if a person is watching."""
+    """Bars on stderr that vanish when done, if a person is watching. Otherwise a line for each long wait."""
     if not sys.stderr.isatty():
-        yield no_progress
+        yield _wait_log()
         return
     from rich import progress
 
@@ -74,3 +74,18 @@ def progress_display() -> Iterator[Progress]:
                 bars.update(tasks[label], completed=done, total=total, visible=done < total)
 
         yield show
+
+
+def _wait_log() -> Progress:
+    under_way: set[str] = set()
+
+    def log(label: str, done: int, total: int) -> None:
+        if not isinstance(label, Wait):
+            return
+        if done >= total:
+            under_way.discard(label)
+        elif label not in under_way:
+            under_way.add(label)
+            typer.echo(printable(label), err=True)
+
+    return log

@@ -190,3 +190,18 @@ def test_a_folder_needs_no_heavy_library(folder):
     heavy = "{'torch', 'numpy', 'huggingface_hub'} & set(sys.modules)"
     code = f"import sys, ffn_inspect.checkpoint as c; c.open_checkpoint(sys.argv[1]); assert not {heavy}"
     subprocess.run([sys.executable, "-c", code, folder], check=True)
+
+
+@pytest.mark.parametrize(
+    ("file", "renamed"),
+    [("config.json", "config.JSON"), ("model.safetensors.index.json", "model.safetensors.index.Json")],
+)
+def test_a_json_suffix_may_have_any_case(folder, file, renamed):
+    expected = open_checkpoint(folder)
+    checkpoint = open_checkpoint((folder / file).rename(folder / renamed))
+    assert (checkpoint.config, checkpoint.weights) == (expected.config, expected.weights)
+
+
+def test_a_safetensors_suffix_may_have_any_case(tmp_path, tensors):
+    expected = open_checkpoint(write_checkpoint(tmp_path, {}, tensors)).weights
+    assert open_checkpoint((tmp_path / "model.safetensors").rename(tmp_path / "a.SafeTensors")).weights == expected

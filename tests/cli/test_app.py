@@ -58,6 +58,14 @@ def test_the_missing_extra_is_one_line(cli, tiny, monkeypatch, command):
     assert "ffn-inspect[verify]" in outcome.err
 
 
+@pytest.mark.parametrize("command", ["verify", "activations"])
+def test_an_old_transformers_is_one_error(cli, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("importlib.metadata.version", lambda package: "4.57.6")
+    outcome = cli(command, tmp_path)
+    assert outcome.code == 2
+    assert outcome.err.startswith(f"error: {command} needs transformers 5.17 or later, and 4.57.6 is installed\n")
+
+
 @pytest.mark.parametrize("command", ["show", "params", "check"])
 def test_reading_headers_imports_nothing_heavy(tiny, command):
     result = process(command, tiny("mixtral"), program=("-X", "importtime", "-m", "ffn_inspect"))
