@@ -1,16 +1,17 @@
 """The entry point, and the one place where errors become messages and exit codes."""
 
 import gc
-import io
 import os
 import sys
 from importlib import import_module
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from ffn_inspect import __version__
 from ffn_inspect.cli.common import COULD_NOT_TELL, report_error
+from ffn_inspect.cli.ending import end_now, ended_by_signals
+from ffn_inspect.cli.streams import Streams
 from ffn_inspect.errors import InspectError
 
 COMMANDS = ("show", "params", "check", "verify", "diff", "activations", "forms")
@@ -65,30 +66,28 @@ def main(arguments: list[str]) -> int:
     return 0
 
 
-class _Pipe(io.FileIO):
-    """A reader such as `head` may stop early. That must not turn into exit 1, which means a finding."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            return len(data)
-
-
 def run() -> None:
     # Reading headers makes a million small objects and no cycles; the default threshold would rescan them all along.
     gc.set_threshold(200_000)
-    if not sys.stdout.isatty():
-        pipe = io.BufferedWriter(_Pipe(sys.stdout.fileno(), "w", closefd=False))
-        sys.stdout = io.TextIOWrapper(pipe, encoding="utf-8", errors="backslashreplace")
-    try:
-        code = main(sys.argv[1:])
-        sys.stdout.flush()
-    except Exception as error:  # Python would exit 1, and CI would take our fault for the checkpoint's
-        if os.environ.get("FFN_INSPECT_TRACEBACK"):
-            raise
-        hint = "if this looks like a fault of ffn-inspect, FFN_INSPECT_TRACEBACK=1 shows where it is"
-        report_error(InspectError(f"unexpected {type(error).__name__}: {error}", hint))
-        code = COULD_NOT_TELL
+    streams = Streams()
+    with ended_by_signals():
+        code = _main_or_fault(sys.argv[1:])
+        if failure := streams.flush():
+            report_error(InspectError(f"cannot write the result to stdout: {failure}"))
+            code = COULD_NOT_TELL
+    if code == COULD_NOT_TELL:
+        end_now(code)  # Python would wait for the requests that other threads still have under way
     gc.freeze()  # collecting what torch and transformers leave would add most of a second to the exit
     sys.exit(code)
+
+
+def _main_or_fault(arguments: list[str]) -> int:
+    try:
+        return main(arguments)
+    except Exception as error:  # Python would exit 1, and CI would take our fault for the checkpoint's
+        if os.environ.get("FFN_INSPECT_TRACEBACK"):
+            sys.excepthook(type(error), error, error.__traceback__)
+        else:
+            hint = "if this looks like a fault of ffn-inspect, FFN_INSPECT_TRACEBACK=1 shows where it is"
+            report_error(InspectError(f"unexpected {type(error).__name__}: {error}", hint))
+        return COULD_NOT_TELL
