@@ -1,14 +1,22 @@
 """Numbers and names in words, for messages and views alike."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import groupby
+
+# Fillers, joiners and variation selectors, which Python counts as printable though they show nothing.
+_BLANKS = {0x034F, 0x115F, 0x1160, 0x17B4, 0x17B5, 0x2800, 0x3164, 0xFFA0}
+_BLANKS.update(range(0x180B, 0x1810), range(0xFE00, 0xFE10), range(0xE0100, 0xE01F0))
 
 
 def printable(text: str) -> str:
-    """The text with control and direction characters spelled out, so that a checkpoint cannot drive a terminal."""
-    if text.isprintable():
+    """The text with control and invisible characters spelled out, so that a checkpoint cannot drive a terminal."""
+    return escape_invisible(text, lambda character: character.encode("unicode_escape").decode())
+
+
+def escape_invisible(text: str, escape: Callable[[str], str]) -> str:
+    if text.isascii() and text.isprintable():
         return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+    return text.translate({ord(c): escape(c) for c in set(text) if not c.isprintable() or ord(c) in _BLANKS})
 
 
 def ranges(numbers: Iterable[int], most: int = 6) -> str:
