@@ -1,7 +1,7 @@
 """Rules that set the FFN tensors against the declared quantization."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ffn_inspect.checkpoint import EXPERT, Quantization, Weight
@@ -127,6 +127,15 @@ def _targets(scheme: Quantization) -> Patterns | None:
     return Patterns(targets, scheme.method) if targets and "Linear" not in targets else None
 
 
+def _left_out(patterns: Patterns, partly: bool = False) -> Skip | None:
+    """Loaders would apply a costly pattern, so without it there is no verdict."""
+    if costly := next(iter(patterns.matcher.costly), None):
+        return Skip(f"the pattern {costly:.60} is too costly to match", partly, decisive=True)
+    if invalid := patterns.matcher.invalid:
+        return Skip(f"the pattern {invalid[0]:.60} is invalid", partly)
+    return None
+
+
 def _is_covered(scheme: Quantization, pair: Pair, weight: Weight) -> bool:
     """Whether the method's loader expects such a weight quantized, unless it is told otherwise."""
     if scheme.method == "mxfp4":
@@ -148,25 +157,26 @@ def not_quantized(subject: Subject) -> Outcomes:
     note in vision and audio towers, which most engines leave alone, and for experts that bitsandbytes passed over."""
     if not (scheme := subject.checkpoint.quantization):
         return
-    ignored, targets = _ignored(scheme), _targets(scheme)
     if scheme.method not in KNOWN_METHODS:
         yield Skip(f"it is not known what {scheme.method} leaves unquantized")
         return
-    if unusable := [*ignored.unusable, *(targets.unusable if targets else ())]:
-        yield Skip(f"the pattern {unusable[0]:.60} is invalid, or too costly to match")
-        return
     pairs = {p.weight.name: pair for pair in subject.pairs for p in pair.block.projections.values()}
     by_name = by_key((weight for weight in subject.ffn_weights if weight.name in pairs), lambda weight: weight.name)
-    wrong = [
-        weight
+    plain = [
+        (weight, _module(subject, weight, len(weights)))
         for name, weights in by_name.items()
         for weight in weights
-        if weight.layout is None
-        and not is_kept_in_float32(weight)
-        and _is_covered(scheme, pairs[name], weight)
-        and not ignored.may_name(module := _module(subject, weight, len(weights)))
-        and (targets is None or targets.may_name(module))
+        if weight.layout is None and not is_kept_in_float32(weight) and _is_covered(scheme, pairs[name], weight)
     ]
+    if not plain:
+        return
+    ignored = _ignored(scheme)
+    plain = [(weight, module) for weight, module in plain if not ignored.may_name(module)]
+    targets = _targets(scheme)
+    wrong = [weight for weight, module in plain if targets is None or targets.may_name(module)]
+    if plain and (doubt := _left_out(ignored) or (targets and _left_out(targets))):
+        yield doubt
+        return
     matrices = [weight for weights in by_name.values() for weight in weights]
     share = sum(w.elements for w in matrices if w.layout) / max(1, sum(w.elements for w in matrices))
     # transformers stacks the experts as it loads them, and bitsandbytes takes only linear layers.
@@ -185,25 +195,25 @@ def not_quantized(subject: Subject) -> Outcomes:
         yield Finding(message, hint, scheme.file, _names(weights), (), (scheme.key,), _title(scheme), dtype, severity)
 
 
-def _with_entries(subject: Subject, scheme: Quantization) -> Iterator[tuple[Weight, str | None, str | None]]:
-    """Each quantized weight, the ignore entry that names it, and the one that begins its name."""
-    ignored = _ignored(scheme)
+def _entries(subject: Subject, scheme: Quantization, entry_for: Callable[[str], str | None]) -> dict[str, str]:
+    """The quantized weights for whose module there is an entry, and that entry."""
+    if scheme.format == "mixed_precision":  # a second scheme, laid over the first, ignores what that one quantized
+        return {}
     by_name = by_key(subject.seen_weights, lambda weight: weight.name)
-    # A second scheme, laid over the first, ignores what the first one quantized.
-    for weight in _quantized(subject) if scheme.format != "mixed_precision" else ():
-        module = _module(subject, weight, len(by_name[weight.name]))
-        yield weight, ignored.surely_naming(module), ignored.beginning(module)
+    modules = [(weight.name, _module(subject, weight, len(by_name[weight.name]))) for weight in _quantized(subject)]
+    return {name: entry for name, module in modules if (entry := entry_for(module))}
 
 
 @rule("FFN405", "error", "config", "ffns")
 def quantized_but_ignored(subject: Subject) -> Outcomes:
     """The ignore list names a module that is stored quantized, so loaders take its codes for plain weights."""
     if scheme := subject.checkpoint.quantization:
-        if wrong := {weight.name: entry for weight, entry, _ in _with_entries(subject, scheme) if entry}:
+        ignored = _ignored(scheme)
+        if wrong := _entries(subject, scheme, ignored.surely_naming):
             message = f"{where(wrong, 3)} is quantized, but the ignore list has {some(wrong.values())}"
             yield Finding(message, "remove the entry", scheme.file, tuple(wrong), keys=(scheme.key,))
-        if unusable := _ignored(scheme).unusable:
-            yield Skip(f"the pattern {unusable[0]:.60} is invalid, or too costly to match", partly=True)
+        if doubt := _left_out(ignored, partly=True):
+            yield doubt
 
 
 @rule("FFN406", "note", "config", "ffns")
@@ -211,7 +221,7 @@ def ignore_prefix(subject: Subject) -> Outcomes:
     """An entry of the ignore list, such as the router's `mlp.gate`, is the beginning of a quantized module's name.
     That is valid, but loaders that match by prefix leave `mlp.gate_proj` out too."""
     scheme = subject.checkpoint.quantization
-    found = {w.name: entry for w, _, entry in _with_entries(subject, scheme) if entry} if scheme else {}
+    found = _entries(subject, scheme, _ignored(scheme).beginning) if scheme else {}
     if scheme and found:
         message = f"the ignore entry {some(found.values())} is valid, but as a prefix it also matches {where(found)}"
         yield Finding(message, None, scheme.file, tuple(found), keys=(scheme.key,))

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from ffn_inspect import diff_models
+from ffn_inspect.checks import matching
 from fixtures.quantized import LAYOUTS, compressed_tensors, quantize_checkpoint
 from fixtures.small_models import Model, experts, ffn, filled, fp8, llama, moe, normal, nvfp4, quantized
 
@@ -86,10 +87,45 @@ def test_an_entry_names_whole_words(only):
     only(fp8(llama(layers=11), only="layers.1", ignore=["model.layers.2"]), "FFN404", "error", "{0, 3-9}")
 
 
-@pytest.mark.parametrize("entry", ["re:(.*.*)*x", "re:" + ".*" * 30 + "x", "re:" + "(.|.)" * 40 + "x", "re:("])
-def test_a_hostile_pattern_is_not_run(entry, check):
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(.|..|.)*(.|.)*\\2\\1[XY]",
+        "(((a{999}){999}){999})",
+        "a{999999999}",
+        "(?x)a{999 999 999}",
+        "(?x)((a{999}) {999}) {999}",
+        "(" * 40 + "a" + ")+" * 40,
+        "(?:model){e<=9}",
+        "(?fi)[ -\U0010ffff]{9999}",
+    ],
+)
+def test_a_costly_pattern_gives_no_verdict(pattern, check):
+    result = check(fp8(llama(), only="layers.1", ignore=[f"re:{pattern}"]))
+    assert (result.status, result.findings) == ("unchecked", ())
+    assert {"FFN404", "FFN405"} <= {skip.code for skip in result.skipped if "too costly" in skip.reason}
+
+
+@pytest.mark.parametrize("entry", ["re:(?x)(.*) *X", "re:(.*.*)*x", "re:" + ".*" * 30 + "x", "*?" * 60 + "x"])
+def test_backtracking_ends_without_a_pass(entry, check):
+    assert check(fp8(llama(), only="layers.1", ignore=[entry])).status in ("failed", "unchecked")
+
+
+@pytest.mark.parametrize("entry", ["re:(", "re:(?V0)(?V1)", "re:" + "(" * 5000])
+def test_an_invalid_pattern_is_named(entry, check):
     result = check(fp8(llama(), only="layers.1", ignore=[entry]))
-    assert "FFN404" in {skip.code for skip in result.skipped}
+    assert "FFN404" in {skip.code for skip in result.skipped if "is invalid" in skip.reason}
+
+
+@pytest.mark.parametrize("entry", ["*layers.0*", "re:.*layers.0"])
+def test_all_patterns_share_a_budget(entry, check, monkeypatch):
+    monkeypatch.setattr(matching, "SECONDS_FOR_ALL", -1)
+    assert check(fp8(llama(), only="layers.1", ignore=[entry])).status == "unchecked"
+
+
+def test_repeated_groups_are_matched(clean):
+    result = clean(fp8(llama(), only="layers.1", ignore=[r"re:(\w+\.)+0{1,2}(\.[a-z_]+)+$"]))
+    assert {"FFN404", "FFN405"} <= set(result.passed)
 
 
 def test_quantized_but_ignored(only):
