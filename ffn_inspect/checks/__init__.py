@@ -5,7 +5,13 @@ from os import PathLike
 
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.checks import demands, experts, files, keys, quantization, shapes, stacks, tensors, values  # noqa: F401 (they register)
-from ffn_inspect.checks.expectations import expectations_of, read_expectations, require_writable, write_expectations
+from ffn_inspect.checks.expectations import (
+    Expectations,
+    expectations_of,
+    read_expectations,
+    writable_target,
+    write_expectations,
+)
 from ffn_inspect.checks.findings import CheckResult, Finding, Skip
 from ffn_inspect.checks.registry import RULES, Rule, selected
 from ffn_inspect.checks.running import run_rules
@@ -27,7 +33,7 @@ def check_model(
     layers: str | None = None,
     tp: int | Sequence[int] = (),
     expect_form: str | Sequence[str] = (),
-    expect: str | PathLike[str] | None = None,
+    expect: str | PathLike[str] | Expectations | None = None,
     write_expect: str | PathLike[str] | None = None,
     select: str | Sequence[str] = (),
     ignore: str | Sequence[str] = (),
@@ -47,9 +53,9 @@ def check_model(
         raise InspectError("--layers chooses whose values are read, so it needs --weights")
     spans = None if layers is None else parse_layers(layers)
     specs = [parse_spec(text) for text in _several(expect_form)]
-    expectations = read_expectations(expect) if expect is not None else None
+    expectations = read_expectations(expect) if isinstance(expect, str | PathLike) else expect
     if write_expect is not None:
-        require_writable(write_expect)
+        writable_target(write_expect)  # to refuse before any work
     # An option that asks a question is never silenced by a narrow `select`.
     asked = {"FFN601": specs, "FFN602": expectations, "FFN603": devices}
     unless_ignored = selected((), _several(ignore))

@@ -1,6 +1,7 @@
 """The file that pins a model's forms, sizes and counts."""
 
 import json
+import os
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from ffn_inspect.checks.toml_files import read_small_file
 from ffn_inspect.detect.blocks import Ffn, Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.files import write_whole
-from ffn_inspect.wording import printable, short_bytes
+from ffn_inspect.wording import printable
 
 FORMAT_VERSION = 1
 _MARKER = "ffn_inspect_expectations"
-_SIZE_LIMIT = 5_000_000
 _HEADING = "# Written by `ffn-inspect check MODEL --write-expect FILE`; `--expect FILE` fails if the model drifts."
 
 
@@ -69,42 +70,63 @@ def _pinned(ffn: Ffn) -> PinnedFfn:
 
 
 def read_expectations(path: str | PathLike[str]) -> Expectations:
+    return _read(path)[0]
+
+
+def _read(path: str | PathLike[str]) -> tuple[Expectations, str]:
+    """What the file pins, and its text."""
     hint = "write one with --write-expect FILE"
     try:
-        if (size := Path(path).stat().st_size) > _SIZE_LIMIT:
-            raise InspectError(f"{path} is {short_bytes(size)}, which is no expectation file", hint)
-        document = msgspec.toml.decode(Path(path).read_text(encoding="utf-8-sig"))
+        text = read_small_file(Path(path)).decode("utf-8-sig")
+        document = msgspec.toml.decode(text)
         if _MARKER not in document:
             raise InspectError(f"{path} is not an expectation file: it lacks the key {_MARKER}", hint)
         if type(version := document[_MARKER]) is int and version != FORMAT_VERSION:
             message = f"{path} has format version {version!s:.20}, and this release reads {FORMAT_VERSION}"
             raise InspectError(message, "upgrade ffn-inspect")
-        return msgspec.convert(document, Expectations)
+        return msgspec.convert(document, Expectations), text
     except OSError as error:
         raise InspectError(f"cannot read {path}: {error.strerror}", hint) from error
     except (ValueError, RecursionError) as error:
         raise InspectError(f"{path} is not a valid expectation file: {error}", hint) from error
 
 
-def require_writable(path: str | PathLike[str]) -> None:
-    """Only an earlier expectation file is ever replaced."""
-    target = Path(path)
+def writable_target(path: str | PathLike[str]) -> Path:
+    """The file that `path` leads to, if it is new or holds nothing but expectations."""
+    target = Path(os.path.realpath(path))
     if target.suffix != ".toml":
-        raise InspectError(f"an expectation file is TOML, so its name must end in .toml, unlike {path}")
+        raise InspectError(f"an expectation file is TOML, so its name must end in .toml, unlike {target.name}")
+    if target.name.lower() == "pyproject.toml":
+        raise InspectError("expectations need a file of their own, not pyproject.toml", "choose another name")
     try:
         if target.exists():
-            with target.open("rb") as stream:
-                if _MARKER.encode() not in stream.read(4096):
-                    raise InspectError(f"{path} exists and is not an expectation file", "choose another name")
+            _require_replaceable(path)
     except OSError as error:
         raise InspectError(f"cannot write {path}: {error.strerror}") from error
+    return target
+
+
+def _require_replaceable(path: str | PathLike[str]) -> None:
+    hint = "choose another name, or remove the file"
+    if not Path(path).is_file():
+        raise InspectError(f"{path} exists and is not a regular file", "choose another name")
+    try:
+        old, text = _read(path)
+    except InspectError as error:
+        raise InspectError(f"{error.message}, so it is not replaced", hint) from error
+    # Any `#` beyond those in the file's strings begins a comment.
+    if text.replace(_HEADING, "", 1).count("#") > _as_toml(old).replace(_HEADING, "", 1).count("#"):
+        raise InspectError(f"{path} has comments that would be lost, so it is not replaced", hint)
 
 
 def write_expectations(expectations: Expectations, path: str | PathLike[str]) -> None:
+    write_whole(writable_target(path), _as_toml(expectations).encode())
+
+
+def _as_toml(expectations: Expectations) -> str:
     document = msgspec.to_builtins(expectations)
     tables = [("[params]", document.pop("params", {})), *(("[[ffns]]", ffn) for ffn in document.pop("ffns", ()))]
-    text = "\n".join(_table(title, table) for title, table in [(_HEADING, document), *tables])
-    write_whole(Path(path), text.encode())
+    return "\n".join(_table(title, table) for title, table in [(_HEADING, document), *tables])
 
 
 def _table(title: str, table: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from ffn_inspect.checks.toml_files import read_small_file
 from ffn_inspect.errors import InspectError
 
 _TABLE = "ffn-inspect"
@@ -28,9 +29,10 @@ def project_settings(folder: Path) -> Settings:
     """Those of the nearest `pyproject.toml`, from `folder` upwards, that has a `[tool.ffn-inspect]` table."""
     for file in (parent / "pyproject.toml" for parent in (folder, *folder.parents)):
         try:
-            if not file.is_file() or _TABLE.encode() not in file.read_bytes():
+            content = read_small_file(file) if file.is_file() else b""
+            if _TABLE.encode() not in content:
                 continue
-            tools = msgspec.toml.decode(file.read_text(encoding="utf-8-sig")).get("tool")
+            tools = msgspec.toml.decode(content.decode("utf-8-sig")).get("tool")
             if isinstance(tools, dict) and _TABLE in tools:
                 settings = msgspec.convert(tools[_TABLE], Settings)
                 return replace(settings, expect=settings.expect and str(file.parent / settings.expect))

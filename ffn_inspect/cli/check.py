@@ -1,11 +1,13 @@
 """`ffn-inspect check`."""
 
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from ffn_inspect.checks import CheckResult, check_model
+from ffn_inspect.checks.expectations import read_expectations
 from ffn_inspect.checks.settings import Settings, project_settings
 from ffn_inspect.cli.common import (
     COULD_NOT_TELL,
@@ -74,6 +76,9 @@ def command(
     if not select:  # as in ruff, a selection on the command line starts afresh
         select, ignore = list(settings.select), [*settings.ignore, *(ignore or ())]
     format = "json" if json else format
+    if expect is None and not write_expect:
+        expect = settings.expect
+    read_once = cache(read_expectations)  # a pipe has nothing left for a second model
     results: list[CheckResult] = []
     errors: set[str] = set()
     for model in models:
@@ -87,7 +92,7 @@ def command(
                     layers=layers,
                     tp=tp or settings.tp,
                     expect_form=expect_form or settings.expect_form,
-                    expect=settings.expect if expect is None and not write_expect else expect,
+                    expect=None if expect is None else read_once(expect),
                     write_expect=write_expect,
                     select=select,
                     ignore=ignore or (),
@@ -100,7 +105,8 @@ def command(
                 report_error(error)
             errors.add(error.message)
             # A report that left the model out would show as green in a CI system.
-            results += [CheckResult(model=model, unchecked=error.message)] * (format not in ("text", "json"))
+            if format not in ("text", "json"):
+                results.append(CheckResult(model=model, unchecked=error.message))
     _print(results, format)
     statuses = {result.status for result in results}
     if write_expect and not errors:

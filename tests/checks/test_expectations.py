@@ -1,4 +1,7 @@
+import os
+from contextlib import suppress
 from pathlib import Path
+from threading import Thread
 
 import pytest
 
@@ -6,6 +9,7 @@ from ffn_inspect import InspectError
 from fixtures.small_models import decoder, fp8, llama, moe
 
 FIRST_VERSION = Path(__file__).with_name("expectations_v1.toml")
+BARE = FIRST_VERSION.read_text().partition("\n")[2]  # without its comment
 
 
 def test_expect_form(only, clean):
@@ -62,11 +66,11 @@ def test_a_failed_write_keeps_the_old_file(tmp_path, check, monkeypatch):
         raise OSError(28, "No space left on device")
 
     folder, pins = llama().save(tmp_path / "model"), tmp_path / "pins.toml"
-    pins.write_bytes(FIRST_VERSION.read_bytes())
+    pins.write_text(BARE)
     monkeypatch.setattr(Path, "write_bytes", fail)
     with pytest.raises(InspectError, match="No space"):
         check(folder, write_expect=pins)
-    assert pins.read_bytes() == FIRST_VERSION.read_bytes()
+    assert pins.read_text() == BARE
     assert sorted(tmp_path.iterdir()) == [folder, pins]
 
 
@@ -88,3 +92,76 @@ def test_a_bad_file_is_a_clear_error(tmp_path, check, old, new, words):
 def test_a_file_saved_on_windows_reads_the_same(tmp_path, clean):
     (tmp_path / "pins.toml").write_text(FIRST_VERSION.read_text(), encoding="utf-8-sig", newline="\r\n")
     clean(moe(), expect=tmp_path / "pins.toml")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("pyproject.toml", "# ffn_inspect_expectations\n[project]"),
+        ("pyproject.toml", BARE),
+        ("pins.toml", "# see ffn_inspect_expectations\nmine = 1"),
+        ("pins.toml", "[tool]\nffn_inspect_expectations = 1"),
+        ("pins.toml", BARE + "[mine]\nkey = 1"),
+        ("pins.toml", BARE + "owner = 'me'"),
+        ("pins.toml", BARE.replace("39296", "39296  # agreed")),
+        ("pins.toml", "# why we pin\n" + BARE),
+        ("pins.toml", BARE.replace("= 1\n", "= 2\n")),
+    ],
+    ids=range(9),
+)
+def test_nothing_of_the_users_is_lost(tmp_path, check, name, content):
+    (tmp_path / name).write_text(content)
+    (tmp_path / "link.toml").symlink_to(name)
+    for path in (name, "link.toml"):
+        with pytest.raises(InspectError):
+            check(llama(), write_expect=tmp_path / path)
+        assert (tmp_path / path).read_text() == content
+
+
+def test_pinning_again_writes_through_a_link(tmp_path, clean):
+    pins, link = tmp_path / "pins.toml", tmp_path / "link.toml"
+    clean(moe(), write_expect=pins)
+    pins.write_text(pins.read_text().replace("qwen3_moe", "a#b"))
+    link.symlink_to(pins)
+    clean(llama(), write_expect=link)
+    assert link.is_symlink()
+    assert 'model_type = "llama"' in pins.read_text()
+
+
+def test_a_file_that_appears_during_the_check_is_kept(tmp_path, check):
+    pins = tmp_path / "pins.toml"
+    with pytest.raises(InspectError):
+        check(llama(), weights=True, write_expect=pins, progress=lambda *_: pins.write_text("mine = 1"))
+    assert pins.read_text() == "mine = 1"
+
+
+def test_devices_and_idle_pipes_are_refused(tmp_path, check):
+    os.mkfifo(tmp_path / "pipe.toml")
+    (tmp_path / "zero.toml").symlink_to("/dev/zero")
+    for name in ("pipe.toml", "zero.toml"):
+        for option in ("expect", "write_expect"):
+            with pytest.raises(InspectError):
+                check(moe(), **{option: tmp_path / name})
+
+
+@pytest.mark.parametrize(("is_endless", "code"), [(False, 0), (True, 2)])
+def test_a_pipe_is_read_once_and_up_to_a_limit(tmp_path, cli, is_endless, code):
+    def feed():
+        with suppress(BrokenPipeError), os.fdopen(writer, "wb", buffering=0) as stream:
+            stream.write(BARE.encode())
+            while is_endless:
+                stream.write(b"\n" * 2**16)
+
+    folder, (reader, writer) = moe().save(tmp_path), os.pipe()
+    Thread(target=feed, daemon=True).start()
+    outcome = cli("check", folder, folder, "--expect", f"/dev/fd/{reader}")
+    os.close(reader)
+    assert (outcome.code, "larger than" in outcome.err) == (code, is_endless)
+
+
+def test_an_oversized_pyproject_is_refused(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(moe().save(tmp_path))
+    Path("pyproject.toml").touch()
+    os.truncate("pyproject.toml", 10**10)
+    outcome = cli("check", ".")
+    assert (outcome.code, "larger than" in outcome.err) == (2, True)
