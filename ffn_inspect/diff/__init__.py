@@ -1,10 +1,15 @@
 """What a conversion, merge or quantization did to a model's FFNs."""
 
 import math
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from os import PathLike
+from pathlib import Path
 
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.checkpoint.families import UNUSED_ROLES
+from ffn_inspect.checkpoint.snapshots import is_cache_entry
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.diff.loose import Loose, loose_weights, unrecognised_weights
@@ -48,9 +53,10 @@ def diff_models(
         raise InspectError(f"the tolerance must be 0 or more, not {tolerance}", "0.05 allows each matrix a 5% error")
     if sample_bytes is not None and not sample_bytes > 0:
         raise InspectError("the sample must be larger than 0")
-    one = inspect_model(a, revision=revision, subfolder=subfolder, progress=progress)
+    revision_a, revision_b = _revisions(a, b, revision, revision_b)
+    one = inspect_model(a, revision=revision_a, subfolder=subfolder, progress=progress)
     subfolder_b = subfolder if subfolder_b is None else subfolder_b
-    other = inspect_model(b, revision=revision_b or revision, subfolder=subfolder_b, progress=progress)
+    other = inspect_model(b, revision=revision_b, subfolder=subfolder_b, progress=progress)
     for inspection in (one, other):
         inspection.checkpoint.require_resolved()
         if not inspection.ffns:
@@ -75,8 +81,40 @@ def diff_models(
         gaps=tuple(ledger.gaps),
         output_errors=tuple(sorted(ledger.output_errors, key=lambda found: -found.error)),
         tallies=ledger.tallies,
+        other_tensors=(
+            _other_tensors(one, (found.a for beside in loose for found in beside)),
+            _other_tensors(other, (found.b for beside in loose for found in beside)),
+        ),
         notes=tuple(_notes(one, other, pairing.pairs, ledger)),
     )
+
+
+def _revisions(
+    a: str | PathLike[str], b: str | PathLike[str], revision: str | None, revision_b: str | None
+) -> tuple[str | None, str | None]:
+    """`revision` is for the sides that have revisions. If neither has, both get it, and refuse it."""
+    if _has_revisions(a) == _has_revisions(b):
+        return revision, revision_b or revision
+    if _has_revisions(a):
+        return revision, revision_b
+    return None, revision_b or revision
+
+
+def _has_revisions(model: str | PathLike[str]) -> bool:
+    # Unlike Path's methods, these do not raise for an unknown user or an overlong name.
+    path = os.path.expanduser(model)  # noqa: PTH111
+    return not os.path.exists(path) or is_cache_entry(Path(path))  # noqa: PTH110
+
+
+def _other_tensors(inspection: Inspection, beside: Iterable[Weight]) -> int:
+    """How many tensors belong to no FFN, or are its activation scales."""
+    weights = [weight for ffn in inspection.ffns for block in ffn.blocks for weight in block.weights]
+    weights += [weight for mixture in inspection.mixtures for weight in mixture.weights.values()]
+    names = set()
+    for weight in (*weights, *inspection.unrecognised, *beside):
+        companions = zip(weight.companions, weight.roles, strict=True)
+        names |= {weight.values.name, *(stored.name for stored, role in companions if role not in UNUSED_ROLES)}
+    return sum(stored.count for stored in inspection.checkpoint.stored if stored.name not in names)
 
 
 def _compare_values(

@@ -92,6 +92,7 @@ class Diff(Struct, frozen=True, kw_only=True):
     gaps: tuple[Gap, ...]
     output_errors: tuple[OutputError, ...]  # the largest first
     tallies: dict[str, Tally]  # by role
+    other_tensors: tuple[int, int]  # how many of A's and of B's lie outside the comparison
     notes: tuple[str, ...]
 
     @property

@@ -13,9 +13,9 @@ from ffn_inspect.views.terminal import BAD, DOUBT, GOOD, QUIET, bar, sparkline, 
 from ffn_inspect.wording import counted, ranges
 
 _VERDICTS = {
-    "same": ("Same", GOOD),
-    "same_structure": ("Same structure", GOOD),
-    "different": ("Different", BAD),
+    "same": ("Same FFNs", GOOD),
+    "same_structure": ("Same FFN structure", GOOD),
+    "different": ("Different FFNs", BAD),
     "unconfirmed": ("Unconfirmed", DOUBT),
 }
 _STYLES = {"identical": QUIET, "close": GOOD}

@@ -10,6 +10,12 @@ from ffn_inspect.wording import counted, ranges
 
 _NOUNS = {"dense": "dense FFN", "routed_experts": "expert", "shared_experts": "shared FFN"}
 _ROUTER = {True: "the router followed. ", False: "the router did not follow. ", None: ""}
+_VERDICTS = {
+    "same": "the FFNs are the same",
+    "same_structure": "the FFNs have the same structure",
+    "different": "the FFNs differ",
+    "unconfirmed": "the FFNs were compared only in part",
+}
 _MOST_MOVES = 64
 
 
@@ -33,7 +39,19 @@ def summary(diff: Diff) -> list[str]:
     for changes in grouped(missing, lambda change: (bool(change.experts), change.detail)):
         count = sum(len(change.experts) or 1 for change in changes)
         facts.append(f"{counted(count, 'expert' if changes[0].experts else 'FFN')} {changes[0].detail}")
-    return [*facts, qualifier] if (qualifier := _qualifier(diff)) else facts
+    if qualifier := _qualifier(diff):
+        facts.append(qualifier)
+    return [*facts, _scope(diff)]
+
+
+def _scope(diff: Diff) -> str:
+    verdict = _VERDICTS[diff.status]
+    in_a, in_b = diff.other_tensors
+    if in_a != in_b:
+        return f"{verdict}; {counted(in_a, 'other tensor')} of A and {in_b:,} of B were not compared"
+    if not in_a:
+        return f"{verdict}; nothing else was compared"
+    return f"{verdict}; {counted(in_a, 'other tensor was', 'other tensors were')} not compared"
 
 
 def _is_only_reordered(changes: Sequence[Change]) -> bool:
@@ -58,7 +76,7 @@ def _qualifier(diff: Diff) -> str:
         return ""
     errors = [change.error or 0 for change in diff.changes if change.relation == "close"]
     if not errors:
-        return "all values are identical"
+        return "all FFN values are identical"
     is_quantized = diff.a.checkpoint.quantization or diff.b.checkpoint.quantization
     bound = (
         "the tolerance" if diff.tolerance is not None else "what quantization explains" if is_quantized else "rounding"

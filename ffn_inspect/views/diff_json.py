@@ -21,6 +21,7 @@ def diff_json(diff: Diff) -> str:
             "tolerance": diff.tolerance,
             "headers_only": diff.headers_only,
             "counts": diff.tallies,
+            "other_tensors": dict(zip("ab", diff.other_tensors, strict=True)),
             "structure": [_flat(difference) for difference in diff.structure],
             "changes": [_flat(change) for change in diff.changes],
             "output_errors": [_flat(found) for found in diff.output_errors],

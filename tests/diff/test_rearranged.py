@@ -219,8 +219,10 @@ def test_a_sample_still_finds_the_permutation(diff):
 def test_the_summary_tells_a_harmless_reordering(diff):
     config, tensors = mixtral()
     report = diff((config, tensors), (config, reordered(tensors, STRING_ORDER, router=True)))
-    assert report["summary"] == "20 of 24 experts were only reordered, and their routers followed"
-    assert diff((config, tensors), (config, reordered(tensors, STRING_ORDER)))["summary"] == "20 of 24 experts changed"
+    assert report["summary"].startswith("20 of 24 experts were only reordered, and their routers followed; ")
+    assert diff((config, tensors), (config, reordered(tensors, STRING_ORDER)))["summary"].startswith(
+        "20 of 24 experts changed"
+    )
 
 
 def test_reordered_channels_are_not_unrelated(diff):
