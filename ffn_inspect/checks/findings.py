@@ -47,6 +47,7 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     passed: tuple[str, ...] = ()  # the codes of the rules that ran in full and found no error or warning
     skipped: tuple[Skip, ...] = ()
     bytes_read: int | None = None  # of weights, if they were asked for
+    scope: str = ""  # what the verdict covers, in words
     notes: tuple[str, ...] = ()
     unchecked: str | None = None  # why the absence of findings would prove nothing
 

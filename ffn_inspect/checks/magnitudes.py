@@ -51,6 +51,7 @@ class Summary(Struct, frozen=True):
     infinities: int = 0
     peak: float = 0.0  # of the finite numbers
     zero_bytes: int = 0  # in long stretches
+    negative_infinities: int = 0  # among `infinities`
 
     def __add__(self, other: "Summary") -> "Summary":
         return Summary(
@@ -58,6 +59,7 @@ class Summary(Struct, frozen=True):
             self.infinities + other.infinities,
             max(self.peak, other.peak),
             self.zero_bytes + other.zero_bytes,
+            self.negative_infinities + other.negative_infinities,
         )
 
 
@@ -73,7 +75,9 @@ def summarise(data: memoryview, format: Format) -> Summary:
     is_finite = bare <= format.largest
     infinities = int(np.count_nonzero(bare == format.largest + 1)) if format.has_infinity else 0
     nans = codes.size - int(np.count_nonzero(is_finite)) - infinities
-    return Summary(nans, infinities, format.value(int(bare.max(where=is_finite, initial=0))), zero_bytes)
+    positive = int(np.count_nonzero(codes == format.largest + 1)) if infinities else 0
+    finite_peak = format.value(int(bare.max(where=is_finite, initial=0)))
+    return Summary(nans, infinities, finite_peak, zero_bytes, infinities - positive)
 
 
 def _peaks(parts: NDArray[np.uint64], format: Format) -> list[int]:

@@ -11,7 +11,10 @@ from ffn_inspect.checks.subject import Subject
 from ffn_inspect.errors import InspectError
 
 Need = Literal["config", "files", "ffns", "layers", "values", "tp", "expect_form", "expect"]
-"""What a rule looks at. `ffns` are the blocks that were found; `layers` also asks what is absent."""
+"""What a rule looks at. `ffns` are the blocks that were found; `layers` also asks what is absent.
+
+`values` are those of every tensor, or with `ffns` those of the FFNs alone.
+"""
 
 Outcomes = Iterable[Finding | Skip]
 Test = Callable[[Subject], Outcomes]

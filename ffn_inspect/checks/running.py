@@ -8,7 +8,8 @@ from ffn_inspect.checkpoint.choice import other_weights
 from ffn_inspect.checkpoint.sources import Folder
 from ffn_inspect.checks.findings import SEVERITIES, CheckResult, Finding, Skip
 from ffn_inspect.checks.places import where
-from ffn_inspect.checks.registry import Rule
+from ffn_inspect.checks.registry import RULES, Rule
+from ffn_inspect.checks.scope import scope_of
 from ffn_inspect.checks.subject import Subject
 
 
@@ -26,8 +27,11 @@ def run_rules(subject: Subject, rules: Sequence[Rule], strict: bool) -> CheckRes
         skips = [replace(outcome, code=rule.code, name=rule.name) for outcome in outcomes if isinstance(outcome, Skip)]
         findings += own
         skipped += skips
-        ran += [rule] * all(skip.partly for skip in skips)
-        passed += [rule.code] * (not skips and all(finding.severity == "note" for finding in own))
+        if all(skip.partly for skip in skips):
+            ran.append(rule)
+        if not skips and all(finding.severity == "note" for finding in own):
+            passed.append(rule.code)
+    left_out = sum(_is_asked(subject, rule) and rule not in rules for rule in RULES.values())
     source = checkpoint.source
     return CheckResult(
         model=checkpoint.name,
@@ -40,6 +44,7 @@ def run_rules(subject: Subject, rules: Sequence[Rule], strict: bool) -> CheckRes
         passed=tuple(passed),
         skipped=tuple(skipped),
         bytes_read=subject.scan.nbytes if any("values" in rule.needs for rule in ran) else None,
+        scope=scope_of(subject, ran, left_out),
         notes=checkpoint.notes,
         unchecked=_why_unchecked(subject, skipped, ran),
     )
@@ -61,11 +66,12 @@ def _obstacle(subject: Subject, rule: Rule) -> Skip | None:
         return Skip("the values were not read; add --weights")
     if "files" in needs and not checkpoint.files and not checkpoint.problems:
         return Skip("no tensors could be read")
-    if needs & {"ffns", "layers", "values"}:
-        if not checkpoint.weights:
-            return Skip("no tensors could be read")
+    if needs & {"ffns", "layers", "values"} and not checkpoint.weights:
+        return Skip("no tensors could be read")
+    if needs & {"ffns", "layers"} and not subject.ffn_weights:
         # A config may still declare the FFNs that are absent.
-        if not subject.ffn_weights and not (rule.code == "FFN220" and any(d.layers.certain for d in subject.declared)):
+        finds_absent = rule.code == "FFN220" and any(declared.layers.certain for declared in subject.declared)
+        if not finds_absent:
             # Some model types have none. Tensors of no type may be anything, or hold FFNs that were overlooked.
             return Skip("no FFN was found", decisive=not subject.inspection.model_type)
     if "config" in needs and not checkpoint.config:
@@ -77,15 +83,28 @@ def _obstacle(subject: Subject, rule: Rule) -> Skip | None:
 
 def _blind_spots(subject: Subject, rule: Rule) -> Iterator[Skip]:
     needs = set(rule.needs)
-    if "values" in needs and subject.scan.unread:
-        yield Skip(f"{where(sorted(subject.scan.unread))} could not be read", partly=True)
-    if "values" in needs and subject.layers is not None and len(subject.scan.weights) < len(subject.ffn_weights):
-        yield Skip("only the values of the layers given with --layers were read", partly=True)
+    if "values" in needs:
+        yield from _unread_values(subject, only_ffns="ffns" in needs)
     if needs & {"ffns", "layers", "values", "tp", "expect_form"}:
         if subject.has_unknown_losses:
             yield Skip("not all of the model's files were read", partly=True)
         elif layers := subject.lost_layers if "values" in needs else subject.obscured:
             yield Skip(f"{where(sorted(layers))} could not be judged", partly=True)
+
+
+def _unread_values(subject: Subject, only_ffns: bool) -> Iterator[Skip]:
+    scan = subject.scan
+    if unread := scan.unread if only_ffns else scan.unread | scan.unread_others:
+        yield Skip(f"{where(sorted(unread))} could not be read", partly=True)
+    asked, held = len(scan.weights), len(subject.ffn_weights)
+    if not only_ffns:
+        asked, held = asked + len(scan.others), len(subject.checkpoint.weights)
+    if asked < held:
+        yield Skip("only the values of the layers given with --layers were read", partly=True)
+    # Embeddings and heads lie in no layer, so their loss shows nowhere else.
+    has_losses = any(problem.fatal and subject.tensors_of(problem) for problem in subject.checkpoint.problems)
+    if has_losses and not (only_ffns or unread or subject.lost_layers):
+        yield Skip("not all of the model's files were read", partly=True)
 
 
 def _why_unchecked(subject: Subject, skipped: list[Skip], ran: list[Rule]) -> str | None:

@@ -1,4 +1,4 @@
-"""Stream the FFN weights, and keep what is odd about them, expert by expert."""
+"""Stream the weights, and keep what is odd about them: in FFNs expert by expert, elsewhere only NaN and infinity."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import DTYPE_BITS, Stored, Tensor, Weight
 from ffn_inspect.checkpoint.folding import expert_number
+from ffn_inspect.checks.infinities import is_mask_or_bound, may_hold_negative_infinity
 from ffn_inspect.checks.places import layers_of
 from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.errors import InspectError
@@ -30,12 +31,16 @@ class Oddity(Struct):
     amount: float = 0  # how many values are not finite; the worst magnitude; or the largest share of zeros
 
 
-class Scan(Struct, frozen=True):
+class Scan(Struct):
     oddities: dict[Kind, dict[str, Oddity]]  # by folded name
     global_scales: dict[str, dict[int | None, float]]  # by the name of the weight, and the expert
-    weights: list[Weight]  # those of the layers that were asked for
-    unread: set[str]  # cut off, in a damaged file, or of an unknown dtype
-    nbytes: int
+    weights: list[Weight]  # the FFNs', of the layers that were asked for
+    others: list[Weight]  # the rest of those layers
+    unread: set[str] = set()  # cut off, in a damaged file, or of an unknown dtype
+    unread_others: set[str] = set()
+    ffn_tensors: int = 0  # how many were read
+    other_tensors: int = 0
+    nbytes: int = 0
 
 
 class _Unit(Struct, frozen=True, gc=False):
@@ -43,8 +48,12 @@ class _Unit(Struct, frozen=True, gc=False):
 
     weight: Weight
     stored: Stored
-    role: str  # `matrix`, `codes`, `other`, or that of a companion
+    role: str  # `matrix`, `codes`, `other`, that of a companion, or `outside` for what belongs to no FFN
     expert: int | None
+
+
+_Part = tuple[Weight, Stored, str, "Format | None"]
+"""A weight, one of its tensors, that one's role, and how to read it if its dtype is known."""
 
 
 def scan_weights(
@@ -53,33 +62,39 @@ def scan_weights(
     from ffn_inspect.checks.streaming import Range, summarise_ranges
 
     checkpoint = inspection.checkpoint
-    weights = _of_layers(inspection, weights, layers)
+    names = {weight.name for weight in weights}
+    others = [weight for weight in checkpoint.weights if weight.name not in names]
+    if layers is not None:
+        weights, others = _of_layers(inspection, weights, others, layers)
     damaged = {problem.file for problem in checkpoint.problems if problem.kind == "inconsistent_header"}
-    parts = [part for weight in weights for part in _parts(weight)]
-    total, done = sum(stored.nbytes * stored.count for _, stored, _ in parts), 0
-    scan = Scan(defaultdict(lambda: defaultdict(Oddity)), defaultdict(dict), weights, set(), 0)
+    matrices = _matrices(inspection)
+    parts = [part for weight in weights for part in _ffn_parts(weight, matrices)]
+    parts += [part for weight in others for part in _floating_parts(weight)]
+    total = sum(stored.nbytes * stored.count for _, stored, _, _ in parts)
+    scan = Scan(defaultdict(lambda: defaultdict(Oddity)), defaultdict(dict), weights, others)
     units: list[_Unit] = []
     spans: list[Range] = []
 
     def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        progress("reading weights", done, total)
+        scan.nbytes += count
+        progress("reading weights", scan.nbytes, total)
 
     def flush() -> None:
         for unit, span, summary in zip(units, spans, summarise_ranges(checkpoint.source, spans, advance), strict=True):
             _judge(scan, unit, summary, span)
         del units[:], spans[:]
 
-    stacked, matrices = _stacked(inspection), _matrices(inspection)
-    for weight, stored, role in parts:
-        if role == "values":
-            role = "codes" if weight.layout else "matrix" if weight.name in matrices else "other"
-        format = _format(weight, stored, role)
+    stacked = _stacked(inspection)
+    for weight, stored, role, format in parts:
+        unread = scan.unread_others if role == "outside" else scan.unread
         for tensor in checkpoint.tensors(stored):
             if not format or tensor.file in damaged or not checkpoint.store.holds(tensor, tensor.nbytes):
-                scan.unread.add(stored.name)
+                unread.add(stored.name)
                 continue
+            if role == "outside":
+                scan.other_tensors += 1
+            else:
+                scan.ffn_tensors += 1
             for expert, start, stop in _slices(tensor, stored, stacked.get(weight.name), format):
                 units.append(_Unit(weight, stored, role, expert))
                 spans.append(Range(tensor.file, start, stop, format))
@@ -87,33 +102,58 @@ def scan_weights(
                 flush()
     flush()
     progress("reading weights", total, total)
-    return Scan(scan.oddities, scan.global_scales, weights, scan.unread, done)
+    return scan
 
 
-def _of_layers(inspection: Inspection, weights: list[Weight], layers: Sequence[range] | None) -> list[Weight]:
+def _of_layers(
+    inspection: Inspection, weights: list[Weight], others: list[Weight], layers: Sequence[range]
+) -> tuple[list[Weight], list[Weight]]:
     """Every weight has exactly one layer number, so that ranges which cover the numbers cover the model."""
-    if layers is None:
-        return weights
     numbers = {w.name: block.layer for ffn in inspection.ffns for block in ffn.blocks for w in block.weights}
     numbers |= {w.name: mixture.layer for mixture in inspection.mixtures for w in mixture.weights.values()}
-    for weight in weights:
-        numbers.setdefault(weight.name, int((layers_of(weight.name) or ["0"])[0].rpartition(".")[2]))
-    chosen = [weight for weight in weights if any(numbers[weight.name] in span for span in layers)]
+    for weight in weights or others:
+        numbers.setdefault(weight.name, _number(weight))
+    # Embeddings, heads and modules that are numbered beyond the model's layers go with its first layer.
+    known = {*numbers.values(), *(layer for stack in inspection.stacks for layer in stack.layers)}
+    first = min(numbers.values(), default=0)
+    for weight in others:
+        number = _number(weight)
+        numbers[weight.name] = number if number in known else first
+    chosen = {name for name, number in numbers.items() if any(number in span for span in layers)}
     if not chosen and not inspection.checkpoint.problems:
         raise InspectError(
-            f"{inspection.checkpoint.name} has no FFN in the layers asked for", f"it has {ranges(numbers.values())}"
+            f"{inspection.checkpoint.name} has none of the layers asked for", f"it has {ranges(numbers.values())}"
         )
-    return chosen
+    return [w for w in weights if w.name in chosen], [w for w in others if w.name in chosen]
 
 
-def _parts(weight: Weight) -> Iterator[tuple[Weight, Stored, str]]:
-    """Any value may be right in integer bookkeeping, and in bounds for clipping, which are infinite if unset."""
-    if weight.name.endswith(("_min", "_max")):
-        return
-    for stored, role in ((weight.values, "values"), *zip(weight.companions, weight.roles, strict=True)):
+def _number(weight: Weight) -> int:
+    layers = layers_of(weight.name)
+    return int(layers[0].rpartition(".")[2]) if layers else 0
+
+
+def _members(weight: Weight) -> Iterator[tuple[Stored, str]]:
+    yield weight.values, "codes" if weight.layout else "other"
+    yield from zip(weight.companions, weight.roles, strict=True)
+
+
+def _ffn_parts(weight: Weight, matrices: set[str]) -> Iterator[_Part]:
+    """Any value may be right in integer bookkeeping."""
+    for stored, role in _members(weight):
+        is_values = stored is weight.values
         is_float = stored.dtype.startswith(("F", "BF"))
-        if stored.nbytes > 0 and (is_float or role == "scale" or (role == "values" and stored.dtype != "I64")):
-            yield weight, stored, role
+        if stored.nbytes > 0 and (is_float or role == "scale" or (is_values and stored.dtype != "I64")):
+            if is_values and not weight.layout and weight.name in matrices:
+                role = "matrix"
+            yield weight, stored, role, _format(weight, stored, role)
+
+
+def _floating_parts(weight: Weight) -> Iterator[_Part]:
+    """Integers and 4-bit codes have no NaN or infinity, so they are not read."""
+    for stored, role in _members(weight):
+        format = _format(weight, stored, role)
+        if stored.nbytes > 0 and (format is None or format.is_float):
+            yield weight, stored, "outside", format
 
 
 def _stacked(inspection: Inspection) -> dict[str, int]:
@@ -175,11 +215,11 @@ def _judge(scan: Scan, unit: _Unit, summary: "Summary", span: "Range") -> None:
     effect = 1 / peak if is_inverse and peak else peak
     is_number = role != "codes" and span.format.is_float
     must_have_values = role in ("matrix", "codes", *_SCALES)
-    if summary.nans or summary.infinities:
+    if role == "outside" or is_mask_or_bound(unit.stored) or summary.nans or summary.infinities:
         if summary.nans:
             note("nan", summary.nans)
-        if summary.infinities:
-            note("infinity", summary.infinities)
+        if infinities := _wrong_infinities(unit, summary):
+            note("infinity", infinities)
     elif not peak:
         if must_have_values:
             note("zero", 1)
@@ -191,3 +231,11 @@ def _judge(scan: Scan, unit: _Unit, summary: "Summary", span: "Range") -> None:
         note("partly_zero", summary.zero_bytes / nbytes)
     elif role == "global_scale":
         scan.global_scales[unit.weight.name][unit.expert] = peak
+
+
+def _wrong_infinities(unit: _Unit, summary: "Summary") -> int:
+    if not summary.infinities or is_mask_or_bound(unit.stored):
+        return 0
+    if unit.role == "outside" and may_hold_negative_infinity(unit.stored):
+        return summary.infinities - summary.negative_infinities
+    return summary.infinities

@@ -26,46 +26,47 @@ def _oddities(subject: Subject, kind: Kind, say: Callable[[list[float]], str], h
 
 @rule("FFN501", "error", "values")
 def nan_values(subject: Subject) -> Outcomes:
-    """A weight, a bias, a router or a scale holds NaN."""
+    """A floating-point tensor, in an FFN or elsewhere, holds NaN."""
     return _oddities(subject, "nan", lambda counts: counted(int(sum(counts)), "NaN value"), _FROM_SOURCE)
 
 
 @rule("FFN502", "error", "values")
 def infinite_values(subject: Subject) -> Outcomes:
-    """A weight, a bias, a router or a scale holds an infinity, as a cast to float16 leaves beyond 65,504."""
+    """A floating-point tensor, in an FFN or elsewhere, holds an infinity, as a cast to float16 leaves beyond 65,504.
+    Masks and clip bounds may hold infinities, and logarithms and biases of logits may hold negative ones."""
     hint = "a cast may have overflowed; convert the model again in a wider dtype"
     return _oddities(subject, "infinity", lambda counts: counted(int(sum(counts)), "Inf value"), hint)
 
 
-@rule("FFN503", "error", "values")
+@rule("FFN503", "error", "values", "ffns")
 def all_zero(subject: Subject) -> Outcomes:
-    """A matrix or a scale, or one expert's slice of it, is all zero. Biases and norms may be."""
+    """An FFN's matrix or scale, or one expert's slice of it, is all zero. Biases and norms may be."""
     return _oddities(subject, "zero", lambda _: "all zeros", _FROM_SOURCE)
 
 
-@rule("FFN504", "warning", "values")
+@rule("FFN504", "warning", "values", "ffns")
 def partly_zero(subject: Subject) -> Outcomes:
-    """A quarter or more of a matrix is long runs of zeros, as an interrupted write or an unfilled half of a fused
-    matrix leaves. Scattered zeros, as from pruning, do not count."""
+    """A quarter or more of an FFN's matrix is long runs of zeros, as an interrupted write or an unfilled half of a
+    fused matrix leaves. Scattered zeros, as from pruning, do not count."""
     hint = f"unless this is padding, {_FROM_SOURCE}"
     return _oddities(subject, "partly_zero", lambda shares: f"runs of zeros (up to {max(shares):.0%})", hint)
 
 
-@rule("FFN505", "error", "values")
+@rule("FFN505", "error", "values", "ffns")
 def absurd_magnitude(subject: Subject) -> Outcomes:
-    """A weight or a weight's scale exceeds 30,000, as stray memory or a saturated cast does."""
+    """An FFN's weight or weight scale exceeds 30,000, as stray memory or a saturated cast does."""
     return _oddities(subject, "absurd", lambda peaks: f"absurd magnitudes (up to {max(peaks):.3g})", _FROM_SOURCE)
 
 
-@rule("FFN506", "warning", "values")
+@rule("FFN506", "warning", "values", "ffns")
 def vanishing_magnitude(subject: Subject) -> Outcomes:
-    """All of a matrix or a scale lies below 1e-12. Sound releases have such dead experts, but some kernels turn them
-    into NaN."""
+    """All of an FFN's matrix or scale lies below 1e-12. Sound releases have such dead experts, but some kernels turn
+    them into NaN."""
     hint = "these are dead; check that your kernels stay finite on them"
     return _oddities(subject, "vanishing", lambda peaks: f"vanishing magnitudes (at most {max(peaks):.3g})", hint)
 
 
-@rule("FFN507", "warning", "values")
+@rule("FFN507", "warning", "values", "ffns")
 def unequal_global_scales(subject: Subject) -> Outcomes:
     """Gate and up have different NVFP4 global scales. That is valid, but engines that fuse the two keep only one."""
     scales = subject.scan.global_scales
@@ -82,7 +83,7 @@ def unequal_global_scales(subject: Subject) -> Outcomes:
         yield Finding(message, "quantize gate and up with one global scale", None, places, experts, found=worst)
 
 
-@rule("FFN508", "warning", "values")
+@rule("FFN508", "warning", "values", "ffns")
 def fragile_selection_bias(subject: Subject) -> Outcomes:
     """Rounding a float32 selection bias to bfloat16 would leave at most a quarter of its distinct values. The
     checkpoint is sound, but an engine or an export that casts it routes tokens to other experts."""

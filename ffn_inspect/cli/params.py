@@ -6,6 +6,7 @@ import typer
 
 from ffn_inspect.cli.common import Json, Models, Revision, Subfolder, for_each, progress_display
 from ffn_inspect.params import count_params
+from ffn_inspect.wording import printable
 
 
 def command(
@@ -31,8 +32,11 @@ def command(
         print("\n".join(params_json(report, by_layer) for report in reports))
     elif format == "csv":
         from ffn_inspect.views.params_data import params_csv
+        from ffn_inspect.views.show_facts import named_notes
 
         print(params_csv(reports, by_layer), end="")
+        for note in named_notes(reports):
+            typer.echo(f"note: {printable(note)}", err=True)
     elif format == "markdown":
         from ffn_inspect.views.params_markdown import params_markdown
 

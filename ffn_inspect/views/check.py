@@ -23,6 +23,7 @@ def print_results(results: Sequence[CheckResult]) -> None:
         page.heading(result.model, result.model_type or "", (result.revision or "")[:7])
         _findings(page, result)
         _skipped(page, result)
+        page.columns([(text("note", ACCENT), note) for note in result.notes])
         verdict = text(_VERDICTS[result.status], f"bold {_COLOURS[result.status]}")
         page.paragraph(verdict + text(f"  {_summary(result)}"))
     if results:
@@ -58,4 +59,4 @@ def _summary(result: CheckResult) -> str:
     parts.append(f"{counted(len(result.passed), 'rule')} passed")
     if result.bytes_read is not None:
         parts.append(f"{short_bytes(result.bytes_read)} of weights read")
-    return ", ".join(parts)
+    return f"{', '.join(parts)}; {result.scope}"

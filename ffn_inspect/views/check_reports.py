@@ -20,7 +20,7 @@ _SARIF_SCHEMA = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/sche
 
 
 def as_json(results: Sequence[CheckResult]) -> str:
-    return "".join(f"{json_line(_encodable(_fields(result)))}\n" for result in results)
+    return "".join(f"{json_line(_fields(result))}\n" for result in results)
 
 
 def _fields(result: CheckResult) -> dict[str, Any]:
@@ -35,6 +35,7 @@ def _fields(result: CheckResult) -> dict[str, Any]:
         "revision": result.revision,
         "model_type": result.model_type,
         "status": result.status,
+        "scope": result.scope,
         "unchecked": result.unchecked,
         "strict": result.strict,
         "findings": findings,
@@ -45,9 +46,8 @@ def _fields(result: CheckResult) -> dict[str, Any]:
     }
 
 
-def _encodable(fields: dict[str, Any]) -> dict[str, Any]:
-    """A config or a file name can hold half of a surrogate pair, which UTF-8 cannot."""
-    return dict(json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace")))
+def _verdict(result: CheckResult) -> str:
+    return f"{result.status}: {result.scope}"
 
 
 def _text(finding: Finding) -> str:
@@ -76,6 +76,10 @@ def as_junit(results: Sequence[CheckResult]) -> str:
         if result.status == "unchecked":
             case = ElementTree.SubElement(suite, "testcase", classname=model, name="could be checked")
             ElementTree.SubElement(case, "error", message=printable(result.unchecked or ""))
+        remarks = [f"note: {note}" for note in result.notes]
+        if result.status != "unchecked":
+            remarks.append(_verdict(result))
+        ElementTree.SubElement(suite, "system-out").text = "\n".join(map(printable, remarks))
         for count, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
             suite.set(count, str(len(suite.findall(f".//{tag}"))))
     ElementTree.indent(root)
@@ -110,6 +114,8 @@ def as_sarif(results: Sequence[CheckResult]) -> str:
     ]
     unchecked = [result for result in results if result.status == "unchecked"]
     notices += [{"level": "error", "message": _message(r, f"not checked: {r.unchecked}")} for r in unchecked]
+    notices += [{"level": "note", "message": _message(r, note)} for r in results for note in r.notes]
+    notices += [{"level": "note", "message": _message(r, _verdict(r))} for r in results if r.status != "unchecked"]
     run = {
         "tool": {"driver": {"name": "ffn-inspect", "version": __version__, "rules": rules}},
         "invocations": [{"executionSuccessful": not unchecked, "toolExecutionNotifications": notices}],
@@ -146,10 +152,14 @@ def as_github(results: Sequence[CheckResult]) -> str:
             file = _file(result, finding)
             place = {"file": printable(file.as_posix())} if file else {}
             lines.append(_command(level, f"{model}: {_text(finding)}", title=f"{finding.code} {finding.name}", **place))
+        if result.notes:
+            lines.append(_command("notice", f"{model}: {printable('; '.join(result.notes))}", title="notes"))
         if result.status == "unchecked":
             lines.append(_command("error", f"{model}: {printable(result.unchecked or '')}", title="not checked"))
-        elif reasons := dict.fromkeys(printable(skip.reason) for skip in result.skipped):
+            continue
+        if reasons := dict.fromkeys(printable(skip.reason) for skip in result.skipped):
             lines.append(_command("notice", f"{model}: {'; '.join(reasons)}", title="skipped rules"))
+        lines.append(_command("notice", f"{model}: {result.scope}", title=result.status))
     return "".join(lines)
 
 

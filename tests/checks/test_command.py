@@ -60,7 +60,8 @@ def test_text(models, cli):
         "    intermediate_size = 48\n"
         "    help: correct the config, or convert the weights again\n"
         "  skipped  FFN501  the values were not read; add --weights\n"
-        "  ✗ failed  1 error, 1 rule passed\n"
+        "  ✗ failed  1 error, 1 rule passed; covers the config, the FFNs' shapes and no\n"
+        f"  other shapes; no values were read; {len(RULES) - 6} rules not selected\n"
     )
 
 
@@ -113,7 +114,7 @@ def test_github_annotations(models, cli):
     Path("broken").rename("a,b")
     lines = cli("check", "a,b", "hostile", "bare", "--format", "github").out.splitlines()
     assert lines[0].startswith("::error title=FFN201 width-mismatch,file=a%2Cb/config.json::a,b: the width is 64")
-    assert len(lines) == 6
+    assert len(lines) == 9
     for line in lines:
         assert re.fullmatch(r"::(error|warning|notice) title=[^:,]+(,file=[^:,]+)?::([^%]|%25|%0A)+", line)
 
@@ -141,3 +142,15 @@ def test_the_pre_commit_hook(models, cli, monkeypatch):
     assert all(re.search(hook["files"], name) for name in ("a/config.json", "model.safetensors.index.json"))
     monkeypatch.chdir("broken")
     assert cli(*hook["entry"].split()[1:], *hook["args"]).code == 1
+
+
+@pytest.mark.parametrize("format", ["text", "json", "junit", "sarif", "github"])
+@pytest.mark.parametrize("model", ["sound", "broken"])
+def test_every_format_has_the_scope(models, cli, format, model):
+    def said(*options):
+        return " ".join(cli("check", model, "--format", format, *options).out.split())
+
+    assert "and no other shapes; no values were read" in said()
+    assert "values of 6 FFN tensors, and only NaN and infinity in 3 other tensors" in said("--weights")
+    assert "values of 5 tensors were not checked" in said("--weights", "--layers", "1")
+    assert "values of 3 tensors were not checked" in said("--weights", "--select", "FFN503")

@@ -1,3 +1,4 @@
+import json
 import tracemalloc
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from ffn_inspect import InspectError
 from ffn_inspect.checks import streaming
 from ffn_inspect.checks.magnitudes import FORMATS, summarise
-from fixtures.small_models import deepseek, filled, fp8, llama, moe, normal, nvfp4
+from fixtures.small_models import Model, deepseek, filled, fp8, llama, moe, normal, nvfp4
 
 UP, STACK = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.experts.gate_up_proj"
 DTYPES = {
@@ -30,6 +31,7 @@ def assert_as_torch_reads(data, dtype):
     summary = summarise(memoryview(data), FORMATS[dtype])
     peak = values.nan_to_num(0, 0, 0).abs().max().item()
     peak = 0 if dtype == "F8_E8M0" and peak == 2**-127 else peak
+    assert summary.negative_infinities == values.isneginf().sum()
     assert (summary.nans, summary.infinities, summary.peak) == (values.isnan().sum(), values.isinf().sum(), peak)
 
 
@@ -121,7 +123,7 @@ def test_layers_split_the_work(check):
     model = llama(layers=4).add({UP: np.full((64, 32), np.nan, np.float32)})
     whole, first, rest = (check(model, weights=True, layers=layers) for layers in (None, "0-1", "2-"))
     assert (first.status, rest.status) == ("failed", "passed")
-    assert first.bytes_read + rest.bytes_read == whole.bytes_read == 4 * 3 * 64 * 32 * 4
+    assert first.bytes_read + rest.bytes_read == whole.bytes_read == sum(t.nbytes for t in model.tensors.values())
     assert "FFN501" not in rest.passed
     for layers in ("9", "3-1", "x", ""):
         with pytest.raises(InspectError):
@@ -145,7 +147,7 @@ def test_remote_weights_are_streamed_with_progress_in_few_requests(hub, tmp_path
     hub.add("org/name", model.save(tmp_path / "remote"))
     calls = []
     only("org/name", "FFN502", "error", "expert 11", weights=True, progress=lambda *call: calls.append(call))
-    total = sum(tensor.nbytes for name, tensor in model.tensors.items() if "mlp" in name)
+    total = sum(tensor.nbytes for tensor in model.tensors.values())
     assert calls[-1] == ("reading weights", total, total)
     assert len(hub.requests) < 15
 
@@ -153,3 +155,73 @@ def test_remote_weights_are_streamed_with_progress_in_few_requests(hub, tmp_path
 def test_integers_have_no_magnitude(clean):
     table = {f"model.layers.{n}.mlp.gate.tid2eid": np.full((50, 2), 11, np.int32) for n in (0, 1)}
     assert "FFN505" in clean(moe().add(table), weights=True).passed
+
+
+QUERY = "model.layers.1.self_attn.q_proj.weight"
+
+
+@pytest.mark.parametrize("name", [QUERY, "model.embed_tokens.weight", "model.norm.weight", "model.mask_token"])
+@pytest.mark.parametrize(("value", "code"), [(np.nan, "FFN501"), (np.inf, "FFN502"), (-np.inf, "FFN502")])
+def test_every_floating_tensor_must_be_finite(only, name, value, code):
+    tensor = normal(50, 32).astype(np.float16)
+    tensor[-1, -1] = value
+    assert only(llama().add({name: tensor}), code, "error", weights=True).tensors == (name,)
+
+
+def test_scales_outside_ffns_must_be_finite(only):
+    def model():
+        return llama().add({QUERY: normal(32, 32)})
+
+    scales = np.full((2, 2), np.inf, np.float32)
+    only(fp8(model()).add({f"{QUERY}_scale_inv": scales}), "FFN502", "error", "q_proj", weights=True)
+    scales = filled("F8_E4M3", (32, 2), 0x7F)
+    only(nvfp4(model()).add({f"{QUERY}_scale": scales}), "FFN501", "error", "q_proj", weights=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "value"),
+    [
+        ("attn.bias", (1, 1, 4, 4), -np.inf),
+        ("attn.masked_bias", (), -np.inf),
+        ("causal_mask", (4, 4), -np.inf),
+        ("q_proj.input_min", (), -np.inf),
+        ("q_proj.output_max", (), np.inf),
+        ("observer.min_val", (), np.inf),
+        ("linear_attn.A_log", (4,), -np.inf),
+        ("self_attn.sinks", (4,), -np.inf),
+        ("final_logits_bias", (1, 50), -np.inf),
+    ],
+)
+def test_some_tensors_may_be_infinite_but_never_nan(clean, only, name, shape, value):
+    name = f"model.layers.0.{name}"
+    clean(llama().add({name: np.full(shape, value, np.float32)}), weights=True)
+    only(llama().add({name: np.full(shape, np.nan, np.float32)}), "FFN501", "error", weights=True)
+
+
+def test_a_logarithm_may_not_be_positive_infinity(only):
+    only(llama().add({"model.A_log": np.float32([np.inf, -np.inf])}), "FFN502", "error", "1 Inf", weights=True)
+
+
+def test_the_other_value_rules_stay_with_ffns(clean):
+    odd = {QUERY: np.zeros((32, 32), np.float32), "model.norm.weight": np.full(32, 1e30, np.float32)}
+    clean(llama().add(odd), weights=True)
+
+
+def test_a_model_without_ffns_is_searched_too(only):
+    model = Model({"model_type": "mamba"}, {"backbone.layers.0.mixer.D": np.float32([np.nan])})
+    only(model, "FFN501", "error", weights=True)
+    only(model, "FFN501", "error", weights=True, layers="0")
+
+
+def test_ranges_that_cover_the_layers_cover_every_tensor(check):
+    model = llama().rename("layers.0", "layers.2").add({"head.blocks.40.weight": normal(4), QUERY: normal(32, 32)})
+    jobs = [check(model, weights=True, layers=layers) for layers in ("1", "2")]
+    assert sum(job.bytes_read for job in jobs) == sum(tensor.nbytes for tensor in model.tensors.values())
+
+
+def test_a_lost_head_is_not_counted_as_finite(tmp_path, check):
+    model = llama()
+    folder = model.add({"lm_head.weight": normal(50, 32)}).save(tmp_path / "cut", shards=len(model.tensors))
+    index = json.loads((folder / "model.safetensors.index.json").read_text())
+    (folder / index["weight_map"]["lm_head.weight"]).unlink()
+    assert {"FFN501", "FFN503"} & set(check(folder, weights=True).passed) == {"FFN503"}
