@@ -111,7 +111,7 @@ def test_backtracking_ends_without_a_pass(entry, check):
     assert check(fp8(llama(), only="layers.1", ignore=[entry])).status in ("failed", "unchecked")
 
 
-@pytest.mark.parametrize("entry", ["re:(", "re:(?V0)(?V1)", "re:" + "(" * 5000])
+@pytest.mark.parametrize("entry", ["re:(", "re:(?a)(?u)", "re:" + "(" * 5000])
 def test_an_invalid_pattern_is_named(entry, check):
     result = check(fp8(llama(), only="layers.1", ignore=[entry]))
     assert "FFN404" in {skip.code for skip in result.skipped if "is invalid" in skip.reason}
