@@ -1,4 +1,5 @@
 import os
+import resource
 from contextlib import suppress
 from pathlib import Path
 from threading import Thread
@@ -60,16 +61,16 @@ def test_only_an_expectation_file_is_replaced(tmp_path, check):
     assert {file: file.read_bytes() for file in folder.iterdir()} == before
 
 
-def test_a_failed_write_keeps_the_old_file(tmp_path, check, monkeypatch):
-    def fail(path, content):
-        path.write_text(content[:10].decode())
-        raise OSError(28, "No space left on device")
-
+def test_a_failed_write_keeps_the_old_file(tmp_path, check):
     folder, pins = llama().save(tmp_path / "model"), tmp_path / "pins.toml"
     pins.write_text(BARE)
-    monkeypatch.setattr(Path, "write_bytes", fail)
-    with pytest.raises(InspectError, match="No space"):
-        check(folder, write_expect=pins)
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10, hard))
+    try:
+        with pytest.raises(InspectError, match="too large"):
+            check(folder, write_expect=pins)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
     assert pins.read_text() == BARE
     assert sorted(tmp_path.iterdir()) == [folder, pins]
 
