@@ -5,6 +5,7 @@ import io
 import json
 import os
 import sys
+import time
 from typing import Any, TextIO
 
 _ERRORS = "ffn_inspect.plain"
@@ -45,7 +46,10 @@ class _Output(io.FileIO):
     def write(self, data: Any) -> int:
         try:
             if not self.failure:
-                return super().write(data)
+                return os.write(self.fileno(), data)
+        except BlockingIOError:  # a pipe that its maker left non-blocking is full for the moment
+            time.sleep(0.01)
+            return 0
         except BrokenPipeError:
             pass  # a reader such as `head` has all that it wants
         except OSError as error:

@@ -132,6 +132,12 @@ def test_small_files_get_a_local_folder(served, folder):
     ]
 
 
+def test_an_unwritable_temporary_folder_is_named(served, folder, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(folder / "config.json"))
+    with pytest.raises(InspectError, match="cannot write a temporary copy"):
+        open_checkpoint(REPO).source.local_folder(["config.json"])
+
+
 @pytest.mark.parametrize(("access", "words"), [("gated", "is gated"), ("private", "private or does not exist")])
 def test_a_token_opens_a_closed_model_and_stays_off_the_cdn(hub, folder, monkeypatch, access, words):
     hub.add(REPO, folder, **{access: True})

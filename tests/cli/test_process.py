@@ -108,6 +108,18 @@ def test_a_lost_stderr_changes_no_result(model, redirection):
     assert shell(f'"$@" {redirection}', "--no-such-option").returncode == 2
 
 
+def test_a_non_blocking_pipe_gets_the_whole_result():
+    import fcntl
+
+    reading, writing = os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 4096)
+    os.set_blocking(writing, False)
+    program = "from ffn_inspect.cli import app; app.main = lambda _: print('x' * 100_000) or 0; app.run()"
+    with subprocess.Popen([sys.executable, "-c", program], stdout=writing) as child, os.fdopen(reading) as pipe:
+        os.close(writing)
+        assert (pipe.read(), child.wait()) == ("x" * 100_000 + "\n", 0)
+
+
 def test_a_full_disk_under_the_cache_is_harmless(hub, model):
     result = shell('ulimit -f 0; "$@"', hub.add("org/name", model), "--json")
     assert (result.returncode, json.loads(result.stdout)["model_type"]) == (0, "llama")
