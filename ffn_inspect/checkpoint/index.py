@@ -15,6 +15,7 @@ from ffn_inspect.wording import counted, short_bytes
 REBUILD = "rebuild the index from the shards"
 _FIRST_READ = 262_144
 _TOTAL_SIZE = re.compile(rb'"total_size"\s*:\s*([0-9]{1,19})\s*[,}]')
+_TOTAL_PARAMETERS = re.compile(rb'"total_parameters"\s*:\s*([0-9]{1,19})\s*[,}]')
 
 
 class _Index(msgspec.Struct):
@@ -25,6 +26,12 @@ def total_size_if_large(source: Source, file: str) -> int | None:
     """The bytes of all tensors, as the first lines of a large index give them."""
     head, _ = source.peek(file, 0, _FIRST_READ)
     found = _TOTAL_SIZE.search(head) if len(head) == _FIRST_READ else None
+    return int(found[1]) if found else None
+
+
+def total_parameters(source: Source, file: str) -> int | None:
+    """The count that an index states. It stands before the weight map, where transformers writes it."""
+    found = _TOTAL_PARAMETERS.search(source.peek(file, 0, _FIRST_READ)[0])
     return int(found[1]) if found else None
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike
 
 from ffn_inspect.checkpoint import open_checkpoint
-from ffn_inspect.checks import demands, experts, files, keys, quantization, shapes, stacks, tensors, values  # noqa: F401 (they register)
+from ffn_inspect.checks import demands, experts, files, keys, loadable, quantization, shapes, stacks, tensors, values  # noqa: F401 (they register)
 from ffn_inspect.checks.expectations import (
     Expectations,
     expectations_of,

@@ -117,7 +117,9 @@ def router_mismatch(subject: Subject) -> Outcomes:
         part = part_of(subject.config, pairs[0].ffn.scope)
         # LongCat also routes to experts that do nothing, and Inkling to its shared ones.
         further = {0, *(size_of(part, (key,)) or 0 for key in ("zero_expert_num", "n_shared_experts"))}
-        allowed = {experts + more for experts in (stored, count or stored) for more in further}
+        # ERNIE 4.5 VL can keep its text and vision experts in two modules, each with a router of its own.
+        by_module = [sum(p.ffn.experts or 0 for p in own) for own in by_key(pairs, lambda p: p.ffn.module).values()]
+        allowed = {experts + more for experts in (stored, count or stored, *by_module) for more in further}
         for role in ("router", "router_bias", "selection_bias"):
             weight = mixture.weights.get(role) if "router" in mixture.weights else None
             # Without a count from the config, rows to spare are reported as missing experts.

@@ -1,7 +1,8 @@
 """Rules about the files and the index. The reader finds the problems; these weigh them and gather repeats."""
 
 from ffn_inspect.checkpoint import ProblemKind
-from ffn_inspect.checks.findings import Finding
+from ffn_inspect.checkpoint.index import total_parameters
+from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.places import layers_of, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject
@@ -91,3 +92,19 @@ def duplicate_tensors(subject: Subject) -> Outcomes:
 def leftover_adapter(subject: Subject) -> Outcomes:
     """An adapter lies beside full weights, and some loaders apply it."""
     return problems_of(subject, "leftover_adapter")
+
+
+@rule("FFN112", "warning", "files")
+def wrong_total(subject: Subject) -> Outcomes:
+    """The index's `total_parameters`, which the Hub may show, is under half of what the tensors hold, or more than a
+    tenth above it. Buffers, tied copies and layers that transformers does not build explain a smaller gap."""
+    checkpoint, index = subject.checkpoint, subject.checkpoint.index_file
+    if not index or (stated := total_parameters(checkpoint.source, index)) is None:
+        return
+    if checkpoint.quantization or checkpoint.partial or checkpoint.problems:
+        yield Skip("the parameters of a quantized or damaged checkpoint can be counted in several ways")
+        return
+    stored = sum(weight.elements for weight in checkpoint.weights)
+    if not 0.5 * stored <= stated <= 1.1 * stored:
+        message = f"{index} gives total_parameters = {stated:,}, but the tensors hold {stored:,}"
+        yield Finding(message, "correct the index's metadata", index, expected=stored, found=stated)

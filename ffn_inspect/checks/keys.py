@@ -6,13 +6,17 @@ from ffn_inspect.checkpoint.opening import NO_CONFIG
 from ffn_inspect.checks.files import problems_of
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.places import some
+from ffn_inspect.checks.refusals import refused_values
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.shapes import is_gated
 from ffn_inspect.checks.subject import Subject
 from ffn_inspect.detect.blocks import Ffn
-from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Scope, dotted, lookup, part_of, quoted, size_of
+from ffn_inspect.detect.catalog.routers import Router
+from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Config, Scope, dotted, lookup, part_of, quoted, size_of
 from ffn_inspect.detect.declared import Origin
-from ffn_inspect.detect.routing_keys import USUAL_KEYS
+from ffn_inspect.detect.mixture import Routing
+from ffn_inspect.detect.routing import ruling_for
+from ffn_inspect.detect.routing_keys import USUAL_KEYS, first_present, for_layer, meaning
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
@@ -39,8 +43,16 @@ def non_finite_json(subject: Subject) -> Outcomes:
 
 @rule("FFN304", "error", "config")
 def unusable_value(subject: Subject) -> Outcomes:
-    """A key that the model type reads holds no size or no known activation, or the router's keys cannot be met: no
-    expert a token, more than there are, or groups that do not divide them."""
+    """A key that the model type reads holds no size or no known activation, or a value that transformers
+    refuses, such as `4096.0`, `"false"` or `"SiLU"`. Or the router's keys cannot be met: no expert a token, more than
+    there are, or groups that do not divide the experts, are too small to be ranked, or leave too few to choose from."""
+    findings = list(_unreadable_values(subject))
+    reported = {key for finding in findings for key in finding.keys}
+    refused = [Finding(why, "correct the config", keys=(key,)) for key, why in refused_values(subject).items()]
+    return [*findings, *(finding for finding in refused if reported.isdisjoint(finding.keys))]
+
+
+def _unreadable_values(subject: Subject) -> Iterator[Finding]:
     for origin in _origins(subject):
         is_by_part = any(isinstance(lookup(subject.config, key), dict) for key in origin.keys)  # as LXMERT's layers
         if subject.is_catalogued and origin.fault == "unusable" and origin.doubt and not is_by_part:
@@ -48,11 +60,21 @@ def unusable_value(subject: Subject) -> Outcomes:
     for ffn in subject.inspection.ffns:
         if (key := ffn.activation_key) and ffn.form.activation is None and subject.is_catalogued:
             yield Finding(ffn.doubts[0], "correct the config", keys=(key,))
+        if ffn.role == "routed_experts" and ffn.blocks and subject.is_catalogued and not ffn.mtp:
+            yield from _no_experts(subject, ffn)
         if ffn.role == "routed_experts" and (count := max(expert_counts(subject, ffn.scope).values(), default=None)):
             for message, keys in _routing_faults(subject, ffn, count):
                 yield Finding(
                     message, "correct the config", keys=keys, severity=None if subject.is_catalogued else "warning"
                 )
+
+
+def _no_experts(subject: Subject, ffn: Ffn) -> Iterator[Finding]:
+    if expert_counts(subject, ffn.scope):
+        return
+    for key in (dotted(ffn.scope, key) for key in EXPERT_COUNT_KEYS):
+        if lookup(subject.config, key) == 0:
+            yield Finding(f"{quoted(subject.config, key)}, but experts are stored", "correct the config", keys=(key,))
 
 
 def _routing_faults(subject: Subject, ffn: Ffn, count: int) -> Iterator[tuple[str, tuple[str, ...]]]:
@@ -61,9 +83,44 @@ def _routing_faults(subject: Subject, ffn: Ffn, count: int) -> Iterator[tuple[st
     for key in (dotted(ffn.scope, key) for key in USUAL_KEYS["top_k"]):
         if not ffn.experts_per_token and type(top_k := lookup(subject.config, key)) is int and top_k < 1:
             yield f"{quoted(subject.config, key)}, so no token meets an expert", (key,)
-    for groups in {mixture.routing.groups for mixture in subject.inspection.mixtures if mixture.stack == ffn.stack}:
-        if count % groups:
-            yield f"{counted(count, 'expert')} cannot form {groups} groups of one size", ()
+    part = for_layer(part_of(subject.config, ffn.scope), min(ffn.layers, default=0))
+    ruling = ruling_for(subject.architecture, ffn, part, None)
+    row = ruling.row if subject.is_catalogued and not ffn.mtp else None
+    if unusable := _unusable_counts(part, row):
+        for path in (dotted(ffn.scope, key) for key in unusable):
+            yield f"{quoted(subject.config, path)} is no count that the router can use", (path,)
+    elif fault := _group_fault(ruling.routing, count, is_known=not ruling.doubts):
+        yield fault, ()
+
+
+def _unusable_counts(part: Config, row: Router | None) -> list[str]:
+    if not row or row.reason:
+        return []
+    unusable = []
+    for field in ("top_k", "groups", "groups_kept"):
+        if key := first_present(part, row.keys.get(field, ())):
+            value = lookup(part, key)
+            is_usable = field in row.nulls if value is None else meaning(field, value) is not None
+            if not is_usable and not (field == "top_k" and type(value) is int and value < 1):
+                unusable.append(key)
+    return unusable
+
+
+def _group_fault(routing: Routing, count: int, is_known: bool) -> str | None:
+    """Unless the rule `is_known`, keys may be there that the code does not heed."""
+    size, rest = divmod(count, routing.groups)
+    if rest:
+        return f"{counted(count, 'expert')} cannot form {routing.groups} groups of one size"
+    if not is_known or routing.hashed:
+        return None
+    if routing.groups_kept > routing.groups:
+        return f"{routing.groups_kept} groups of experts are to be kept, of {routing.groups}"
+    if routing.groups > 1 and routing.group_score == "top2_sum" and size < 2:
+        return f"groups are ranked by their two best experts, but each of the {routing.groups} holds one"
+    kept = routing.groups_kept * size
+    if routing.top_k and kept < routing.top_k <= count:
+        return f"each token is to meet {routing.top_k} experts, but the groups that are kept hold {kept}"
+    return None
 
 
 def _origins(subject: Subject) -> list[Origin]:

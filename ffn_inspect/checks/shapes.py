@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ffn_inspect.checks.findings import Finding, Severity, Skip
+from ffn_inspect.checks.loader import misfits
 from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
@@ -151,12 +152,15 @@ def _has_names_of(pair: Pair, site: Site) -> bool:
 def foreign_names(subject: Subject) -> Outcomes:
     """The matrices are not named as this model type names them, so its loaders leave them out."""
     scheme = subject.checkpoint.quantization
+    unloaded = {misfit.pair.block.path for misfit in misfits(subject)}  # another rule reports these
     wrong: list[tuple[Pair, Site]] = []
     for pair in (pair for pair in subject.pairs if not is_wrapped(pair.block.up.weight.name)):
         if site := pair.site:
             is_foreign = site.gated == is_gated(pair.ffn) and not _has_names_of(pair, site)
             if is_foreign and not subject.has_own_code(pair) and not (scheme and scheme.method == "mlx"):
                 wrong.append((pair, site))
+        elif pair.block.path in unloaded:
+            continue
         elif pair.declared and pair.declared.site and pair.declared.layers.certain and not scheme:
             wrong.append((pair, pair.declared.site))  # quantizers rename modules, and their loaders know it
     for members in by_key(wrong, lambda item: item[1].at).values():

@@ -11,8 +11,9 @@ from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.shapes import WRONG_SOURCE, against, not_declared, paths
 from ffn_inspect.checks.subject import Subject, lies_in
-from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, first_size, part_of, quoted, scopes
-from ffn_inspect.detect.declared import Declared
+from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, first_size, lookup, part_of, quoted, scopes
+from ffn_inspect.detect.declared import Declared, Origin
+from ffn_inspect.detect.declared.layers import MOST_LAYERS
 from ffn_inspect.detect.names import sounds_like_mtp
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import ranges
@@ -57,6 +58,7 @@ def _path(stack: str, layer: int, declared: Declared) -> str:
 
 def _compare_stack(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[Finding]:
     if not (entries := [entry for entry in pairs[0].stack if entry.ffn.layers]):
+        yield from _compare_depth(subject, stack, pairs)
         return
 
     def is_settled(layer: int) -> bool:
@@ -92,6 +94,17 @@ def _compare_stack(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[
     expected = ranges(layer for entry in entries for layer in entry.ffn.layers)
     finding = against(origin, "", [], expected, ranges(pair.block.layer for pair in pairs))
     yield replace(finding, message=f"in {stack}, {'; '.join(parts)} ({origin.text})", tensors=places)
+
+
+def _compare_depth(subject: Subject, stack: str, pairs: list[Pair]) -> Iterator[Finding]:
+    """For a config that declares no layers, or more than are ever listed one by one."""
+    stored = next(found.layers for found in subject.inspection.stacks if found.name == stack)
+    for key in dict.fromkeys(entry.layers.keys[0] for entry in pairs[0].stack if len(entry.layers.keys) == 1):
+        depth = lookup(subject.config, key)
+        if type(depth) is int and (depth == 0 or depth > max(MOST_LAYERS, len(stored))):
+            origin = Origin(quoted(subject.config, key), (key,), certain=subject.is_catalogued)
+            message = f"{stack} holds {_layers(list(stored))}, but {origin.text}"
+            yield against(origin, message, pairs, origin.text, ranges(stored))
 
 
 def _is_accounted_for(pair: Pair) -> bool:

@@ -66,7 +66,7 @@ def architecture_of(config: Config) -> Architecture:
         known += _under("backbone", _sites_within(config, _BACKBONE, has_own_code(config)))
     if is_flat := "text_config" not in config and any(k.site.scope == ("text_config",) for k in known):
         config = config | {"text_config": config}
-    known = [k for k in known if all(_switch(config, key) == value for key, value in k.site.when.items())]
+    known = [k for k in known if all(_is_set_to(config, key, value) for key, value in k.site.when.items())]
     switched = {k.site.at for k in known if k.site.when}
     return Architecture(config, tuple(k for k in known if k.site.when or k.site.at not in switched), is_flat)
 
@@ -78,6 +78,13 @@ def _known_towers(config: Config) -> list[Known]:
         if not any(sites and scope[: len(outer)] == outer for outer, sites in towers.items()):
             towers[scope] = _sites_within(config, scope, overridden=True)
     return [known for sites in towers.values() for known in sites]
+
+
+def _is_set_to(config: Config, key: str, wanted: Any) -> bool:
+    value = _switch(config, key)
+    if isinstance(wanted, bool) and value is not None:
+        return bool(value) == wanted  # as Python reads it, to which the string "false" is true
+    return bool(value == wanted)
 
 
 def _switch(config: Config, key: str) -> Any:

@@ -45,6 +45,11 @@ class Declared(Struct, frozen=True):
     biases: Origin
     experts: Origin = Origin()
 
+    @property
+    def size_keys(self) -> tuple[str, ...]:
+        """The keys that its sizes and its layers rest on."""
+        return (*self.hidden_size.keys, *self.intermediate_size.keys, *self.experts.keys, *self.layers.keys)
+
 
 def declared_ffns(architecture: Architecture) -> tuple[Declared, ...]:
     """One entry for each set of layers that share everything else."""

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.blocks import Role
+from ffn_inspect.detect.catalog.loading import loader_named, site_name
 from ffn_inspect.detect.catalog.sizes import Sizes, sizes_for
 from ffn_inspect.detect.config import MOST_SCOPES, Config, Scope, all_scopes, lookup, model_type_of, part_of
 from ffn_inspect.detect.declared.rules import usual_sizes
@@ -64,9 +65,11 @@ def _without_dict(scope: Scope) -> Scope:
 
 
 def _is_built(config: Config, known: Known) -> bool:
-    """A tower without a config may well be left out, and some classes hold only one of a model's stacks."""
+    """A tower without a config may well be left out, and some classes hold only some of a model's stacks."""
     classes, at = str(config.get("architectures")), known.site.at
     if known.site.resaved or not isinstance(lookup(config, known.site.scope), dict):
+        return False
+    if (loader := loader_named(config)) and site_name(known.site) in loader.lacks and not known.overridden:
         return False
     if re.search("Encoder(Model)?'", classes) and re.search(r"(^|\.)decoder\.", at):
         return False

@@ -68,7 +68,7 @@ class Reader(Struct, frozen=True):
         value, origin = self._product(product, layer)
         if value is None:
             return None, origin
-        if value >= LARGEST_SIZE or (isinstance(value, float) and " * " not in product and not origin.default):
+        if value >= LARGEST_SIZE or (value != int(value) and " * " not in product and not origin.default):
             return unknown(f"{origin.text} is not a usable size", origin.keys, "unusable")
         if value != int(value):
             origin = origin.doubted(f"{origin.text} is not a whole number, and is taken to be rounded down")
