@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from ffn_inspect.checks.findings import Finding, Severity, Skip
-from ffn_inspect.checks.loader import misfits
+from ffn_inspect.checks.loader import destination, loaders_of, misfits
 from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
@@ -148,6 +148,13 @@ def _has_names_of(pair: Pair, site: Site) -> bool:
     return len(names) == len(expected) and all(map(str.endswith, names, expected))
 
 
+def _is_renamed_on_load(subject: Subject, pair: Pair) -> bool:
+    """A base model can be saved with the paths of one layout and the matrix names of another."""
+    name = pair.block.down.weight.name
+    is_loaded = any(destination(loader, name, loader.downs) for loader in loaders_of(subject))
+    return is_loaded and any(_has_names_of(pair, known.site) for known in subject.architecture.known)
+
+
 @rule("FFN205", "error", "config", "layers")
 def foreign_names(subject: Subject) -> Outcomes:
     """The matrices are not named as this model type names them, so its loaders leave them out."""
@@ -157,6 +164,7 @@ def foreign_names(subject: Subject) -> Outcomes:
     for pair in (pair for pair in subject.pairs if not is_wrapped(pair.block.up.weight.name)):
         if site := pair.site:
             is_foreign = site.gated == is_gated(pair.ffn) and not _has_names_of(pair, site)
+            is_foreign = is_foreign and not _is_renamed_on_load(subject, pair)
             if is_foreign and not subject.has_own_code(pair) and not (scheme and scheme.method == "mlx"):
                 wrong.append((pair, site))
         elif pair.block.path in unloaded:
