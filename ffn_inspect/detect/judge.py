@@ -3,11 +3,11 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.activation import Decision, by_catalog, by_rules, ignored_keys
+from ffn_inspect.detect.activation import Decision, activation_meant, by_catalog, by_rules, ignored_keys
 from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.blocks import Basis, Role
 from ffn_inspect.detect.catalog import entries_for
-from ffn_inspect.detect.config import Scope, has_own_code, model_type_of, quoted
+from ffn_inspect.detect.config import Config, Scope, dotted, has_own_code, lookup, model_type_of, quoted
 from ffn_inspect.forms import Form
 
 
@@ -50,6 +50,8 @@ def judge(
             else "the config points at its own code, which"
         )
         doubts = (*doubts, f"{code} may differ from transformers' {known.model_type}")
+    elif untested := _untested_keys(config, known):
+        decision = _with_untested(config, by_catalog(config, known.site, known.model_type, layer), untested, known)
     else:
         decision = by_catalog(config, known.site, known.model_type, layer)
         ignored = ignored_keys(config, scope, decision, _keys_in_use(architecture, known))
@@ -58,6 +60,23 @@ def judge(
     doubts = (*decision.doubts, *doubts, *(known.doubts if known else ()))
     basis: Basis = "unknown" if decision.form.name == "unknown" else "inferred" if doubts else "catalog"
     return Judgement(decision.form, basis, decision.key, ignored, decision.evidence, doubts)
+
+
+def _untested_keys(config: Config, known: Known) -> list[str]:
+    """The keys that hold a value with which the census could not build or observe this FFN."""
+    assumed = {dotted(known.site.scope, key): value for key, value in known.site.assumes.items()}
+    return [key for key, value in assumed.items() if lookup(config, key) not in (None, value)]
+
+
+def _with_untested(config: Config, decision: Decision, keys: list[str], known: Known) -> Decision:
+    doubts = tuple(
+        f"{known.model_type} could not be measured with {quoted(config, key)}; transformers may refuse it or follow it"
+        for key in keys
+    )
+    suggested = {activation_meant(lookup(config, key)) for key in keys}
+    if suggested - {None, decision.form.activation}:
+        return Decision(Form(decision.form.gated, None), doubts=doubts)
+    return replace(decision, doubts=(*decision.doubts, *doubts))
 
 
 def _not_in_catalog(architecture: Architecture) -> str:

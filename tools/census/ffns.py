@@ -17,7 +17,7 @@ from ffn_inspect.detect.names import pattern_of
 from fixtures.tiny import tiny_config
 from tools.census.observe import Observed
 from tools.census.on_disk import Disk
-from tools.census.settings import activation_settings, constant_settings
+from tools.census.settings import activation_settings, constant_settings, untested_keys
 from tools.census.trials import DELETED, Trials, changed, leaves, place_of
 
 FILE = "ffns.json"
@@ -32,7 +32,11 @@ def measure(model_type: str) -> list[Site]:
     sites = list(usual)
     for key, value in leaves(config):
         if isinstance(value, bool) and _SWITCH.search(key.rpartition(".")[2]):
-            sites += _switched(config, key, not value, usual)
+            switched = _sites_if_valid(changed(config, {key: not value}))
+            # Where the switch is refused, or the FFN is not observed with it, its effect is not known.
+            unseen = {site.at for site in usual} - {site.at for site in switched}
+            sites = [_assuming(site, config, [key]) if site.at in unseen else site for site in sites]
+            sites += _differing(switched, usual, when={key: not value})
     # An MoE type can have dense layers although its default config has none.
     for dense_first in with_a_dense_layer(config):
         sites += [site for site in _sites_if_valid(dense_first) if site.at not in {known.at for known in sites}]
@@ -62,10 +66,16 @@ def _sites_if_valid(config: Config) -> list[Site]:
         return []
 
 
-def _switched(config: Config, key: str, value: bool, usual: list[Site]) -> list[Site]:
-    sites = _sites_if_valid(changed(config, {key: value}))
+def _differing(sites: list[Site], usual: list[Site], when: dict[str, Any]) -> list[Site]:
     places = {site.at for site in sites if site not in usual}
-    return [replace(site, when=site.when | {key: value}) for site in sites if site.at in places]
+    return [replace(site, when=site.when | when) for site in sites if site.at in places]
+
+
+def _assuming(site: Site, config: Config, untested: list[str]) -> Site:
+    """The site, as holding only while the untested keys in its part of the config have the values they have here."""
+    prefix = dotted(site.scope, "")
+    assumed = {key.removeprefix(prefix): lookup(config, key) for key in untested if key.startswith(prefix)}
+    return replace(site, assumes=site.assumes | assumed) if assumed else site
 
 
 def _sites(config: Config) -> list[Site]:
@@ -101,6 +111,7 @@ def _sites(config: Config) -> list[Site]:
                 norm=_norm(trials, seen, scope),
                 **{_EXTRA_KEYS[last]: key for key in other_keys if (last := key.rpartition(".")[2]) in _EXTRA_KEYS},
             )
+            site = _assuming(site, config, untested_keys(trials, place, site.activation))
             # A layout that differs only in its wrappers needs no site of its own.
             unwrapped = re.sub(r"\w*model\.", "", site.at)
             sites.setdefault((place, unwrapped, site.names, site.transposed), site)

@@ -88,7 +88,7 @@ def _rows(trials: _Trials, when: dict[str, Any]) -> Iterator[Router]:
         for key, value, seen in _effects(trials, base, {key: v for key, v in changes.items() if key not in when}):
             if field := _field_set_to(value, base, seen):
                 rulers.setdefault(field, []).append(key)
-            elif seen is not None or not isinstance(value, bool):
+            else:  # also where the trial was refused: a value that was not seen gets no row
                 for other in dict.fromkeys([lookup(trials.part, key), *_alternatives(key, value)]):
                     yield from _rows(trials.with_({key: other}), when | {key: other})
                 return

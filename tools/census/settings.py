@@ -29,10 +29,14 @@ def activation_keys(config: dict[str, Any]) -> list[str]:
     ]
 
 
+def _candidate_keys(config: dict[str, Any]) -> list[str]:
+    unwritten = (dotted(scope, key) for scope in scopes(config) for key in _UNWRITTEN_KEYS)
+    return list(dict.fromkeys([*activation_keys(config), *unwritten]))
+
+
 def activation_settings(trials: Trials) -> dict[str, Setting]:
     """Find the key that rules, delete it, and look again; what remains in the end is the default."""
-    unwritten = (dotted(scope, key) for scope in scopes(trials.config) for key in _UNWRITTEN_KEYS)
-    candidates = list(dict.fromkeys([*activation_keys(trials.config), *unwritten]))
+    candidates = _candidate_keys(trials.config)
     keys: dict[str, list[str]] = {place: [] for place in trials.base}
     spellings: dict[str, dict[str, str]] = {place: {} for place in trials.base}
     closed: set[str] = set()
@@ -94,6 +98,28 @@ def _rulers(trials: Trials, keys: list[str], deleted: dict[str, Any]) -> Iterato
     yield from found.items()
 
 
+def untested_keys(trials: Trials, place: str, activation: Setting) -> list[str]:
+    """The keys whose effect on this place no trial showed. A trial that is refused, or not observed, shows nothing."""
+    others = [key for key in _candidate_keys(trials.config) if key not in activation.keys]
+    # A key may rule only in the absence of those that are known to.
+    without_rulers = dict.fromkeys(activation.keys, DELETED) if activation.default else {}
+    numeric = [key for key in _numeric_keys(trials) if place not in _marked(trials, key)]
+    return [*_not_seen_ignored(trials, place, others, without_rulers), *numeric]
+
+
+def _not_seen_ignored(trials: Trials, place: str, keys: list[str], changes: dict[str, Any]) -> list[str]:
+    """Those of the keys that were never seen to name another activation than the place computed. Found by halving."""
+    usual = _activation(trials.forms(changes), place)
+    if usual is None:
+        return keys
+    for value in _COMMON[:3]:
+        if value != usual and _activation(trials.forms(changes | dict.fromkeys(keys, value)), place) == usual:
+            return []
+    if len(keys) == 1:
+        return keys
+    return [key for half in (keys[::2], keys[1::2]) for key in _not_seen_ignored(trials, place, half, changes)]
+
+
 def constant_settings(trials: Trials) -> tuple[dict[str, dict[str, Setting]], dict[str, list[str]]]:
     """By place: the settings of its constants, and the keys that change its function in some other way."""
     constants = {
@@ -102,9 +128,8 @@ def constant_settings(trials: Trials) -> tuple[dict[str, dict[str, Setting]], di
     }
     unexplained: dict[str, list[str]] = {place: [] for place in trials.base}
     for key in _numeric_keys(trials):
-        marked = next(filter(None, (trials.forms({key: v}, _hints(trials)) for v in _marked_values(trials, key))), {})
         without = trials.forms({key: DELETED}) or {}
-        for place, form in marked.items():
+        for place, form in _marked(trials, key).items():
             if form == trials.base[place]:
                 continue
             name = next((name for name in CONSTANTS if form and getattr(form, name) == _MARKER_VALUE), None)
@@ -127,10 +152,18 @@ def _numeric_keys(trials: Trials) -> list[str]:
     return [key for key in dict.fromkeys(keys) if _NUMERIC_KEY.search(key.rpartition(".")[2])]
 
 
+def _marked(trials: Trials, key: str) -> Forms:
+    """The forms with the marker in this key. Empty if transformers refuses it."""
+    results = (trials.forms({key: value}, _hints(trials)) for value in _marked_values(trials, key))
+    return next(filter(None, results), {})
+
+
 def _marked_values(trials: Trials, key: str) -> list[Any]:
     value = lookup(trials.config, key)
     if isinstance(value, list):
         return [[0.5 if "sparsity" in key else _MARKER_VALUE] * len(value)]
+    if type(value) is int:  # the config class may accept no fraction
+        return [_MARKER_VALUE, value + 3]
     layers = size_of(part_of(trials.config, tuple(key.split(".")[:-1])), LAYER_COUNT_KEYS) or 1
     return [[_MARKER_VALUE] * layers, _MARKER_VALUE] if value is None else [_MARKER_VALUE]
 

@@ -26,6 +26,8 @@ _MAY_MATTER = re.compile(
     r"mlp|ff|feedforward|moe|expert|glu|latent|inner|inter|multiple|dense|hidden|layers$|shared|heads$"
 )
 _NEVER_MATTERS = re.compile(r"cache|output_|return_|rope|rotary|norm|drop|token|_ids?$|top_?k|per_tok|loss|_value_")
+_NAMES_THE_FFN = re.compile(r"(^|_)(mlp|ffn|moe|experts?|glu)(_|$)")
+_NAMES_ANOTHER_PART = re.compile(r"router|adapter")
 _NAMES_A_KIND = re.compile(r"(mlp|ffn|moe|expert)_(type|kind|style|variant)$")
 
 
@@ -54,6 +56,10 @@ def _rows(config: Config, switches: set[str]) -> list[Sizes]:
         dotted(sites[at].site.scope, key) for at in sized for key in (*_keys_used(rows[at]), *LAYER_KEYS)
     }
     changes = {path: value for path, value in _other_changes(config, sites) if path not in explained}
+    for path in _refused(config, changes):
+        fields = {"biases"} if path.endswith("bias") else {"intermediate_size", "layers"}
+        for at in (at for at in sized if path.startswith(dotted(sites[at].site.scope, ""))):
+            rows[at] = _assuming(rows[at], sorted(fields), _being(config, path, lookup(config, path)))
     biases = [{path: changes.pop(path)} for path in list(changes) if re.search("(mlp|ffn?|use|[.]|^)_?bias$", path)]
     for group in (*biases, changes) if sized else ():
         for path, at, fields in _surprises(config, group, {at: rows[at] for at in sized}):
@@ -124,6 +130,15 @@ def _other_changes(config: Config, sites: dict[str, Built]) -> Iterator[tuple[st
             yield path, not parsed_value(config, path)
         elif _MAY_MATTER.search(key) and (value is None or isinstance(value, int | float)):
             yield path, 2 * value if value else 1 if "layers" in key or value is not None else 48
+
+
+def _refused(config: Config, changes: dict[str, Any]) -> Iterator[str]:
+    """The keys of the FFN whose change transformers refuses, which is no sign that they have no effect."""
+    for path, value in changes.items():
+        key = path.rpartition(".")[2]
+        is_of_the_ffn = _NAMES_THE_FFN.search(key) and not _NAMES_ANOTHER_PART.search(key)
+        if is_of_the_ffn and lookup(config, path) is not None and built_sites(changed(config, {path: value})) is None:
+            yield path
 
 
 def _surprises(config: Config, changes: dict[str, Any], rows: dict[str, Sizes]) -> Iterator[tuple[str, str, set[str]]]:

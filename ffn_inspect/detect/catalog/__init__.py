@@ -56,6 +56,8 @@ class Site(Row, frozen=True, kw_only=True):
     end_to_end: bool = False  # the experts' matrices follow one another along the first of two axes
     activation: Setting
     constants: dict[str, Setting] = {}  # a list in the config is by layer; 0 switches a constant off
+    # Keys, relative to `scope`, whose effect could not be measured, each with the only value that it was seen with.
+    assumes: dict[str, Any] = {}
     norm: Norm | None = None
     multipliers: str | None = None  # the key of a pair of factors, on the gate and on the output
     channel_scales: dict[str, str] = {}  # weights that multiply `gate` and `up`, times the root of the hidden size
