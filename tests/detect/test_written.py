@@ -1,9 +1,11 @@
-"""Each written row, on a config and on tensors that are shaped as its source says."""
+"""Each written row, on a config and on tensors that are shaped as its source says, or against transformers."""
 
 import numpy as np
 import pytest
+from transformers import AutoModel
+from transformers.activations import ACT2FN
 
-from ffn_inspect import inspect_model
+from ffn_inspect import inspect_model, verify_model
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.catalog import entries_for, model_types
 from ffn_inspect.detect.catalog.sizes import sizes_for
@@ -158,6 +160,39 @@ def test_tensors_and_config_give_the_published_form(tmp_path, model_type):
 def test_mistrals_own_format(tmp_path, case):
     config, shapes, count = MISTRAL_CASES[case]
     assert [ffn.form.spec for ffn in stored_and_declared(tmp_path, config, shapes, mistral=True)] == ["swiglu"] * count
+
+
+@pytest.mark.parametrize("model_type", ["dory", "mobilebert", "perceiver", "timesformer"])
+def test_transformers_computes_what_a_written_row_says(tiny, model_type):
+    verification = verify_model(tiny(model_type, hidden_act="mish"))
+    assert {(ffn.form.activation, ffn.basis) for ffn in verification.inspection.ffns} == {("mish", "catalog")}
+    assert verification.status == "verified", [verdict.reason for verdict in verification.blocks]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "key", "module"),
+    [
+        ("pegasus_x", "activation_function", "encoder.layers.0.activation_fn"),
+        ("squeezebert", "hidden_act", "encoder.layers.0.intermediate.act"),
+        ("vits", "hidden_act", "text_encoder.encoder.layers.0.feed_forward.act_fn"),
+    ],
+)
+def test_transformers_builds_the_activation_of_a_row_that_cannot_be_verified(tiny, model_type, key, module):
+    folder = tiny(model_type, **{key: "mish"})
+    assert {ffn.form.activation for ffn in inspect_model(folder).ffns} == {"mish"}
+    assert isinstance(AutoModel.from_pretrained(folder).get_submodule(module), type(ACT2FN["mish"]))
+
+
+@pytest.mark.parametrize(
+    ("written", "scope", "measured"),
+    [("gemma3n", "text_config", "gemma3n_text"), ("gemma3n", "audio_config", "gemma3n_audio")],
+)
+def test_a_written_tower_has_the_activation_that_was_measured_without_its_model(written, scope, measured):
+    def activations(sites):
+        return {(tuple(key.split(".")[-1] for key in s.activation.keys), s.activation.default) for s in sites}
+
+    tower = [site for site in entries_for(written)[0].sites if site.scope == (scope,)]
+    assert activations(tower) == activations(entries_for(measured)[0].sites)
 
 
 def test_qwen_activates_w2(tmp_path):

@@ -24,7 +24,8 @@ _OTHER_ACTIVATIONS = ("relu2", "gelu_fast", "relu", "gelu")
 
 class Outcome(NamedTuple):
     faults: list[str]
-    catalog_was_wrong: bool
+    catalog_was_wrong: bool  # a `catalog` answer differs from what was observed
+    catalog_unconfirmed: bool  # a `catalog` answer is of a block that was not observed, or that no form fitted
 
 
 def score(model_type: str) -> dict[str, Outcome]:
@@ -53,7 +54,7 @@ def score(model_type: str) -> dict[str, Outcome]:
 
 def _compare(checkpoint: Checkpoint, config: dict[str, Any], trials: Trials, resaved: bool = False) -> Outcome:
     truth = dict(_observed(trials, resaved, {weight.name for weight in checkpoint.weights}))
-    faults, catalog_was_wrong = [], False
+    faults, catalog_was_wrong, catalog_unconfirmed = [], False, False
     for ffn in detect(replace(checkpoint, config=config)).ffns:
         for block in ffn.blocks:
             key = matrix_name(block.down.weight.name), ffn.intermediate_size
@@ -62,9 +63,10 @@ def _compare(checkpoint: Checkpoint, config: dict[str, Any], trials: Trials, res
             expected = truth.pop(key, None)
             if found != expected:
                 faults.append(f"{key[0]}: said {found} as {ffn.basis}, observed {expected}")
-                # Where nothing was observed, or no form fitted, there is no truth to be wrong about.
-                catalog_was_wrong |= ffn.basis == "catalog" and expected is not None and expected[0] is not None
-    return Outcome(faults + [f"{name}: missed" for name, _ in truth], catalog_was_wrong)
+                was_observed = expected is not None and expected[0] is not None
+                catalog_was_wrong |= ffn.basis == "catalog" and was_observed
+                catalog_unconfirmed |= ffn.basis == "catalog" and not was_observed
+    return Outcome(faults + [f"{name}: missed" for name, _ in truth], catalog_was_wrong, catalog_unconfirmed)
 
 
 def _observed(trials: Trials, resaved: bool, stored: set[str]) -> Iterator[tuple[Any, Any]]:
@@ -80,17 +82,21 @@ def main() -> None:
     arguments = options(__doc__).parse_args()
     tried: Counter[str] = Counter()
     right: Counter[str] = Counter()
-    wrong_from_catalog = 0
+    wrong: Counter[str] = Counter()
+    unconfirmed: Counter[str] = Counter()
     for model_type, outcomes in sweep(score, arguments.types, arguments.jobs):
         for condition, outcome in outcomes.items():
             tried[condition] += 1
             right[condition] += not outcome.faults
-            wrong_from_catalog += outcome.catalog_was_wrong
+            wrong[condition] += outcome.catalog_was_wrong
+            unconfirmed[condition] += outcome.catalog_unconfirmed
             if outcome.faults:
                 print(f"{model_type} ({condition}): {outcome.faults[0]}", flush=True)
     for condition in filter(tried.get, CONDITIONS):
-        print(f"{condition}: {right[condition]} of {tried[condition]} ({right[condition] / tried[condition]:.1%})")
-    print(f"wrong answers labelled catalog: {wrong_from_catalog}")
+        print(
+            f"{condition}: {right[condition]} of {tried[condition]} ({right[condition] / tried[condition]:.1%});"
+            f" labelled catalog: {wrong[condition]} wrong, {unconfirmed[condition]} unconfirmed"
+        )
 
 
 if __name__ == "__main__":
