@@ -1,68 +1,111 @@
 """The tensors of all shards: a summary at once, and single tensors on demand."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from threading import Lock
+from typing import Any
+
+from msgspec import Struct
 
 from ffn_inspect.checkpoint.folding import expert_number, expert_numbers, fold
 from ffn_inspect.checkpoint.header import Pattern, Shard, patterns_of, read_header
 from ffn_inspect.checkpoint.sources import Source
-from ffn_inspect.checkpoint.tensors import Stored, Tensor
+from ffn_inspect.checkpoint.tensors import EXPERT, Stored, Tensor
+from ffn_inspect.errors import InspectError
 
-_OPEN_SHARDS = 12  # keeping every header parsed would take 250 MB for half a million tensors
+_NAMES_KEPT = 256  # folded names whose tensors are kept as objects; all of a large mixture's would take 250 MB
+
+
+class _Members(Struct, frozen=True):
+    """Where one file keeps the tensors of one pattern, in 16 bytes a tensor."""
+
+    numbers: Sequence[int]
+    starts: Sequence[int]  # from the end of the header
+    names: Sequence[str]  # only where the numbers do not spell them
+
+
+class _Contents(Struct, frozen=True):
+    data_start: int
+    members: dict[Pattern, _Members]
 
 
 class Store:
+    """Each header is parsed at most once more, however the tensors are spread over the shards."""
+
     def __init__(self, source: Source, shards: Sequence[Shard]) -> None:
         self.source = source
         self._shards = {shard.file: shard for shard in shards}
-        self._files: dict[str, dict[str, None]] = defaultdict(dict)  # by folded name
+        self._files: dict[Pattern, list[str]] = defaultdict(list)
         counts: dict[Pattern, int] = defaultdict(int)
         for shard in shards:
             for pattern, count in shard.patterns.items():
                 counts[pattern] += count
-                self._files[pattern[0]][shard.file] = None
+                self._files[pattern].append(shard.file)
         self.stored = tuple(Stored(*pattern, count) for pattern, count in counts.items())
-        self._header = lru_cache(_OPEN_SHARDS)(lambda file: read_header(source, file))
-        self._names = lru_cache(_OPEN_SHARDS)(self._group_names)
-        self._ids = cache(self._group_ids)
+        self._stored_by_name: dict[str, list[Stored]] = defaultdict(list)
+        for stored in self.stored:
+            self._stored_by_name[stored.name].append(stored)
+        self._contents: dict[str, _Contents] = {}
+        self._recent: dict[str, dict[str, Tensor]] = {}
+        self._lock = Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Store, (self.source, list(self._shards.values()))
 
     def tensor(self, name: str) -> Tensor | None:
-        for file in self._files.get(fold(name), ()):
-            if name in self._header(file).entries and name not in self._shards[file].without:
-                return self._tensor(file, name)
-        return None
+        folded = fold(name)
+        with self._lock:
+            if folded not in self._recent:
+                if len(self._recent) == _NAMES_KEPT:
+                    del self._recent[next(iter(self._recent))]
+                kinds = self._stored_by_name.get(folded, ())
+                self._recent[folded] = {tensor.name: tensor for stored in kinds for tensor in self.tensors(stored)}
+            return self._recent[folded].get(name)
 
     def tensors(self, stored: Stored) -> list[Tensor]:
-        pattern = _pattern(stored)
-        files = self._files.get(stored.name, ())
-        members = [self._tensor(file, name) for file in files for name in self._names(file).get(pattern, ())]
-        return sorted(members, key=lambda tensor: expert_number(tensor.name, stored.name) or 0)
+        found = []
+        for file in self._files.get(_pattern(stored), ()):
+            contents = self._contents_of(file)
+            members = contents.members[_pattern(stored)]
+            names = members.names or [stored.name.replace(EXPERT, str(number)) for number in members.numbers]
+            for name, offset in zip(names, members.starts, strict=True):
+                start = contents.data_start + offset
+                found.append(Tensor(name, stored.dtype, stored.shape, file, start, start + stored.nbytes))
+        return sorted(found, key=lambda tensor: expert_number(tensor.name, stored.name) or 0)
 
     def expert_ids(self, stored: Stored) -> tuple[int, ...]:
-        pattern = _pattern(stored)
-        return tuple(sorted(n for file in self._files.get(stored.name, ()) for n in self._ids(file).get(pattern, ())))
+        numbers: list[int] = []
+        for file in self._files.get(_pattern(stored), ()):
+            numbers += self._contents_of(file).members[_pattern(stored)].numbers
+        return tuple(sorted(numbers))
 
     def holds(self, tensor: Tensor, stop: int) -> bool:
         """Whether the file really has the tensor's first `stop` bytes."""
         return tensor.start + stop <= self._shards[tensor.file].size
 
-    def _tensor(self, file: str, name: str) -> Tensor:
-        header = self._header(file)
-        entry = header.entries[name]
-        start, stop = entry.data_offsets
-        return Tensor(name, entry.dtype, entry.shape, file, header.data_start + start, header.data_start + stop)
+    def _contents_of(self, file: str) -> _Contents:
+        if file not in self._contents:
+            self._contents[file] = _read_contents(self.source, self._shards[file])
+        return self._contents[file]
 
-    def _group_names(self, file: str) -> dict[Pattern, list[str]]:
-        entries, without = self._header(file).entries, self._shards[file].without
-        groups = defaultdict(list)
-        for name, pattern in zip(entries, patterns_of(entries), strict=True):
-            if name not in without:
-                groups[pattern].append(name)
-        return groups
 
-    def _group_ids(self, file: str) -> dict[Pattern, list[int]]:
-        return {pattern: expert_numbers(names, pattern[0]) for pattern, names in self._names(file).items()}
+def _read_contents(source: Source, shard: Shard) -> _Contents:
+    header = read_header(source, shard.file)
+    names_by_pattern = defaultdict(list)
+    for name, pattern in zip(header.entries, patterns_of(header.entries), strict=True):
+        if name not in shard.without:
+            names_by_pattern[pattern].append(name)
+    if names_by_pattern.keys() != shard.patterns.keys():
+        raise InspectError(f"{shard.file} changed while it was being read", "run the command again")
+    members = {}
+    for pattern, names in names_by_pattern.items():
+        folded = pattern[0]
+        numbers = array("q", expert_numbers(names, folded))
+        starts = array("q", [header.entries[name].data_offsets[0] for name in names])
+        is_spelled_by_numbers = folded.count(EXPERT) == 1 and len(numbers) == len(names)
+        members[pattern] = _Members(numbers, starts, () if is_spelled_by_numbers else names)
+    return _Contents(header.data_start, members)
 
 
 def _pattern(stored: Stored) -> Pattern:

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.checkpoint import EXPERT, Checkpoint
 from ffn_inspect.checkpoint.tensors import Weight
 from ffn_inspect.detect.catalog import Fused, Site
 from ffn_inspect.detect.mixture import Mixture
@@ -26,6 +27,35 @@ class Projection(Struct, frozen=True):
     inputs: int
     outputs: int  # of both halves, if gate and up are fused
     transposed: bool = False
+    variants: tuple[Weight, ...] = ()  # of the experts whose matrix or bias has another dtype or layout than most
+
+    @property
+    def matrices(self) -> list[Weight]:
+        return [self.weight, *(variant for variant in self.variants if variant.name == self.weight.name)]
+
+    @property
+    def biases(self) -> list[Weight]:
+        if self.bias is None:
+            return []
+        return [self.bias, *(variant for variant in self.variants if variant.name == self.bias.name)]
+
+    def of_expert(self, checkpoint: Checkpoint, expert: int | None) -> "Projection":
+        """With the variants that hold this expert."""
+        if not self.variants or expert is None:
+            return self
+
+        def holder(weights: list[Weight]) -> Weight:
+            for weight in weights:
+                tensor = checkpoint.tensor(weight.values.name.replace(EXPERT, str(expert)))
+                if tensor and (tensor.dtype, tensor.shape) == (weight.values.dtype, weight.values.shape):
+                    return weight
+            return weights[0]
+
+        return replace(self, weight=holder(self.matrices), bias=holder(self.biases) if self.bias else None)
+
+
+def expert_numbers(checkpoint: Checkpoint, variants: list[Weight]) -> list[int]:
+    return sorted(number for weight in variants for number in checkpoint.expert_ids(weight))
 
 
 class Extra(Struct, frozen=True):
@@ -66,7 +96,7 @@ class Block(Struct, frozen=True):
 
     @property
     def weights(self) -> list[Weight]:
-        matrices = [weight for p in self.projections.values() for weight in (p.weight, p.bias) if weight]
+        matrices = [weight for p in self.projections.values() for weight in (*p.matrices, *p.biases)]
         return matrices + [weight for extra in self.extras for weight in extra.weights.values()]
 
     def is_loaded_transposed(self, role: str) -> bool | None:

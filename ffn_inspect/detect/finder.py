@@ -1,16 +1,17 @@
 """Find the matrices that make up FFN blocks, from their names and shapes."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import permutations, product
+from itertools import permutations
 
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, part_of, size_of
-from ffn_inspect.detect.geometry import Reading, readings
+from ffn_inspect.detect.geometry import Biases, Reading, Shape, Variants, readings
 from ffn_inspect.detect.names import (
     CONVENTIONS,
     Names,
@@ -20,6 +21,7 @@ from ffn_inspect.detect.names import (
     serves_something_else,
     sounds_like_ffn,
 )
+from ffn_inspect.groups import by_key
 
 # Matrices that live beside an FFN's without being among them.
 _BYSTANDER = re.compile(
@@ -39,12 +41,13 @@ class _Matrices:
     """The weights of numbered layers that no block has claimed yet."""
 
     def __init__(self, weights: Iterable[Weight]) -> None:
-        self.by_name: dict[str, list[Weight]] = defaultdict(list)
-        self.free: dict[str, list[Weight]] = defaultdict(list)
+        self.biases: Biases = defaultdict(dict)
+        self.free: dict[str, dict[Shape, Variants]] = defaultdict(dict)
         for weight in weights:
-            self.by_name[weight.name].append(weight)
-            if len(weight.shape) > 1 and not weight.name.endswith("bias") and is_numbered(weight.name):
-                self.free[matrix_name(weight.name)].append(weight)
+            if weight.name.endswith("bias"):
+                _add_variant(self.biases[weight.name].setdefault(weight.shape[-1:], []), weight)
+            elif len(weight.shape) > 1 and is_numbered(weight.name):
+                _add_variant(self.free[matrix_name(weight.name)].setdefault(weight.shape, []), weight)
         self.in_module: dict[str, set[str]] = defaultdict(set)
         for name in self.free:
             path, _, last = name.rpartition(".")
@@ -52,16 +55,34 @@ class _Matrices:
 
     def blocks_at(self, path: str, names: Names, end_to_end: int | None = None) -> Iterator[tuple[Reading, ...]]:
         """One set of readings for each size of expert that is stored under these names."""
-        gates = {gate.shape: gate for gate in self.free.get(f"{path}.{names.gate}", [])}
-        for up, down in product(self.free.get(f"{path}.{names.up}", []), self.free.get(f"{path}.{names.down}", [])):
-            gate = gates.get(up.shape) if names.gate else None
-            if (gate or not names.gate) and (found := tuple(readings(gate, up, down, self.by_name, end_to_end))):
-                yield found
+        gates, ups, downs = (self.free.get(f"{path}.{name}", {}) for name in (names.gate, names.up, names.down))
+        downs_by_size = by_key(downs, math.prod)
+        is_mostly_fused = _elements(ups) > 1.5 * _elements(downs)
+        for up_shape, up in ups.items():
+            gate = gates.get(up_shape) if names.gate else None
+            if names.gate and not gate:
+                continue
+            size = math.prod(up_shape)
+            # A fused matrix is twice as large as down. So is the up of an expert that is twice as wide as another.
+            sizes = [size // 2, size] if is_mostly_fused else [size, size // 2]
+            for down_shape in (shape for size in sizes for shape in downs_by_size.get(size, ())):
+                if found := tuple(readings(gate, up, downs[down_shape], self.biases, end_to_end)):
+                    yield found
+                    break
 
     def claim(self, found: Found) -> Found:
         for name in (found.names.gate, found.names.up, found.names.down):
             self.free.pop(f"{found.path}.{name}", None)
         return found
+
+
+def _add_variant(variants: Variants, weight: Weight) -> None:
+    is_commonest = bool(variants) and weight.count > variants[0].count
+    variants.insert(0 if is_commonest else len(variants), weight)
+
+
+def _elements(by_shape: dict[Shape, Variants]) -> int:
+    return sum(weight.elements for variants in by_shape.values() for weight in variants)
 
 
 def find_blocks(weights: Iterable[Weight], architecture: Architecture) -> list[Found]:

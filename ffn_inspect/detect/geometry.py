@@ -7,7 +7,14 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.blocks import Projection
-from ffn_inspect.detect.names import bias_of
+from ffn_inspect.detect.names import bias_name
+
+Shape = tuple[int, ...]
+Variants = list[Weight]
+"""The weights of one name and shape, the commonest first. There are several if experts differ in dtype or layout."""
+
+Biases = dict[str, dict[Shape, Variants]]
+"""By name, and by the length of their last axis."""
 
 
 class Reading(Struct, frozen=True):
@@ -40,44 +47,45 @@ class Reading(Struct, frozen=True):
 
 
 def readings(
-    gate: Weight | None, up: Weight, down: Weight, by_name: dict[str, list[Weight]], end_to_end: int | None = None
+    gate: Variants | None, up: Variants, down: Variants, biases: Biases, end_to_end: int | None = None
 ) -> Iterator[Reading]:
     """Every orientation in which the shapes chain up, the usual `[outputs, inputs]` first.
 
     A gate has the shape of `up`. `end_to_end` is the number of experts whose matrices follow one another along the
     first of two axes.
     """
-    if not gate and (grouped := _grouped(up, down, by_name)):
+    if not gate and (grouped := _grouped(up, down, biases)):
         yield grouped
         return
-    for up_sides, down_sides, stacked, kernel in _matrices(up.shape, down.shape, end_to_end):
+    for up_sides, down_sides, stacked, kernel in _matrices(up[0].shape, down[0].shape, end_to_end):
         for up_transposed, down_transposed in ((False, False), (True, True), (False, True), (True, False)):
             outputs, hidden_size = up_sides[::-1] if up_transposed else up_sides
             down_outputs, width = down_sides[::-1] if down_transposed else down_sides
             if down_outputs == hidden_size and (outputs == width or (outputs == 2 * width and not gate)):
                 yield Reading(
-                    _projection(gate, by_name, hidden_size, outputs, up_transposed) if gate else None,
-                    _projection(up, by_name, hidden_size, outputs, up_transposed),
-                    _projection(down, by_name, width, hidden_size, down_transposed),
+                    _projection(gate, biases, hidden_size, outputs, up_transposed) if gate else None,
+                    _projection(up, biases, hidden_size, outputs, up_transposed),
+                    _projection(down, biases, width, hidden_size, down_transposed),
                     stacked,
                     kernel,
                 )
 
 
-def _grouped(up: Weight, down: Weight, by_name: dict[str, list[Weight]]) -> Reading | None:
+def _grouped(up: Variants, down: Variants, biases: Biases) -> Reading | None:
     """Block-diagonal matrices look like stacked experts or like a misfit; their biases have the whole sizes."""
-    if len(up.shape) != 3 or len(down.shape) != 3:
+    if len(up[0].shape) != 3 or len(down[0].shape) != 3:
         return None
-    match [bias.shape for weight in (up, down) for bias in bias_of(weight, by_name)]:
-        case [(width,), (hidden_size,)] if up.elements == down.elements > 0:
-            groups, rest = divmod(width * hidden_size, up.elements)
+    by_length = [biases.get(bias_name(matrix[0].name), {}) for matrix in (up, down)]
+    if [len(lengths) for lengths in by_length] != [1, 1]:
+        return None
+    match [variants[0].shape for lengths in by_length for variants in lengths.values()]:
+        case [(width,), (hidden_size,)] if up[0].elements == down[0].elements > 0:
+            groups, rest = divmod(width * hidden_size, up[0].elements)
             if groups > 1 and not rest:
-                widening = _projection(up, by_name, hidden_size, width, transposed=False)
-                return Reading(None, widening, _projection(down, by_name, width, hidden_size, False), groups=groups)
+                widening = _projection(up, biases, hidden_size, width, transposed=False)
+                narrowing = _projection(down, biases, width, hidden_size, transposed=False)
+                return Reading(None, widening, narrowing, groups=groups)
     return None
-
-
-Shape = tuple[int, ...]
 
 
 def _matrices(up: Shape, down: Shape, end_to_end: int | None) -> Iterator[tuple[Shape, Shape, int | None, int]]:
@@ -92,8 +100,15 @@ def _matrices(up: Shape, down: Shape, end_to_end: int | None) -> Iterator[tuple[
         yield up[:2], down[:2], None, math.prod(up[2:])
 
 
-def _projection(
-    weight: Weight, by_name: dict[str, list[Weight]], inputs: int, outputs: int, transposed: bool
-) -> Projection:
-    biases = sorted(bias_of(weight, by_name), key=lambda bias: bias.shape[-1:] != (outputs,))
-    return Projection(weight, biases[0] if biases else None, inputs, outputs, transposed)
+def _projection(matrix: Variants, biases: Biases, inputs: int, outputs: int, transposed: bool) -> Projection:
+    by_length = biases.get(bias_name(matrix[0].name), {})
+    # A bias of another length is kept, so that it can be reported as a misfit.
+    bias = by_length.get((outputs,)) or next(iter(by_length.values()), [])
+    return Projection(
+        weight=matrix[0],
+        bias=bias[0] if bias else None,
+        inputs=inputs,
+        outputs=outputs,
+        transposed=transposed,
+        variants=(*matrix[1:], *bias[1:]),
+    )

@@ -5,8 +5,6 @@ from functools import cache
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint import Weight
-
 NUMBER = "#"  # stands for any layer number in a pattern: `model.layers.#.mlp`
 
 
@@ -58,10 +56,9 @@ def matrix_name(weight_name: str) -> str:
     return _WRAPPER.sub("", weight_name)
 
 
-def bias_of(weight: Weight, by_name: dict[str, list[Weight]]) -> list[Weight]:
-    """The weights that may be its bias: several if a layer's experts differ in shape."""
-    stem = weight.name.removesuffix("weight")
-    return by_name.get(f"{stem}bias" if stem != weight.name else f"{stem}_bias", [])
+def bias_name(weight_name: str) -> str:
+    stem = weight_name.removesuffix("weight")
+    return f"{stem}bias" if stem != weight_name else f"{stem}_bias"
 
 
 def pattern_of(name: str) -> str:

@@ -23,6 +23,7 @@ def read_block(
     """Read the matrices and biases of a block, or only those of one of its experts."""
     wanted: dict[tuple[str, bool], tuple[Weight, int]] = {}
     for role, projection in block.projections.items():
+        projection = projection.of_expert(checkpoint, expert)
         wanted[role, False] = projection.weight, projection.inputs * projection.outputs
         if projection.bias:
             wanted[role, True] = projection.bias, projection.outputs

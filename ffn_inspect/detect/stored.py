@@ -29,10 +29,11 @@ from ffn_inspect.groups import by_key
 
 
 class Neighbours:
-    """Finds the weights whose names begin alike."""
+    """Finds the weights whose names begin alike: one of each name."""
 
     def __init__(self, weights: Sequence[Weight]) -> None:
-        self._weights = sorted(weights, key=lambda weight: weight.name)
+        # Experts of many widths are as many weights of one name, which would make each search as long.
+        self._weights = sorted({weight.name: weight for weight in weights}.values(), key=lambda weight: weight.name)
         self._names = [weight.name for weight in self._weights]
 
     def under(self, path: str) -> list[Weight]:
@@ -76,7 +77,9 @@ def _describe(
     known, reading = _best_reading(found, sites, config, neighbours.under(".".join(words[: position + 1])))
     site = known.site if known else None
     scope = site.scope if site else scope_for(config, found.path, reading.hidden_size, reading.width)
-    experts = reading.stacked or (reading.down.weight.count if reading.down.weight.per_expert else None)
+    experts = reading.stacked
+    if not experts and reading.down.weight.per_expert:
+        experts = sum(weight.count for weight in reading.down.matrices)
     role = role_of(f"{module}.{found.names.up}", experts)
     is_as_known = site is not None and site.names == found.names
     fused = None

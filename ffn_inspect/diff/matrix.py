@@ -149,6 +149,7 @@ def parts_of(side: Side, block: Block, expert: Expert) -> dict[str, Matrix]:
     parts = {}
     stacked = 1 if block.down.weight.per_expert else side.ffn.experts or 1
     for role, projection in block.projections.items():
+        projection = projection.of_expert(side.checkpoint, expert)
         sheets = {
             "": Sheet(side.checkpoint, projection.weight, expert, stacked, projection.outputs, projection.transposed)
         }

@@ -9,8 +9,8 @@ from typing import TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint import Weight
-from ffn_inspect.detect.blocks import Block, Ffn, Inspection, Projection
+from ffn_inspect.checkpoint import EXPERT, Weight
+from ffn_inspect.detect.blocks import Block, Ffn, Inspection, Projection, expert_numbers
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.detect.names import pattern_of, sounds_like_ffn
 from ffn_inspect.detect.stored import Neighbours
@@ -48,8 +48,10 @@ class Side:
 
     def _numbers(self, projection: Projection) -> Iterator[set[int]]:
         if projection.weight.per_expert:
-            weights = filter(None, (projection.weight, projection.bias))
-            yield from (set(self.checkpoint.expert_ids(weight)) for weight in weights)
+            numbers = expert_numbers(self.checkpoint, projection.matrices)
+            yield set(numbers)
+            if bias := projection.bias:  # experts of other widths may have biases of this length too
+                yield {number for number in numbers if self.checkpoint.tensor(bias.name.replace(EXPERT, str(number)))}
         elif self.ffn.experts:
             yield set(range(self.ffn.experts))
 

@@ -21,7 +21,7 @@ def _sides(side: Side) -> tuple[int | None, int | None]:
 def member_size(pair: Pair) -> int:
     """The bytes of one FFN or expert, on the side that has more."""
     return max(
-        sum(p.weight.values.nbytes * p.weight.count for p in side.block.projections.values()) // len(side.experts)
+        sum(w.values.nbytes * w.count for p in side.block.projections.values() for w in p.matrices) // len(side.experts)
         for side in (pair.a, pair.b)
         if side.block
     )

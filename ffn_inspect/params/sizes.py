@@ -25,7 +25,8 @@ def equal_budget_width(hidden_size: int, *, gated: bool = True, multiple_of: int
 def matrix_size(ffn: Ffn) -> int | None:
     """The weights in the matrices of one layer's FFN, or of one expert."""
     if ffn.blocks:
-        return sum(p.weight.elements for p in ffn.blocks[0].projections.values()) // (ffn.experts or 1)
+        projections = ffn.blocks[0].projections.values()
+        return sum(weight.elements for p in projections for weight in p.matrices) // (ffn.experts or 1)
     if not ffn.is_countable or ffn.form.gated is None or ffn.hidden_size is None or ffn.intermediate_size is None:
         return None
     return (3 if ffn.form.gated else 2) * ffn.hidden_size * ffn.intermediate_size
