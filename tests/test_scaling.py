@@ -1,10 +1,14 @@
 """Work grows no faster than the number of tensors, and absurd counts are refused."""
 
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
-from ffn_inspect import InspectError, check_model, count_params, diff_models, inspect_model
+from ffn_inspect import InspectError, check_model, count_params, diff_models, inspect_model, verify_model
 from ffn_inspect.checkpoint import store
+from fixtures.checkpoints import write_checkpoint
 from fixtures.small_models import EXPERT_WIDTH, EXPERTS, HIDDEN, ffn, moe
 from fixtures.work import superlinear_lines
 
@@ -67,3 +71,13 @@ def test_one_expert_in_another_dtype_is_still_an_expert(tmp_path, matrix):
     assert counts[0] == counts[1]
     diff = diff_models(sound, mixed)
     assert (diff.status, [change.experts for change in diff.changes if change.relation == "close"]) == ("same", [(3,)])
+
+
+def test_a_mixture_with_one_expert_in_another_dtype_verifies(tiny, tmp_path):
+    source = tiny("mixtral")
+    tensors, name = load_file(source / "model.safetensors"), "model.layers.0.block_sparse_moe.experts.1.w2.weight"
+    tensors[name] = tensors[name].astype(np.float16)
+    folder = write_checkpoint(tmp_path, json.loads((source / "config.json").read_text()), tensors)
+    verification = verify_model(folder, layers=[0], all_experts=True)
+    assert verification.status == "verified"
+    assert all(1 in verdict.experts for verdict in verification.blocks if verdict.part == "routed_experts")

@@ -180,8 +180,8 @@ def _rival_keys(subject: Subject, ffn: Ffn) -> list[str]:
 
 def _unheeded(subject: Subject, ffn: Ffn) -> list[str]:
     """A key that rules one FFN and not another, as a clamp on the routed experts alone does, is not ignored."""
-    alike = [other for other in subject.inspection.ffns if other.scope == ffn.scope and other.basis == "catalog"]
-    return [key for key in ffn.ignored_keys if all(key in other.ignored_keys for other in alike)]
+    by_all = subject.keys_ignored_by_all.get(ffn.scope)
+    return [key for key in ffn.ignored_keys if by_all is None or key in by_all]
 
 
 @rule("FFN307", "warning", "config")

@@ -74,6 +74,12 @@ class Subject:
         return declared_ffns(self.architecture)
 
     @cached_property
+    def keys_ignored_by_all(self) -> dict[tuple[str, ...], set[str]]:
+        """By scope, the keys that none of its catalogued FFNs heeds."""
+        by_scope = by_key((ffn for ffn in self.inspection.ffns if ffn.basis == "catalog"), lambda ffn: ffn.scope)
+        return {scope: set.intersection(*(set(ffn.ignored_keys) for ffn in ffns)) for scope, ffns in by_scope.items()}
+
+    @cached_property
     def all_pairs(self) -> list[Pair]:
         return pairs_of(self.inspection, self.declared)
 

@@ -18,6 +18,7 @@ from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probes import Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.rivals import Trial, Variant, rivals_of
+from ffn_inspect.detect.blocks import expert_numbers
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.detect.reading import RawBlock, read_block
 from ffn_inspect.errors import InspectError
@@ -117,7 +118,8 @@ class Layer:
 
     @cached_property
     def expert_numbers(self) -> Sequence[int]:
-        return self.checkpoint.expert_ids(self.case.main.block.down.weight) or range(self.case.main.ffn.experts or 0)
+        main = self.case.main
+        return expert_numbers(self.checkpoint, main.block.down.matrices) or range(main.ffn.experts or 0)
 
     @cached_property
     def parts(self) -> dict[str, Tensor]:
