@@ -9,7 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.checkpoint import EXPERT, Checkpoint, RawWeight
+from ffn_inspect.checkpoint import EXPERT, Checkpoint, RawWeight, Weight
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.compute.forward import Extras, extras_of
@@ -18,6 +18,7 @@ from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probes import Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.rivals import Trial, Variant, rivals_of
+from ffn_inspect.detect.blocks import expert_numbers
 from ffn_inspect.detect.mixture import Mixture
 from ffn_inspect.detect.reading import RawBlock, read_block
 from ffn_inspect.errors import InspectError
@@ -55,6 +56,7 @@ class Operands(Struct, frozen=True):
 class Layer:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: Progress, raw: RawCase) -> None:
         self.checkpoint, self.case, self.device, self.progress = checkpoint, raw.case, device, progress
+        self.experts_read: set[int] = set()
         self._raw = raw
         self._blocks: dict[str, Operands] = {}
         self._raw_experts: dict[int, RawBlock] = {}
@@ -105,9 +107,19 @@ class Layer:
                 self.progress(f"experts of {self.case.name}", done, len(numbers))
                 yield self._expert(number, raw)
 
+    @property
+    def weights_read(self) -> list[Weight]:
+        """In whole or, for routed experts, in part."""
+        blocks = [subject.block for subject in self.case.subjects if subject.block.down.weight.name in self._raw.blocks]
+        if self.experts_read:
+            blocks.append(self.case.main.block)
+        others = [raw.weight for raw in self._raw.others.values()]
+        return [*others, *(weight for block in blocks for weight in block.weights)]
+
     @cached_property
     def expert_numbers(self) -> Sequence[int]:
-        return self.checkpoint.expert_ids(self.case.main.block.down.weight) or range(self.case.main.ffn.experts or 0)
+        main = self.case.main
+        return expert_numbers(self.checkpoint, main.block.down.matrices) or range(main.ffn.experts or 0)
 
     @cached_property
     def parts(self) -> dict[str, Tensor]:
@@ -197,6 +209,7 @@ class Layer:
     def _read_expert(self, number: int) -> RawBlock:
         main = self.case.main
         raw = self._raw_experts.get(number) or read_block(self.checkpoint, main.ffn, main.block, number)
+        self.experts_read.add(number)
         if len(self._raw_experts) < _EXPERTS_KEPT:
             self._raw_experts[number] = raw
         return raw
