@@ -13,7 +13,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.families import UNUSED_ROLES
 from ffn_inspect.layouts.registry import layout_of
 from ffn_inspect.layouts.scheme import Quantization
-from ffn_inspect.layouts.weight import RawWeight, Weight
+from ffn_inspect.layouts.weight import RawTransform, RawWeight, Transform, Weight
 from ffn_inspect.progress import Progress, no_progress
 
 
@@ -92,7 +92,18 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
             else:
                 rows = (expert * length, (expert + 1) * length)
         raw = self._read_all(members, progress)
-        return RawWeight(weight, shape, raw.pop("values"), raw, rows, self.quantization)
+        transforms = tuple(self._read_transform(transform, expert) for transform in weight.transforms)
+        return RawWeight(weight, shape, raw.pop("values"), raw, rows, self.quantization, transforms)
+
+    def _read_transform(self, transform: Transform, expert: int | None) -> RawTransform:
+        def read(stored: Stored) -> RawTensor:
+            # A tensor that experts share is stored under only one of them.
+            tensor = self.tensor(stored.name.replace(EXPERT, str(expert)))
+            if not tensor or tensor.shape != stored.shape:
+                tensor = self.tensors(stored)[0]
+            return RawTensor(tensor.dtype, tensor.shape, self.read(tensor))
+
+        return RawTransform(transform, *map(read, transform.stored))
 
     def _members(self, weight: Weight, expert: int | None) -> dict[str, Tensor]:
         if weight.per_expert and expert is None:

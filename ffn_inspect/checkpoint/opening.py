@@ -65,7 +65,7 @@ def open_checkpoint(
     elif source.exists(choices.ADAPTER_CONFIG):
         _note_adapter(source, choice, notes, problems)
     store = Store(source, shards)
-    weights = logical_weights(store, quantization)
+    weights, quantization = logical_weights(store, quantization)
     if _has_unknown_packing(weights, quantization):
         notes.append("some weights are packed in a layout that is not known, so their sizes are the stored ones")
     elif not any(problem.fatal for problem in problems):
@@ -146,7 +146,7 @@ def _has_unknown_packing(weights: tuple[Weight, ...], quantization: Quantization
     layouts = {weight.layout for weight in weights}
     if quantization and layouts == {None}:
         return any(is_packed(weight.values) and len(weight.shape) > 1 for weight in weights)
-    return "unknown" in layouts
+    return any(weight.has_unknown_packing for weight in weights)
 
 
 def _verb(found: str) -> str:

@@ -16,13 +16,14 @@ from ffn_inspect.layouts.registry import (
     storage_of,
 )
 from ffn_inspect.layouts.scheme import Quantization
-from ffn_inspect.layouts.weight import RawWeight, Weight
+from ffn_inspect.layouts.weight import RawWeight, Transform, Weight
 
 __all__ = [
     "Layout",
     "Quantization",
     "RawWeight",
     "Rounding",
+    "Transform",
     "Weight",
     "held_dtype",
     "is_bookkeeping",

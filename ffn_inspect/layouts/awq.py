@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from ffn_inspect.layouts.families import Family
-from ffn_inspect.layouts.layout import UNKNOWN_PACKING, Layout, Match, calibrated_rounding, unknown
+from ffn_inspect.layouts.layout import Layout, Match, calibrated_rounding, not_read, unknown
 from ffn_inspect.layouts.scheme import Quantization
 
 if TYPE_CHECKING:
@@ -18,8 +18,9 @@ def recognise(family: Family, scheme: Quantization) -> Match | None:
         return None
     inputs, words = family.values.shape
     if scheme.method == "awq" and scheme.format == "gemv":
-        fault = "is packed for AWQ's GEMV kernel, which is not read"
-        return Match(UNKNOWN_PACKING, (inputs, words * 8), bits=4, fault=fault)
+        return not_read((inputs, words * 8), "AWQ GEMV")
+    if scheme.method == "awq" and scheme.raw.get("backend") == "llm-awq":
+        return not_read(family.values.shape, "llm-awq")
     scale = family.get("scale")
     outputs = scale.shape[-1] if scale and scale.shape else None
     is_declared = scheme.method == "awq" and outputs != words  # with one scale a word it is packed as GPTQ

@@ -1,6 +1,7 @@
 """Which stored tensors belong together: a weight's values with its scales and other companions."""
 
 import re
+from collections.abc import Sequence
 from typing import Protocol
 
 from msgspec import Struct
@@ -12,7 +13,7 @@ from ffn_inspect.groups import by_key
 _ROLES = {
     suffix: role
     for role, suffixes in {
-        "scale": "weight_scale_inv scale_inv qscale_weight weight_scale scale scales SCB weight.absmax",
+        "scale": "weight_scale_inv scale_inv qscale_weight weight_scale scale scales SCB weight.absmax scale_weight",
         "global_scale": "weight_scale_2 weight_global_scale",
         "zero": "weight_zero_point qzeros",
         "offset": "biases",
@@ -24,16 +25,18 @@ _ROLES = {
         "state": "weight.quant_state.bitsandbytes__nf4 weight.quant_state.bitsandbytes__fp4",
         "format": "weight_format",
         "smoothing": "pre_quant_scale",
-        "input_scale": "input_scale input_global_scale activation_scale qscale_act",
+        "input_scale": "input_scale input_global_scale activation_scale qscale_act scale_input",
         "other": "input_scale_ub input_zero_point output_scale output_zero_point k_scale v_scale kv_scale",
     }.items()
     for suffix in suffixes.split()
 }
-UNUSED_ROLES = ("input_scale", "other")  # no part of the weight's value
-_ALSO_PARAMETERS = ("scale", "scales", "biases")
+UNUSED_ROLES = ("input_scale", "other", "smoothing", "transform")  # no part of the stored matrix's value
+_ALSO_PARAMETERS = ("scale", "scales", "biases", "scale_weight", "scale_input")
 _ALWAYS_COMPANIONS = ("weight_scale_inv", "weight.")
 _SUFFIXES = tuple(_ROLES)
 _COMPANION = re.compile(rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z")
+# compressed-tensors' rotations of queries and keys, which cancel within attention.
+_ATTENTION_TRANSFORMS = ("_q_attn.weight", "_q_attn.perm", "_k_cache.weight", "_k_cache.perm")
 _VALUES = {".": (".weight", ".weight_packed", ".qweight", ".blocks"), "_": ("", "_blocks")}
 _PACKED_DTYPES = ("U8", "I8", "U32", "I32", "F4", "F6_", "F8_")
 _SMALL_DATA_LIMIT = 4096
@@ -119,6 +122,8 @@ class Family(Struct, frozen=True):
 
 def is_bookkeeping(name: str) -> bool:
     """Whether a tensor that no weight claims is still a quantizer's and no parameter, such as `self_attn.k_scale`."""
+    if name.endswith(_ATTENTION_TRANSFORMS):
+        return True
     found = _COMPANION.search(name) if name.endswith(_SUFFIXES) else None
     return bool(found and found[1] not in _ALSO_PARAMETERS and found[0].startswith("."))
 
@@ -127,11 +132,18 @@ def is_packed(stored: Stored) -> bool:
     return stored.dtype.startswith(_PACKED_DTYPES)
 
 
-def find_families(store: StoredTensors, is_quantized: bool) -> list[Family]:
-    by_name = by_key(store.stored, lambda stored: stored.name)
+def is_known_name(stored: Stored) -> bool:
+    """Whether it is named, and for `qweight` typed, like the values of a plain weight or of some layout."""
+    if stored.name.endswith(".qweight"):
+        return is_packed(stored)
+    return stored.name.endswith((*_VALUES["."], "_proj", "_blocks"))
+
+
+def find_families(tensors: Sequence[Stored], store: StoredTensors, is_quantized: bool) -> list[Family]:
+    by_name = by_key(tensors, lambda stored: stored.name)
     companions: dict[Stored, dict[str, list[Stored]]] = {}
     claimed = set()
-    for stored in sorted((s for s in store.stored if s.name.endswith(_SUFFIXES)), key=lambda s: -s.count):
+    for stored in sorted((s for s in tensors if s.name.endswith(_SUFFIXES)), key=lambda s: -s.count):
         if not (found := _COMPANION.search(stored.name)):
             continue
         stem, suffix = stored.name[: found.start()], found[1]
@@ -144,4 +156,4 @@ def find_families(store: StoredTensors, is_quantized: bool) -> list[Family]:
             if is_certain or is_packed(owner):
                 companions.setdefault(owner, {}).setdefault(_ROLES[suffix], []).append(stored)
                 claimed.add(stored)
-    return [Family(stored, companions.get(stored, {}), store) for stored in store.stored if stored not in claimed]
+    return [Family(stored, companions.get(stored, {}), store) for stored in tensors if stored not in claimed]

@@ -14,7 +14,16 @@ if TYPE_CHECKING:
     from ffn_inspect.layouts.rows import Rows
 
 _WIDTHS = (2, 3, 4, 8)
-_ZERO_OFFSETS = {None: 1, "gptq": 1, "auto_round:auto_gptq": 1, "gptq_v2": 0}
+# By format, what is to be added to a stored zero point.
+_ZERO_OFFSETS = {
+    None: 1,
+    "gptq": 1,
+    "gptq_v2": 0,
+    "auto_round": 0,
+    "auto_round:gptq": 1,
+    "auto_round:auto_gptq": 1,
+    "auto_round:gptqmodel": 0,
+}
 
 
 def recognise(family: Family, scheme: Quantization) -> Match | None:
@@ -50,10 +59,23 @@ def decode(rows: "Rows") -> "Floats":
         )
     if rows.bits not in _WIDTHS:
         raise InspectError(f"{name} is GPTQ in {rows.bits} bits, whose packing is not supported")
-    zeros = (rows.packed_per_block(rows.words("zero").T) + _ZERO_OFFSETS[scheme.format]) % 2**rows.bits
     values = rows.integers(rows.words("values").T[rows.start : rows.stop])
-    rows.add(values, -zeros)
+    rows.add(values, -_zero_points(rows, _ZERO_OFFSETS[scheme.format]))
     return rows.multiply(values, rows.per_block("scale"))
+
+
+def _zero_points(rows: "Rows", offset: int) -> "Floats":
+    """Version 1 stores each less 1. GPTQModel subtracts on the whole word, so a zero point of 0 borrows from the next.
+
+    Only at 3 bits, where fields straddle words, does it subtract from each field alone.
+    """
+    words = rows.words("zero").T
+    if rows.bits == 3:
+        zeros = rows.packed_per_block(words) + offset
+        zeros[zeros == 8] = 0
+        return zeros
+    one_in_each_field = (2**32 - 1) // (2**rows.bits - 1)
+    return rows.packed_per_block(words, plus=offset * one_in_each_field)
 
 
 GPTQ = Layout(

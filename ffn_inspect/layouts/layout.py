@@ -49,6 +49,7 @@ class Match(Struct, frozen=True):
     needs: tuple[str, ...] = ("scale",)  # the roles of the companions that it cannot do without
     fault: str | None = None
     block: Block | None = None  # if this module has a setting of its own
+    packing: str | None = None  # the name of a packing that is not read
 
 
 def integer_rounding(weight: Weight, may_be_calibrated: bool = False) -> Rounding:
@@ -67,3 +68,7 @@ UNKNOWN_PACKING = Layout(name=UNKNOWN, methods=(), decode=PLAIN.decode, rounding
 
 def unknown(shape: tuple[int, ...], why: str = "is packed in a layout that is not known") -> Match:
     return Match(UNKNOWN_PACKING, shape, fault=why)
+
+
+def not_read(shape: tuple[int, ...], packing: str) -> Match:
+    return Match(UNKNOWN_PACKING, shape, fault=f"is packed as {packing}, which is not read", packing=packing)

@@ -3,20 +3,34 @@
 import math
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from ffn_inspect.layouts.families import Family, StoredTensors, find_families, is_packed
 from ffn_inspect.layouts.grids import Block, ceil_div, fit_block, grid, sized
-from ffn_inspect.layouts.layout import Match, unknown
+from ffn_inspect.layouts.layout import Match, not_read, unknown
+from ffn_inspect.layouts.refused import split_refused
 from ffn_inspect.layouts.registry import RECOGNISERS
 from ffn_inspect.layouts.scheme import NO_SCHEME, Quantization
+from ffn_inspect.layouts.transforms import with_scalings
 from ffn_inspect.layouts.weight import Weight
 
 
-def logical_weights(store: StoredTensors, quantization: Quantization | None) -> tuple[Weight, ...]:
+def logical_weights(
+    store: StoredTensors, quantization: Quantization | None
+) -> tuple[tuple[Weight, ...], Quantization | None]:
+    """The weights, and the scheme with those of its keys added to `unexplained` that the tensors do not bear out."""
     scheme = quantization or NO_SCHEME
-    families = find_families(store, is_quantized=quantization is not None)
+    refused, tensors = split_refused(store.stored, scheme)
+    families = find_families(tensors, store, is_quantized=quantization is not None)
     reads_data = scheme.method == "bitsandbytes" or scheme.format in ("pack-quantized", "mixed-precision")
     map_reads = store.source.map if reads_data else map
-    return tuple(map_reads(lambda family: _weight(family, scheme), families))
+    weights = with_scalings([*map_reads(lambda family: _weight(family, scheme), families), *refused], scheme)
+    if weights and scheme.method == "compressed-tensors" and scheme.raw.get("transform_config"):
+        from ffn_inspect.layouts.rotations import with_rotations  # `regex` is slow to import
+
+        weights, keys = with_rotations(weights, scheme, store)
+        quantization = replace(scheme, unexplained=(*scheme.unexplained, *keys))
+    return tuple(weights), quantization
 
 
 def _weight(family: Family, scheme: Quantization) -> Weight:
@@ -29,8 +43,11 @@ def _weight(family: Family, scheme: Quantization) -> Weight:
     if not match:
         return Weight(values.name, values.shape, values, companions=companions, roles=roles)
     block, fault = (None, match.fault) if match.fault else _fit(family, match, scheme)
+    if fault and scheme.names_unknown_packing and not match.packing:
+        match = not_read(values.shape, scheme.title)
+        block, fault = None, match.fault
     shape = match.shape
-    if family.is_in_blocks and values.name.endswith("_blocks"):  # transformers keeps these experts as [inputs, outputs]
+    if family.is_in_blocks and values.name.endswith("_blocks"):  # transformers keeps these as [inputs, outputs]
         shape = (*shape[:-2], shape[-1], shape[-2])
     return Weight(
         name=family.logical_name,
@@ -43,7 +60,17 @@ def _weight(family: Family, scheme: Quantization) -> Weight:
         block=block,
         fault=fault,
         lacks=next((role for role in match.needs if family.count(role) < values.count), None),
+        divisors=tuple(_divisors(family, scheme)),
+        packing=match.packing,
     )
+
+
+def _divisors(family: Family, scheme: Quantization) -> Iterator[str]:
+    overall = family.get("global_scale")
+    if overall and overall.name.endswith("global_scale"):  # compressed-tensors stores the reciprocal of ModelOpt's
+        yield "global_scale"
+    if scheme.raw.get("weight_scale_semantics") == "inverse":  # GPTQModel's FP8
+        yield "scale"
 
 
 def _match(family: Family, scheme: Quantization) -> Match | None:

@@ -1,11 +1,25 @@
 """All layouts, and the questions that other code asks about a weight's."""
 
-from ffn_inspect.layouts import awq, bnb_4bit, bnb_int8, fp8, gptq, int8, mlx_affine, mxfp4, mxfp8, nvfp4, packed_int
+from ffn_inspect.layouts import (
+    awq,
+    bnb_4bit,
+    bnb_int8,
+    fp8,
+    gptq,
+    int8,
+    mlx_affine,
+    mxfp4,
+    mxfp8,
+    nvfp4,
+    packed_int,
+    refused,
+)
 from ffn_inspect.layouts.layout import PLAIN, UNKNOWN_PACKING, Layout, Rounding
 from ffn_inspect.layouts.weight import Weight
 
 # The first to recognise a family has it, so each stands before those that it could be taken for.
 RECOGNISERS = (
+    refused.recognise,
     bnb_4bit.recognise,
     bnb_int8.recognise,
     mxfp8.recognise,
@@ -72,6 +86,5 @@ def held_dtype(weight: Weight, role: str, dtype: str) -> str:
 
 
 def is_divisor(weight: Weight, role: str) -> bool:
-    """Whether values are divided by this scale. compressed-tensors stores the reciprocal of what ModelOpt stores."""
-    stored = weight.companion(role)
-    return stored is not None and stored.name.endswith("global_scale")
+    """Whether its values are divided by the scale of this role."""
+    return role in weight.divisors

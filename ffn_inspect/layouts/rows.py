@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ffn_inspect.layouts.dtypes import Bytes, Floats, array, look_up, widened
 from ffn_inspect.layouts.grids import ceil_div, grid
-from ffn_inspect.layouts.registry import held_dtype, is_divisor, layout_of
+from ffn_inspect.layouts.registry import held_dtype, layout_of
 from ffn_inspect.layouts.weight import RawWeight
 
 Words = NDArray[np.uint32]
@@ -108,14 +108,17 @@ class Rows:
 
     def _factors(self, role: str, stored: NDArray[Any]) -> Floats:
         numbers = widened(stored)
-        return np.reciprocal(numbers) if is_divisor(self.weight, role) else numbers
+        return np.reciprocal(numbers) if role in self.weight.divisors else numbers
 
-    def packed_per_block(self, words: Words) -> Floats:
-        """One integer for each block, as `[rows, groups]`, from words `[words, groups]` that are packed downwards."""
+    def packed_per_block(self, words: Words, plus: int = 0) -> Floats:
+        """One integer for each block, as `[rows, groups]`, from words `[words, groups]` that are packed downwards.
+
+        `plus` is added to each word before it is taken apart.
+        """
         matrix, block = self._places()
         word, shift = np.divmod(block * self.bits, 32)
         word += matrix * ceil_div(self.grid[0] * self.bits, 32)
-        fields = words[word] >> shift.astype(np.uint32)[:, None]
+        fields = (words[word] + np.uint32(plus)) >> shift.astype(np.uint32)[:, None]
         straddles = shift + self.bits > 32
         fields[straddles] |= words[word[straddles] + 1] << (32 - shift[straddles]).astype(np.uint32)[:, None]
         return widened(fields & (2**self.bits - 1))

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint.documents import read_config
 from ffn_inspect.checkpoint.problems import Problem
 from ffn_inspect.checkpoint.sources import Source
+from ffn_inspect.layouts.known_keys import FORMAT_KEYS, names_unknown_packing, unexplained_keys
 
 WIDTHS = range(1, 9)  # the bits that a quantized value can have
 WHOLE = 0  # in a block: one scale for the whole axis
@@ -31,6 +33,15 @@ class Quantization(Struct, frozen=True):
     file: str
     key: str  # the dotted path to it within the file
     raw: dict[str, Any]
+    unexplained: tuple[str, ...] = ()  # the dotted keys, or `key=value`, that may change what FFN weights mean
+    names_unknown_packing: bool = False  # its method or format is not known, so tensors that do not fit prove no fault
+
+    @property
+    def title(self) -> str:
+        return f"{self.method} ({self.format})" if self.format else self.method
+
+    def path_of(self, key: str) -> str:
+        return f"{self.key}.{key}" if self.key else key
 
     @property
     def bits(self) -> int | None:
@@ -54,14 +65,23 @@ NO_SCHEME = Quantization(method="", format=None, settings=(), ignore=(), fp4_exp
 def read_quantization(
     source: Source, config: dict[str, Any], config_file: str | None, problems: list[Problem]
 ) -> Quantization | None:
-    for key, raw, holder in _declarations(config):
-        return _parse(raw, holder, config_file or "", key)
+    if declarations := list(_declarations(config)):
+        first, *others = (_parse(raw, holder, config_file or "", key) for key, raw, holder in declarations)
+        # Only the first is followed, so the transforms of another would be missed.
+        doubts = [key for other in others if other.raw != first.raw for key in _doubts_of_second(other)]
+        return replace(first, unexplained=(*first.unexplained, *doubts))
     if source.exists(file := "hf_quant_config.json"):
         if isinstance(own := read_config(source, file, problems).get("quantization"), dict):
             return _parse({"quant_method": "modelopt"} | own, config, file, "quantization")
     elif source.exists(file := "quantize_config.json") and (raw := read_config(source, file, problems)):
         return _parse({"quant_method": "gptq"} | raw, config, file, "")
     return None
+
+
+def _doubts_of_second(scheme: Quantization) -> tuple[str, ...]:
+    if scheme.raw.get("transform_config"):
+        return (*scheme.unexplained, scheme.path_of("transform_config"))
+    return scheme.unexplained
 
 
 def _declarations(config: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any], dict[str, Any]]]:
@@ -83,18 +103,32 @@ def _method(raw: dict[str, Any], key: str) -> str | None:
         return "bitsandbytes"
     if str(raw.get("qformat_weight")).startswith("fp8"):  # Mistral's params.json
         return "fp8"
-    return "mlx" if key.endswith("quantization") and "bits" in raw else None
+    is_mlx = "bits" in raw and (key.endswith("quantization") or "mode" in raw)
+    return "mlx" if is_mlx else None
 
 
 def _parse(raw: dict[str, Any], holder: dict[str, Any], file: str, key: str) -> Quantization:
     method = _method(raw, key) or "unknown"
-    word = _word(raw, "quant_algo", "checkpoint_format", "packing_format", "format", "version", "mode", "fmt")
+    word = _word(raw, *FORMAT_KEYS)
+    if method == "compressed-tensors":  # its `version` is that of the library
+        word = _word(raw, "format")
     if method == "bitsandbytes":
         word = (_word(raw, "bnb_4bit_quant_type") or "fp4") if raw.get("load_in_4bit") else "int8"
     lists = [raw[key] for key in _IGNORE_KEYS if isinstance(raw.get(key), list)]
     ignore = tuple(dict.fromkeys(entry for entries in lists for entry in entries if isinstance(entry, str)))
     fp4_experts = "fp4" in (raw.get("expert_dtype"), holder.get("expert_dtype"))
-    return Quantization(method, word, tuple(dict.fromkeys(_settings(raw))), ignore, fp4_experts, file, key, raw)
+    scheme = Quantization(
+        method=method,
+        format=word,
+        settings=tuple(dict.fromkeys(_settings(raw))),
+        ignore=ignore,
+        fp4_experts=fp4_experts,
+        file=file,
+        key=key,
+        raw=raw,
+        names_unknown_packing=names_unknown_packing(method, raw),
+    )
+    return replace(scheme, unexplained=tuple(map(scheme.path_of, unexplained_keys(method, raw))))
 
 
 def _settings(raw: dict[str, Any]) -> Iterator[Setting]:

@@ -1,13 +1,34 @@
 """A weight as the unquantized model has it, and the bytes that were read for it."""
 
 import math
+from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, Stored
 from ffn_inspect.layouts.scheme import Quantization
 
 UNKNOWN = "unknown"
+
+
+class Transform(Struct, frozen=True, kw_only=True):
+    """A linear map that a scheme applies at run time to a matrix's inputs, or to its outputs with their bias.
+
+    `multiply` and `divide` have one number for each input. `matrix` multiplies each block of values, as a row, by a
+    square matrix. `hadamard` does too, and divides by the root of its size.
+    """
+
+    side: Literal["input", "output"]
+    operation: Literal["multiply", "divide", "matrix", "hadamard"]
+    text: str  # what it does, as a sentence about the weight: `its inputs are divided by …`
+    tensor: Stored  # a companion of this weight or, if several share it, of one of them
+    permutation: Stored | None = None  # of the matrix's rows and columns alike
+    transposed: bool = False
+
+    @property
+    def stored(self) -> tuple[Stored, ...]:
+        return (self.tensor, self.permutation) if self.permutation else (self.tensor,)
 
 
 class Weight(Struct, frozen=True):
@@ -26,6 +47,13 @@ class Weight(Struct, frozen=True):
     block: tuple[int, int] | None = None  # the outputs and inputs that share a scale
     fault: str | None = None  # what is wrong with its scales or packing, to follow its name in a sentence
     lacks: str | None = None  # the role of a companion that some or all of its members do not have
+    divisors: tuple[str, ...] = ()  # the roles of the scales that its values are divided by, not multiplied
+    packing: str | None = None  # with the layout `unknown`, its name if that is known: `torchao`, `HQQ`
+    transforms: tuple[Transform, ...] = ()  # on each side, in the order in which they are applied
+    unexplained: str | None = None  # a transform of it that cannot be applied, to follow its name in a sentence
+
+    def with_companion(self, stored: Stored, role: str) -> "Weight":
+        return replace(self, companions=(*self.companions, stored), roles=(*self.roles, role))
 
     def companion(self, role: str) -> Stored | None:
         return self.companions[self.roles.index(role)] if role in self.roles else None
@@ -54,6 +82,12 @@ class Weight(Struct, frozen=True):
         return self.values.name == f"{self.name}_blocks"
 
 
+class RawTransform(Struct, frozen=True):
+    transform: Transform
+    tensor: RawTensor
+    permutation: RawTensor | None = None
+
+
 class RawWeight(Struct, frozen=True):
     """The bytes of one weight, or of one expert's share of it."""
 
@@ -63,6 +97,7 @@ class RawWeight(Struct, frozen=True):
     companions: dict[str, RawTensor] = {}  # by role
     rows: tuple[int, int] | None = None  # the expert's part of the first axis, if it could not be read alone
     quantization: Quantization | None = None
+    transforms: tuple[RawTransform, ...] = ()
 
     def tensor(self, role: str) -> RawTensor:
         """A companion, or the `values`."""

@@ -1,13 +1,14 @@
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
 
-from ffn_inspect.checkpoint import open_checkpoint
-from ffn_inspect.compute.dequantize import dequantize
+from ffn_inspect.checkpoint import RawTensor, open_checkpoint
+from ffn_inspect.compute.dequantize import TORCH_DTYPES, dequantize
 from ffn_inspect.errors import InspectError
-from ffn_inspect.layouts.values import dequantized
+from ffn_inspect.layouts.values import dequantized, floats, limits, rounded
 from fixtures.checkpoints import write_checkpoint
-from fixtures.quantized import LAYOUTS, gptq, quantize_checkpoint
+from fixtures.quantized import LAYOUTS, gptq, pack, quantize_checkpoint
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -98,6 +99,44 @@ def test_gptq_from_words_written_by_hand(tmp_path):
     assert_close(dequantize(checkpoint.read_weight(weight)), (torch.arange(8) - zeros[:, None]) * 0.5)
 
 
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_a_gptq_v1_zero_point_of_0_borrows_from_its_neighbour(tmp_path, bits):
+    zeros = torch.arange(32)[None] % 3
+    one_in_each = pack(torch.ones_like(zeros), bits)
+    tensors = {
+        "up.qweight": pack(torch.zeros(32, 32), bits).T,
+        "up.qzeros": pack(zeros, bits) - one_in_each,  # as in GPTQModel's convert_gptq_v2_to_v1_format_module
+        "up.scales": torch.ones(1, 32),
+    }
+    checkpoint, weight = only_weight(tmp_path, {"quant_method": "gptq", "bits": bits, "group_size": -1}, tensors)
+    assert_close(dequantize(checkpoint.read_weight(weight)), -zeros.T.expand(32, 32).float())
+
+
+@pytest.mark.parametrize(
+    ("scheme", "suffix", "expected"),
+    [
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_inv", 0.75),  # GPTQModel
+        ({"quant_method": "fp8"}, "weight_scale_inv", 12),
+        (None, "scale_weight", 12),  # ComfyUI
+    ],
+)
+def test_which_fp8_scales_divide(tmp_path, scheme, suffix, expected):
+    tensors = {"up.weight": torch.full((2, 2), 3.0).to(torch.float8_e4m3fn), f"up.{suffix}": torch.tensor(4.0)}
+    checkpoint, weight = only_weight(tmp_path, scheme, tensors)
+    assert dequantize(checkpoint.read_weight(weight)).unique().tolist() == [expected]
+
+
+@pytest.mark.parametrize("dtype", ["F16", "BF16", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ"])
+def test_narrow_floats_agree_with_torch(dtype):
+    data = bytearray(np.arange(2**16, dtype=np.uint16).tobytes())
+    stored = torch.frombuffer(data, dtype=TORCH_DTYPES[dtype])
+    found = floats(RawTensor(dtype, tuple(stored.shape), data))
+    assert_close(torch.from_numpy(found), stored.float(), rtol=0, atol=0, equal_nan=True)
+    values = torch.randn(1000, generator=torch.Generator().manual_seed(0))
+    assert torch.equal(torch.from_numpy(rounded(values.numpy(), dtype)), values.to(stored.dtype).float())
+    assert limits(dtype).tiny == torch.finfo(stored.dtype).tiny
+
+
 @pytest.mark.parametrize("bits", [2, 3, 8])
 def test_gptq_modules_may_differ_from_the_declared_bits(tmp_path, bits):
     parts, expected = gptq(torch.randn(32, 64), 1, bits)
@@ -115,7 +154,6 @@ FP8 = {"up.weight": ("F8_E4M3", (32, 32))}
     [
         (LAYOUTS["fp8_block"][2], FP8, "has no scale"),
         (LAYOUTS["fp8_block"][2], FP8 | {"up.weight_scale_inv": ("F32", (1, 4))}, r"needs \[2, 2\]"),
-        (None, FP8 | {"up.weight_scale": ("F32", (1,)), "up.pre_quant_scale": ("F32", (32,))}, "pre_quant_scale"),
         (None, {"up.weight": ("U8", (8, 8))}, "not known"),
         (None, {"up.weight": ("C64", (8, 8))}, "dtype C64"),
         (None, GPTQ, "zero points"),

@@ -1,6 +1,8 @@
 """Logical shapes from headers alone. The sound case of every layout is tested with its dequantizer."""
 
 import json
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -58,18 +60,41 @@ def test_experts_that_differ_keep_their_own_scales(tmp_path):
     assert (plain.count, plain.layout, plain.companions) == (1, None, ())
 
 
+SPARSE = {"compressed": ("BF16", (16, 32)), "bitmask": ("U8", (16, 8)), "shape": ("I64", (2, 1))}
+AWQ = {"qweight": ("I32", (64, 2)), "qzeros": ("I32", (1, 2)), "scales": ("F16", (1, 16))}
+
+
 @pytest.mark.parametrize(
-    ("method", "tensors"),
+    ("method", "tensors", "packing"),
     [
-        ("w4afp8", {"up.weight": ("I8", (16, 128)), "up.weight_scale_inv": ("F32", (16, 2))}),
-        ("bitnet", {"up.weight": ("U8", (4, 64)), "up.weight_scale": ("BF16", (1,))}),
-        ("hqq", {"up.W_q": ("U8", (8, 64))}),
+        ("w4afp8", {"weight": ("I8", (16, 128)), "weight_scale_inv": ("F32", (16, 2))}, "w4afp8"),
+        ("bitnet", {"weight": ("U8", (4, 64)), "weight_scale": ("BF16", (1,))}, "bitnet"),
+        ("quark", {"weight": ("F8_E4M3", (4, 64)), "weight_scale": ("BF16", (64,))}, "quark"),
+        ("exl3", {"trellis": ("I16", (4, 1, 64)), "suh": ("F16", (64,)), "svh": ("F16", (16,))}, "exl3"),
+        ("hqq", {"W_q": ("U8", (8, 64)), "scale": ("F16", (16, 1)), "nbits": ("I32", ())}, "HQQ"),
+        ("paroquant", AWQ | {"theta": ("F16", (8, 32)), "pairs": ("I16", (8, 64))}, "ParoQuant"),
+        ("compressed-tensors", SPARSE, "compressed-tensors sparse-24-bitmask"),
     ],
 )
-def test_other_packings_are_not_guessed_at(tmp_path, method, tensors):
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": {"quant_method": method}}, tensors))
-    assert checkpoint.weights[0].layout in ("unknown", None)
+def test_another_packing_is_one_weight_that_names_it(tmp_path, method, tensors, packing):
+    stored = {f"experts.{expert}.up.{suffix}": tensor for suffix, tensor in tensors.items() for expert in range(2)}
+    stored["experts.0.up.bias"] = ("F32", (16,))
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": {"quant_method": method}}, stored))
+    (weight,) = [weight for weight in checkpoint.weights if not weight.name.endswith("bias")]
+    assert (weight.name, weight.layout, weight.packing) == ("experts.*.up.weight", "unknown", packing)
+    assert (len(checkpoint.weights), weight.count, len(weight.companions)) == (2, 2, len(tensors) - 1)
+    assert packing in weight.fault
     assert "not known" in checkpoint.notes[0]
+
+
+def test_opening_a_quantized_checkpoint_imports_no_numpy(tmp_path):
+    write_checkpoint(tmp_path, {"quantization_config": {"quant_method": "awq"}}, {f"up.{k}": v for k, v in AWQ.items()})
+    code = (
+        "import sys, ffn_inspect.layouts, ffn_inspect.checkpoint as c; raw = c.open_checkpoint(sys.argv[1]);"
+        "assert 'numpy' not in sys.modules; from ffn_inspect.layouts.values import effective;"
+        "print(effective(raw.read_weight(raw.weights[0])).shape, 'torch' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True).strip() == "(16, 64) False"
 
 
 def test_a_scheme_in_a_file_of_its_own(tmp_path):
