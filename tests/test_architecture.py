@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 STEPS = [
-    {"errors", "progress", "wording", "groups", "forms"},
+    {"errors", "progress", "wording", "groups", "matching", "forms"},
     {"files"},
     {"layouts"},
     {"spec", "checkpoint"},

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ffn_inspect.checkpoint.folding import fold
-from ffn_inspect.checks.matching import Matcher
+from ffn_inspect.matching import Matcher
 
 _LITERAL = re.compile(r"[\w.]+")
 _WRAPPERS = ("model", "language_model")

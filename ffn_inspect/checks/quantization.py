@@ -143,6 +143,8 @@ def _is_covered(scheme: Quantization, pair: Pair, weight: Weight) -> bool:
         return pair.ffn.role == "routed_experts"
     if scheme.method in ("gptq", "bitsandbytes"):
         return len(weight.shape) == 2 and pair.ffn.tower == "text" and not pair.ffn.mtp
+    if scheme.method == "compressed-tensors" and not scheme.settings:  # it only transforms or prunes
+        return False
     is_simulated = scheme.format == "dense" or scheme.raw.get("quantization_status") in (
         "initialized",
         "calibration",
@@ -247,6 +249,7 @@ def scheme_mismatch(subject: Subject) -> Outcomes:
     if not scheme:
         # FP8 without scales is a plain cast, which needs no scheme.
         weights = [w for w in subject.seen_weights if w.companions or w.layout not in (None, "fp8")]
+        weights = [weight for weight in weights if not weight.packing]  # its writer keeps the scheme elsewhere
         if weights:
             found = some(w.layout if w.layout and w.layout != "unknown" else w.values.dtype for w in weights)
             scales = " with scales" * bool(weights[0].companions)

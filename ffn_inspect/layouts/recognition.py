@@ -26,7 +26,7 @@ def logical_weights(
     map_reads = store.source.map if reads_data else map
     weights = with_scalings([*map_reads(lambda family: _weight(family, scheme), families), *refused], scheme)
     if weights and scheme.method == "compressed-tensors" and scheme.raw.get("transform_config"):
-        from ffn_inspect.layouts.rotations import with_rotations  # `regex` is slow to import
+        from ffn_inspect.layouts.rotations import with_rotations  # few checkpoints need it, and `show` must be quick
 
         weights, keys = with_rotations(weights, scheme, store)
         quantization = replace(scheme, unexplained=(*scheme.unexplained, *keys))

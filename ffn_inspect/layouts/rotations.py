@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
 import msgspec
-import regex
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -18,6 +17,7 @@ from ffn_inspect.checkpoint.tensors import EXPERT, Stored
 from ffn_inspect.layouts.families import StoredTensors
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import Transform, Weight
+from ffn_inspect.matching import SECONDS_FOR_ALL, Matcher
 
 _HADAMARDS, _RANDOM_MATRIX = ("hadamard", "random-hadamard"), "random-matrix"
 _TENSOR = re.compile(
@@ -27,9 +27,7 @@ _EMBEDDING = re.compile(r"(embed\w*(?<!_out)(?<!_proj)(?<!_projection)|wte|wpe|s
 # Routers and GPT-2's projections are `Linear` in some models and releases, and of other classes in others.
 _PERHAPS_LINEAR = re.compile(r"(^|\.)(gate|router|c_fc|c_proj|c_attn)\Z")
 _CLASSES = ("Linear", "Embedding")
-_MATCHING_SECONDS = 5.0
-_LONGEST_PATTERN = 1000
-_COSTLY_TO_COMPILE = re.compile(r"\{\s*\d{3}|\{.*\{.*\{", re.DOTALL)  # `regex` writes counted repeats out
+_LONGEST_NAME = 1000
 
 
 class _Application(Struct, frozen=True):
@@ -54,6 +52,10 @@ class _UnusableError(Exception):
     """The reason, to follow the name of a weight."""
 
 
+class _UnmatchableError(Exception):
+    """A pattern is invalid, or the patterns are too costly."""
+
+
 class _Patterns:
     """A `targets` or `ignore` list, whose entries are module names, class names and `re:` patterns."""
 
@@ -61,25 +63,20 @@ class _Patterns:
         entries = [entries] if isinstance(entries, str) else entries
         self.literals = {entry for entry in entries if not entry.startswith("re:")}
         self._deadline = deadline
-        self._patterns = [self._compiled(entry.removeprefix("re:")) for entry in entries if entry.startswith("re:")]
+        self._matcher = Matcher()
+        for entry in entries:
+            if entry.startswith("re:"):
+                self._matcher.add_regex(entry, entry.removeprefix("re:"))
+        self._require_sound()
 
     def name(self, module: str) -> bool:
-        self._seconds_left()
-        if module in self.literals:
-            return True
-        return any(pattern.match(module, timeout=self._seconds_left()) for pattern in self._patterns)
+        is_named = module in self.literals or self._matcher.first_regex([module]) is not None
+        self._require_sound()
+        return is_named
 
-    def _compiled(self, pattern: str) -> "regex.Pattern[str]":
-        self._seconds_left()
-        if len(pattern) > _LONGEST_PATTERN or _COSTLY_TO_COMPILE.search(pattern):
-            raise TimeoutError
-        return regex.compile(pattern)
-
-    def _seconds_left(self) -> float:
-        seconds = self._deadline - time.process_time()
-        if seconds <= 0:
-            raise TimeoutError
-        return seconds
+    def _require_sound(self) -> None:
+        if self._matcher.invalid or self._matcher.costly or time.process_time() > self._deadline:
+            raise _UnmatchableError
 
 
 class _Rule:
@@ -139,7 +136,7 @@ def with_rotations(
     try:
         config = msgspec.convert(scheme.raw["transform_config"], _Config)
         return _apply(weights, config, store, key)
-    except (msgspec.ValidationError, regex.error, TimeoutError, RecursionError, OverflowError):
+    except (msgspec.ValidationError, _UnmatchableError):
         why = "may have an online transform, but transform_config is invalid or too costly to match"
         return [replace(weight, unexplained=why) if len(weight.shape) > 1 else weight for weight in weights], (key,)
 
@@ -147,7 +144,7 @@ def with_rotations(
 def _apply(
     weights: list[Weight], config: _Config, store: StoredTensors, key: str
 ) -> tuple[list[Weight], tuple[str, ...]]:
-    deadline = time.process_time() + _MATCHING_SECONDS
+    deadline = time.process_time() + SECONDS_FOR_ALL
     rules = [
         _Rule(name, group, application, deadline)
         for name, group in config.config_groups.items()
@@ -242,7 +239,7 @@ def _reaches_other_modules(rule: _Rule, modules: set[str]) -> bool:
 
 
 def _parents(module: str) -> Iterator[str]:
-    return (module[: dot.start()] for dot in re.finditer(r"\.", module[:_LONGEST_PATTERN]))
+    return (module[: dot.start()] for dot in re.finditer(r"\.", module[:_LONGEST_NAME]))
 
 
 def _with_their_tensors(weights: list[Weight], matrices: _Matrices) -> tuple[list[Weight], list[Stored]]:

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from ffn_inspect import diff_models
-from ffn_inspect.checks import matching
+from ffn_inspect import diff_models, matching
 from fixtures.quantized import LAYOUTS, compressed_tensors, quantize_checkpoint
 from fixtures.small_models import Model, experts, ffn, filled, fp8, llama, moe, normal, nvfp4, quantized
 

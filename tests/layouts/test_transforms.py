@@ -109,8 +109,7 @@ def test_a_transform_of_something_other_than_a_matrix_is_unexplained(tmp_path, t
     assert checkpoint.quantization.unexplained == ("quantization_config.transform_config.config_groups.v",)
 
 
-def test_a_pattern_that_backtracks_is_cut_short(tmp_path, monkeypatch):
-    monkeypatch.setattr("ffn_inspect.layouts.rotations._MATCHING_SECONDS", 0.1)
+def test_a_pattern_that_backtracks_is_cut_short(tmp_path):
     declared = group("hadamard", "input", targets=r"re:(a|aa)+\1$")
     _, weights = opened(tmp_path, {"v": declared}, {"a" * 90 + "b.weight": ("F32", (8, 4))})
     assert all("too costly" in weight.unexplained for weight in weights.values())

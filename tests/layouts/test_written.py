@@ -5,6 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from ffn_inspect import check_model, count_params
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.values import dequantized, effective, effective_bias
@@ -60,6 +61,16 @@ def test_nothing_is_in_doubt_and_no_tensor_counts_twice(name):
     assert [weight.name for weight in checkpoint.weights if weight.fault or weight.unexplained] == []
     owned = [stored.name for weight in checkpoint.weights for stored in (weight.values, *weight.companions)]
     assert sorted(owned) == sorted(stored.name for stored in checkpoint.stored)
+
+
+@pytest.mark.parametrize("name", READ)
+def test_the_parameters_are_those_of_the_source(name):
+    assert count_params(Written(name).folder).total == count_params(Written(name).source.folder).total
+
+
+@pytest.mark.parametrize("name", names())
+def test_check_finds_no_error(name):
+    assert [finding for finding in check_model(Written(name).folder).findings if finding.severity == "error"] == []
 
 
 @pytest.mark.parametrize("name", [*DENSE, *PACKING_OF])
