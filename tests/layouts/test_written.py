@@ -16,6 +16,7 @@ REFUSED = {
     "quanto*": "optimum-quanto",
     "hqq*": "HQQ",
     "*mxfp6*": "compressed-tensors MXFP6",
+    "*sparse24": "compressed-tensors sparse-24-bitmask",
     "modelopt-gpt_oss-nvfp4": "ModelOpt NVFP4 stacked experts",
     "modelopt-int4-awq": "modelopt (w4a16_awq)",
 }
