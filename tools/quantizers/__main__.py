@@ -9,20 +9,23 @@ Then, in the repository's root:
     ../quantizers/bin/pip install -r tools/quantizers/requirements/main.txt
     ../quantizers/bin/python -m tools.quantizers llmcompressor-awq 'mlx-*'
 
-Without a recipe, it runs those of every tool that is installed. A source model is written only if its folder is
-missing; after deleting one, run all of its recipes again. `fixtures/written/__init__.py` describes the folders. To add
-a fixture, add a row to `recipes.py`, and for another tool a module to `writers`.
+For another file of requirements, name it: `--environment legacy`. Without a recipe, all of the environment's are run.
+
+A source model is written only if its folder is missing; after deleting one, run all of its recipes again.
+`fixtures/written/__init__.py` describes the folders. To add a fixture, add a row to `recipes.py`, and for another tool
+a module to `writers`. AutoGPTQ and GPTQModel's `rotation` have no recipe, because they need a GPU.
 """
 
 import argparse
 import json
+import os
 import shutil
 import sys
 import traceback
+from contextlib import chdir
 from fnmatch import filter as matching
 from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -32,23 +35,34 @@ from transformers import AutoModelForCausalLM, set_seed
 
 from fixtures.written import EXPECTED, FOLDER, PROVENANCE
 from tools.quantizers import expected, sources
-from tools.quantizers.recipes import RECIPES
+from tools.quantizers.recipes import ENVIRONMENTS, RECIPES
 
 # Saved beside a model, but no part of its weights or their description. Logs would also hold times and local paths.
 LEFT_OUT = ("tokenizer*", "special_tokens_map.json", "generation_config.json", "README.md", "*.csv")
+SETTINGS = {
+    "GPTQMODEL_CPU_WORKERS": "2",  # its default is too few for it to start on two cores
+    "GPTQMODEL_DISABLE_PACK_EXT": "1",  # packs without compiling an extension
+    "TORCHDYNAMO_DISABLE": "1",  # compiling takes far longer than these models run
+}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument(
+        "--environment", choices=ENVIRONMENTS, default="main", help="the requirements that are installed"
+    )
     parser.add_argument("recipes", nargs="*", metavar="RECIPE", help="a name in recipes.py, or a pattern with *")
-    patterns = parser.parse_args().recipes
+    arguments = parser.parse_args()
+    available = [name for name, recipe in RECIPES.items() if recipe.tool in ENVIRONMENTS[arguments.environment]]
+    patterns = arguments.recipes or ["*"]
     for pattern in patterns:
-        if not matching(RECIPES, pattern):
-            parser.error(f"no recipe matches {pattern}; choose from {', '.join(RECIPES)}")
-    names = [name for pattern in patterns for name in matching(RECIPES, pattern)]
+        if not matching(available, pattern):
+            parser.error(f"no recipe matches {pattern}; this environment has {', '.join(available)}")
+    names = [name for pattern in patterns for name in matching(available, pattern)]
 
+    os.environ.update(SETTINGS)
     failed = []
-    for name in names or [name for name, recipe in RECIPES.items() if find_spec(recipe.tool)]:
+    for name in names:
         try:
             _write_recipe(name)
         except Exception:  # one tool's fault must not end the run
@@ -64,9 +78,10 @@ def _write_recipe(name: str) -> None:
     recipe = RECIPES[name]
     source = _source_folder(recipe.source)
     ffn = sources.SOURCES[recipe.source].ffn
-    writer = import_module(f"tools.quantizers.writers.{recipe.tool}")
     folder = FOLDER / name
-    with TemporaryDirectory() as temporary:  # so that a failure leaves the fixture as it was
+    # A failure leaves the fixture as it was, and the tools' logs stay out of the repository.
+    with TemporaryDirectory() as temporary, chdir(temporary):
+        writer = import_module(f"tools.quantizers.writers.{recipe.tool}")
         saved = Path(temporary) / name
         set_seed(0)
         outputs = writer.write(source, saved, ffn, **recipe.settings)
@@ -91,6 +106,8 @@ def _source_folder(name: str) -> Path:
 
 def _annotate(folder: Path, outputs: expected.Outputs, packages: tuple[str, ...], **provenance: Any) -> None:
     provenance["versions"] = {package: version(package) for package in (*packages, "transformers", "torch")}
+    provenance["computed_in"] = str(outputs["output"].dtype).removeprefix("torch.")
+    outputs |= {"output": outputs["output"].float(), "logits": outputs["logits"].float()}
     (folder / PROVENANCE).write_text(json.dumps(provenance, indent=2) + "\n")
     (folder / EXPECTED).parent.mkdir()
     save_file({name: tensor.contiguous() for name, tensor in outputs.items()}, folder / EXPECTED)

@@ -27,4 +27,4 @@ def compute(model: torch.nn.Module, ffn: str, dtype: torch.dtype = torch.float32
 
 
 def record(output: torch.Tensor, logits: torch.Tensor) -> Outputs:
-    return {"input": inputs(), "output": output.float(), "tokens": tokens(), "logits": logits.float()}
+    return {"input": inputs(), "output": output, "tokens": tokens(), "logits": logits}

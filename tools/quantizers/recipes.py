@@ -3,6 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
+# The tools that each file of `requirements` installs.
+ENVIRONMENTS = {
+    "main": ("llmcompressor", "bitsandbytes", "mlx_lm", "auto_round", "torchao", "quanto", "hqq"),
+    "gptqmodel": ("gptqmodel",),
+    "modelopt": ("modelopt",),
+    "legacy": ("autoawq", "llmcompressor_legacy"),
+}
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -34,6 +42,10 @@ def _spinquant(*rotations: str, **settings: Any) -> dict[str, Any]:
 
 _W4A16 = _rounding("W4A16", group_size=32)
 _BOTH_SIDES = ["v", "u"]
+_NESTED_NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+_FOUR_BITS = {"bits": 4, "group_size": 32}
+_GPTQ = {"config": "GPTQConfig", "backend": "gptq_torch", **_FOUR_BITS}
+_AUTOAWQ = {"w_bit": 4, "q_group_size": 32, "zero_point": True, "version": "GEMM"}
 
 RECIPES = {
     "llmcompressor-w4a16": _compressor("llama", _W4A16),
@@ -69,4 +81,51 @@ RECIPES = {
     "llmcompressor-qwen3_moe-w4a16": _compressor("qwen3_moe", _W4A16),
     "llmcompressor-qwen3_moe-fp8": _compressor("qwen3_moe", _rounding("FP8_DYNAMIC")),
     "llmcompressor-granitemoe-w4a16": _compressor("granitemoe", _W4A16),
+    "llmcompressor-legacy-sparse24": _recipe(
+        "llmcompressor_legacy",
+        "llama",
+        SparseGPTModifier={"sparsity": 0.5, "mask_structure": "2:4", "ignore": ["lm_head"]},
+    ),
+    "llmcompressor-legacy-group-order": _recipe(
+        "llmcompressor_legacy",
+        "llama",
+        GPTQModifier={
+            "config_groups": {
+                "group_0": {
+                    "targets": ["Linear"],
+                    "weights": {"num_bits": 4, "strategy": "group", "group_size": 32, "actorder": "group"},
+                }
+            },
+            "ignore": ["lm_head"],
+        },
+    ),
+    "bitsandbytes-nf4": _recipe("bitsandbytes", "llama", **_NESTED_NF4),
+    "bitsandbytes-gpt2-nf4": _recipe("bitsandbytes", "gpt2", **_NESTED_NF4),
+    "bitsandbytes-granitemoe-nf4": _recipe("bitsandbytes", "granitemoe", **_NESTED_NF4),
+    "bitsandbytes-int8": _recipe("bitsandbytes", "llama", load_in_8bit=True),
+    "bitsandbytes-gpt2-int8": _recipe("bitsandbytes", "gpt2", load_in_8bit=True),
+    "mlx-4bit": _recipe("mlx_lm", "llama", q_bits=4, q_group_size=32),
+    "mlx-qwen3_moe-4bit": _recipe("mlx_lm", "qwen3_moe", q_bits=4, q_group_size=32),
+    "mlx-granitemoe-4bit": _recipe("mlx_lm", "granitemoe-wide", q_bits=4, q_group_size=32),
+    "gptqmodel-symmetric": _recipe("gptqmodel", "llama", **_GPTQ),
+    "gptqmodel-actorder": _recipe("gptqmodel", "llama", **_GPTQ, desc_act=True, act_group_aware=False),
+    "gptqmodel-zero-points": _recipe("gptqmodel", "llama-positive", **_GPTQ, sym=False),
+    "gptqmodel-v2-zero-points": _recipe("gptqmodel", "llama-positive", **_GPTQ, sym=False, format="gptq_v2"),
+    "gptqmodel-fp8": _recipe("gptqmodel", "llama", config="FP8Config", backend="fp8_torch"),
+    "gptqmodel-gpt_neox-awq": _recipe("gptqmodel", "gpt_neox", config="AWQConfig", backend="awq_torch", **_FOUR_BITS),
+    "autoawq-gemm": _recipe("autoawq", "llama", **_AUTOAWQ),
+    "autoawq-gpt_neox": _recipe("autoawq", "gpt_neox", **_AUTOAWQ),
+    "autoround-symmetric": _recipe("auto_round", "llama", packing="auto_round", **_FOUR_BITS),
+    "autoround-asymmetric-2bit": _recipe("auto_round", "llama", packing="auto_round", bits=2, group_size=32, sym=False),
+    "autoround-gptq": _recipe("auto_round", "llama", packing="auto_gptq", **_FOUR_BITS),
+    "torchao-int8": _recipe("torchao", "llama", config="Int8WeightOnlyConfig", version=2),
+    "torchao-fp8": _recipe("torchao", "llama", config="Float8WeightOnlyConfig"),
+    "quanto-int4": _recipe("quanto", "llama", weights="qint4"),
+    "quanto-int8": _recipe("quanto", "llama", weights="qint8"),
+    "hqq-4bit": _recipe("hqq", "llama", nbits=4, group_size=32),
+    "modelopt-fp8": _recipe("modelopt", "llama", config="FP8_DEFAULT_CFG"),
+    "modelopt-nvfp4": _recipe("modelopt", "llama", config="NVFP4_DEFAULT_CFG"),
+    "modelopt-int4-awq": _recipe("modelopt", "llama", config="INT4_AWQ_CFG", block_size=32),
+    "modelopt-qwen3_moe-nvfp4": _recipe("modelopt", "qwen3_moe", config="NVFP4_DEFAULT_CFG"),
+    "modelopt-gpt_oss-nvfp4": _recipe("modelopt", "gpt_oss", config="NVFP4_DEFAULT_CFG"),
 }

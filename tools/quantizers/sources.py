@@ -1,5 +1,6 @@
 """The seeded one-layer models that the tools are given, and the text that they calibrate on."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,28 @@ class Source:
     model_type: str
     ffn: str  # the path of layer 0's FFN in transformers
     settings: dict[str, Any]
+    positive_rows: bool = False  # some rows of the FFN have no negative weight, so that their zero points are 0
 
 
 _GATED = {"intermediate_size": 128, "num_key_value_heads": 1}
-_ROUTED = {"intermediate_size": 32, "num_key_value_heads": 1, "num_experts_per_tok": 2}
+_ROUTED = {
+    "intermediate_size": 32,
+    "num_key_value_heads": 1,
+    "num_experts_per_tok": 2,
+    "head_dim": 32,
+    "rope_theta": 1e4,
+}
 SOURCES = {
     "llama": Source("llama", "model.layers.0.mlp", _GATED),
     "llama-biased": Source("llama", "model.layers.0.mlp", _GATED | {"mlp_bias": True}),
+    "llama-positive": Source("llama", "model.layers.0.mlp", _GATED, positive_rows=True),
     "qwen3_moe": Source("qwen3_moe", "model.layers.0.mlp", _ROUTED | {"moe_intermediate_size": 32, "num_experts": 4}),
     "granitemoe": Source("granitemoe", "model.layers.0.block_sparse_moe", _ROUTED | {"num_local_experts": 4}),
+    # mlx-lm gives this type's down projections groups of 64, whatever it is asked.
+    "granitemoe-wide": Source(
+        "granitemoe", "model.layers.0.block_sparse_moe", _ROUTED | {"num_local_experts": 4, "intermediate_size": 64}
+    ),
+    "gpt_oss": Source("gpt_oss", "model.layers.0.mlp", _ROUTED | {"num_local_experts": 4}),
     "gpt2": Source("gpt2", "transformer.h.0.mlp", {"n_inner": 128}),
     "gpt_neox": Source("gpt_neox", "gpt_neox.layers.0.mlp", {"intermediate_size": 128}),
 }
@@ -48,7 +62,13 @@ def write(source: Source, folder: Path) -> None:
     )
     model = AutoModelForCausalLM.from_config(config)
     _randomize(model)
+    if source.positive_rows:
+        for weight in model.get_submodule(source.ffn).parameters():
+            weight.data[::5].abs_()
     model.to(torch.bfloat16).save_pretrained(folder)
+    # Published configs spell some keys as older releases of transformers did, and mlx-lm reads only those.
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | source.settings, indent=2, sort_keys=True) + "\n")
     _tokenizer().save_pretrained(folder)
 
 
