@@ -7,6 +7,9 @@ import typer
 
 from ffn_inspect.activations import measure_activations
 from ffn_inspect.cli.common import FINDING, FINE, Device, Json, Model, Revision, Subfolder, progress_display
+from ffn_inspect.views.activations import activations_document
+from ffn_inspect.views.data.activations import activations_json
+from ffn_inspect.views.render import print_document
 
 
 def command(
@@ -45,14 +48,8 @@ def command(
             subfolder=subfolder,
             progress=progress,
         )
-    from ffn_inspect.views.activations import activations_json, print_activations
-
     if json or format == "json":
         print(activations_json(result))
-    elif format == "html":
-        from ffn_inspect.views.html.activations import activations_page
-
-        print(activations_page(result))
     else:
-        print_activations(result)
+        print_document(activations_document(result), format)
     raise typer.Exit(FINDING if any(layer.non_finite for ffn in result.ffns for layer in ffn.layers) else FINE)

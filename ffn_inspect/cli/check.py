@@ -21,6 +21,7 @@ from ffn_inspect.cli.common import (
     report_error,
 )
 from ffn_inspect.errors import InspectError
+from ffn_inspect.views.render import print_document
 from ffn_inspect.wording import printable
 
 Format = Literal["text", "json", "junit", "sarif", "github"]
@@ -28,9 +29,9 @@ Format = Literal["text", "json", "junit", "sarif", "github"]
 
 def _list_rules(asked: bool) -> None:
     if asked:
-        from ffn_inspect.views.check_rules import print_rules
+        from ffn_inspect.views.check_rules import rules_document
 
-        print_rules()
+        print_document(rules_document())
         raise typer.Exit
 
 
@@ -112,15 +113,21 @@ def command(
     if write_expect and not errors:
         said = "wrote" if statuses == {"passed"} else "as the check did not pass, did not write"
         typer.echo(f"{said} {printable(write_expect)}", err=True)
-    raise typer.Exit(COULD_NOT_TELL if errors or "unchecked" in statuses else FINDING if "failed" in statuses else FINE)
+    if errors or "unchecked" in statuses:
+        raise typer.Exit(COULD_NOT_TELL)
+    raise typer.Exit(FINDING if "failed" in statuses else FINE)
 
 
 def _print(results: list[CheckResult], format: Format) -> None:
     if format == "text":
-        from ffn_inspect.views.check import print_results
+        from ffn_inspect.views.check import check_document
 
-        print_results(results)
+        print_document(check_document(results))
+    elif format == "json":
+        from ffn_inspect.views.data.check import check_json
+
+        print(check_json(results), end="")
     else:
-        from ffn_inspect.views.check_reports import REPORTS
+        from ffn_inspect.views.data.ci import CI_REPORTS
 
-        print(REPORTS[format](results), end="")
+        print(CI_REPORTS[format](results), end="")

@@ -6,6 +6,9 @@ import typer
 
 from ffn_inspect.cli.common import COULD_NOT_TELL, FINDING, FINE, Json, Revision, Subfolder, progress_display
 from ffn_inspect.diff import DEFAULT_SAMPLE, diff_models
+from ffn_inspect.views.data.diff import diff_json
+from ffn_inspect.views.diff import diff_document
+from ffn_inspect.views.render import print_document
 
 _CODES = {"same": FINE, "same_structure": FINE, "different": FINDING, "unconfirmed": COULD_NOT_TELL}
 _TOLERANCE_HELP = "The relative error that each matrix may have. Default: what rounding between the formats explains."
@@ -40,15 +43,7 @@ def command(
             progress=progress,
         )
     if json or format == "json":
-        from ffn_inspect.views.diff_json import diff_json
-
         print(diff_json(diff))
-    elif format == "html":
-        from ffn_inspect.views.html.diff import diff_page
-
-        print(diff_page(diff))
     else:
-        from ffn_inspect.views.diff import print_diff
-
-        print_diff(diff)
+        print_document(diff_document(diff), format)
     raise typer.Exit(_CODES[diff.status])

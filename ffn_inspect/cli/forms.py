@@ -6,7 +6,9 @@ import typer
 
 from ffn_inspect.cli.common import Json
 from ffn_inspect.errors import InspectError
-from ffn_inspect.views.forms import forms_json, print_forms
+from ffn_inspect.views.data.forms import forms_json
+from ffn_inspect.views.forms import forms_document
+from ffn_inspect.views.render import print_document
 
 _LARGEST = 2**31
 
@@ -28,4 +30,4 @@ def command(
     if json or format == "json":
         print(forms_json(hidden, multiple_of or 1))
     else:
-        print_forms(hidden, multiple_of or 1)
+        print_document(forms_document(hidden, multiple_of or 1), format)

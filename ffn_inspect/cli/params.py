@@ -6,6 +6,10 @@ import typer
 
 from ffn_inspect.cli.common import Json, Models, Revision, Subfolder, for_each, progress_display
 from ffn_inspect.params import count_params
+from ffn_inspect.views.data.params import params_csv, params_json
+from ffn_inspect.views.facts import named_notes
+from ffn_inspect.views.params import params_document
+from ffn_inspect.views.render import print_document
 from ffn_inspect.wording import printable
 
 
@@ -27,26 +31,11 @@ def command(
     if not reports:
         raise typer.Exit(code)
     if json or format == "json":
-        from ffn_inspect.views.params_data import params_json
-
         print("\n".join(params_json(report, by_layer) for report in reports))
     elif format == "csv":
-        from ffn_inspect.views.params_data import params_csv
-        from ffn_inspect.views.show_facts import named_notes
-
         print(params_csv(reports, by_layer), end="")
         for note in named_notes(reports):
             typer.echo(f"note: {printable(note)}", err=True)
-    elif format == "markdown":
-        from ffn_inspect.views.params_markdown import params_markdown
-
-        print(params_markdown(reports, by_layer))
-    elif format == "html":
-        from ffn_inspect.views.html.models import params_page
-
-        print(params_page(reports, by_layer))
     else:
-        from ffn_inspect.views.params import print_params
-
-        print_params(reports, by_layer)
+        print_document(params_document(reports, by_layer), format)
     raise typer.Exit(code)

@@ -7,6 +7,7 @@ import typer
 from ffn_inspect.cli.common import Json, Models, Revision, Subfolder, for_each, progress_display
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.params import count
+from ffn_inspect.views.render import print_document
 
 
 def command(
@@ -22,20 +23,12 @@ def command(
             models, lambda model: count(inspect_model(model, revision=revision, subfolder=subfolder, progress=progress))
         )
     if json or format == "json":
-        from ffn_inspect.views.show_json import show_json
+        from ffn_inspect.views.data.show import show_json
 
         for report in reports:
             print(show_json(report))
-    elif reports and format == "html":
-        from ffn_inspect.views.html.models import show_page
-
-        print(show_page(reports))
-    elif len(reports) > 1:
-        from ffn_inspect.views.show_comparison import print_comparison
-
-        print_comparison(reports)
     elif reports:
-        from ffn_inspect.views.show import print_model
+        from ffn_inspect.views.show import show_document
 
-        print_model(reports[0])
+        print_document(show_document(reports), format)
     raise typer.Exit(code)

@@ -17,6 +17,9 @@ from ffn_inspect.cli.common import (
 )
 from ffn_inspect.verify import verify_model
 from ffn_inspect.verify.results import Precision
+from ffn_inspect.views.data.verify import verify_json
+from ffn_inspect.views.render import print_document
+from ffn_inspect.views.verify import verify_document
 
 _EXIT_CODES = {"verified": FINE, "mismatch": FINDING, "unconfirmed": COULD_NOT_TELL}
 _ENGINE = "Your engine"
@@ -74,11 +77,7 @@ def command(
             progress=progress,
         )
     if json or format == "json":
-        from ffn_inspect.views.verify_json import verify_json
-
         print(verify_json(verification))
     else:
-        from ffn_inspect.views.verify import print_verification
-
-        print_verification(verification, export)
+        print_document(verify_document(verification, export), format)
     raise typer.Exit(_EXIT_CODES[verification.status])

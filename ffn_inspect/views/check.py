@@ -1,54 +1,54 @@
-"""A check's result in the terminal."""
+"""The document of `check`."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from rich.text import Text
-
-from ffn_inspect.checks import CheckResult
+from ffn_inspect.checks import CheckResult, Finding
 from ffn_inspect.checks.findings import SEVERITIES
 from ffn_inspect.checks.places import some
 from ffn_inspect.groups import by_key
-from ffn_inspect.views.page import Page
-from ffn_inspect.views.terminal import ACCENT, BAD, DOUBT, GOOD, QUIET, text
+from ffn_inspect.views.document import Block, Document, Paragraph, Section, Span, Table, Tone, quiet, strong
+from ffn_inspect.views.facts import short_revision
 from ffn_inspect.wording import counted, short_bytes
 
-_COLOURS = {"error": BAD, "warning": DOUBT, "note": ACCENT, "passed": GOOD, "failed": BAD, "unchecked": DOUBT}
-_VERDICTS = {"passed": "✓ passed", "failed": "✗ failed", "unchecked": "? not checked"}
+_TONES: dict[str, Tone] = {"error": "bad", "warning": "doubt", "note": "accent"}
+_VERDICTS = {
+    "passed": strong("✓ passed", "good"),
+    "failed": strong("✗ failed", "bad"),
+    "unchecked": strong("? not checked", "doubt"),
+}
 
 
-def print_results(results: Sequence[CheckResult]) -> None:
-    page = Page()
-    for result in results:
-        page.heading(result.model, result.model_type or "", (result.revision or "")[:7])
-        _findings(page, result)
-        _skipped(page, result)
-        page.columns([(text("note", ACCENT), note) for note in result.notes])
-        verdict = text(_VERDICTS[result.status], f"bold {_COLOURS[result.status]}")
-        page.paragraph(verdict + text(f"  {_summary(result)}"))
-    if results:
-        page.print()
+def check_document(results: Sequence[CheckResult]) -> Document:
+    subject = ", ".join(result.model for result in results)
+    return Document(command="check", subject=subject, body=[_section(result) for result in results])
 
 
-def _findings(page: Page, result: CheckResult) -> None:
-    for finding in result.findings:
-        severity = finding.severity or "note"
-        title = text(severity, f"bold {_COLOURS[severity]}"), text(finding.code, "bold"), text(finding.name, QUIET)
-        page.paragraph(Text(" ").join(title))
-        page.paragraph(finding.message, indent=4)
-        if finding.code.startswith("FFN1") and 0 < len(finding.tensors) <= 3:  # these messages name only layers
-            page.paragraph(text(f"tensors: {some(finding.tensors)}", QUIET), indent=4)
-        if finding.hint:
-            page.paragraph(text("help: ", ACCENT) + text(finding.hint), indent=4)
+def _section(result: CheckResult) -> Section:
+    blocks: list[Block] = [paragraph for finding in result.findings for paragraph in _finding(finding)]
+    blocks.append(_skipped(result))
+    blocks.append(Table([(Span("note", "accent"), note) for note in result.notes]))
+    blocks.append(Paragraph((_VERDICTS[result.status], "  ", _summary(result))))
+    return Section(result.model, blocks, asides=[result.model_type or "", short_revision(result.revision)])
 
 
-def _skipped(page: Page, result: CheckResult) -> None:
+def _finding(finding: Finding) -> Iterator[Paragraph]:
+    severity = finding.severity or "note"
+    yield Paragraph((strong(severity, _TONES[severity]), " ", strong(finding.code), " ", quiet(finding.name)))
+    yield Paragraph(finding.message, depth=2)
+    if finding.code.startswith("FFN1") and 0 < len(finding.tensors) <= 3:  # these messages name only layers
+        yield Paragraph(quiet(f"tensors: {some(finding.tensors)}"), depth=2)
+    if finding.hint:
+        yield Paragraph((Span("help: ", "accent"), finding.hint), depth=2)
+
+
+def _skipped(result: CheckResult) -> Table:
     rows = []
     for (reason, partly), skips in by_key(result.skipped, lambda skip: (skip.reason, skip.partly)).items():
         codes = [skip.code for skip in skips]
         rules = some(codes) if len(codes) < 3 else counted(len(codes), "rule")
-        rows.append([text("in part" if partly else "skipped", QUIET), text(rules, QUIET), text(reason, QUIET)])
-    page.columns(rows)
+        rows.append([quiet("in part" if partly else "skipped"), quiet(rules), quiet(reason)])
+    return Table(rows)
 
 
 def _summary(result: CheckResult) -> str:

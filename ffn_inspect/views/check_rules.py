@@ -2,7 +2,7 @@
 
 from ffn_inspect.checks import RULES, Rule
 from ffn_inspect.groups import by_key
-from ffn_inspect.views.page import Page
+from ffn_inspect.views.document import Document, Section, Table
 
 _GROUPS = {
     "FFN1": "Files and index",
@@ -30,12 +30,12 @@ def _by_group() -> dict[str, list[Rule]]:
     return by_key((RULES[code] for code in sorted(RULES)), lambda rule: rule.code[:4])
 
 
-def print_rules() -> None:
-    page = Page()
+def rules_document() -> Document:
+    body = []
     for prefix, rules in _by_group().items():
-        page.heading(_GROUPS[prefix], prefix)
-        page.columns([[rule.code, rule.severity.ljust(7), rule.name] for rule in rules])
-    page.print()
+        table = Table([[rule.code, rule.severity.ljust(len("warning")), rule.name] for rule in rules])
+        body.append(Section(_GROUPS[prefix], [table], asides=[prefix]))
+    return Document(command="check", subject="Rules", body=body)
 
 
 def rule_reference() -> str:

@@ -1,10 +1,9 @@
-"""The table of forms."""
+"""The document of `forms`."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ffn_inspect.forms import ACTIVATIONS, GATED_FORMS, TITLES
 from ffn_inspect.params.sizes import equal_budget_width
-from ffn_inspect.views.json_lines import json_line
+from ffn_inspect.views.document import Document, Paragraph, Section, Span, Table, quiet, strong
 
 
 class Listed(NamedTuple):
@@ -12,6 +11,10 @@ class Listed(NamedTuple):
     formula: str
     gate_range: str | None  # bounds on the factor that multiplies u
     constants: tuple[str, ...] = ()
+
+    @property
+    def matrices(self) -> int:
+        return 2 if self.form == "plain" else 3
 
 
 FORMS = (
@@ -33,48 +36,22 @@ FORMS = (
 )
 
 
-def forms_json(hidden_size: int | None, multiple_of: int) -> str:
-    def fields(listed: Listed) -> dict[str, Any]:
-        gated = listed.form != "plain"
-        width = hidden_size and equal_budget_width(hidden_size, gated=gated, multiple_of=multiple_of)
-        return listed._asdict() | {
-            "title": TITLES[listed.form],
-            "formula": f"h = {listed.formula}",
-            "activations": _activations(listed.form),
-            "matrices": 2 + gated,
-            "intermediate_size": width,
-            "parameters": hidden_size and width and (2 + gated) * hidden_size * width,
-        }
-
-    forms = [fields(listed) for listed in FORMS]
-    return json_line({"hidden_size": hidden_size, "multiple_of": multiple_of, "forms": forms})
+def forms_document(hidden_size: int | None, multiple_of: int) -> Document:
+    rows = [(Span(row.form, "accent"), row.formula, row.gate_range or "no gate", str(row.matrices)) for row in FORMS]
+    table = Table(rows, ("form", "h", "gate range", "matrices"), right=(3,))
+    symbols = Paragraph(quiet("In a SPEC, L is limit, α is alpha, β is beta and γ is linear_beta."))
+    body = [Section("Forms", [table, symbols], asides=["g and u are the gate and up projections; down receives h"])]
+    if hidden_size:
+        body.append(_widths(hidden_size, multiple_of))
+    return Document(command="forms", subject="Forms", body=body)
 
 
-def _activations(form: str) -> list[str]:
-    if form == "plain":
-        return [name for name in ACTIVATIONS if name != "situ"]
-    return [name for name in ACTIVATIONS if GATED_FORMS.get(name, "gated") == form.removeprefix("clamped_")]
-
-
-def print_forms(hidden_size: int | None, multiple_of: int) -> None:
-    from ffn_inspect.views.page import Page
-    from ffn_inspect.views.terminal import ACCENT, QUIET, text
-
-    page = Page()
-    page.heading("Forms", "g and u are the gate and up projections; down receives h")
-    rows = [
-        (text(row.form, ACCENT), row.formula, row.gate_range or "no gate", "3" if row.gate_range else "2")
-        for row in FORMS
-    ]
-    page.columns(rows, ("form", "h", "gate range", "matrices"), right=(3,))
-    page.paragraph(text("In a SPEC, L is limit, α is alpha, β is beta and γ is linear_beta.", QUIET))
-    if d := hidden_size:
-        rounding = f"rounded up to a multiple of {multiple_of}" if multiple_of > 1 else ""
-        page.heading(f"Equal-budget widths at d = {d}", rounding)
-        widths = []
-        for label, rule, matrices in (("plain", f"4d = {4 * d}", 2), ("gated forms", f"8d/3 = {8 * d / 3:.1f}", 3)):
-            width = equal_budget_width(d, gated=matrices == 3, multiple_of=multiple_of)
-            size = matrices * d * width
-            widths.append((label, rule, text(str(width), "bold"), f"{size:,}", f"{size / (8 * d**2):.1%}"))
-        page.columns(widths, ("", "exact", "width", "weights", "of 8d²"), right=(2, 3, 4))
-    page.print()
+def _widths(d: int, multiple_of: int) -> Section:
+    rows = []
+    for label, rule, matrices in (("plain", f"4d = {4 * d}", 2), ("gated forms", f"8d/3 = {8 * d / 3:.1f}", 3)):
+        width = equal_budget_width(d, gated=matrices == 3, multiple_of=multiple_of)
+        size = matrices * d * width
+        rows.append((label, rule, strong(str(width)), f"{size:,}", f"{size / (8 * d**2):.1%}"))
+    table = Table(rows, ("", "exact", "width", "weights", "of 8d²"), right=(2, 3, 4))
+    rounding = f"rounded up to a multiple of {multiple_of}" if multiple_of > 1 else ""
+    return Section(f"Equal-budget widths at d = {d}", [table], asides=[rounding])

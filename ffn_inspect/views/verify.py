@@ -1,19 +1,28 @@
-"""A verification in the terminal."""
+"""The document of `verify`."""
 
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from rich.text import Text
-
+from ffn_inspect.groups import by_key
 from ffn_inspect.verify.results import Status, Verdict, Verification, worst
 from ffn_inspect.verify.vectors import USAGE
-from ffn_inspect.views.page import Cell, Page
-from ffn_inspect.views.show import print_notes
-from ffn_inspect.views.show_facts import grouped, quantization_text
-from ffn_inspect.views.terminal import ACCENT, BAD, DOUBT, GOOD, QUIET, text
+from ffn_inspect.views.document import (
+    Block,
+    Document,
+    Labelled,
+    Paragraph,
+    Section,
+    Span,
+    Table,
+    Tone,
+    Words,
+    quiet,
+    strong,
+)
+from ffn_inspect.views.facts import model_facts, notes_sections
 from ffn_inspect.wording import counted, ranges
 
-_STYLES: dict[Status, str] = {"verified": GOOD, "mismatch": BAD, "unconfirmed": DOUBT}
+_TONES: dict[Status, Tone] = {"verified": "good", "mismatch": "bad", "unconfirmed": "doubt"}
 _MARKS: dict[Status, str] = {"verified": "✓", "mismatch": "✗", "unconfirmed": "?"}
 _PARTS = {
     "dense": "FFN",
@@ -26,48 +35,52 @@ _PARTS = {
 
 Alike = list[Verdict]
 """The verdicts on one part of layers that came out the same."""
+Row = tuple[Span, Words]
 
 
-def print_verification(verification: Verification, export: str | None = None) -> None:
-    page = Page()
-    inspection, checkpoint = verification.inspection, verification.inspection.checkpoint
-    page.heading(
-        checkpoint.name, inspection.model_type or "", quantization_text(inspection), (checkpoint.revision or "")[:7]
-    )
+def verify_document(verification: Verification, export: str | None = None) -> Document:
+    name = verification.inspection.checkpoint.name
+    own = list(verification.blocks)
     if verification.engine:
-        _sections(page, [verdict for verdict in verification.blocks if verdict.status != "verified"], is_engine=False)
-        _sections(page, verification.engine, is_engine=True)
-    else:
-        _sections(page, verification.blocks, is_engine=False)
-    print_notes(page, verification.notes)
-    status = verification.status
-    page.heading(text(status, f"bold {_STYLES[status]}"), verification.coverage.text)
-    rows: list[tuple[str, str]] = [
-        ("reference", verification.reference or "none"),
-        ("device", f"{verification.device}, float32"),
-    ]
-    if precisions := dict.fromkeys(f"{v.against}, tolerance {v.tolerance:g}" for v in verification.engine if v.errors):
-        rows.insert(0, ("your engine", "; ".join(precisions)))
+        own = [verdict for verdict in own if verdict.status != "verified"]
+    body = [*_sections(own, is_engine=False), *_sections(verification.engine, is_engine=True)]
+    body += notes_sections(verification.notes)
+    header = Section(name, asides=model_facts(verification.inspection))
+    return Document(
+        command="verify", subject=name, header=header, body=body, conclusion=[_status(verification, export)]
+    )
+
+
+def _status(verification: Verification, export: str | None) -> Section:
+    rows = []
+    judged = [verdict for verdict in verification.engine if verdict.errors]
+    if judged:
+        precisions = dict.fromkeys(f"{verdict.against}, tolerance {verdict.tolerance:g}" for verdict in judged)
+        rows.append(("your engine", "; ".join(precisions)))
+    rows.append(("reference", verification.reference or "none"))
+    rows.append(("device", f"{verification.device}, float32"))
     if verification.exported:
         rows.append(("exported", f"{counted(len(verification.exported), 'block')} to {export}"))
         rows.append(("next", USAGE))
     if verification.not_covered:
         rows.append(("not covered", "; ".join(verification.not_covered)))
-    page.columns([(text(label, QUIET), words) for label, words in rows])
-    page.print()
+    title = strong(verification.status, _TONES[verification.status])
+    return Section(title, [Labelled(rows)], asides=[verification.coverage.text])
 
 
-def _sections(page: Page, verdicts: Sequence[Verdict], is_engine: bool) -> None:
-    for cases in grouped(grouped(verdicts, lambda verdict: verdict.name), lambda case: tuple(map(_outcome, case))):
+def _sections(verdicts: Sequence[Verdict], is_engine: bool) -> Iterator[Section]:
+    """A case is the verdicts on one block. Cases that came out the same share a section."""
+    all_cases = by_key(verdicts, lambda verdict: verdict.name).values()
+    for cases in by_key(all_cases, lambda case: tuple(map(_outcome, case))).values():
+        first = cases[0]
         parts = [list(alike) for alike in zip(*cases, strict=True)]
-        first, status = cases[0][0], worst(verdict.status for verdict in cases[0])
-        more = f"layers {ranges(case[0].layer for case in cases)}" if len(cases) > 1 else ""
-        who = "your engine" if is_engine else ""
-        page.heading(text(first.name, "bold"), more, who, text(status, _STYLES[status]))
-        _formulas(page, cases[0])
-        _errors(page, parts)
-        rows = [*_findings(cases[0], is_engine), *_rivals(parts, is_engine), *_coverage(parts)]
-        page.columns([(label if isinstance(label, Text) else text(label, QUIET), words) for label, words in rows])
+        status = worst(verdict.status for verdict in first)
+        layers = f"layers {ranges(case[0].layer for case in cases)}" if len(cases) > 1 else ""
+        rows = [*_findings(first, is_engine), *_rivals(parts, is_engine), *_coverage(parts)]
+        blocks: list[Block] = [*_formulas(first), *_errors(parts), Table(rows)]
+        yield Section(
+            first[0].name, blocks, asides=[layers, "your engine" if is_engine else "", Span(status, _TONES[status])]
+        )
 
 
 def _outcome(verdict: Verdict) -> Hashable:
@@ -84,53 +97,57 @@ def _outcome(verdict: Verdict) -> Hashable:
     )
 
 
-def _formulas(page: Page, case: list[Verdict]) -> None:
-    for verdict, *_ in grouped((v for v in case if v.formula or v.part == "router"), lambda verdict: verdict.form):
+def _formulas(case: list[Verdict]) -> Iterator[Paragraph]:
+    with_forms = [verdict for verdict in case if verdict.formula or verdict.part == "router"]
+    for verdict, *_ in by_key(with_forms, lambda verdict: verdict.form).values():
         if verdict.formula:
-            origin = text(f"  {verdict.origin}" if verdict.origin != "detected" else "", QUIET)
-            page.paragraph(
-                text(f"{str(verdict.form).partition(',')[0]}  ", f"bold {ACCENT}") + text(verdict.formula) + origin
-            )
+            without_constants = str(verdict.form).partition(",")[0]
+            origin = "" if verdict.origin == "detected" else quiet(f"  {verdict.origin}")
+            yield Paragraph((strong(without_constants, "accent"), "  ", verdict.formula, origin))
         elif verdict.form:
-            page.paragraph(text("router  ", f"bold {ACCENT}") + text(verdict.form))
+            yield Paragraph((strong("router", "accent"), "  ", verdict.form))
 
 
-def _errors(page: Page, parts: list[Alike]) -> None:
-    scales = sorted({scale for alike in parts for v in alike if v.part != "router" for scale in v.errors})
-    rows: list[list[Cell]] = []
+def _errors(parts: list[Alike]) -> Iterator[Table]:
+    verdicts = [verdict for alike in parts for verdict in alike]
+    if not any(verdict.errors for verdict in verdicts):
+        return
+    scales = sorted({scale for verdict in verdicts if verdict.part != "router" for scale in verdict.errors}) or [1.0]
+    rows = []
     for alike in parts:
         first = alike[0]
-        label = text(_MARKS[first.status], _STYLES[first.status]) + text(f" {_PARTS[first.part]}")
-        cells = [_error(alike, scale) for scale in scales or [1.0]]
-        if first.part == "router":
-            cells = [_error(alike, 1.0) if scale == 1 else Text() for scale in scales or [1.0]]
-        rows.append([label, *cells])
-    if any(verdict.errors for alike in parts for verdict in alike):
-        page.columns(rows, ["error at scale", *(f"{s:g}" for s in scales or [1])], right=range(1, len(scales) + 2))
+        label = Span(_MARKS[first.status], _TONES[first.status]), f" {_PARTS[first.part]}"
+        rows.append([label, *(_error(alike, scale) for scale in scales)])
+    yield Table(rows, ["error at scale", *(f"{scale:g}" for scale in scales)], right=range(1, len(scales) + 1))
 
 
-def _error(alike: Alike, scale: float) -> Text:
-    if not (errors := [verdict.errors[scale] for verdict in alike if scale in verdict.errors]):
-        return Text()
-    error = max(errors)
-    words = (
-        "∞" if math.isinf(error) else f"{error:.2f}" if 0.01 <= error < 1000 else f"{error:.0e}".replace("e-0", "e-")
-    )
-    return text(words if error else "0", BAD if error > alike[0].tolerance else "")
+def _error(alike: Alike, scale: float) -> Words:
+    errors = [verdict.errors[scale] for verdict in alike if scale in verdict.errors]
+    if not errors or (alike[0].part == "router" and scale != 1):
+        return ""
+    return Span(_error_text(max(errors)), "bad" if max(errors) > alike[0].tolerance else "plain")
 
 
-def _findings(case: list[Verdict], is_engine: bool) -> Iterator[tuple[Cell, Cell]]:
+def _error_text(error: float) -> str:
+    if math.isinf(error):
+        return "∞"
+    if 0.01 <= error < 1000:
+        return f"{error:.2f}"
+    return f"{error:.0e}".replace("e-0", "e-") if error else "0"
+
+
+def _findings(case: list[Verdict], is_engine: bool) -> Iterator[Row]:
+    """One explained mismatch stands for those that have no explanation."""
     faulty = [verdict for verdict in case if verdict.status != "verified"]
     explained = [verdict for verdict in faulty if verdict.status == "unconfirmed" or verdict.mistake or verdict.fits]
-    shown = [v for v in faulty if v in explained or not any(other.status == "mismatch" for other in explained)]
-    for same in grouped(shown, lambda verdict: _finding(verdict, is_engine)):
-        verdict = same[0]
-        label = "why" if verdict.status == "unconfirmed" else "mistake" if is_engine else "instead"
-        who = f" ({', '.join(_PARTS[v.part] for v in same)})" if len(same) < len(case) else ""
-        yield (
-            text(label, f"bold {_STYLES[verdict.status]}"),
-            text(_finding(verdict, is_engine), "bold") + text(who, QUIET),
-        )
+    shown = explained if any(verdict.status == "mismatch" for verdict in explained) else faulty
+    for finding, same in by_key(shown, lambda verdict: _finding(verdict, is_engine)).items():
+        status = same[0].status
+        label = "mistake" if is_engine else "instead"
+        if status == "unconfirmed":
+            label = "why"
+        who = f" ({', '.join(_PARTS[verdict.part] for verdict in same)})" if len(same) < len(case) else ""
+        yield strong(label, _TONES[status]), (strong(finding), quiet(who))
 
 
 def _finding(verdict: Verdict, is_engine: bool) -> str:
@@ -142,17 +159,18 @@ def _finding(verdict: Verdict, is_engine: bool) -> str:
     return "; ".join(filter(None, (verdict.mistake, fits, verdict.reason))) or "no known form fits"
 
 
-def _rivals(parts: list[Alike], is_engine: bool) -> Iterator[tuple[Cell, Cell]]:
+def _rivals(parts: list[Alike], is_engine: bool) -> Iterator[Row]:
     if any(alike[0].status == "mismatch" for alike in parts):
         return
     rivals = [rival for alike in parts for verdict in alike for rival in verdict.rivals]
     refuted = list(dict.fromkeys(rival.name for rival in rivals if rival.refuted))
     if refuted:
-        yield "refuted", counted(len(refuted), "known mistake") if is_engine else _listed(refuted)
-    if hidden := list(dict.fromkeys(rival.name for rival in rivals if rival.name not in refuted)):
+        yield quiet("refuted"), counted(len(refuted), "known mistake") if is_engine else _listed(refuted)
+    hidden = list(dict.fromkeys(rival.name for rival in rivals if rival.name not in refuted))
+    if hidden:
         # A mistake that is hidden on both branches need not be named for each.
         hidden = [name for name in hidden if name.rpartition(", in the ")[0] not in hidden]
-        yield text("cannot reveal" if is_engine else "not told apart", DOUBT), _listed(hidden)
+        yield Span("cannot reveal" if is_engine else "not told apart", "doubt"), _listed(hidden)
 
 
 def _listed(names: list[str]) -> str:
@@ -160,23 +178,30 @@ def _listed(names: list[str]) -> str:
     families: dict[str, list[str]] = {}
     for name in names:
         family, _, member = name.partition(": ")
-        families.setdefault(family, []).extend([member] * bool(member) * (not family.startswith("interleaving")))
+        members = families.setdefault(family, [])
+        if member and not family.startswith("interleaving"):
+            members.append(member)
     return "; ".join(
         f"{family.replace('wrong activation', 'activation')} {', '.join(members)}".strip()
         for family, members in families.items()
     )
 
 
-def _coverage(parts: list[Alike]) -> Iterator[tuple[Cell, Cell]]:
+def _coverage(parts: list[Alike]) -> Iterator[Row]:
     firsts = [alike[0] for alike in parts]
     if any(verdict.against == "float64" and verdict.errors for verdict in firsts):
-        yield "errors", "of our float32 against our float64, which confirms no formula"
+        yield quiet("errors"), "of our float32 against our float64, which confirms no formula"
     routed = next((alike for alike in parts if alike[0].part != "router" and alike[0].experts), None)
     if routed:
-        experts, count = routed[0].experts, routed[0].expert_count
-        some = (
-            f"{ranges(experts, most=16)} of {count}" if len(routed) == 1 else f"{len(experts)} of {count} in each layer"
-        )
-        yield "experts", f"all {count}" if all(len(verdict.experts) == count for verdict in routed) else some
+        yield quiet("experts"), _experts(routed)
     for note in dict.fromkeys(note for alike in parts for verdict in alike for note in verdict.notes):
-        yield "note", note
+        yield quiet("note"), note
+
+
+def _experts(routed: Alike) -> str:
+    experts, count = routed[0].experts, routed[0].expert_count
+    if all(len(verdict.experts) == count for verdict in routed):
+        return f"all {count}"
+    if len(routed) == 1:
+        return f"{ranges(experts, most=16)} of {count}"
+    return f"{len(experts)} of {count} in each layer"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffn_inspect.views.json_lines import json_line
+from ffn_inspect.views.data.json_lines import json_line
 from fixtures.small_models import llama, normal
 
 FORMATS = {

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.forms import Form
-from ffn_inspect.views.html.pictures import gate_factor
+from ffn_inspect.views.render.curves import gate_factor
 from fixtures.readers import with_tokenizer
 
 HOSTILE = "\"'><img src=x onerror=alert(1)>{{7}}$\\a$"
@@ -110,7 +110,7 @@ def test_show_and_params_need_no_torch_and_text_needs_no_matplotlib(tiny):
 import sys
 from ffn_inspect.cli.app import main
 sys.modules["torch"] = None
-assert main(["show", sys.argv[1]]) == 0 and not {"matplotlib", "jinja2"} & set(sys.modules)
+assert main(["show", sys.argv[1]]) == 0 and not {"matplotlib", "jinja2", "numpy"} & set(sys.modules)
 sys.exit(sum(main([command, sys.argv[1], "--format", "html"]) for command in ("show", "params")))
 """
     done = subprocess.run([sys.executable, "-c", script, tiny("gpt_oss")], capture_output=True, check=True)

@@ -1,0 +1,1 @@
+"""Results for programs: JSON, CSV and the reports of CI systems."""

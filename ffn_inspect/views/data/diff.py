@@ -1,0 +1,37 @@
+"""A comparison as JSON."""
+
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from ffn_inspect.diff import Diff
+from ffn_inspect.views.data.json_lines import json_line
+from ffn_inspect.views.data.show import identity
+from ffn_inspect.views.diff.summary import summary
+
+
+def diff_json(diff: Diff) -> str:
+    return json_line(
+        {
+            "a": identity(diff.a),
+            "b": identity(diff.b),
+            "status": diff.status,
+            "summary": "; ".join(summary(diff)),
+            "tolerance": diff.tolerance,
+            "headers_only": diff.headers_only,
+            "counts": diff.tallies,
+            "other_tensors": dict(zip("ab", diff.other_tensors, strict=True)),
+            "structure": [_flat(difference) for difference in diff.structure],
+            "changes": [_flat(change) for change in diff.changes],
+            "output_errors": [_flat(found) for found in diff.output_errors],
+            "not_compared": [_flat(gap) for gap in diff.gaps],
+            "notes": diff.notes,
+        }
+    )
+
+
+def _flat(record: Struct) -> dict[str, Any]:
+    fields = asdict(record)
+    place = fields.pop("place")
+    return (asdict(place) if place else {}) | fields

@@ -1,0 +1,31 @@
+"""A verification as JSON."""
+
+from typing import Any
+
+from msgspec.structs import asdict
+
+from ffn_inspect.verify.results import Verdict, Verification
+from ffn_inspect.views.data.json_lines import json_line
+from ffn_inspect.views.data.show import identity
+
+
+def verify_json(verification: Verification) -> str:
+    return json_line(
+        identity(verification.inspection)
+        | {
+            "status": verification.status,
+            "coverage": asdict(verification.coverage) | {"text": verification.coverage.text},
+            "device": verification.device,
+            "reference": verification.reference,
+            "blocks": [_entry(verdict) for verdict in verification.blocks],
+            "engine": [_entry(verdict) for verdict in verification.engine],
+            "exported": verification.exported,
+            "not_covered": verification.not_covered,
+            "notes": verification.notes,
+        }
+    )
+
+
+def _entry(verdict: Verdict) -> dict[str, Any]:
+    errors = [{"scale": scale, "error": error} for scale, error in verdict.errors.items()]
+    return asdict(verdict) | {"errors": errors}

@@ -1,0 +1,179 @@
+"""The document of `diff`."""
+
+import math
+from collections.abc import Hashable, Iterator, Sequence
+
+from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.diff import Diff
+from ffn_inspect.diff.results import SAME, Change
+from ffn_inspect.groups import by_key
+from ffn_inspect.views.diff.pictures import diff_pictures
+from ffn_inspect.views.diff.places import Namer, layers
+from ffn_inspect.views.diff.summary import percent, summary
+from ffn_inspect.views.document import (
+    Bar,
+    Block,
+    Cell,
+    Document,
+    Paragraph,
+    Pictures,
+    Section,
+    Span,
+    Sparkline,
+    Table,
+    Tone,
+    quiet,
+    strong,
+)
+from ffn_inspect.views.facts import model_facts, notes_sections
+from ffn_inspect.wording import counted, ranges
+
+_VERDICTS = {
+    "same": strong("Same FFNs", "good"),
+    "same_structure": strong("Same FFN structure", "good"),
+    "different": strong("Different FFNs", "bad"),
+    "unconfirmed": strong("Unconfirmed", "doubt"),
+}
+_TONES: dict[str, Tone] = {"identical": "quiet", "close": "good"}
+_ROUTER = {True: "the router followed. ", False: "the router did not follow. ", None: ""}
+_MOST_ROWS, _MOST_GAPS, _MOST_RANKED, _MOST_MOVES = 24, 6, 5, 64
+
+
+def diff_document(diff: Diff) -> Document:
+    namer = Namer(diff)
+    body = [Section("", [_model("A", diff.a), _model("B", diff.b)])]
+    if not diff.headers_only:
+        body.append(Section("Layers", [Pictures(lambda: diff_pictures(diff, namer))]))
+    body += [*_structure(diff, namer), *_weights(diff, namer), *_output_errors(diff, namer), *_gaps(diff, namer)]
+    body += notes_sections(diff.notes)
+    verdict = Section(_VERDICTS[diff.status], [Paragraph(fact) for fact in summary(diff)])
+    subject = f"{diff.a.checkpoint.name} → {diff.b.checkpoint.name}"
+    return Document(command="diff", subject=subject, body=body, conclusion=[verdict])
+
+
+def _model(side: str, inspection: Inspection) -> Paragraph:
+    facts = quiet(" · ".join(model_facts(inspection)))
+    return Paragraph((f"{side}  ", strong(inspection.checkpoint.name), "  ", facts), depth=0)
+
+
+def _short_table(rows: Sequence[Sequence[Cell]], titles: Sequence[str], right: Sequence[int] = ()) -> list[Block]:
+    blocks: list[Block] = [Table(rows[:_MOST_ROWS], titles, right)]
+    if len(rows) > _MOST_ROWS:
+        blocks.append(Paragraph(quiet(f"and {counted(len(rows) - _MOST_ROWS, 'more row')}; --json has all")))
+    return blocks
+
+
+def _structure(diff: Diff, namer: Namer) -> Iterator[Section]:
+    findings_first = sorted(diff.structure, key=lambda difference: not difference.finding)
+    rows = []
+    for (what, a, b), alike in by_key(findings_first, lambda found: (found.what, found.a, found.b)).items():
+        where = namer.places(difference.place for difference in alike)
+        rows.append((Span(what, "bad" if alike[0].finding else "quiet"), a, b, quiet(where)))
+    if rows:
+        yield Section("Structure", _short_table(rows, ("", "A", "B", "layers")))
+
+
+def _weights(diff: Diff, namer: Namer) -> Iterator[Section]:
+    groups = _change_groups(diff, namer)
+    if not groups:
+        return
+    rows = [_change_row(changes, namer) for changes in groups]
+    blocks = _short_table(rows, ("", "layers", "parts", "experts", "", "error"), right=(5,))
+    remarks = []
+    for changes in groups[:_MOST_ROWS]:
+        relation = changes[0].relation
+        label = Span(f"{relation}:", _TONES.get(relation, "bad"))
+        where = _distinguishing_place(changes, groups, namer)
+        remarks += [(label, line + where) for line in _remarks(changes)]
+    yield Section("Weights", [*blocks, Table(list(dict.fromkeys(remarks)))])
+
+
+def _change_groups(diff: Diff, namer: Namer) -> list[list[Change]]:
+    """Parts that fared alike share a row, and then layers that fared alike. Findings come first."""
+
+    def within_layer(change: Change) -> Hashable:
+        return change.place, _outcome(change), None if change.relation in SAME else change.experts
+
+    def across_layers(changes: list[Change]) -> Hashable:
+        return namer.kind(changes[0].place), tuple(change.part for change in changes), _outcome(changes[0])
+
+    in_structure = {(difference.place, difference.what) for difference in diff.structure if difference.finding}
+    changes = [change for change in diff.changes if (change.place, change.part) not in in_structure]
+    rows = by_key(by_key(changes, within_layer).values(), across_layers)
+    groups = [[change for alike in row for change in alike] for row in rows.values()]
+    return sorted(groups, key=lambda group: (group[0].relation in SAME, group[0].relation == "identical"))
+
+
+def _outcome(change: Change) -> Hashable:
+    detail = change.detail if change.relation in ("swapped", "transposed", "missing", "permuted") else None
+    moves = (change.experts, change.permutation, change.router_followed) if change.permutation else None
+    return change.relation, detail, moves
+
+
+def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
+    first = changes[0]
+    errors = [change.error for change in changes if change.error]
+    experts_vary = len({change.experts for change in changes}) > 1
+    return [
+        namer.kind(first.place),
+        layers(change.place for change in changes),
+        ", ".join(dict.fromkeys(change.part for change in changes)),
+        "by layer" if experts_vary else ranges(first.experts, most=3),
+        Span(first.relation, _TONES.get(first.relation, "bad"), strong=first.relation not in SAME),
+        "…".join(dict.fromkeys([percent(min(errors)), percent(max(errors))])) if errors else "",
+    ]
+
+
+def _remarks(changes: Sequence[Change]) -> Iterator[str]:
+    """The detail of the worst of some changes, and the permutation that they share."""
+    worst = max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
+    if worst.detail:
+        is_general = all(change.detail == worst.detail for change in changes)
+        yield worst.detail if is_general else f"{worst.part} of layer {worst.place.layer}: {worst.detail}"
+    if worst.permutation:
+        moves = [f"{number}←{source}" for number, source in zip(worst.experts, worst.permutation, strict=True)]
+        rest = f" and {len(moves) - _MOST_MOVES:,} more (see --json)" if len(moves) > _MOST_MOVES else ""
+        yield f"{_ROUTER[worst.router_followed]}B←A: {' '.join(moves[:_MOST_MOVES])}{rest}"
+
+
+def _distinguishing_place(changes: list[Change], groups: list[list[Change]], namer: Namer) -> str:
+    """What follows a remark, where the relation alone would not tell which row is meant."""
+    peers = [group for group in groups if group[0].relation == changes[0].relation]
+    peers_differ = len({change.detail for group in peers for change in group}) > 1 or changes[0].permutation
+    names_its_layer = len({change.detail for change in changes}) > 1
+    if len(peers) == 1 or not peers_differ or names_its_layer:
+        return ""
+    parts = ", ".join(dict.fromkeys(change.part for change in changes if change.part != "all"))
+    where = namer.places(change.place for change in changes)
+    return f" ({parts} in {where})" if parts else f" ({where})"
+
+
+def _output_errors(diff: Diff, namer: Namer) -> Iterator[Section]:
+    ranked = [found for found in diff.output_errors if found.error]
+    if not ranked:
+        return
+    peak = max((found.error for found in ranked if math.isfinite(found.error)), default=1)
+    worst = []
+    for found in ranked[:_MOST_RANKED]:
+        bar = Bar(min(found.error / peak, 1), "doubt")
+        worst.append((namer.kind(found.place), f"layer {found.place.layer}", percent(found.error), bar))
+    courses = []
+    in_order = sorted(diff.output_errors, key=lambda found: found.place.layer or 0)
+    for kind, alike in by_key(in_order, lambda found: namer.kind(found.place)).items():
+        if len(alike) > 1 and len(ranked) > _MOST_RANKED:
+            label = f"{kind} layers {layers(found.place for found in alike)}".strip()
+            courses.append((quiet(label), Sparkline([min(found.error, peak) for found in alike], "doubt")))
+    blocks = [Table(worst, right=(2,)), Table(courses)]
+    yield Section("Output error", blocks, asides=["on shared probes, the worst layers first"])
+
+
+def _gaps(diff: Diff, namer: Namer) -> Iterator[Section]:
+    by_reason = by_key(diff.gaps, lambda gap: gap.reason)
+    blocks = []
+    for reason, gaps in list(by_reason.items())[:_MOST_GAPS]:
+        where = namer.places(gap.place for gap in gaps if gap.place)
+        blocks.append(Paragraph((reason, quiet(f" (layers: {where})")) if where else reason))
+    if len(by_reason) > _MOST_GAPS:
+        blocks.append(Paragraph(quiet(f"and {len(by_reason) - _MOST_GAPS:,} more; --json has all")))
+    if blocks:
+        yield Section(strong("Not compared", "doubt"), blocks)

@@ -1,1 +1,0 @@
-"""Self-contained HTML pages: the words and tables of the terminal views, with pictures added."""
