@@ -67,12 +67,12 @@ def misfits(subject: Subject) -> list[Misfit]:
 def _misfits_of(subject: Subject, loader: Loader) -> list[Misfit]:
     wanted = [entry for entry in subject.declared if not entry.ffn.mtp and is_measured(subject, entry.site)]
     paired = {pair.declared.site.at for pair in subject.all_pairs if pair.declared and pair.declared.site}
-    vacant = [entry for entry in wanted if entry.site and entry.site.at not in paired and entry.ffn.layers]
+    vacant = [entry for entry in wanted if entry.site and entry.site.at not in paired]
     found = []
     for pair in (pair for pair in subject.pairs if not pair.ffn.mtp):
         if pair.declared:
             entry = pair.declared if any(pair.declared is entry for entry in wanted) else None
-        else:  # it may be an extra that no loader needs, unless an FFN of its sizes is missing
+        else:  # it may be an extra that no loader needs, unless an FFN like it is missing
             entry = next((entry for entry in vacant if _could_be(pair, entry)), None)
         if entry and not _is_loaded(subject, loader, pair, entry):
             found.append(Misfit(pair, entry))
@@ -81,6 +81,8 @@ def _misfits_of(subject: Subject, loader: Loader) -> list[Misfit]:
 
 def _could_be(pair: Pair, entry: Declared) -> bool:
     stored, declared = pair.ffn, entry.ffn
+    if not declared.layers:  # as in a model of stages, whose config does not give its sizes
+        return pair.site == entry.site
     sizes = (stored.hidden_size, stored.intermediate_size, stored.experts)
     return sizes == (declared.hidden_size, declared.intermediate_size, declared.experts)
 

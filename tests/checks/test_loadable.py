@@ -23,7 +23,7 @@ FFN_KEY = re.compile(
     r"intermediate_size|(?<!projector_)hidden_act|is_gated_act|act_fn|activation_function|feed_forward_proj|mlp_bias|d_ff|ffn_dim|n_inner|hidden_size"
     r"|d_model|n_embd|num_(hidden_|decoder_)?layers|coder_layers$|n_layer$|experts|norm_topk|first_k|n_group|topk_group"
 )
-FFN_WEIGHT = re.compile(r"\.\d+\.(mlp|intermediate|output\.dense|fc\d|layer\.\d\.DenseReluDense)")
+FFN_WEIGHT = re.compile(r"\.\d+\.(mlp|ffn|feed_forward|\w+_moe|intermediate|output\.dense|fc\d|layer\.\d\.Dense)")
 RENAMINGS = [
     (r"^", "transformer."),
     (r"^", "model."),
@@ -126,6 +126,7 @@ def test_what_transformers_cannot_load_fails(model_type, tmp_path):
         ("llama", "LlamaForQuestionAnswering"),
         ("llama", "LlamaModel"),
         ("llava", "LlavaModel"),
+        ("kyutai_speech_to_text", "KyutaiSpeechToTextModel"),
     ],
 )
 def test_other_classes_pass(model_type, name, tmp_path, clean):
@@ -144,6 +145,13 @@ def test_activation_names_are_those_of_transformers():
 )
 def test_names_that_are_not_loaded(only, old, new):
     only(llama().rename(old, new), "FFN214", "error", new.strip("."), "model.layers.#.mlp")
+
+
+def test_the_prefix_of_a_model_in_stages(tmp_path, only):
+    tiny.save("swin", tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file({f"backbone.{name}": tensor.clone() for name, tensor in load_file(file).items()}, file)
+    only(tmp_path, "FFN214", "error", "backbone.")
 
 
 def test_a_class_of_the_publisher_may_load_other_names(only):

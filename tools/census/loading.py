@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -50,11 +51,10 @@ def measure(model_type: str) -> list[Loading]:
     usual = _build(model_class(model_type), config)
     declared = [entry for entry in declared_ffns(architecture_of(config)) if entry.site and not entry.ffn.mtp]
     names = _stored_names(usual, sites, declared)
-    places = {at: _loaded_as(usual, name) for at, name in names.items()}
     experts = {entry.ffn.experts for entry in declared}
     loaders: dict[Loader, list[str]] = {}
     for model in _models(usual, config):
-        if loader := _loader(model, names, places, usual.base_model_prefix, experts):
+        if loader := _loader(model, usual, names, experts):
             loaders.setdefault(loader, []).append(type(model).__name__)
     keys = dict.fromkeys(_keys(model_type, sites))
     kinds = {key: allowed for key in keys if (allowed := _kinds(usual.config, key))}
@@ -91,11 +91,14 @@ def _models(usual: PreTrainedModel, config: Config) -> Iterator[PreTrainedModel]
                 yield _build(cls, config)
 
 
+@lru_cache(maxsize=2)  # the usual class, and the one that is set against it
+def _transforms_and_parameters(model: PreTrainedModel) -> tuple[list[WeightTransform], dict[str, torch.Tensor]]:
+    return get_model_conversion_mapping(model), model.state_dict()
+
+
 def _loaded_as(model: PreTrainedModel, name: str) -> str:
     """The pattern of the parameter that transformers loads this tensor into, or `""`."""
-    if not hasattr(model, "census"):
-        model.census = get_model_conversion_mapping(model), model.state_dict()
-    transforms, parameters = model.census
+    transforms, parameters = _transforms_and_parameters(model)
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     renamings = [transform for transform in transforms if not isinstance(transform, WeightConverter)]
     renamed, _ = rename_source_key(name, renamings, converters, model.base_model_prefix, parameters)
@@ -117,11 +120,11 @@ def _stored_names(model: PreTrainedModel, sites: list[Site], declared: list[Decl
 
 
 def _loader(
-    model: PreTrainedModel, names: dict[str, str], places: dict[str, str], usual_prefix: str, experts: set[int | None]
+    model: PreTrainedModel, usual: PreTrainedModel, names: dict[str, str], experts: set[int | None]
 ) -> Loader | None:
-    """`places` are the sites' parameters in the usual class. `None` if a `Loader` cannot say what this class does."""
+    """`None` if a `Loader` cannot say what this class does."""
     parameters = model.state_dict()
-    tails = {place.partition(NUMBER)[2] for place in places.values()}
+    tails = {_loaded_as(usual, name).partition(NUMBER)[2] for name in names.values()}
     downs = {parameter_pattern(n): n for n in parameters if parameter_pattern(n).partition(NUMBER)[2] in tails}
     routers = {
         parameter_pattern(name): name
@@ -140,18 +143,26 @@ def _loader(
     loaded = [name for name in samples if _loaded_as(model, name)]
     if not downs or not all(loader.destination(name, [*downs, *routers]) for name in loaded):
         return None
-    built: dict[str, list[str]] = {}
-    for down in downs:
-        own = down.removeprefix(f"{model.base_model_prefix}.")
-        built[down] = [
-            at
-            for at, place in places.items()
-            if _loaded_as(model, names[at]) == down or _ends_alike(own, place.removeprefix(f"{usual_prefix}."))
-        ]
+    built = [_sites_at(model, usual, names, down) for down in downs.values()]
     # A stack that is at no site may be any of them under another name.
-    if not all(built.values()):
+    if not all(built):
         return loader
-    return replace(loader, lacks=tuple(at for at in places if not any(at in sites for sites in built.values())))
+    return replace(loader, lacks=tuple(site for site in names if not any(site in sites for sites in built)))
+
+
+def _sites_at(model: PreTrainedModel, usual: PreTrainedModel, names: dict[str, str], down: str) -> list[str]:
+    """The sites that a parameter may stand for: those that load into it, or else those of its shape and path."""
+    pattern = parameter_pattern(down)
+    if loaded := [site for site, name in names.items() if _loaded_as(model, name) == pattern]:
+        return loaded
+    shapes = {(parameter_pattern(name), tensor.shape) for name, tensor in usual.state_dict().items()}
+    own, shape = pattern.removeprefix(f"{model.base_model_prefix}."), model.state_dict()[down].shape
+    places = {site: _loaded_as(usual, name) for site, name in names.items()}
+    return [
+        site
+        for site, place in places.items()
+        if (place, shape) in shapes and _ends_alike(own, place.removeprefix(f"{usual.base_model_prefix}."))
+    ]
 
 
 def _ends_alike(first: str, second: str) -> bool:
