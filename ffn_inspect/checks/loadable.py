@@ -21,7 +21,7 @@ def unloadable_names(subject: Subject) -> Outcomes:
     transformers' own renamings. transformers fills that FFN with random weights. It is a warning if `architectures`
     names a class that transformers does not have. MLX conversions are not judged."""
     wrong = [misfit for misfit in misfits(subject) if not is_wrapped(misfit.pair.block.down.weight.name)]
-    for place, members in by_key(wrong, lambda misfit: misfit.wanted.site and misfit.wanted.site.at).items():
+    for place, members in by_key(wrong, lambda misfit: misfit.wanted.at).items():
         places = paths([misfit.pair for misfit in members])
         message = f"transformers does not load {where(places)}: {subject.inspection.model_type} has it at {place}"
         hint = "rename the tensors, or correct model_type and architectures"
@@ -56,9 +56,13 @@ def _router_faults(subject: Subject, loader: Loader) -> Iterator[Finding]:
     misnamed: list[Weight] = []
     for mixture in subject.inspection.mixtures if loader.routers else ():
         ffn, router = experts.get((mixture.stack, mixture.layer)), mixture.weights.get("router")
-        if not ffn or not router or loader.converts(router.name):
+        if not ffn or (router and loader.converts(router.name)):
             continue
-        if not destination(loader, router.name, loader.routers):
+        if not router:  # it may be there under a name that says nothing
+            others = mixture.weights.values()
+            if not any(destination(loader, weight.name, loader.routers) for weight in others):
+                misnamed += [weight for weight in others if weight.shape == (ffn.experts, ffn.hidden_size)]
+        elif not destination(loader, router.name, loader.routers):
             misnamed.append(router)
         elif router.shape == (ffn.hidden_size, ffn.experts) and ffn.hidden_size != ffn.experts:
             turned.append(router)

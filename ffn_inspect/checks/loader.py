@@ -22,7 +22,7 @@ class Misfit(Struct, frozen=True):
     """A stored block that fills no parameter, and the FFN that is left without weights."""
 
     pair: Pair
-    wanted: Declared
+    wanted: Site
 
 
 def is_for_mlx(checkpoint: Checkpoint) -> bool:
@@ -74,8 +74,8 @@ def _misfits_of(subject: Subject, loader: Loader) -> list[Misfit]:
             entry = pair.declared if any(pair.declared is entry for entry in wanted) else None
         else:  # it may be an extra that no loader needs, unless an FFN like it is missing
             entry = next((entry for entry in vacant if _could_be(pair, entry)), None)
-        if entry and not _is_loaded(subject, loader, pair, entry):
-            found.append(Misfit(pair, entry))
+        if entry and entry.site and not _is_loaded(subject, loader, pair, entry):
+            found.append(Misfit(pair, entry.site))
     return found
 
 
