@@ -132,6 +132,7 @@ def _loader(
         if tensor.ndim == 2 and len(tensor) in experts - {tensor.shape[1]} and _ROUTER.search(parameter_pattern(name))
     }
     samples = [*names.values(), *downs.values(), *routers.values()]
+    samples += [f"{model.base_model_prefix}.{name}" for name in samples]
     transforms = _relevant(get_model_conversion_mapping(model), samples)
     loader = Loader(
         classes=(),
