@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ffn_inspect.checkpoint.problems import Problem, UnreadableError, refuse_lfs_pointer
+from ffn_inspect.checkpoint.problems import Problem, UnreadableError, encoding_problems, refuse_lfs_pointer
 from ffn_inspect.checkpoint.sources import Source
 from ffn_inspect.wording import short_bytes
 
@@ -60,6 +60,7 @@ def _read_object(source: Source, file: str, problems: list[Problem]) -> dict[str
         raise broken("is JSON, but not an object of keys and values")
     if _is_too_deep([document, *map(list, repeats.values())]):
         raise too_deep
+    problems += encoding_problems("broken_config", file, content)
     for key, (first, last) in repeats.items():
         message = f"{file} has {key} twice, as {json.dumps(first):.60} and as {json.dumps(last):.60}; the last is used"
         problems.append(Problem("duplicate_key", file, message, "keep one of them"))

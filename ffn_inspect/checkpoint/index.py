@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from ffn_inspect.checkpoint.header import Shard, read_header
-from ffn_inspect.checkpoint.problems import Problem, UnreadableError, refuse_lfs_pointer
+from ffn_inspect.checkpoint.problems import Problem, UnreadableError, encoding_problems, refuse_lfs_pointer
 from ffn_inspect.checkpoint.sources import SMALL_FILE_LIMIT, Source
 from ffn_inspect.wording import counted, short_bytes
 
@@ -33,6 +33,10 @@ def total_parameters(source: Source, file: str) -> int | None:
     """The count that an index states. It stands before the weight map, where transformers writes it."""
     found = _TOTAL_PARAMETERS.search(source.peek(file, 0, _FIRST_READ)[0])
     return int(found[1]) if found else None
+
+
+def index_encoding_problems(source: Source, file: str) -> list[Problem]:
+    return encoding_problems("broken_index", file, source.peek(file, 0, _FIRST_READ)[0])
 
 
 def read_index(source: Source, file: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What can be wrong with a checkpoint's files."""
 
+import json
 from typing import Literal
 
 from msgspec import Struct
@@ -57,3 +58,13 @@ def refuse_lfs_pointer(file: str, head: bytes) -> None:
         raise UnreadableError(
             "lfs_pointer", file, f"{file} is a Git LFS pointer, not the file itself", "run `git lfs pull` in the clone"
         )
+
+
+def encoding_problems(kind: ProblemKind, file: str, head: bytes) -> list[Problem]:
+    """Of a JSON file that we can read, but that loaders refuse, as they open it as plain UTF-8."""
+    encoding = json.detect_encoding(head)
+    if encoding == "utf-8":
+        return []
+    fault = "begins with a byte-order mark" if encoding == "utf-8-sig" else f"is {encoding.upper()} text"
+    message = f"{file} {fault}, which transformers refuses"
+    return [Problem(kind, file, message, "save it as UTF-8 without a byte-order mark")]

@@ -7,7 +7,14 @@ from posixpath import normpath
 
 from ffn_inspect.checkpoint.choice import Choice, choose_without_index, set_name, weight_files
 from ffn_inspect.checkpoint.header import Shard, read_header, read_shard
-from ffn_inspect.checkpoint.index import REBUILD, compare, names_by_file, read_index, total_size_if_large
+from ffn_inspect.checkpoint.index import (
+    REBUILD,
+    compare,
+    index_encoding_problems,
+    names_by_file,
+    read_index,
+    total_size_if_large,
+)
 from ffn_inspect.checkpoint.problems import Problem, UnreadableError
 from ffn_inspect.checkpoint.sources import Source, stays_inside
 from ffn_inspect.progress import Progress
@@ -74,6 +81,7 @@ class ShardReader:
         except UnreadableError as error:
             self.problems.append(error.problem)
             return self._read_choice(choose_without_index(self._source, choice.index)) if self._thorough else []
+        self.problems += index_encoding_problems(self._source, choice.index)
         return self._read_indexed(choice.index, weight_map)
 
     def _read_index(self, index: str) -> dict[str, str]:

@@ -58,7 +58,7 @@ def unknown_dtype(subject: Subject) -> Outcomes:
 
 @rule("FFN106", "error", "files")
 def broken_index(subject: Subject) -> Outcomes:
-    """The index cannot be parsed, or promises tensors that no shard holds."""
+    """The index cannot be parsed as plain UTF-8, or promises tensors that no shard holds."""
     return problems_of(subject, "broken_index", "missing_tensors")
 
 

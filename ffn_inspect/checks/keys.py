@@ -25,7 +25,7 @@ _SYNONYMS = (("hidden_act", "hidden_activation"), ("dense_act_fn", "feed_forward
 
 @rule("FFN301", "error", "files")
 def broken_config(subject: Subject) -> Outcomes:
-    """A config file is not a JSON object. The rules that need no config still run."""
+    """A config file is not a JSON object in plain UTF-8. The rules that need no config still run."""
     return problems_of(subject, "broken_config")
 
 

@@ -152,8 +152,8 @@ def test_an_index_without_any_shard_leaves_the_config(folder):
 def test_configs_as_editors_save_them(folder, encoding):
     (folder / "config.json").write_text('{\r\n "name": "é"\r\n}\r\n', encoding=encoding, newline="")
     (folder / INDEX).write_text((folder / INDEX).read_text(), encoding="utf-8-sig", newline="\r\n")
-    checkpoint = open_checkpoint(folder, tolerant=True)
-    assert (checkpoint.config, tensor_count(checkpoint), checkpoint.problems) == ({"name": "é"}, 49, ())
+    checkpoint = open_checkpoint(folder)
+    assert (checkpoint.config, tensor_count(checkpoint)) == ({"name": "é"}, 49)
 
 
 @pytest.mark.parametrize("typo", ["./nowhere", "/no/where", "~/nowhere", "a/b/c", "out/config.json", "my model", "a/"])

@@ -170,6 +170,24 @@ def test_a_broken_config_leaves_the_other_rules_running(sharded, only, check):
     assert "FFN401" in check(sharded).passed
 
 
+@pytest.mark.parametrize(
+    ("file", "encoding", "code", "words"),
+    [
+        ("config.json", "utf-8-sig", "FFN301", "byte-order mark, which"),
+        ("config.json", "utf-16", "FFN301", "UTF-16"),
+        ("config.json", "utf-16-le", "FFN301", "UTF-16"),
+        (INDEX, "utf-8-sig", "FFN106", "byte-order mark, which"),
+    ],
+)
+def test_an_encoding_that_loaders_refuse(sharded, only, check, file, encoding, code, words):
+    passed = set(check(sharded).passed)
+    (sharded / file).write_text((sharded / file).read_text(), encoding=encoding)
+    with pytest.raises(ValueError, match=r"BOM|codec|Expecting"):
+        json.loads((sharded / file).read_text(encoding="utf-8"))  # as transformers reads both files
+    only(sharded, code, "error", file, words)
+    assert passed - set(check(sharded).passed) == {code}
+
+
 @pytest.fixture(scope="module")
 def victim(tmp_path_factory):
     return fp8(moe(), modules_to_not_convert=["lm_head"]).save(tmp_path_factory.mktemp("victim"), shards=3)
