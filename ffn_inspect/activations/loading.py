@@ -5,6 +5,7 @@ inspected: that commit, safetensors only, and dequantized where need be.
 """
 
 import re
+import time
 from collections.abc import Callable
 from io import StringIO
 from itertools import count
@@ -17,10 +18,12 @@ from msgspec import Struct
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
+from ffn_inspect.checkpoint.retries import Retries
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.dequantize_bits import to_torch
 from ffn_inspect.compute.limits import TooLargeError, bounded_building
 from ffn_inspect.compute.model_code import on_meta, quietly, refuse_huge_config, sealed
+from ffn_inspect.compute.process import replaced
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress
 from ffn_inspect.wording import counted, short_count
@@ -87,7 +90,16 @@ def download(checkpoint: Checkpoint, progress: Progress) -> None:
         def display(self, *_: Any, **__: Any) -> None:
             progress(f"downloading {file}", int(self.n), int(self.total or 0))
 
-    with quietly(f"cannot download {checkpoint.name}"):
+    sleep, retries = time.sleep, Retries(progress)
+
+    def sleep_in_sight(seconds: float) -> None:
+        """The Hub client waits out a rate limit by itself, and tells only its log. Shorter sleeps are polling."""
+        if seconds < 1:
+            sleep(seconds)
+        else:
+            retries.wait_in_sight(seconds, f"the Hub is not serving {file} for the moment")
+
+    with quietly(f"cannot download {checkpoint.name}"), replaced(time, "sleep", sleep_in_sight):
         for file in checkpoint.files:
             subfolder = source.subfolder or None
             hf_hub_download(source.repo_id, file, subfolder=subfolder, revision=source.commit, tqdm_class=Relay)

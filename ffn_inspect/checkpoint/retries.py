@@ -60,7 +60,11 @@ class Retries:
                 if count >= len(failure.pauses):
                     raise failure.final from None
                 failures[failure.announce] += 1
-                self._pause(failure, failure.pauses[count], stop_if_interrupted)
+                reason = failure.final.message if failure.announce else None
+                self._pause(failure.pauses[count], reason, stop_if_interrupted)
+
+    def wait_in_sight(self, seconds: float, reason: str) -> None:
+        self._pause(seconds, reason, self.watch())
 
     def interrupt(self) -> None:
         """Stop the waits and downloads that other threads have under way."""
@@ -76,11 +80,12 @@ class Retries:
 
         return stop_if_interrupted
 
-    def _pause(self, failure: RetryError, seconds: float, stop_if_interrupted: Callable[[], None]) -> None:
+    def _pause(self, seconds: float, reason: str | None, stop_if_interrupted: Callable[[], None]) -> None:
+        """Without a `reason`, nothing is shown."""
         end, total = time.monotonic() + seconds, math.ceil(seconds)
-        label = Wait(f"{failure.final.message}; waiting {total} s")
+        label = Wait(f"{reason}; waiting {total} s")
         with self._lock:  # many threads meet one limit, and the first speaks for all
-            speaks = failure.announce and time.monotonic() >= self._announced_until
+            speaks = reason is not None and time.monotonic() >= self._announced_until
             if speaks:
                 self._announced_until = end
         while (left := end - time.monotonic()) > 0:

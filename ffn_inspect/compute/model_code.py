@@ -1,5 +1,6 @@
 """The class that implements a checkpoint's architecture: transformers' own, or the repository's if that is trusted."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -22,6 +23,8 @@ from ffn_inspect.errors import InspectError
 
 # Stands in for the Hub client's offline flag, which is global, while other threads go on reading weights.
 _IS_OFFLINE = ThreadFlag()
+# A download address is signed in its query, and whoever reads it in a log can fetch a private model's file.
+_URL_WITH_QUERY = re.compile(r"(https?://[^\s?]{1,2000})\?\S*")
 
 
 @contextmanager
@@ -33,7 +36,7 @@ def quietly(failure: str, hint: str | None = None) -> Iterator[None]:
     except InspectError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())
+        reason = _URL_WITH_QUERY.sub(r"\1", " ".join(str(error).split()))
         raise InspectError(f"{failure}: {type(error).__name__}: {reason:.240}", hint) from error
 
 

@@ -6,11 +6,14 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load_file, save_file
 
-from ffn_inspect import measure_activations
+from ffn_inspect import InspectError, measure_activations
 from ffn_inspect.activations import memory
+from ffn_inspect.activations.loading import download
 from ffn_inspect.activations.tally import Tally
+from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.forms import Form
+from ffn_inspect.progress import Wait, no_progress
 from fixtures.quantized import quantize_checkpoint
 from fixtures.readers import byte_tokenizer
 
@@ -164,6 +167,24 @@ def test_a_hub_model_is_fetched_once_at_its_commit(hub, reader, text):
     sent = hub.bytes_sent("safetensors")
     measure_activations("org/tiny", text=text)
     assert (hub.bytes_sent("safetensors"), hub.bytes_sent(r"\.bin")) == (sent, 0)
+
+
+def test_a_rate_limit_during_the_download_is_waited_out_in_sight(hub, reader):
+    checkpoint = open_checkpoint(hub.add("org/tiny", reader("llama")))
+    hub.fail(429, "safetensors", times=1, origin="cdn", headers={"Retry-After": "0"})
+    labels = []
+    download(checkpoint, lambda label, *_: labels.append(label))
+    waits = {label for label in labels if isinstance(label, Wait)}
+    assert waits == {"the Hub is not serving model.safetensors for the moment; waiting 1 s"}
+    assert labels[-1] == "downloading model.safetensors"
+
+
+def test_a_failed_download_shows_no_signed_address(hub, reader):
+    checkpoint = open_checkpoint(hub.add("org/tiny", reader("llama")))
+    hub.fail(403, "safetensors", origin="cdn")
+    with pytest.raises(InspectError, match=r"403.*model\.safetensors") as raised:
+        download(checkpoint, no_progress)
+    assert "signature" not in raised.value.message
 
 
 def test_a_model_too_big_is_refused_before_the_download(cli, hub, reader, text, monkeypatch):
