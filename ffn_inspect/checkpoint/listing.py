@@ -27,17 +27,20 @@ class _Revision(Struct):
     sha: Annotated[str, Meta(pattern=rf"\A{COMMIT}\Z")]
 
 
-class _File(Struct, tag="file"):
+class _Entry(Struct):
+    """As for the Hub client, whatever is not of the type `file` is a folder."""
+
+    type: str
     path: str
-    size: Annotated[int, Meta(ge=0)]
+    size: Annotated[int, Meta(ge=0)] = -1
 
-
-class _Directory(Struct, tag="directory"):
-    pass
+    def __post_init__(self) -> None:
+        if self.type == "file" and self.size < 0:
+            raise ValueError("a file has no size")
 
 
 _REVISION = msgspec.json.Decoder(_Revision)
-_PAGE = msgspec.json.Decoder(list[_File | _Directory])
+_PAGE = msgspec.json.Decoder(list[_Entry])
 
 
 def quoted(text: str, safe: str = "/") -> str:
@@ -57,7 +60,7 @@ def fetch_listing(transport: Transport, repo_id: str, commit: str) -> Listing:
     pages = received = 0
     while url:
         content, url = transport.get(url, "the file list", LISTING_LIMIT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
-        sizes |= {entry.path: entry.size for entry in _decode(_PAGE, content, repo_id) if isinstance(entry, _File)}
+        sizes |= {entry.path: entry.size for entry in _decode(_PAGE, content, repo_id) if entry.type == "file"}
         pages, received = pages + 1, received + len(content)
         if received > LISTING_LIMIT or pages > PAGES_LIMIT:
             limit = f"{short_bytes(LISTING_LIMIT)} in {PAGES_LIMIT:,} pages"

@@ -1,5 +1,6 @@
 """The Hub path, against a real HTTP server on loopback."""
 
+import json
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ from huggingface_hub.utils._http import default_client_factory
 from ffn_inspect.checkpoint import hub as hub_module
 from ffn_inspect.checkpoint import open_checkpoint, retries
 from ffn_inspect.checkpoint.cache import Cache
+from ffn_inspect.checkpoint.listing import fetch_listing
 from ffn_inspect.errors import InspectError
 from fixtures.checkpoints import write_checkpoint
 from fixtures.hub_fixture import hub as hub
@@ -314,6 +316,16 @@ def test_files_are_listed_from_every_page_of_the_tree(served, folder, siblings):
     served.siblings, served.page_size = siblings, 2
     assert list(open_checkpoint(REPO).source.list_files()) == sorted(file.name for file in folder.iterdir())
     assert sum("/tree/" in path for path in paths(served)) == 3
+
+
+def test_a_tree_may_hold_entries_of_other_types():
+    def listed(*entries):
+        transport = SimpleNamespace(get=lambda *_: (json.dumps(entries).encode(), None))
+        return fetch_listing(transport, REPO, "commit").sizes
+
+    assert listed({"type": "unknown", "path": "module"}, {"type": "file", "path": "a", "size": 3}) == {"a": 3}
+    with pytest.raises(InspectError, match="not the Hub's list"):
+        listed({"type": "file", "path": "a"})
 
 
 def test_endless_pages_are_refused(served, monkeypatch):
