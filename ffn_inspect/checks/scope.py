@@ -17,14 +17,17 @@ def scope_of(subject: Subject, ran: Sequence[Rule], left_out: int) -> str:
 
 def _headers(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
     needs = {need for rule in ran if "values" not in rule.needs for need in rule.needs}
-    covered = {
-        "the files": "files" in needs,
-        "the config": "config" in needs,
-        "the FFNs' shapes": bool(needs - {"files", "config"} and subject.ffn_weights),
-    }
-    if parts := [part for part, is_covered in covered.items() if is_covered]:
-        other_shapes = "no other shapes" if covered["the FFNs' shapes"] else "no shapes"
-        yield f"covers {', '.join(parts)} and {other_shapes}"
+    covered, of_ffns = [], []
+    if "files" in needs:
+        covered.append("the files")
+    if "config" in needs:
+        of_ffns.append("config keys")
+    if needs - {"files", "config"} and subject.ffn_weights:
+        of_ffns.append("shapes")
+    if of_ffns:
+        covered.append(f"only the FFNs' {' and '.join(of_ffns)}")
+    if covered:
+        yield f"covers {' and '.join(covered)}"
 
 
 def _values(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
@@ -34,9 +37,12 @@ def _values(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
         return
     scan = subject.scan
     others = scan.other_tensors if any("ffns" not in rule.needs for rule in rules) else 0
-    clause = f"covers the values of {counted(scan.ffn_tensors, 'FFN tensor')}"
-    if others:
-        clause += f", and only NaN and infinity in {counted(others, 'other tensor')}"
-    yield clause
+    of_ffns = f"covers the values of {counted(scan.ffn_tensors, 'FFN tensor')}"
+    if not others:
+        yield of_ffns
+    elif scan.ffn_tensors:
+        yield f"{of_ffns}, and only NaN and infinity in {counted(others, 'other tensor')}"
+    else:
+        yield f"covers only NaN and infinity in {counted(others, 'tensor')}"
     if rest := sum(stored.count for stored in subject.checkpoint.stored) - scan.ffn_tensors - others:
         yield f"the values of {counted(rest, 'tensor')} were not checked"

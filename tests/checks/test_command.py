@@ -60,8 +60,8 @@ def test_text(models, cli):
         "    intermediate_size = 48\n"
         "    help: correct the config, or convert the weights again\n"
         "  skipped  FFN501  the values were not read; add --weights\n"
-        "  ✗ failed  1 error, 1 rule passed; covers the config, the FFNs' shapes and no\n"
-        f"  other shapes; no values were read; {len(RULES) - 6} rules not selected\n"
+        "  ✗ failed  1 error, 1 rule passed; covers only the FFNs' config keys and\n"
+        f"  shapes; no values were read; {len(RULES) - 6} rules not selected\n"
     )
 
 
@@ -150,7 +150,7 @@ def test_every_format_has_the_scope(models, cli, format, model):
     def said(*options):
         return " ".join(cli("check", model, "--format", format, *options).out.split())
 
-    assert "and no other shapes; no values were read" in said()
+    assert "the files and only the FFNs' config keys and shapes; no values were read" in said()
     assert "values of 6 FFN tensors, and only NaN and infinity in 3 other tensors" in said("--weights")
     assert "values of 5 tensors were not checked" in said("--weights", "--layers", "1")
     assert "values of 3 tensors were not checked" in said("--weights", "--select", "FFN503")
