@@ -23,6 +23,8 @@ def write_whole(path: Path, content: bytes) -> None:
                 _unfinished.add(unfinished)
                 file = unfinished.open("wb")
             with file:
+                with suppress(OSError):  # the file is new, or its file system has no permissions
+                    unfinished.chmod(path.stat().st_mode & 0o777)
                 file.write(content)
             unfinished.replace(path)
         finally:

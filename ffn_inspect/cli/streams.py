@@ -13,7 +13,7 @@ _ERRORS = "ffn_inspect.plain"
 _PLAIN = {
     **str.maketrans("█▉▊▋▌▍▎▏░▁▂▃▄▅▆▇", "#####|||._.:-=+*"),
     **str.maketrans("·×⊙−–…′‖≤≥≈←→✓✗", "*x*--~'|<>~<>+x"),
-    **str.maketrans("σαβγΣΦ", "sabgSP"),
+    **str.maketrans("σαβγΣΦ", "sabySP"),  # `g` is the gate
 }
 
 

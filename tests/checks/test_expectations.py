@@ -119,6 +119,15 @@ def test_nothing_of_the_users_is_lost(tmp_path, check, name, content):
         assert (tmp_path / path).read_text() == content
 
 
+def test_pinning_again_keeps_the_permissions(tmp_path, clean):
+    pins = tmp_path / "pins.toml"
+    clean(llama(), write_expect=pins)
+    pins.chmod(0o640)
+    mode = pins.stat().st_mode
+    clean(llama(), write_expect=pins)
+    assert pins.stat().st_mode == mode
+
+
 def test_pinning_again_writes_through_a_link(tmp_path, clean):
     pins, link = tmp_path / "pins.toml", tmp_path / "link.toml"
     clean(moe(), write_expect=pins)

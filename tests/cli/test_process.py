@@ -139,6 +139,10 @@ def on_terminal(encoding, *arguments):
     return child.returncode, shown.decode(encoding)
 
 
+def test_a_look_alike_does_not_change_a_formula():
+    assert "y*tanh(u/y)" in on_terminal("ascii", "forms")[1]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
 def test_a_narrow_terminal_gets_look_alikes_and_valid_json(model, encoding):
     code, shown = on_terminal(encoding, model)
