@@ -83,7 +83,6 @@ def read_header(source: Source, file: str) -> Header:
         entries = _decode(text)
     except (ValueError, RecursionError) as error:
         raise UnreadableError("broken_header", file, f"{file} has a broken header: {error}", _WRITE_AGAIN) from error
-    source.keep(file)
     return Header(entries, 8 + length, size)
 
 
@@ -110,9 +109,15 @@ def _decode(text: bytes) -> dict[str, Entry]:
 
 def read_shard(source: Source, file: str, without: frozenset[str] = frozenset()) -> Shard:
     try:
-        header = read_header(source, file)
+        shard = _summary(file, read_header(source, file), without)
     except UnreadableError as error:
         return Shard(file, problems=(error.problem,))
+    # Only once the entries are gone: while one thread writes, the others run, and each would hold a parsed header.
+    source.keep(file)
+    return shard
+
+
+def _summary(file: str, header: Header, without: frozenset[str]) -> Shard:
     entries = header.entries
     offsets = list(chain.from_iterable(map(attrgetter("data_offsets"), entries.values())))
     starts, stops = offsets[::2], offsets[1::2]

@@ -50,6 +50,7 @@ class ShardReader:
                 continue
             try:
                 names = tuple(read_header(self._source, file).entries)
+                self._source.keep(file)
             except UnreadableError:
                 names = ()
             message = (

@@ -1,6 +1,7 @@
 """The Hub path, against a real HTTP server on loopback."""
 
 import json
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,8 +12,8 @@ from huggingface_hub import constants, hf_hub_download, set_client_factory, snap
 from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory
 
+from ffn_inspect.checkpoint import header, open_checkpoint, retries
 from ffn_inspect.checkpoint import hub as hub_module
-from ffn_inspect.checkpoint import open_checkpoint, retries
 from ffn_inspect.checkpoint.cache import Cache
 from ffn_inspect.checkpoint.listing import fetch_listing
 from ffn_inspect.errors import InspectError
@@ -326,6 +327,24 @@ def test_a_tree_may_hold_entries_of_other_types():
     assert listed({"type": "unknown", "path": "module"}, {"type": "file", "path": "a", "size": 3}) == {"a": 3}
     with pytest.raises(InspectError, match="not the Hub's list"):
         listed({"type": "file", "path": "a"})
+
+
+def test_no_parsed_header_is_held_while_the_cache_is_written(served, monkeypatch):
+    """Writing lets the other threads run, so all of them would hold one at once."""
+
+    class Entries(dict):
+        """Unlike a dict, it can be watched."""
+
+    def watched_decode(text):
+        entries = Entries(decode(text))
+        watched.append(weakref.ref(entries))
+        return entries
+
+    source, decode, watched, held = open_checkpoint(REPO).source, header._decode, [], []
+    monkeypatch.setattr(header, "_decode", watched_decode)
+    monkeypatch.setattr(source, "keep", lambda _: held.extend(entries() for entries in watched))
+    header.read_shard(source, next(name for name in source.list_files() if name.endswith(".safetensors")))
+    assert held == [None]
 
 
 def test_endless_pages_are_refused(served, monkeypatch):
