@@ -1,5 +1,7 @@
 """The Hub path, against a real HTTP server on loopback."""
 
+import json
+import weakref
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,9 +12,10 @@ from huggingface_hub import constants, hf_hub_download, set_client_factory, snap
 from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory
 
+from ffn_inspect.checkpoint import header, open_checkpoint, retries
 from ffn_inspect.checkpoint import hub as hub_module
-from ffn_inspect.checkpoint import open_checkpoint, retries
 from ffn_inspect.checkpoint.cache import Cache
+from ffn_inspect.checkpoint.listing import fetch_listing
 from ffn_inspect.errors import InspectError
 from fixtures.checkpoints import write_checkpoint
 from fixtures.hub_fixture import hub as hub
@@ -314,6 +317,34 @@ def test_files_are_listed_from_every_page_of_the_tree(served, folder, siblings):
     served.siblings, served.page_size = siblings, 2
     assert list(open_checkpoint(REPO).source.list_files()) == sorted(file.name for file in folder.iterdir())
     assert sum("/tree/" in path for path in paths(served)) == 3
+
+
+def test_a_tree_may_hold_entries_of_other_types():
+    def listed(*entries):
+        transport = SimpleNamespace(get=lambda *_: (json.dumps(entries).encode(), None))
+        return fetch_listing(transport, REPO, "commit").sizes
+
+    assert listed({"type": "unknown", "path": "module"}, {"type": "file", "path": "a", "size": 3}) == {"a": 3}
+    with pytest.raises(InspectError, match="not the Hub's list"):
+        listed({"type": "file", "path": "a"})
+
+
+def test_no_parsed_header_is_held_while_the_cache_is_written(served, monkeypatch):
+    """Writing lets the other threads run, so all of them would hold one at once."""
+
+    class Entries(dict):
+        """Unlike a dict, it can be watched."""
+
+    def watched_decode(text):
+        entries = Entries(decode(text))
+        watched.append(weakref.ref(entries))
+        return entries
+
+    source, decode, watched, held = open_checkpoint(REPO).source, header._decode, [], []
+    monkeypatch.setattr(header, "_decode", watched_decode)
+    monkeypatch.setattr(source, "keep", lambda _: held.extend(entries() for entries in watched))
+    header.read_shard(source, next(name for name in source.list_files() if name.endswith(".safetensors")))
+    assert held == [None]
 
 
 def test_endless_pages_are_refused(served, monkeypatch):

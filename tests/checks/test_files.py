@@ -154,6 +154,12 @@ def test_ffns_that_may_have_been_overlooked_are_no_pass(check, config):
     assert check(model, select="FFN1").status == "passed"
 
 
+def test_the_scope_of_a_model_without_ffns(tmp_path, clean):
+    write_safetensors(tmp_path / "model.safetensors", {"backbone.layers.0.mixer.A_log": normal(4, 4)})
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    assert clean(tmp_path, weights=True).scope.endswith("; covers only NaN and infinity in 1 tensor")
+
+
 def test_one_shard_alone_raises_no_alarm(sharded, clean):
     assert "FFN223" not in clean(sharded / SECOND, weights=True).passed
 
@@ -168,6 +174,24 @@ def test_a_broken_config_leaves_the_other_rules_running(sharded, only, check):
     (sharded / "config.json").write_text("{")
     only(sharded, "FFN301", "error", "not valid JSON")
     assert "FFN401" in check(sharded).passed
+
+
+@pytest.mark.parametrize(
+    ("file", "encoding", "code", "words"),
+    [
+        ("config.json", "utf-8-sig", "FFN301", "byte-order mark, which"),
+        ("config.json", "utf-16", "FFN301", "UTF-16"),
+        ("config.json", "utf-16-le", "FFN301", "UTF-16"),
+        (INDEX, "utf-8-sig", "FFN106", "byte-order mark, which"),
+    ],
+)
+def test_an_encoding_that_loaders_refuse(sharded, only, check, file, encoding, code, words):
+    passed = set(check(sharded).passed)
+    (sharded / file).write_text((sharded / file).read_text(), encoding=encoding)
+    with pytest.raises(ValueError, match=r"BOM|codec|Expecting"):
+        json.loads((sharded / file).read_text(encoding="utf-8"))  # as transformers reads both files
+    only(sharded, code, "error", file, words)
+    assert passed - set(check(sharded).passed) == {code}
 
 
 @pytest.fixture(scope="module")
