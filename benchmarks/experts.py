@@ -9,10 +9,9 @@ import transformers
 from benchmarks.timing import time_call
 from ffn_inspect import inspect_model
 from ffn_inspect.compute.device import choose_device, true_float32
-from ffn_inspect.compute.formulas import relative_error
-from ffn_inspect.compute.forward import forward
-from ffn_inspect.compute.matrices import load_matrices
+from ffn_inspect.compute.forward import forward, to_device
 from ffn_inspect.compute.mixture import choose, routed_output
+from ffn_inspect.forms.formulas import relative_error
 from fixtures.tiny import save
 
 # One layer of Qwen3-30B-A3B.
@@ -28,7 +27,7 @@ def time_experts(runs: int) -> tuple[str, float, float]:
         model = save("qwen3_moe", folder, num_hidden_layers=1, **_LAYER)
         inspection = inspect_model(folder)
         (ffn,), (mixture,) = inspection.ffns, inspection.mixtures
-        experts = [load_matrices(inspection.checkpoint, ffn, ffn.blocks[0], e, device) for e in range(ffn.experts)]
+        experts = [to_device(ffn.blocks[0].matrices(inspection.checkpoint, e), device)[0] for e in range(ffn.experts)]
     model.set_experts_implementation("eager")
     module = model.model.layers[0].mlp.to(device)
     parts, x = {"router": module.gate.weight}, torch.randn(_TOKENS, ffn.hidden_size, device=device)

@@ -8,17 +8,18 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 STEPS = [
-    {"errors", "progress", "wording", "groups", "matching", "forms"},
-    {"files"},
+    {"errors", "progress", "wording", "groups", "matching", "threads"},
+    {"files", "forms"},
+    {"sources"},
+    {"formats"},
     {"layouts"},
-    {"spec", "checkpoint"},
+    {"checkpoint"},
     {"detect"},
     {"params", "compute"},
     {"checks", "verify", "diff", "activations"},
     {"views"},
     {"cli"},
 ]
-STORAGE = {"checkpoint.tensors", "checkpoint.problems", "checkpoint.documents", "checkpoint.sources"}
 STEP_OF = {part: step for step, parts in enumerate(STEPS) for part in parts}
 
 
@@ -27,8 +28,6 @@ def test_a_part_imports_only_earlier_ones(part):
     files = [*ROOT.glob(f"ffn_inspect/{part}.py"), *ROOT.glob(f"ffn_inspect/{part}/**/*.py")]
     nodes = [node for file in files for node in ast.walk(ast.parse(file.read_bytes()))]
     modules = [node.module.split(".") for node in nodes if isinstance(node, ast.ImportFrom)]
-    if part == "layouts":
-        modules = [module for module in modules if ".".join(module[1:]) not in STORAGE]
     used = {module[1] for module in modules if module[0] == "ffn_inspect" and len(module) > 1} - {part}
     assert files
     assert {other for other in used if STEP_OF[other] >= STEP_OF[part]} == set()

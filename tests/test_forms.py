@@ -6,10 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS, hidden
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import ACTIVATIONS, LEARNED_ACTIVATIONS, Form
-from ffn_inspect.spec import parse_spec
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS, hidden
+from ffn_inspect.forms.spec import parse_spec
 
 SWIGLU, UNKNOWN = Form(True, "silu"), Form(None, None)
 GPT_OSS = Form(True, "silu", 7.0, "before", alpha=1.702, up_offset=1.0)

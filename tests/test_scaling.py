@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from ffn_inspect import InspectError, check_model, count_params, diff_models, inspect_model, verify_model
-from ffn_inspect.checkpoint import store
+from ffn_inspect.formats import store
 from fixtures.checkpoints import write_checkpoint
 from fixtures.small_models import EXPERT_WIDTH, EXPERTS, HIDDEN, ffn, moe
 from fixtures.work import superlinear_lines

@@ -11,8 +11,8 @@ from ffn_inspect.activations.results import Activations
 from ffn_inspect.activations.text import SAMPLE, read_pieces, windows
 from ffn_inspect.compute.process import TURN
 from ffn_inspect.detect import inspect_model
-from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.config import has_own_code, size_of
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError, require_verify_extra
 from ffn_inspect.progress import Progress, no_progress
 
@@ -49,7 +49,7 @@ def measure_activations(
     stored = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     checkpoint = stored.checkpoint
     checkpoint.require_resolved()
-    _refuse_without_weights(stored)
+    _refuse_unrunnable(stored)
 
     with TURN:
         # The imports take seconds, so each waits until all that can be refused without it has been.
@@ -70,7 +70,7 @@ def measure_activations(
         context = _context(config, tokenizer, context)
         refuse_oversized(checkpoint, model_class, config, trust_remote_code)
         download(checkpoint, progress)
-        loaded = load_model(checkpoint, model_class, config, DTYPES[dtype], trust_remote_code, progress)
+        loaded = load_model(stored, model_class, config, DTYPES[dtype], trust_remote_code, progress)
         with sealed(f"cannot run {checkpoint.name} on {place}"):
             loaded.to(place)
             expected = file.stat().st_size * len(tokenizer.encode(first)) // len(first.encode())
@@ -106,7 +106,7 @@ def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> It
     progress("running the text", done, done)
 
 
-def _refuse_without_weights(stored: Inspection) -> None:
+def _refuse_unrunnable(stored: Inspection) -> None:
     checkpoint = stored.checkpoint
     if not checkpoint.weights:
         hint = "pickled and GGUF weights are never opened; convert them to safetensors"
@@ -114,7 +114,11 @@ def _refuse_without_weights(stored: Inspection) -> None:
     if checkpoint.partial:
         raise InspectError(f"{checkpoint.name} is one shard of several", "give the model's folder")
     if not stored.ffns:
-        raise InspectError(f"found no FFN in {checkpoint.name}")
+        raise InspectError(stored.why_no_ffn)
+    for ffn in stored.layer_ffns:
+        for item in ffn.unexplained:
+            if item.kind != "tensor":  # the model's own code may know what to do with one
+                raise InspectError(f"{checkpoint.name} cannot be run as it is meant to be: {item.text}")
 
 
 def _context(config: Any, tokenizer: Any, asked: int | None) -> int:

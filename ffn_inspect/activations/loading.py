@@ -18,13 +18,17 @@ from msgspec import Struct
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
-from ffn_inspect.checkpoint.retries import Retries
-from ffn_inspect.compute.dequantize import dequantize, to_torch
+from ffn_inspect.checkpoint.matrices import StoredMatrix, open_weight
+from ffn_inspect.compute.dequantize import to_torch
 from ffn_inspect.compute.limits import TooLargeError, bounded_building
 from ffn_inspect.compute.model_code import on_meta, quietly, refuse_huge_config, sealed
 from ffn_inspect.compute.process import replaced
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.detect.names import bias_name
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.folding import fold
 from ffn_inspect.progress import Progress
+from ffn_inspect.sources.retries import Retries
 from ffn_inspect.wording import counted, short_count
 
 _VOCABULARY = re.compile(r"^(tokenizer|tekken)\.json$|vocab|\.(model|spm|tiktoken|bpe)(\.v\d+)?$")
@@ -110,16 +114,20 @@ class _Unread(Struct, frozen=True):
     checkpoint: Checkpoint
     weight: Weight
     expert: int | None
+    bias_of: Weight | None  # the matrix that it is the bias of, if that has transforms
     advance: Callable[[], None]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
-        raw = self.checkpoint.read_weight(self.weight, self.expert)
         self.advance()
-        return (dequantize(raw) if self.weight.layout else to_torch(raw.values))[index]
+        if not (self.weight.layout or self.weight.transforms or self.weight.unexplained or self.bias_of):
+            return to_torch(self.checkpoint.read_weight(self.weight, self.expert).values)[index]
+        matrix = open_weight(self.checkpoint, self.bias_of, expert=self.expert).stored if self.bias_of else None
+        stored = StoredMatrix(self.checkpoint, self.weight, outputs=1, expert=self.expert, bias_of=matrix)
+        return torch.from_numpy(stored.whole())[index]
 
 
 def load_model(
-    checkpoint: Checkpoint,
+    inspection: Inspection,
     model_class: Any,
     config: Any,
     dtype: torch.dtype,
@@ -131,8 +139,12 @@ def load_model(
     def advance() -> None:
         progress("loading the weights", next(loaded), len(tensors))
 
+    checkpoint = inspection.checkpoint
+    transformed = {bias_name(weight.name): weight for weight in checkpoint.weights if weight.transforms}
     tensors = {
-        weight.name.replace(EXPERT, str(expert)): _Unread(checkpoint, weight, expert, advance)
+        weight.name.replace(EXPERT, str(expert)): _Unread(
+            checkpoint, weight, expert, transformed.get(weight.name), advance
+        )
         for weight in checkpoint.weights
         for expert in checkpoint.expert_ids(weight) or [None]
     }
@@ -151,6 +163,7 @@ def load_model(
             output_loading_info=True,
         )
     progress("loading the weights", len(tensors), len(tensors))
+    _refuse_dropped(inspection, {fold(name) for name in info["unexpected_keys"]})
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
     if random := sorted(name for name in unloaded if not _HEAD.search(name)):
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""
@@ -160,3 +173,16 @@ def load_model(
             _ASK_CHECK,
         )
     return model
+
+
+def _refuse_dropped(inspection: Inspection, dropped: set[str]) -> None:
+    """A tensor that we cannot explain is harmless here only if the model's code took it."""
+    endings = {".".join(name.split(".")[-2:]) for name in dropped}
+    for ffn in inspection.layer_ffns:
+        if ffn.mtp:
+            continue
+        for item in ffn.unexplained:
+            if item.weight and ".".join(item.weight.name.split(".")[-2:]) in endings:
+                raise InspectError(f"{ffn.path} would run without a part of it: {item.text}")
+        if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint):
+            raise InspectError(doubt)

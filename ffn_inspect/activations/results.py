@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ffn_inspect.detect.blocks import Role
+from ffn_inspect.detect.layer_ffn import Role
 from ffn_inspect.forms import Form
 from ffn_inspect.wording import counted
 

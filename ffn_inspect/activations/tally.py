@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ffn_inspect.activations.results import FP8_MAX, NEAR_ZERO, Layer, Peaks
-from ffn_inspect.compute.formulas import activate, hidden
-from ffn_inspect.detect.blocks import Block, Ffn
+from ffn_inspect.detect.inspection import Ffn
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
+from ffn_inspect.forms.formulas import activate, hidden
 
 _SATURATED = 0.99
 # The floor and ceiling that a bounded activation levels off at. A rectifier's zero is sparsity, not saturation.
@@ -19,7 +20,7 @@ _AGREEMENT = 0.03  # well above bfloat16's rounding, and far below what a misrea
 
 
 class Tally:
-    def __init__(self, ffn: Ffn, block: Block, limit: float | None, device: torch.device) -> None:
+    def __init__(self, ffn: Ffn, block: LayerFfn, limit: float | None, device: torch.device) -> None:
         self.ffn, self.block, self.limit = ffn, block, limit
         self.expert_tokens = [0] * (ffn.experts or 1)
         self.fired = torch.zeros(len(self.expert_tokens), block.down.inputs, dtype=torch.bool, device=device)

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
-from ffn_inspect.checkpoint.folding import expert_number, fold
-from ffn_inspect.compute.formulas import split_fused
+from ffn_inspect.checkpoint.projection import Projection
 from ffn_inspect.compute.products import Product, Products
 from ffn_inspect.detect import detect
-from ffn_inspect.detect.blocks import Block, Ffn, Projection
+from ffn_inspect.detect.inspection import Ffn
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.formats.folding import expert_number, fold
+from ffn_inspect.forms.formulas import split_fused
 
 
 def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[Ffn, ...]:
@@ -29,7 +31,7 @@ def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[Ffn, ...]:
     return detect(replace(checkpoint, weights=weights, quantization=None)).ffns
 
 
-def is_convolutional(block: Block) -> bool:
+def is_convolutional(block: LayerFfn) -> bool:
     """Whether its projections see several positions, so that `h` comes with padding around it."""
     return any(extra.kind == "convolution" and not extra.weights for extra in block.extras)
 

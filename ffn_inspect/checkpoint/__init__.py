@@ -2,12 +2,12 @@
 
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.opening import open_checkpoint
-from ffn_inspect.checkpoint.problems import Problem, ProblemKind
-from ffn_inspect.checkpoint.sources import Source
-from ffn_inspect.checkpoint.tensors import DTYPE_BITS, EXPERT, RawTensor, Stored, Tensor
+from ffn_inspect.formats.problems import Problem, ProblemKind
+from ffn_inspect.formats.tensors import DTYPE_BITS, EXPERT, RawTensor, Stored, Tensor
 from ffn_inspect.layouts.families import is_bookkeeping
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import RawWeight, Weight
+from ffn_inspect.sources.source import Source
 
 __all__ = [
     "DTYPE_BITS",

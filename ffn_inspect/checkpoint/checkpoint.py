@@ -5,16 +5,16 @@ from typing import Any
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.problems import Problem
-from ffn_inspect.checkpoint.sources import Source, ends_early
-from ffn_inspect.checkpoint.store import Store
-from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, Stored, Tensor
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.store import Store
+from ffn_inspect.formats.tensors import EXPERT, RawTensor, Stored, Tensor
 from ffn_inspect.layouts.families import UNUSED_ROLES
 from ffn_inspect.layouts.registry import layout_of
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import RawTransform, RawWeight, Transform, Weight
 from ffn_inspect.progress import Progress, no_progress
+from ffn_inspect.sources.source import Source, ends_early
 
 
 class Checkpoint(Struct, frozen=True, kw_only=True):
@@ -88,7 +88,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
             length //= experts
             if weight.layout is None or (len(shape) > 2 and length == 1 and not layout_of(weight).is_flat):
                 shape = (length, *shape[1:])
-                members = {role: _slice(tensor, expert, experts) for role, tensor in members.items()}
+                members = {role: tensor.of_expert(expert, experts) for role, tensor in members.items()}
             else:
                 rows = (expert * length, (expert + 1) * length)
         raw = self._read_all(members, progress)
@@ -145,12 +145,3 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
             return bytearray(max(0, stop - start))
         except MemoryError:
             raise InspectError(f"{tensor.name} does not fit in memory ({stop - start:,} bytes)") from None
-
-
-def _slice(tensor: Tensor, expert: int, experts: int) -> Tensor:
-    """An expert's part of a stacked tensor. A scale that all experts share stays whole."""
-    if not tensor.shape or tensor.shape[0] % experts:
-        return tensor
-    size = tensor.nbytes // experts
-    start, shape = tensor.start + expert * size, (tensor.shape[0] // experts, *tensor.shape[1:])
-    return Tensor(tensor.name, tensor.dtype, shape, tensor.file, start, start + size)

@@ -3,21 +3,21 @@
 import os
 from typing import Any
 
-from ffn_inspect.checkpoint import choice as choices
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
-from ffn_inspect.checkpoint.choice import Choice
-from ffn_inspect.checkpoint.documents import read_config
-from ffn_inspect.checkpoint.locate import Location, locate
-from ffn_inspect.checkpoint.problems import Problem
-from ffn_inspect.checkpoint.shards import ShardReader
-from ffn_inspect.checkpoint.sources import Source
-from ffn_inspect.checkpoint.store import Store
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.documents import read_config
+from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.safetensors import choice as choices
+from ffn_inspect.formats.safetensors.choice import Choice
+from ffn_inspect.formats.safetensors.shards import ShardReader
+from ffn_inspect.formats.store import Store
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.layouts.recognition import logical_weights
 from ffn_inspect.layouts.scheme import Quantization, read_quantization
 from ffn_inspect.layouts.weight import Weight
 from ffn_inspect.progress import Progress, no_progress
+from ffn_inspect.sources.locate import Location, locate
+from ffn_inspect.sources.source import Source
 from ffn_inspect.wording import counted
 
 NO_CONFIG = "there is no config.json"

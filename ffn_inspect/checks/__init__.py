@@ -18,8 +18,8 @@ from ffn_inspect.checks.running import run_rules
 from ffn_inspect.checks.settings import parse_layers
 from ffn_inspect.checks.subject import Subject
 from ffn_inspect.errors import InspectError
+from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
-from ffn_inspect.spec import parse_spec
 
 __all__ = ["RULES", "CheckResult", "Finding", "Rule", "Skip", "check_model"]
 

@@ -9,7 +9,7 @@ from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
-from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.parallel import USUAL_SIZES, scale_spans, splits_evenly
 from ffn_inspect.groups import by_key
 

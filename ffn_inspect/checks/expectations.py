@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from ffn_inspect.checks.toml_files import read_small_file
-from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.files import write_whole
 from ffn_inspect.wording import printable

@@ -1,11 +1,11 @@
 """Rules about the files and the index. The reader finds the problems; these weigh them and gather repeats."""
 
 from ffn_inspect.checkpoint import ProblemKind
-from ffn_inspect.checkpoint.index import total_parameters
 from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.places import layers_of, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject
+from ffn_inspect.formats.safetensors.index import total_parameters
 from ffn_inspect.wording import counted
 
 

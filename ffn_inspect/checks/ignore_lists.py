@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from ffn_inspect.checkpoint.folding import fold
+from ffn_inspect.formats.folding import fold
 from ffn_inspect.matching import Matcher
 
 _LITERAL = re.compile(r"[\w.]+")

@@ -10,13 +10,13 @@ from ffn_inspect.checks.refusals import refused_values
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.shapes import is_gated
 from ffn_inspect.checks.subject import Subject
-from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.catalog.routers import Router
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Config, Scope, dotted, lookup, part_of, quoted, size_of
-from ffn_inspect.detect.declared import Origin
-from ffn_inspect.detect.mixture import Routing
-from ffn_inspect.detect.routing import ruling_for
-from ffn_inspect.detect.routing_keys import USUAL_KEYS, first_present, for_layer, meaning
+from ffn_inspect.detect.evidence import Origin
+from ffn_inspect.detect.inspection import Ffn
+from ffn_inspect.detect.routing.decide_rule import decide_rule
+from ffn_inspect.detect.routing.keys import USUAL_KEYS, first_present, for_layer, meaning
+from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
@@ -84,12 +84,12 @@ def _routing_faults(subject: Subject, ffn: Ffn, count: int) -> Iterator[tuple[st
         if not ffn.experts_per_token and type(top_k := lookup(subject.config, key)) is int and top_k < 1:
             yield f"{quoted(subject.config, key)}, so no token meets an expert", (key,)
     part = for_layer(part_of(subject.config, ffn.scope), min(ffn.layers, default=0))
-    ruling = ruling_for(subject.architecture, ffn, part, None)
+    ruling = decide_rule(subject.architecture, ffn, part, None)
     row = ruling.row if subject.is_catalogued and not ffn.mtp else None
     if unusable := _unusable_counts(part, row):
         for path in (dotted(ffn.scope, key) for key in unusable):
             yield f"{quoted(subject.config, path)} is no count that the router can use", (path,)
-    elif fault := _group_fault(ruling.routing, count, is_known=not ruling.doubts):
+    elif fault := _group_fault(ruling.value, count, is_known=not ruling.doubts):
         yield fault, ()
 
 
@@ -124,7 +124,11 @@ def _group_fault(routing: Routing, count: int, is_known: bool) -> str | None:
 
 
 def _origins(subject: Subject) -> list[Origin]:
-    fields = ((d.hidden_size, d.intermediate_size, d.experts, d.layers) for d in subject.declared if d.site)
+    fields = (
+        (d.origins.hidden_size, d.origins.intermediate_size, d.origins.experts, d.origins.layers)
+        for d in subject.declared
+        if d.site
+    )
     return list(dict.fromkeys(origin for origins in fields for origin in origins))
 
 
@@ -146,7 +150,7 @@ def conflicting_sizes(subject: Subject) -> Outcomes:
             if ffn.blocks:
                 fitting = some(key for key, count in counts.items() if count == ffn.experts) or "neither"
                 message += f"; {fitting} fits the {counted(ffn.experts or 0, 'stored expert')}"
-            is_harmless = any(d.experts.certain and d.ffn.experts == ffn.experts for d in subject.declared)
+            is_harmless = any(d.origins.experts.certain and d.experts == ffn.experts for d in subject.declared)
             severity: Severity | None = "warning" if is_harmless else None
             yield Finding(message, "remove the wrong key", keys=tuple(counts), severity=severity)
     for origin in _origins(subject):
@@ -163,7 +167,7 @@ def conflicting_forms(subject: Subject) -> Outcomes:
         name, gated = lookup(subject.config, projection), lookup(subject.config, switch)
         if isinstance(name, str) and isinstance(gated, bool) and name.startswith("gated") != gated:
             message = f"{quoted(subject.config, projection)} and {quoted(subject.config, switch)} contradict each other"
-            message += f"; the tensors are {'gated' if is_gated(ffn) else 'not gated'}" if ffn.blocks else ""
+            message += f"; the tensors are {'gated' if is_gated(ffn.blocks[0]) else 'not gated'}" if ffn.blocks else ""
             yield Finding(message, "make the keys agree with the tensors", keys=(projection, switch))
         elif (key := ffn.activation_key) and (rivals := _rival_keys(subject, ffn)):
             others = " and ".join(quoted(subject.config, rival) for rival in rivals)

@@ -20,7 +20,7 @@ def unloadable_names(subject: Subject) -> Outcomes:
     """An FFN lies under a prefix, a layer number or a module name that the model's class does not load, even after
     transformers' own renamings. transformers fills that FFN with random weights. It is a warning if `architectures`
     names a class that transformers does not have. MLX conversions are not judged."""
-    wrong = [misfit for misfit in misfits(subject) if not is_wrapped(misfit.pair.block.down.weight.name)]
+    wrong = [misfit for misfit in misfits(subject) if not is_wrapped(misfit.pair.down.weight.name)]
     for place, members in by_key(wrong, lambda misfit: misfit.wanted.at).items():
         places = paths([misfit.pair for misfit in members])
         message = f"transformers does not load {where(places)}: {subject.inspection.model_type} has it at {place}"
@@ -28,7 +28,7 @@ def unloadable_names(subject: Subject) -> Outcomes:
         yield Finding(message, hint, None, places, expected=place, found=where(places), severity=_severity(subject))
     judged = [pair for pair in subject.pairs if pair.declared and is_measured(subject, pair.declared.site)]
     paired = set(paths(judged)) if loaders_of(subject) else set()
-    if unknown := [pair for pair in subject.pairs if pair.block.path not in paired and not pair.ffn.mtp]:
+    if unknown := [pair for pair in subject.pairs if pair.path not in paired and not pair.mtp]:
         yield Skip(f"it is not known under which names transformers loads {where(paths(unknown))}", partly=True)
 
 
@@ -46,11 +46,11 @@ def unloadable_router(subject: Subject) -> Outcomes:
 def _router_faults(subject: Subject, loader: Loader) -> Iterator[Finding]:
     # Where the experts are not loaded either, the cause is already reported.
     experts = {
-        (pair.ffn.stack, pair.block.layer): pair.ffn
+        (pair.stack, pair.layer): pair
         for pair in routed_pairs(subject)
         if pair.declared
         and is_measured(subject, pair.declared.site)
-        and destination(loader, pair.block.down.weight.name, loader.downs)
+        and destination(loader, pair.down.weight.name, loader.downs)
     }
     turned: list[Weight] = []
     misnamed: list[Weight] = []

@@ -5,14 +5,13 @@ import re
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.checkpoint.tensors import EXPERT
-from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.subject import Subject
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.catalog.loading import Loader, loader_named, loading_for, site_name
 from ffn_inspect.detect.config import has_own_code, model_type_of
-from ffn_inspect.detect.declared import Declared
+from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
 from ffn_inspect.detect.names import NUMBER, matrix_name, pattern_of
+from ffn_inspect.formats.tensors import EXPERT
 
 _MLX_FORMAT = re.compile(rb'"format"\s*:\s*"mlx"')
 _LONGEST_NAME = 500  # transformers' patterns can take quadratic time
@@ -21,7 +20,7 @@ _LONGEST_NAME = 500  # transformers' patterns can take quadratic time
 class Misfit(Struct, frozen=True):
     """A stored block that fills no parameter, and the FFN that is left without weights."""
 
-    pair: Pair
+    pair: LayerFfn
     wanted: Site
 
 
@@ -65,11 +64,11 @@ def misfits(subject: Subject) -> list[Misfit]:
 
 
 def _misfits_of(subject: Subject, loader: Loader) -> list[Misfit]:
-    wanted = [entry for entry in subject.declared if not entry.ffn.mtp and is_measured(subject, entry.site)]
+    wanted = [entry for entry in subject.declared if not entry.mtp and is_measured(subject, entry.site)]
     paired = {pair.declared.site.at for pair in subject.all_pairs if pair.declared and pair.declared.site}
     vacant = [entry for entry in wanted if entry.site and entry.site.at not in paired]
     found = []
-    for pair in (pair for pair in subject.pairs if not pair.ffn.mtp):
+    for pair in (pair for pair in subject.pairs if not pair.mtp):
         if pair.declared:
             entry = pair.declared if any(pair.declared is entry for entry in wanted) else None
         else:  # it may be an extra that no loader needs, unless an FFN like it is missing
@@ -79,19 +78,19 @@ def _misfits_of(subject: Subject, loader: Loader) -> list[Misfit]:
     return found
 
 
-def _could_be(pair: Pair, entry: Declared) -> bool:
-    stored, declared = pair.ffn, entry.ffn
+def _could_be(pair: LayerFfn, entry: Declared) -> bool:
+    stored, declared = pair, entry
     if not declared.layers:  # as in a model of stages, whose config does not give its sizes
         return pair.site == entry.site
     sizes = (stored.hidden_size, stored.intermediate_size, stored.experts)
     return sizes == (declared.hidden_size, declared.intermediate_size, declared.experts)
 
 
-def _is_loaded(subject: Subject, loader: Loader, pair: Pair, entry: Declared) -> bool:
-    stored, declared = pair.ffn.module, entry.ffn.module
+def _is_loaded(subject: Subject, loader: Loader, pair: LayerFfn, entry: Declared) -> bool:
+    stored, declared = pair.module, entry.module
     if NUMBER not in declared and stored != declared and pattern_of(stored) == pattern_of(declared):
         return False  # as T5's FFN at `layer.2` where it belongs at `layer.1`
-    name = pair.block.down.weight.name
+    name = pair.down.weight.name
     if destination(loader, name, loader.downs):
         return True
     # Quantizers rename and split modules, and their loaders know it. Misnamed matrices are another rule's matter.
@@ -99,6 +98,6 @@ def _is_loaded(subject: Subject, loader: Loader, pair: Pair, entry: Declared) ->
     is_misnamed = site is not None and not matrix_name(name).endswith(f".{site.down}")
     if not entry.site or not (subject.checkpoint.quantization or is_misnamed):
         return False
-    number = pair.block.path.removeprefix(f"{pair.ffn.stack}.").partition(".")[0]
-    path = f"{pair.ffn.stack}.{number}{entry.site.at.partition(NUMBER)[2].replace(NUMBER, '0')}.{entry.site.down}"
+    number = pair.path.removeprefix(f"{pair.stack}.").partition(".")[0]
+    path = f"{pair.stack}.{number}{entry.site.at.partition(NUMBER)[2].replace(NUMBER, '0')}.{entry.site.down}"
     return any(destination(loader, path + suffix, loader.downs) for suffix in (".weight", "", ".linear.weight"))

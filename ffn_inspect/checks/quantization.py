@@ -7,12 +7,12 @@ from typing import Any
 from ffn_inspect.checkpoint import EXPERT, Quantization, Weight
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.ignore_lists import Patterns
-from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import experts_named, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject
 from ffn_inspect.checks.tensors import is_kept_in_float32
 from ffn_inspect.detect.config import lookup, part_of
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts import layouts_written_by
 
@@ -137,12 +137,12 @@ def _left_out(patterns: Patterns, partly: bool = False) -> Skip | None:
     return None
 
 
-def _is_covered(scheme: Quantization, pair: Pair, weight: Weight) -> bool:
+def _is_covered(scheme: Quantization, pair: LayerFfn, weight: Weight) -> bool:
     """Whether the method's loader expects such a weight quantized, unless it is told otherwise."""
     if scheme.method == "mxfp4":
-        return pair.ffn.role == "routed_experts"
+        return pair.role == "routed_experts"
     if scheme.method in ("gptq", "bitsandbytes"):
-        return len(weight.shape) == 2 and pair.ffn.tower == "text" and not pair.ffn.mtp
+        return len(weight.shape) == 2 and pair.tower == "text" and not pair.mtp
     if scheme.method == "compressed-tensors" and not scheme.settings:  # it only transforms or prunes
         return False
     is_simulated = scheme.format == "dense" or scheme.raw.get("quantization_status") in (
@@ -163,7 +163,7 @@ def not_quantized(subject: Subject) -> Outcomes:
     if not layouts_written_by(scheme.method):
         yield Skip(f"it is not known what {scheme.method} leaves unquantized")
         return
-    pairs = {p.weight.name: pair for pair in subject.pairs for p in pair.block.projections.values()}
+    pairs = {p.weight.name: pair for pair in subject.pairs for p in pair.projections.values()}
     by_name = by_key((weight for weight in subject.ffn_weights if weight.name in pairs), lambda weight: weight.name)
     plain = [
         (weight, _module(subject, weight, len(weights)))
@@ -183,13 +183,11 @@ def not_quantized(subject: Subject) -> Outcomes:
     matrices = [weight for weights in by_name.values() for weight in weights]
     share = sum(w.elements for w in matrices if w.layout) / max(1, sum(w.elements for w in matrices))
     # transformers stacks the experts as it loads them, and bitsandbytes takes only linear layers.
-    routed = [weight for weight in matrices if pairs[weight.name].ffn.role == "routed_experts"]
+    routed = [weight for weight in matrices if pairs[weight.name].role == "routed_experts"]
     is_passed_over = scheme.method == "bitsandbytes" and not any(weight.layout for weight in routed)
     excused = {weight.name for weight in routed if is_passed_over}
-    for is_fault, weights in by_key(
-        wrong, lambda w: pairs[w.name].ffn.tower == "text" and w.name not in excused
-    ).items():
-        modules = where(pairs[weight.name].block.path for weight in weights)
+    for is_fault, weights in by_key(wrong, lambda w: pairs[w.name].tower == "text" and w.name not in excused).items():
+        modules = where(pairs[weight.name].path for weight in weights)
         dtype = some(weight.values.dtype for weight in weights)
         message = f"{modules} is {dtype}, but {scheme.file} declares {_title(scheme)} and does not ignore it"
         message += f"; {math.floor(100 * share)}% of the FFN weights are quantized" * is_fault

@@ -64,7 +64,7 @@ def _keys_in_use(subject: Subject) -> set[str]:
     """Those that give a size or the activation to an FFN that this config builds."""
     keys: set[str] = set()
     for entry in subject.declared:
-        keys.update(entry.size_keys)
+        keys.update(entry.origins.size_keys)
         if entry.site:  # the first that is present rules
             candidates = entry.site.activation.keys
             present = (k for k in candidates if lookup(subject.config, k) is not None or is_null(subject.config, k))

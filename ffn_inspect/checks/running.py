@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.choice import other_weights
-from ffn_inspect.checkpoint.sources import Folder
 from ffn_inspect.checks.findings import SEVERITIES, CheckResult, Finding, Skip
 from ffn_inspect.checks.places import where
 from ffn_inspect.checks.registry import RULES, Rule
 from ffn_inspect.checks.scope import scope_of
 from ffn_inspect.checks.subject import Subject
+from ffn_inspect.formats.safetensors.choice import other_weights
+from ffn_inspect.sources.source import Folder
 
 
 def run_rules(subject: Subject, rules: Sequence[Rule], strict: bool) -> CheckResult:
@@ -70,7 +70,7 @@ def _obstacle(subject: Subject, rule: Rule) -> Skip | None:
         return Skip("no tensors could be read")
     if needs & {"ffns", "layers"} and not subject.ffn_weights:
         # A config may still declare the FFNs that are absent.
-        finds_absent = rule.code == "FFN220" and any(declared.layers.certain for declared in subject.declared)
+        finds_absent = rule.code == "FFN220" and any(declared.origins.layers.certain for declared in subject.declared)
         if not finds_absent:
             # Some model types have none. Tensors of no type may be anything, or hold FFNs that were overlooked.
             return Skip("no FFN was found", decisive=not subject.inspection.model_type)

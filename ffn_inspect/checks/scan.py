@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Literal
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import DTYPE_BITS, Stored, Tensor, Weight
-from ffn_inspect.checkpoint.folding import expert_number
 from ffn_inspect.checks.infinities import is_mask_or_bound, may_hold_negative_infinity
 from ffn_inspect.checks.places import layers_of
-from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.folding import expert_number
 from ffn_inspect.progress import Progress
 from ffn_inspect.wording import ranges
 

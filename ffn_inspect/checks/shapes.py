@@ -4,27 +4,26 @@ from collections.abc import Callable, Sequence
 
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.loader import destination, loaders_of, misfits
-from ffn_inspect.checks.pairs import Pair
 from ffn_inspect.checks.places import some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.checks.tensors import is_wrapped
-from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.config import dotted, lookup, part_of, quoted
-from ffn_inspect.detect.declared import Declared, Origin
-from ffn_inspect.detect.declared.rules import WIDTH_KEYS, gate_key
+from ffn_inspect.detect.evidence import Origin
+from ffn_inspect.detect.from_config.usual_keys import WIDTH_KEYS, gate_key
+from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn
 from ffn_inspect.detect.names import matrix_name
 from ffn_inspect.groups import by_key
 
 WRONG_SOURCE = "correct the config, or convert the weights again"
 
 
-def paths(pairs: Sequence[Pair]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(pair.block.path for pair in pairs))
+def paths(pairs: Sequence[LayerFfn]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(pair.path for pair in pairs))
 
 
-def against(origin: Origin, message: str, pairs: Sequence[Pair], expected: str | int, found: str | int) -> Finding:
+def against(origin: Origin, message: str, pairs: Sequence[LayerFfn], expected: str | int, found: str | int) -> Finding:
     """A mismatch with the config. It is only a warning where the keys may mean something else to the model's code."""
     if origin.certain:
         return Finding(message, WRONG_SOURCE, None, paths(pairs), (), origin.keys, expected, found)
@@ -32,8 +31,8 @@ def against(origin: Origin, message: str, pairs: Sequence[Pair], expected: str |
     return Finding(message, hint, None, paths(pairs), (), origin.keys, expected, found, "warning")
 
 
-def not_declared(pairs: Sequence[Pair], what: str) -> Outcomes:
-    if pairs := [pair for pair in pairs if not pair.ffn.mtp]:
+def not_declared(pairs: Sequence[LayerFfn], what: str) -> Outcomes:
+    if pairs := [pair for pair in pairs if not pair.mtp]:
         yield Skip(f"the config is not known to give the {what} of {where(paths(pairs))}", partly=True)
 
 
@@ -41,29 +40,29 @@ def not_declared(pairs: Sequence[Pair], what: str) -> Outcomes:
 def width_mismatch(subject: Subject) -> Outcomes:
     """An FFN is not as wide as the config says, as after pruning. Loading fails, or puts random weights in its
     place."""
-    return _sizes(subject, "width", lambda ffn: ffn.intermediate_size, lambda declared: declared.intermediate_size)
+    return _sizes(
+        subject, "width", lambda ffn: ffn.intermediate_size, lambda declared: declared.origins.intermediate_size
+    )
 
 
 @rule("FFN202", "error", "config", "ffns")
 def hidden_size_mismatch(subject: Subject) -> Outcomes:
     """An FFN reads and writes another size than the config's hidden size."""
-    return _sizes(subject, "hidden size", lambda ffn: ffn.hidden_size, lambda declared: declared.hidden_size)
+    return _sizes(subject, "hidden size", lambda ffn: ffn.hidden_size, lambda declared: declared.origins.hidden_size)
 
 
 def _sizes(
-    subject: Subject, title: str, size: Callable[[Ffn], int | None], origin_of: Callable[[Declared], Origin]
+    subject: Subject, title: str, size: Callable[[Description], int | None], origin_of: Callable[[Declared], Origin]
 ) -> Outcomes:
-    known = [(pair, pair.declared) for pair in subject.pairs if pair.declared and size(pair.declared.ffn)]
-    wrong = [
-        (pair, declared) for pair, declared in known if size(pair.ffn) != size(declared.ffn) and not _is_turned(pair)
-    ]
-    for (origin, expected), members in by_key(wrong, lambda item: (origin_of(item[1]), size(item[1].ffn))).items():
-        by_size = by_key((pair for pair, _ in members), lambda pair: size(pair.ffn))
+    known = [(pair, pair.declared) for pair in subject.pairs if pair.declared and size(pair.declared)]
+    wrong = [(pair, declared) for pair, declared in known if size(pair) != size(declared) and not _is_turned(pair)]
+    for (origin, expected), members in by_key(wrong, lambda item: (origin_of(item[1]), size(item[1]))).items():
+        by_size = by_key((pair for pair, _ in members), lambda pair: size(pair))
         found = some((f"{found} in {where(paths(pairs))}" for found, pairs in by_size.items()), 8, "; ")
         message = f"the {title} is {found}, but the config gives {_given(expected, origin)}"
         sizes = next(iter(by_size)) if len(by_size) == 1 else some(map(str, by_size), 8)
         yield against(origin, message, [pair for pair, _ in members], expected or 0, sizes or 0)
-    unpaired = [pair for pair in subject.pairs if not (pair.declared and size(pair.declared.ffn))]
+    unpaired = [pair for pair in subject.pairs if not (pair.declared and size(pair.declared))]
     yield from not_declared(unpaired, title)
 
 
@@ -75,9 +74,9 @@ def _given(size: int | None, origin: Origin) -> str:
     )
 
 
-def _is_turned(pair: Pair) -> bool:
+def _is_turned(pair: LayerFfn) -> bool:
     """Matrices that are all stored the other way round can also be read as having the two sizes exchanged."""
-    ffn, declared = pair.ffn, pair.declared and pair.declared.ffn
+    ffn, declared = pair, pair.declared
     sizes = declared and (declared.intermediate_size, declared.hidden_size)
     return ffn.hidden_size != ffn.intermediate_size and (ffn.hidden_size, ffn.intermediate_size) == sizes
 
@@ -86,9 +85,11 @@ def _is_turned(pair: Pair) -> bool:
 def derived_width(subject: Subject) -> Outcomes:
     """The width differs from the config's width key by design: Qwen 1 halves it, and Gemma 4 doubles it in some
     layers."""
-    fitting = [p for p in subject.pairs if p.declared and p.declared.ffn.intermediate_size == p.ffn.intermediate_size]
-    dense = [(pair, pair.declared.intermediate_size) for pair in fitting if pair.declared and pair.ffn.role == "dense"]
-    for (origin, width), members in by_key(dense, lambda item: (item[1], item[0].ffn.intermediate_size)).items():
+    fitting = [p for p in subject.pairs if p.declared and p.declared.intermediate_size == p.intermediate_size]
+    dense = [
+        (pair, pair.declared.origins.intermediate_size) for pair in fitting if pair.declared and pair.role == "dense"
+    ]
+    for (origin, width), members in by_key(dense, lambda item: (item[1], item[0].intermediate_size)).items():
         stated = [lookup(subject.config, key) for key in origin.keys if key.rpartition(".")[2] in WIDTH_KEYS]
         if stated and type(stated[0]) is int and stated[0] != width:
             places = paths([pair for pair, _ in members])
@@ -100,9 +101,9 @@ def derived_width(subject: Subject) -> Outcomes:
 def gating_mismatch(subject: Subject) -> Outcomes:
     """The tensors have a gate and the configured model has none, or the reverse."""
     unknown = []
-    wrong: list[tuple[Pair, Origin]] = []
+    wrong: list[tuple[LayerFfn, Origin]] = []
     for pair in subject.pairs:
-        said, key = gate_key(part_of(subject.config, pair.ffn.scope))
+        said, key = gate_key(part_of(subject.config, pair.scope))
         if pair.site:
             model_type = subject.inspection.model_type
             said = pair.site.gated
@@ -110,13 +111,13 @@ def gating_mismatch(subject: Subject) -> Outcomes:
         elif any(name in ("gate_proj", "wi_0") for name in _names(pair).split(", ")):
             said, origin = True, Origin("a block with these names", certain=True)
         elif key and pair.declared:
-            origin = Origin(quoted(subject.config, path := dotted(pair.ffn.scope, key)), (path,))
+            origin = Origin(quoted(subject.config, path := dotted(pair.scope, key)), (path,))
         else:
             unknown.append(pair)
             continue
-        if said != is_gated(pair.ffn) and not lies_in(f"{pair.block.path}.", subject.unsettled):
+        if said != is_gated(pair) and not lies_in(f"{pair.path}.", subject.unsettled):
             wrong.append((pair, origin))
-    for (origin, gated), members in by_key(wrong, lambda item: (item[1], is_gated(item[0].ffn))).items():
+    for (origin, gated), members in by_key(wrong, lambda item: (item[1], is_gated(item[0]))).items():
         pairs = [pair for pair, _ in members]
         found, expected = ("a gate", "none") if gated else ("no gate", "one")
         message = f"{where(paths(pairs))} has {found}, but {origin.text} calls for {expected}"
@@ -130,27 +131,27 @@ def gating_mismatch(subject: Subject) -> Outcomes:
     yield from not_declared(unknown, "gating")
 
 
-def is_gated(ffn: Ffn) -> bool:
-    return ffn.fused is not None or ffn.blocks[0].gate is not None
+def is_gated(ffn: LayerFfn) -> bool:
+    return ffn.fused is not None or ffn.gate is not None
 
 
-def _names(pair: Pair) -> str:
-    return ", ".join(matrix_name(p.weight.name).rpartition(".")[2] for p in pair.block.projections.values())
+def _names(pair: LayerFfn) -> str:
+    return ", ".join(matrix_name(p.weight.name).rpartition(".")[2] for p in pair.projections.values())
 
 
 def _names_at(site: Site) -> str:
     return ", ".join(filter(None, (site.gate, site.up, site.down)))
 
 
-def _has_names_of(pair: Pair, site: Site) -> bool:
-    names = [matrix_name(projection.weight.name) for projection in pair.block.projections.values()]
+def _has_names_of(pair: LayerFfn, site: Site) -> bool:
+    names = [matrix_name(projection.weight.name) for projection in pair.projections.values()]
     expected = [f".{name}" for name in (site.gate, site.up, site.down) if name]
     return len(names) == len(expected) and all(map(str.endswith, names, expected))
 
 
-def _is_renamed_on_load(subject: Subject, pair: Pair) -> bool:
+def _is_renamed_on_load(subject: Subject, pair: LayerFfn) -> bool:
     """A base model can be saved with the paths of one layout and the matrix names of another."""
-    name = pair.block.down.weight.name
+    name = pair.down.weight.name
     is_loaded = any(destination(loader, name, loader.downs) for loader in loaders_of(subject))
     return is_loaded and any(_has_names_of(pair, known.site) for known in subject.architecture.known)
 
@@ -159,17 +160,17 @@ def _is_renamed_on_load(subject: Subject, pair: Pair) -> bool:
 def foreign_names(subject: Subject) -> Outcomes:
     """The matrices are not named as this model type names them, so its loaders leave them out."""
     scheme = subject.checkpoint.quantization
-    unloaded = {misfit.pair.block.path for misfit in misfits(subject)}  # another rule reports these
-    wrong: list[tuple[Pair, Site]] = []
-    for pair in (pair for pair in subject.pairs if not is_wrapped(pair.block.up.weight.name)):
+    unloaded = {misfit.pair.path for misfit in misfits(subject)}  # another rule reports these
+    wrong: list[tuple[LayerFfn, Site]] = []
+    for pair in (pair for pair in subject.pairs if not is_wrapped(pair.up.weight.name)):
         if site := pair.site:
-            is_foreign = site.gated == is_gated(pair.ffn) and not _has_names_of(pair, site)
+            is_foreign = site.gated == is_gated(pair) and not _has_names_of(pair, site)
             is_foreign = is_foreign and not _is_renamed_on_load(subject, pair)
             if is_foreign and not subject.has_own_code(pair) and not (scheme and scheme.method == "mlx"):
                 wrong.append((pair, site))
-        elif pair.block.path in unloaded:
+        elif pair.path in unloaded:
             continue
-        elif pair.declared and pair.declared.site and pair.declared.layers.certain and not scheme:
+        elif pair.declared and pair.declared.site and pair.declared.origins.layers.certain and not scheme:
             wrong.append((pair, pair.declared.site))  # quantizers rename modules, and their loaders know it
     for members in by_key(wrong, lambda item: item[1].at).values():
         (first, site), places = members[0], paths([pair for pair, _ in members])
@@ -180,7 +181,7 @@ def foreign_names(subject: Subject) -> Outcomes:
         severity: Severity | None = None if first.site else "warning"
         hint = "rename the tensors, or correct model_type"
         yield Finding(message, hint, None, places, (), ("model_type",), expected, found, severity)
-    if unknown := [pair for pair in subject.pairs if not pair.site and not pair.ffn.mtp]:
+    if unknown := [pair for pair in subject.pairs if not pair.site and not pair.mtp]:
         yield Skip(f"the catalog does not know {where(paths(unknown))}", partly=True)
 
 
@@ -190,8 +191,8 @@ def transposed(subject: Subject) -> Outcomes:
     wrong = []
     for pair in subject.pairs:
         if (site := pair.site) and _has_names_of(pair, site) and not subject.has_own_code(pair):
-            for role, projection in pair.block.projections.items():
-                expected = pair.block.is_loaded_transposed(role)
+            for role, projection in pair.projections.items():
+                expected = pair.is_loaded_transposed(role)
                 if (projection.transposed != expected or _is_turned(pair)) and projection.inputs != projection.outputs:
                     wrong.append(projection.weight)
     if wrong:
@@ -202,14 +203,14 @@ def transposed(subject: Subject) -> Outcomes:
         yield Finding(
             message, "transpose the last two axes", None, names, expected=expected_shape, found=str(list(shape))
         )
-    if unknown := [pair for pair in subject.pairs if not pair.site and not pair.ffn.mtp]:
+    if unknown := [pair for pair in subject.pairs if not pair.site and not pair.mtp]:
         yield Skip(f"the catalog does not know {where(paths(unknown))}", partly=True)
 
 
 @rule("FFN207", "note", "ffns")
 def square_matrix(subject: Subject) -> Outcomes:
     """A matrix is square, so no check of one checkpoint can tell whether it was transposed."""
-    projections = (projection for pair in subject.pairs for projection in pair.block.projections.values())
+    projections = (projection for pair in subject.pairs for projection in pair.projections.values())
     if names := tuple(p.weight.name for p in projections if p.inputs == p.outputs):
         message = f"{where(names)}: square, so the orientation is undecidable from shapes"
         yield Finding(message, "after a conversion, `ffn-inspect diff` against the source shows it", tensors=names)
@@ -218,25 +219,25 @@ def square_matrix(subject: Subject) -> Outcomes:
 @rule("FFN208", "error", "config", "layers")
 def bias_mismatch(subject: Subject) -> Outcomes:
     """The config declares biases that are not stored, or biases are stored that the configured model drops."""
-    known = [(pair, pair.declared) for pair in subject.pairs if pair.declared and pair.declared.biases.text]
+    known = [(pair, pair.declared) for pair in subject.pairs if pair.declared and pair.declared.origins.biases.text]
     wrong = [(pair, declared) for pair, declared in known if _biases_differ(pair, declared)]
     for (origin, expected, found), members in by_key(
-        wrong, lambda item: (item[1].biases, item[1].ffn.biases, item[0].ffn.biases)
+        wrong, lambda item: (item[1].origins.biases, item[1].biases, item[0].biases)
     ).items():
         pairs = [pair for pair, _ in members]
         wanted, stored = (f"biases on {', '.join(names)}" if names else "no biases" for names in (expected, found))
         message = f"{where(paths(pairs))} has {stored}, but should have {wanted} ({origin.text})"
         yield against(origin, message, pairs, wanted, stored)
-    unknown = [pair for pair in subject.pairs if not (pair.declared and pair.declared.biases.text)]
+    unknown = [pair for pair in subject.pairs if not (pair.declared and pair.declared.origins.biases.text)]
     yield from not_declared(unknown, "biases")
 
 
-def _biases_differ(pair: Pair, declared: Declared) -> bool:
-    if pair.block.up.weight.layout == "gptq" and not declared.ffn.biases:
+def _biases_differ(pair: LayerFfn, declared: Declared) -> bool:
+    if pair.up.weight.layout == "gptq" and not declared.biases:
         return False  # AutoGPTQ stored a bias of zeros for every matrix
     # A gate that is missing, or fused on one side only, is another rule's matter.
-    shared = {"up", "down"} | ({"gate"} if pair.block.gate and declared.site and declared.site.gate else set())
-    return shared & set(pair.ffn.biases) != shared & set(declared.ffn.biases)
+    shared = {"up", "down"} | ({"gate"} if pair.gate and declared.site and declared.site.gate else set())
+    return shared & set(pair.biases) != shared & set(declared.biases)
 
 
 @rule("FFN209", "error", "ffns")
@@ -245,8 +246,8 @@ def misshapen_bias(subject: Subject) -> Outcomes:
     wrong = []
     for pair in subject.pairs:
         # Where nothing confirms the orientation, either axis may be the outputs.
-        is_oriented = pair.ffn.basis == "catalog"
-        for p in pair.block.projections.values():
+        is_oriented = pair.basis == "catalog"
+        for p in pair.projections.values():
             if p.bias and {p.outputs, p.outputs if is_oriented else p.inputs}.isdisjoint(p.bias.shape[-2:]):
                 wrong.append((p.bias, p.outputs))
     if wrong:

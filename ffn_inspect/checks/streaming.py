@@ -8,8 +8,8 @@ from threading import Event, Lock
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Source
-from ffn_inspect.checkpoint.sources import Advance
 from ffn_inspect.checks.magnitudes import Format, Summary, summarise
+from ffn_inspect.sources.source import Advance
 
 # A local read should stay in the processor's cache; a remote one should be worth its round trip.
 LOCAL_BUFFER, REMOTE_BUFFER = 2**20, 2**23

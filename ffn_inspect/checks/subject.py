@@ -8,21 +8,19 @@ from itertools import permutations
 from typing import Any
 
 from ffn_inspect.checkpoint import Checkpoint, Problem, Weight
-from ffn_inspect.checkpoint.folding import fold_all
-from ffn_inspect.checkpoint.index import names_by_file, read_index
-from ffn_inspect.checkpoint.problems import UnreadableError
 from ffn_inspect.checks.expectations import Expectations
-from ffn_inspect.checks.pairs import Pair, pairs_of
 from ffn_inspect.checks.places import layers_of
 from ffn_inspect.checks.scan import Scan, scan_weights
 from ffn_inspect.detect import detect
-from ffn_inspect.detect.architecture import architecture_of
-from ffn_inspect.detect.declared import Declared, declared_ffns
+from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
 from ffn_inspect.detect.names import pattern_of
+from ffn_inspect.formats.folding import fold_all
+from ffn_inspect.formats.problems import UnreadableError
+from ffn_inspect.formats.safetensors.index import names_by_file, read_index
+from ffn_inspect.forms.spec import Spec
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts import layouts_written_by
 from ffn_inspect.progress import Progress
-from ffn_inspect.spec import Spec
 
 _LOSES_NAMED_TENSORS = ("missing_shard", "escaping_shard", "missing_tensors")
 _LOSES_A_FILE = ("truncated", "lfs_pointer", "broken_header", "oversized_header")
@@ -43,7 +41,7 @@ class Subject:
     ) -> None:
         self.checkpoint = checkpoint
         self.inspection = detect(checkpoint)
-        self.architecture = architecture_of(checkpoint.config)
+        self.architecture = self.inspection.architecture
         self.reads_values, self.layers, self.tp = weights, layers, tp
         self.specs, self.expectations = specs, expectations
         self._progress = progress
@@ -59,7 +57,7 @@ class Subject:
 
     @cached_property
     def declared(self) -> tuple[Declared, ...]:
-        return declared_ffns(self.architecture)
+        return self.inspection.declared
 
     @cached_property
     def keys_ignored_by_all(self) -> dict[tuple[str, ...], set[str]]:
@@ -68,21 +66,17 @@ class Subject:
         return {scope: set.intersection(*(set(ffn.ignored_keys) for ffn in ffns)) for scope, ffns in by_scope.items()}
 
     @cached_property
-    def all_pairs(self) -> list[Pair]:
-        return pairs_of(self.inspection, self.declared)
+    def all_pairs(self) -> list[LayerFfn]:
+        return [ffn for ffn in self.inspection.layer_ffns if ffn.is_stored]
 
     @cached_property
-    def pairs(self) -> list[Pair]:
+    def pairs(self) -> list[LayerFfn]:
         """The blocks whose shapes can be believed. A fault of the others is already reported as its cause."""
-        return [pair for pair in self.all_pairs if not lies_in(f"{pair.block.path}.", self.obscured)]
+        return [pair for pair in self.all_pairs if not lies_in(f"{pair.path}.", self.obscured)]
 
     @cached_property
     def ffn_weights(self) -> list[Weight]:
-        """Of blocks, of mixtures, and those that fit neither."""
-        weights = [weight for ffn in self.inspection.ffns for block in ffn.blocks for weight in block.weights]
-        weights += [weight for mixture in self.inspection.mixtures for weight in mixture.weights.values()]
-        names = {weight.name for weight in (*weights, *self.inspection.unrecognised)}
-        return [weight for weight in self.checkpoint.weights if weight.name in names]
+        return self.inspection.ffn_weights
 
     @cached_property
     def seen_weights(self) -> list[Weight]:
@@ -144,7 +138,7 @@ class Subject:
     @cached_property
     def stray_weights(self) -> list[Weight]:
         """The unrecognised weights that were meant as projections, and are not just matrices beside an FFN."""
-        blocks = [pair.block for pair in self.all_pairs]
+        blocks = self.all_pairs
         with_ffn = {layer for block in blocks for layer in layers_of(block.path)}
         siblings = {pattern_of(p.weight.name) for block in blocks for p in block.projections.values()}
         by_layer = by_key(self.inspection.unrecognised, lambda weight: "".join(layers_of(weight.name)[:1]))
@@ -167,8 +161,8 @@ class Subject:
         """The layers from which an FFN, or a part of one, may seem absent for a cause that is reported already."""
         return self.obscured | {layer for weight in self.stray_weights for layer in layers_of(weight.name)}
 
-    def has_own_code(self, pair: Pair) -> bool:
-        return any(known.overridden for known in self.architecture.known if known.site == pair.block.site)
+    def has_own_code(self, pair: LayerFfn) -> bool:
+        return any(known.overridden for known in self.architecture.known if known.site == pair.site)
 
 
 def lies_in(name: str, layers: Collection[str]) -> bool:

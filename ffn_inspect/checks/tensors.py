@@ -51,8 +51,8 @@ def unrecognised_tensors(subject: Subject) -> Outcomes:
 
 def _usual_matrices(subject: Subject, strays: Sequence[Weight]) -> str:
     patterns = {pattern_of(weight.name) for weight in strays}
-    for ffn in subject.inspection.ffns:
-        weights = [projection.weight for projection in ffn.blocks[0].projections.values()]
+    for ffn in subject.inspection.layer_ffns:
+        weights = [projection.weight for projection in ffn.projections.values()]
         if any(pattern_of(weight.name) in patterns for weight in weights):
             return ", ".join(f"{matrix_name(w.name).rpartition('.')[2]} {list(w.shape)}" for w in weights)
     return ""
@@ -62,7 +62,7 @@ def _usual_matrices(subject: Subject, strays: Sequence[Weight]) -> str:
 def mixed_dtypes(subject: Subject) -> Outcomes:
     """The unquantized matrices of one stack have several dtypes, a sign of a partial cast or merge. T5's float32 `wo`
     is not reported."""
-    stacks = {p.weight.name: pair.ffn.stack for pair in subject.pairs for p in pair.block.projections.values()}
+    stacks = {p.weight.name: pair.stack for pair in subject.pairs for p in pair.projections.values()}
     plain = [w for w in subject.ffn_weights if w.name in stacks and w.layout is None and not is_kept_in_float32(w)]
     for weights in by_key(plain, lambda weight: stacks[weight.name]).values():
         by_dtype = by_key(weights, lambda weight: weight.values.dtype)

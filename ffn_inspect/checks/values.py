@@ -71,7 +71,7 @@ def unequal_global_scales(subject: Subject) -> Outcomes:
     """Gate and up have different NVFP4 global scales. That is valid, but engines that fuse the two keep only one."""
     scales = subject.scan.global_scales
     ratios: dict[tuple[str, int | None], float] = {}
-    for block in (pair.block for pair in subject.all_pairs):
+    for block in (pair for pair in subject.all_pairs):
         if block.gate:
             gates, ups = scales.get(block.gate.weight.name, {}), scales.get(block.up.weight.name, {})
             ratios |= {(block.path, e): max(gates[e], ups[e]) / min(gates[e], ups[e]) for e in gates if e in ups}

@@ -11,8 +11,8 @@ from itertools import chain
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.forms import Clamp, Form
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 
 Distance = Callable[[Form], float]
 

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ffn_inspect.compute.forward import Norm
+from ffn_inspect.compute.extras import Norm
 from ffn_inspect.compute.routing import Choice, route
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.routing.rule import Mixture
 
 Parts = Mapping[str, Tensor]
 

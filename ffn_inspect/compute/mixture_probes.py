@@ -8,7 +8,7 @@ from torch import Tensor
 from ffn_inspect.compute.mixture import Parts, logits_of
 from ffn_inspect.compute.probes import TOKENS, Ruler, castable, gain_of, noise
 from ffn_inspect.compute.routing import margins, route
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.routing.rule import Mixture
 
 ROUTER_TOKENS = 256
 _CANDIDATES = 1024

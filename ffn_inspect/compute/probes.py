@@ -10,8 +10,8 @@ import torch
 from msgspec import Struct
 from torch import Tensor
 
-from ffn_inspect.compute.forward import Extras
-from ffn_inspect.compute.matrices import Matrices
+from ffn_inspect.compute.extras import Extras
+from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.forms import Form
 
 SCALES = (0.1, 1.0, 3.0, 10.0, 40.0)  # standard deviations of `g`, or of `u` where there is no gate

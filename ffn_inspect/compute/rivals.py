@@ -8,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.formulas import hidden, split_fused
-from ffn_inspect.compute.forward import Extras, narrow, widen
-from ffn_inspect.compute.matrices import Matrices
+from ffn_inspect.compute.extras import Extras
+from ffn_inspect.compute.forward import Matrices, narrow, widen
 from ffn_inspect.forms import Form
+from ffn_inspect.forms.formulas import hidden, split_fused
 
 _USUAL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
 _USUAL_LIMIT = 10.0

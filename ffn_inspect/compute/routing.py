@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
-from ffn_inspect.detect.mixture import Routing
+from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.errors import InspectError
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 
 
 class Choice(NamedTuple):

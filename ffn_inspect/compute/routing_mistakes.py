@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.routing import Choice, margins, route, scores_of, weigh
-from ffn_inspect.detect.mixture import Routing, Score
+from ffn_inspect.detect.routing.rule import Routing, Score
 
 _SCORES: tuple[Score, ...] = ("softmax", "sigmoid", "sqrt_softplus")
 _MOST_GROUPS = 16

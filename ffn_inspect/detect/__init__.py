@@ -1,20 +1,18 @@
-"""From a checkpoint's config and tensor shapes to its FFNs. Nothing here reads a weight."""
+"""From a checkpoint's config and tensor shapes to its FFNs. No weight is read."""
 
 from os import PathLike
 
 from ffn_inspect.checkpoint import Checkpoint, open_checkpoint
 from ffn_inspect.detect.architecture import architecture_of
-from ffn_inspect.detect.blocks import Ffn, Inspection
 from ffn_inspect.detect.config import model_type_of
-from ffn_inspect.detect.declared import declared_ffns, declared_stacks
-from ffn_inspect.detect.grouping import merged, stacks_of, unrecognised, with_lone_shared_as_dense
-from ffn_inspect.detect.mixture_layers import with_mixtures
-from ffn_inspect.detect.stored import Neighbours, stored_ffns
-from ffn_inspect.errors import InspectError
+from ffn_inspect.detect.from_config import declared_ffns
+from ffn_inspect.detect.from_tensors import stored_ffns
+from ffn_inspect.detect.inspection import Inspection, entries_of, in_reading_order, stacks_of
+from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.detect.ownership import Ownership, with_shared_experts, with_unexplained_scheme
+from ffn_inspect.detect.reconcile import from_config_alone, in_unknown_packing, with_declarations
+from ffn_inspect.detect.routing.mixtures import with_mixtures
 from ffn_inspect.progress import Progress, no_progress
-
-MOST_EXPERTS_IN_A_LAYER = 65_536
-MOST_EXPERTS = 1_000_000
 
 
 def inspect_model(
@@ -31,26 +29,25 @@ def inspect_model(
 def detect(checkpoint: Checkpoint) -> Inspection:
     architecture = architecture_of(checkpoint.config)
     neighbours = Neighbours(checkpoint.weights)
-    declared = () if checkpoint.weights else declared_ffns(architecture)
-    stored = with_lone_shared_as_dense(list(stored_ffns(checkpoint.weights, neighbours, architecture)))
-    _refuse_too_many_experts(stored)
-    ffns = merged([*stored, *(entry.ffn for entry in declared)])
-    ffns, mixtures = with_mixtures(ffns, neighbours, architecture)
+    declared = declared_ffns(architecture)
+    if checkpoint.weights:
+        ffns = stored_ffns(checkpoint.weights, checkpoint.quantization, neighbours, architecture)
+        ffns += in_unknown_packing(checkpoint, ffns, declared, architecture)
+        ffns = with_declarations(ffns, declared)
+    else:
+        ffns = from_config_alone(declared)
+    ffns = with_mixtures(ffns, neighbours, architecture)
+    ownership = Ownership(checkpoint, ffns, neighbours, architecture)
+    ffns = with_unexplained_scheme(ownership.completed(), checkpoint.quantization)
+    layer_ffns = in_reading_order(with_shared_experts(ffns))
     return Inspection(
-        checkpoint,
-        model_type_of(checkpoint.config),
-        ffns,
-        declared_stacks(declared, ffns) if declared else stacks_of(ffns, neighbours),
-        mixtures,
-        unrecognised(checkpoint.weights, ffns, mixtures),
-        checkpoint.notes,
+        checkpoint=checkpoint,
+        model_type=model_type_of(checkpoint.config),
+        architecture=architecture,
+        layer_ffns=layer_ffns,
+        ffns=entries_of(layer_ffns),
+        stacks=stacks_of(layer_ffns, neighbours if checkpoint.weights else None),
+        declared=declared,
+        unrecognised=ownership.unrecognised,
+        notes=checkpoint.notes,
     )
-
-
-def _refuse_too_many_experts(stored: list[Ffn]) -> None:
-    """A stacked tensor can claim any number of experts in a few bytes of header, and commands list them."""
-    counts = [ffn.experts or 0 for ffn in stored]
-    if max(counts, default=0) > MOST_EXPERTS_IN_A_LAYER:
-        raise InspectError(f"a layer has {max(counts):,} experts; the limit is {MOST_EXPERTS_IN_A_LAYER:,}")
-    if sum(counts) > MOST_EXPERTS:
-        raise InspectError(f"the model has {sum(counts):,} experts; the limit is {MOST_EXPERTS:,}")

@@ -4,17 +4,19 @@ import math
 import re
 from collections.abc import Iterator
 
+from msgspec import Struct
+
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.detect.activation import setting_value
-from ffn_inspect.detect.blocks import Extra
+from ffn_inspect.checkpoint.projection import Projection
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.config import LAYER_COUNT_KEYS, Config, is_number, lookup, part_of, size_of
-from ffn_inspect.detect.geometry import Reading
+from ffn_inspect.detect.form_keys import setting_value
+from ffn_inspect.detect.layer_ffn import Extra
 from ffn_inspect.detect.names import matrix_name
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 
 _NORM = re.compile(r"norm|(^|[._])(ln|grn)($|[._])")
-_BOUND = re.compile(r"\.(input|output)_(min|max)$")
+_BOUND = r"\.(input|output)_(min|max)$"
 _NORM_TITLES = {"rms": "RMSNorm on h", "layer": "LayerNorm on h", "l2": "L2 norm on h", "other": "of its own kind"}
 _AFTER_DOWN = {
     "post_expert_norm": "a norm on each expert's output",
@@ -23,57 +25,91 @@ _AFTER_DOWN = {
 }
 
 
-def find_extras(
-    beside: dict[str, Weight], reading: Reading, form: Form, site: Site | None, config: Config, layer: int
-) -> tuple[Extra, ...]:
-    """`beside` has the other weights of the block's module, by their names within it."""
-    extras = [*_from_weights(beside, reading, form, site, config)]
-    if reading.kernel > 1:
-        extras.append(Extra("convolution", f"the projections are convolutions over {reading.kernel} positions"))
-    if reading.groups > 1:
-        extras.append(Extra("convolution", f"the projections are split into {reading.groups} groups of channels"))
-    return (*extras, *_from_config(site, config, layer)) if site else tuple(extras)
+class Tensors(Struct, frozen=True):
+    """What is stored of an FFN."""
+
+    projections: dict[str, Projection] = {}
+    beside: dict[str, Weight] = {}  # the other weights of its module, by their names within it
+    kernel: int = 1  # how many neighbouring tokens a projection sees
+    groups: int = 1  # how many blocks along its diagonal each matrix is stored as
+
+    @property
+    def inner(self) -> dict[str, Weight]:
+        """A weight is inside the FFN if it is as wide as `h`, which only tells where the hidden size is another."""
+        if not self.beside:
+            return {}
+        up, down = self.projections["up"], self.projections["down"]
+        widths = {down.inputs, up.outputs} - {down.outputs}
+        return {name: weight for name, weight in self.beside.items() if widths & set(weight.shape)}
 
 
-def _from_weights(
-    beside: dict[str, Weight], reading: Reading, form: Form, site: Site | None, config: Config
-) -> Iterator[Extra]:
-    # A weight is inside the FFN if it is as wide as `h`, which only tells where the hidden size is another.
-    widths = {reading.width, reading.up.outputs} - {reading.hidden_size}
-    inner = {name: weight for name, weight in beside.items() if widths & set(weight.shape)}
-    norms = _by_last_word({n: w for n, w in inner.items() if _NORM.search(n) and "running" not in n})
-    if norm := site and site.norm:
-        eps = norm.eps and setting_value(config, norm.eps)
-        norms = norms or _by_last_word({n: w for n, w in beside.items() if re.search("sub_norm|ffn_layernorm", n)})
-        values = {"type": norm.type} | ({"eps": eps} if eps and is_number(eps) else {})
-        yield Extra("norm", f"inner norm: {_NORM_TITLES[norm.type]}", values, norms)
+def configured_extras(form: Form, site: Site | None, config: Config, layer: int) -> tuple[Extra, ...]:
+    """Those that the catalog and the config tell of. Others show only in tensors."""
+    return find_extras(Tensors(), form, site, config, layer)
+
+
+def find_extras(tensors: Tensors, form: Form, site: Site | None, config: Config, layer: int) -> tuple[Extra, ...]:
+    extras = [*_inner_norm(tensors, site, config), *_from_weights(tensors, form, site)]
+    if tensors.kernel > 1:
+        extras.append(Extra("convolution", f"the projections are convolutions over {tensors.kernel} positions"))
+    if tensors.groups > 1:
+        extras.append(Extra("convolution", f"the projections are split into {tensors.groups} groups of channels"))
+    if site:
+        extras += _from_config(site, config, layer)
+    for role, projection in tensors.projections.items():
+        extras += [Extra("transform", f"{role}: {transform.text}") for transform in projection.weight.transforms]
+    return tuple(extras)
+
+
+def _inner_norm(tensors: Tensors, site: Site | None, config: Config) -> Iterator[Extra]:
+    norms = _by_last_word({n: w for n, w in tensors.inner.items() if _NORM.search(n) and "running" not in n})
+    if site and site.norm:
+        values: dict[str, float | str] = {"type": site.norm.type}
+        eps = site.norm.eps and setting_value(config, site.norm.eps)
+        if eps and is_number(eps):
+            values["eps"] = eps
+        weights = norms or _by_last_word(_named(tensors.beside, "sub_norm|ffn_layernorm"))
+        yield Extra("norm", f"inner norm: {_NORM_TITLES[site.norm.type]}", values, weights)
     elif norms and not site:
-        yield Extra("norm", "inner norm: of a kind that shapes do not tell", {}, norms)
-    if convolution := {name: weight for name, weight in inner.items() if re.search("dw_?conv|depth_?wise", name)}:
+        yield Extra("norm", "inner norm: of a kind that shapes do not tell", weights=norms)
+
+
+def _from_weights(tensors: Tensors, form: Form, site: Site | None) -> Iterator[Extra]:
+    beside = tensors.beside
+    if convolution := _named(tensors.inner, "dw_?conv|depth_?wise"):
         yield Extra("convolution", "a depthwise convolution before the activation", weights=convolution)
-    if adapter := {name: weight for name, weight in beside.items() if re.search("adapter_list|lora_", name)}:
+    if adapter := _named(beside, "adapter_list|lora_"):
         yield Extra("adapter", "a low-rank adapter on the projections", weights=adapter)
     if site and site.channel_scales:
         scales = {role: beside[name] for role, name in site.channel_scales.items() if name in beside}
-        factors: dict[str, float | str] = dict.fromkeys(site.channel_scales, math.sqrt(reading.hidden_size))
+        hidden_size = tensors.projections["down"].outputs if tensors.projections else 0
+        factors: dict[str, float | str] = dict.fromkeys(site.channel_scales, math.sqrt(hidden_size))
         yield Extra("multiplier", "g and u are multiplied by learned scales and √hidden", factors, scales)
-    if bounds := _bounds(beside, reading):
+    if bounds := _bounds(tensors):
         yield Extra("clipping", "each projection clips its inputs and outputs to stored bounds", weights=bounds)
     if form.activation in LEARNED_ACTIVATIONS:
-        learned = _by_last_word({name: weight for name, weight in beside.items() if re.search("act", name)})
+        learned = _by_last_word(_named(beside, "act"))
         yield Extra("learned_activation", f"{form.activation} has learned constants", weights=learned)
-    # Ergo keeps its routed and its shared experts in one module.
-    sharing = "shared_" if reading.up.weight.name.rpartition(".")[2].startswith("shared_") else ""
-    for word, text in _AFTER_DOWN.items():
-        if after := {name: weight for name, weight in beside.items() if name.startswith(sharing + word)}:
-            yield Extra("after_down", text, weights=after)
+    if beside:
+        # Where routed and shared experts lie in one module, the names of the shared ones' tensors all begin alike.
+        is_shared = tensors.projections["up"].weight.name.rpartition(".")[2].startswith("shared_")
+        for word, text in _AFTER_DOWN.items():
+            if after := _named(beside, f"^shared_{word}" if is_shared else f"^{word}"):
+                yield Extra("after_down", text, weights=after)
 
 
-def _bounds(beside: dict[str, Weight], reading: Reading) -> dict[str, Weight]:
-    projections = {"gate": reading.gate, "up": reading.up, "down": reading.down}
-    role_at = {matrix_name(p.weight.name): role for role, p in projections.items() if p}
-    bounds = ((*weight.name.rpartition("."), weight) for weight in beside.values() if _BOUND.search(weight.name))
-    return {f"{role_at[module]}.{last}": weight for module, _, last, weight in bounds if module in role_at}
+def _named(weights: dict[str, Weight], pattern: str) -> dict[str, Weight]:
+    return {name: weight for name, weight in weights.items() if re.search(pattern, name)}
+
+
+def _bounds(tensors: Tensors) -> dict[str, Weight]:
+    bounds = {}
+    for weight in _named(tensors.beside, _BOUND).values():
+        module, _, last = weight.name.rpartition(".")
+        for role, projection in tensors.projections.items():
+            if matrix_name(projection.weight.name) == module:
+                bounds[f"{role}.{last}"] = weight
+    return bounds
 
 
 def _by_last_word(weights: dict[str, Weight]) -> dict[str, Weight]:

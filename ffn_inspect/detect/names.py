@@ -65,6 +65,15 @@ def pattern_of(name: str) -> str:
     return _NUMBERED.sub(NUMBER, name)
 
 
+def without_expert(path: str) -> str:
+    """`mlp.experts` for the path `mlp.experts.*` of each expert."""
+    return re.sub(r"\.?(expert_)?\*$", "", path)
+
+
+def side_of(stack: str) -> str | None:
+    return next((side for side in ("decoder", "encoder") if side in stack), None)
+
+
 def is_numbered(name: str) -> bool:
     return _NUMBERED.search(name) is not None
 

@@ -1,6 +1,6 @@
 """Over how many devices an FFN can be split, as tensor parallelism cuts it: along its width."""
 
-from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.inspection import Ffn
 
 USUAL_SIZES = (1, 2, 4, 8, 16, 32, 64)
 

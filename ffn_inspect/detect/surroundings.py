@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -12,9 +11,7 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Known
 from ffn_inspect.detect.catalog.surroundings import Around, measured_around, written_around
 from ffn_inspect.detect.config import Config, part_of
-
-if TYPE_CHECKING:
-    from ffn_inspect.detect.stored import Neighbours
+from ffn_inspect.detect.neighbours import Neighbours
 
 _FFN_MODULE = re.compile(r"mlp|ffn|ffw|feed_?forward|expert|moe", re.IGNORECASE)
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
@@ -44,7 +41,7 @@ class Surroundings(Struct, frozen=True):
     outside: tuple[Weight, ...] = ()
 
 
-def own_paths(path: str, projection_names: Iterable[str], neighbours: "Neighbours") -> tuple[str, ...]:
+def own_paths(path: str, projection_names: Iterable[str], neighbours: Neighbours) -> tuple[str, ...]:
     """The modules whose tensors all belong to the FFN at `path`. `projection_names` are its matrices' full names."""
     parent, _, last = path.rpartition(".")
     is_numbered = last.isdecimal()
@@ -80,7 +77,7 @@ def find_surroundings(
     layer_path: str,
     hidden_size: int | None,
     own_paths: Iterable[str],
-    neighbours: "Neighbours",
+    neighbours: Neighbours,
 ) -> Surroundings:
     """By the catalog where it has seen the code, and otherwise by general rules. `hidden_size` is the FFN's own."""
     row = _row_for(known, config) if known and not known.overridden else None
@@ -96,7 +93,7 @@ def find_surroundings(
     return Surroundings(input_norm, tuple(weight for weight in outside if weight not in input_norm))
 
 
-def _under(paths: Iterable[str], neighbours: "Neighbours") -> list[Weight]:
+def _under(paths: Iterable[str], neighbours: Neighbours) -> list[Weight]:
     return [weight for path in paths for weight in neighbours.under(path)]
 
 
@@ -106,7 +103,7 @@ def _up_to_last_number(path: str) -> str:
     return path
 
 
-def _norm_at(module: str, neighbours: "Neighbours") -> tuple[Weight, ...]:
+def _norm_at(module: str, neighbours: Neighbours) -> tuple[Weight, ...]:
     parts = {_NORM_PARTS.get(weight.name[len(module) + 1 :]): weight for weight in neighbours.under(module)}
     return tuple(parts[role] for role in ("weight", "bias") if role in parts) if "weight" in parts else ()
 
@@ -175,7 +172,7 @@ def _is_norm_module(word: str) -> bool:
     return _NORM.search(word) is not None
 
 
-def _usual_input_norm(layer_path: str, hidden_size: int | None, neighbours: "Neighbours") -> tuple[Weight, ...]:
+def _usual_input_norm(layer_path: str, hidden_size: int | None, neighbours: Neighbours) -> tuple[Weight, ...]:
     start = len(layer_path) + 1
     names = tuple(weight.name[start:] for weight in neighbours.under(layer_path) if _is_norm(weight, hidden_size))
     module = _usual_among(names)

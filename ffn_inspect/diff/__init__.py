@@ -3,23 +3,20 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from os import PathLike
 from pathlib import Path
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.checkpoint.snapshots import is_cache_entry
 from ffn_inspect.detect import inspect_model
-from ffn_inspect.detect.blocks import Inspection
-from ffn_inspect.diff.loose import Loose, loose_weights, unrecognised_weights
-from ffn_inspect.diff.pairing import Pair, pair_up
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.diff.auxiliary_weights import auxiliary_weights, unrecognised_weights
+from ffn_inspect.diff.pairing import Counterparts, is_formless, pair_up
 from ffn_inspect.diff.results import Diff, Ledger
-from ffn_inspect.diff.sampling import choose_members, member_size, shared_members
 from ffn_inspect.diff.structure import compare_structure
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.families import UNUSED_ROLES
 from ffn_inspect.progress import Progress, no_progress
-from ffn_inspect.wording import counted, short_bytes
+from ffn_inspect.sources.snapshots import is_cache_entry
 
 __all__ = ["DEFAULT_SAMPLE", "Diff", "diff_models"]
 
@@ -60,17 +57,21 @@ def diff_models(
     for inspection in (one, other):
         inspection.checkpoint.require_resolved()
         if not inspection.ffns:
-            name = inspection.checkpoint.name
-            raise InspectError(f"no FFN was found in {name}, so there is nothing to compare", f"run ffn-inspect {name}")
+            message = f"{inspection.why_no_ffn}, so there is nothing to compare"
+            raise InspectError(message, f"run ffn-inspect {inspection.checkpoint.name}")
     ledger, pairing = Ledger(), pair_up(one, other)
     compare_structure(pairing, one, other, ledger)
-    loose = [loose_weights(pair, ledger) for pair in pairing.pairs]
+    auxiliary = [auxiliary_weights(pair, one.checkpoint, other.checkpoint, ledger) for pair in pairing.pairs]
     unrecognised = unrecognised_weights(one, other, ledger)
-    if not headers_only:
-        if bare := [name for name, side in (("A", one), ("B", other)) if not side.checkpoint.weights]:
-            ledger.skip(f"all values, as there are no safetensors weights in {' or '.join(bare)}")
-        else:
-            _compare_values(one, other, pairing.pairs, loose, unrecognised, tolerance, sample_bytes, ledger, progress)
+    bare = [name for name, side in (("A", one), ("B", other)) if not side.checkpoint.weights]
+    if bare and not headers_only:
+        ledger.skip(f"all values, as there are no safetensors weights in {' or '.join(bare)}")
+    elif not headers_only:
+        from ffn_inspect.diff.comparer import Job
+        from ffn_inspect.diff.values import compare_values
+
+        job = Job(one.checkpoint, other.checkpoint, tolerance, ledger)
+        compare_values(job, pairing.pairs, auxiliary, unrecognised, sample_bytes, progress)
     return Diff(
         a=one,
         b=other,
@@ -82,8 +83,8 @@ def diff_models(
         output_errors=tuple(sorted(ledger.output_errors, key=lambda found: -found.error)),
         tallies=ledger.tallies,
         other_tensors=(
-            _other_tensors(one, (found.a for beside in loose for found in beside)),
-            _other_tensors(other, (found.b for beside in loose for found in beside)),
+            _other_tensors(one, (found.a for beside in auxiliary for found in beside)),
+            _other_tensors(other, (found.b for beside in auxiliary for found in beside)),
         ),
         notes=tuple(_notes(one, other, pairing.pairs, ledger)),
     )
@@ -108,62 +109,27 @@ def _has_revisions(model: str | PathLike[str]) -> bool:
 
 def _other_tensors(inspection: Inspection, beside: Iterable[Weight]) -> int:
     """How many tensors belong to no FFN, or are its activation scales."""
-    weights = [weight for ffn in inspection.ffns for block in ffn.blocks for weight in block.weights]
-    weights += [weight for mixture in inspection.mixtures for weight in mixture.weights.values()]
     names = set()
-    for weight in (*weights, *inspection.unrecognised, *beside):
+    for weight in (*inspection.ffn_weights, *beside):
         companions = zip(weight.companions, weight.roles, strict=True)
         names |= {weight.values.name, *(stored.name for stored, role in companions if role not in UNUSED_ROLES)}
+        names.update(stored.name for transform in weight.transforms for stored in transform.stored)
     return sum(stored.count for stored in inspection.checkpoint.stored if stored.name not in names)
 
 
-def _compare_values(
-    a: Inspection,
-    b: Inspection,
-    pairs: Sequence[Pair],
-    loose: Sequence[list[Loose]],
-    unrecognised: list[Loose],
-    tolerance: float | None,
-    sample_bytes: float | None,
-    ledger: Ledger,
-    progress: Progress,
-) -> None:
-    from ffn_inspect.diff.weights import BlockComparer, Job
-
-    chosen = choose_members(pairs, sample_bytes)
-    total, done = sum(member_size(pair) * len(members) for pair, members in zip(pairs, chosen, strict=True)), 0
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        progress("comparing weights", done, total)
-
-    with Job(a.checkpoint, b.checkpoint, tolerance, ledger) as job:
-        for pair, members, beside in zip(pairs, chosen, loose, strict=True):
-            BlockComparer(job, pair).run(members, beside, partial(advance, member_size(pair)))
-        job.record_loose(job.compare_loose(unrecognised))
-    left_out = {"expert": 0, "FFN": 0}
-    for pair, members in zip(pairs, chosen, strict=True):
-        left_out["expert" if pair.a.ffn.role == "routed_experts" else "FFN"] += len(shared_members(pair)) - len(members)
-    if names := [counted(count, noun) for noun, count in left_out.items() if count]:
-        ledger.skip(f"{' and '.join(names)} that a sample of {short_bytes(total)} left out; --all reads them")
-
-
-def _notes(a: Inspection, b: Inspection, pairs: Sequence[Pair], ledger: Ledger) -> Iterator[str]:
-    for name, sides in (("A", [pair.a for pair in pairs]), ("B", [pair.b for pair in pairs])):
-        if any(side.is_formless and side.ffn.form.name != "unknown" for side in sides):
+def _notes(a: Inspection, b: Inspection, pairs: Sequence[Counterparts], ledger: Ledger) -> Iterator[str]:
+    for name, inspection, ffns in (("A", a, [pair.a for pair in pairs]), ("B", b, [pair.b for pair in pairs])):
+        is_nameless = any(is_formless(ffn, inspection) for ffn in inspection.layer_ffns)
+        if is_nameless and any(ffn.form.is_known and not ffn.activation_key for ffn in ffns):
             yield f"{name}: its config names no form, so it is taken to have the other's"
+    is_swapped = any(change.relation == "swapped" for change in ledger.changes)
+    is_changed = any(change.relation == "changed" and change.error for change in ledger.changes)
     for name, inspection in (("A", a), ("B", b)):
         yield from (f"{name}: {note}" for note in inspection.notes)
-        is_guessed = any(ffn.basis != "catalog" and ffn.form.gated for ffn in inspection.ffns)
-        if is_guessed and any(change.relation == "swapped" for change in ledger.changes):
+        if is_swapped and any(ffn.basis != "catalog" and ffn.form.gated for ffn in inspection.ffns):
             yield f"{name}: its code is not in the catalog, so gate and up were told apart by convention"
         scheme = inspection.checkpoint.quantization
-        if (
-            scheme
-            and scheme.method in _METHOD_NOTES
-            and any(c.relation == "changed" and c.error for c in ledger.changes)
-        ):
+        if is_changed and scheme and scheme.method in _METHOD_NOTES:
             yield f"{name}: {_METHOD_NOTES[scheme.method]}; --tolerance sets what is allowed"
-    if any(side.ffn.form.name == "unknown" for pair in pairs for side in (pair.a, pair.b)):
+    if not all(pair.a.form.is_known and pair.b.form.is_known for pair in pairs):
         yield "where the form is unknown, outputs were not compared"

@@ -2,150 +2,134 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint import EXPERT, Weight
-from ffn_inspect.detect.blocks import Block, Ffn, Inspection, Projection, expert_numbers
-from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.detect.names import pattern_of, sounds_like_ffn
-from ffn_inspect.detect.stored import Neighbours
+from ffn_inspect.checkpoint import EXPERT, Checkpoint
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.results import Place
+from ffn_inspect.groups import by_key
 
 Item = TypeVar("Item")
 Expert = int | None  # `None` is the one member of an FFN that has no experts
+Members = dict[Expert, bool]
+"""Each expert that has any matrix, and whether it has all its tensors."""
 
 
-class Side:
-    """One checkpoint's FFN of one layer and role. From a config alone it has no `block`."""
+class Counterparts(Struct, frozen=True):
+    a: LayerFfn
+    b: LayerFfn
+    members_a: Members
+    members_b: Members
 
-    def __init__(
-        self, inspection: Inspection, ffn: Ffn, layer: int | None, block: Block | None, mixture: Mixture | None
-    ) -> None:
-        self.checkpoint = inspection.checkpoint
-        self.ffn = ffn
-        self.block = block
-        self.others: dict[str, Weight] = {}  # what else its module holds, by the name within it
-        self.mixture = mixture
-        # Such as Mistral's `params.json`. The form of a model with no config, or of an unknown type, stays unknown.
-        has_typeless_config = bool(inspection.checkpoint.config) and not inspection.model_type
-        self.is_formless = has_typeless_config and ffn.form.name == "unknown" and not ffn.activation_key
-        self.place = Place(ffn.tower, ffn.stack, layer, ffn.module, ffn.role)
-
-    @cached_property
-    def experts(self) -> dict[Expert, bool]:
-        """Each expert that has any tensor, and whether it has them all."""
-        projections = self.block.projections.values() if self.block else ()
-        found = [numbers for projection in projections for numbers in self._numbers(projection)]
-        if not found or (self.ffn.role != "routed_experts" and all(len(numbers) == 1 for numbers in found)):
-            return {None: True}
-        whole = set.intersection(*found)
-        return {number: number in whole for number in sorted(set.union(*found))}
-
-    def _numbers(self, projection: Projection) -> Iterator[set[int]]:
-        if projection.weight.per_expert:
-            numbers = expert_numbers(self.checkpoint, projection.matrices)
-            yield set(numbers)
-            if bias := projection.bias:  # experts of other widths may have biases of this length too
-                yield {number for number in numbers if self.checkpoint.tensor(bias.name.replace(EXPERT, str(number)))}
-        elif self.ffn.experts:
-            yield set(range(self.ffn.experts))
-
-
-class Pair(Struct, frozen=True):
-    a: Side
-    b: Side
+    @property
+    def place(self) -> Place:
+        return place_of(self.a)
 
 
 class Pairing(Struct, frozen=True):
-    pairs: list[Pair]
-    only_a: list[Side]
-    only_b: list[Side]
+    pairs: list[Counterparts]
+    only_a: list[LayerFfn]
+    only_b: list[LayerFfn]
     stacks: set[str]  # the names, on either side, of the stacks that have a counterpart
+
+
+def place_of(ffn: LayerFfn) -> Place:
+    return Place(ffn.tower, ffn.stack, ffn.layer if ffn.is_placed else None, ffn.module, ffn.role)
 
 
 def pair_up(a: Inspection, b: Inspection) -> Pairing:
     stacks, lone_a, lone_b = match(_stacks(a), _stacks(b), _STACK_KEYS)
-    only_a, only_b = ([side for stack in lone for side in stack] for lone in (lone_a, lone_b))
+    only_a, only_b = ([ffn for stack in lone for ffn in stack] for lone in (lone_a, lone_b))
     pairs = []
     for stack_a, stack_b in stacks:
-        matched, left_a, left_b = match(_by_position(stack_a), _by_position(stack_b), _BLOCK_KEYS)
-        pairs += [_with_shared_form(one, other) for (_, one), (_, other) in matched]
-        only_a += [side for _, side in left_a]
-        only_b += [side for _, side in left_b]
-    return Pairing(pairs, only_a, only_b, {stack[0].ffn.stack for both in stacks for stack in both})
+        matched, left_a, left_b = match(_by_position(stack_a), _by_position(stack_b), _FFN_KEYS)
+        for (_, one), (_, other) in matched:
+            pairs.append(
+                Counterparts(
+                    a=_with_a_form(one, a, other),
+                    b=_with_a_form(other, b, one),
+                    members_a=_members(a.checkpoint, one),
+                    members_b=_members(b.checkpoint, other),
+                )
+            )
+        only_a += [ffn for _, ffn in left_a]
+        only_b += [ffn for _, ffn in left_b]
+    return Pairing(pairs, only_a, only_b, {stack[0].stack for both in stacks for stack in both})
 
 
-def _with_shared_form(a: Side, b: Side) -> Pair:
+def _members(checkpoint: Checkpoint, ffn: LayerFfn) -> Members:
+    holders: list[set[int]] = []  # for each matrix and bias, the experts that have it
+    for projection in ffn.projections.values():
+        if projection.weight.per_expert:
+            numbers = projection.expert_numbers(checkpoint)
+            holders.append(set(numbers))
+            if projection.bias:  # experts of other widths may have biases of this length too
+                bias = projection.bias.name
+                holders.append({number for number in numbers if checkpoint.tensor(bias.replace(EXPERT, str(number)))})
+        elif ffn.experts:
+            holders.append(set(range(ffn.experts)))
+    if not holders or (ffn.role != "routed_experts" and all(len(numbers) == 1 for numbers in holders)):
+        return {None: True}
+    whole = set.intersection(*holders)
+    return {number: number in whole for number in sorted(set.union(*holders))}
+
+
+def is_formless(ffn: LayerFfn, inspection: Inspection) -> bool:
+    """Such as Mistral's `params.json`. The form of a model with no config, or of an unknown type, stays unknown."""
+    has_typeless_config = bool(inspection.checkpoint.config) and not inspection.model_type
+    return has_typeless_config and ffn.form.activation is None and not ffn.activation_key
+
+
+def _with_a_form(ffn: LayerFfn, inspection: Inspection, counterpart: LayerFfn) -> LayerFfn:
     """A format that has no way to name a form cannot differ in it."""
-    for side, other in ((a, b), (b, a)):
-        if side.is_formless and side.ffn.form.gated == other.ffn.form.gated:
-            side.ffn = replace(side.ffn, form=other.ffn.form)
-    return Pair(a, b)
+    if is_formless(ffn, inspection) and ffn.form.gated == counterpart.form.gated:
+        return replace(ffn, form=counterpart.form)
+    return ffn
 
 
-def _stacks(inspection: Inspection) -> list[list[Side]]:
+def _stacks(inspection: Inspection) -> list[list[LayerFfn]]:
     """MTP layers are a stack of their own, as one scheme numbers them on from the last layer and another from 0."""
-    mixtures = {(mixture.stack, mixture.layer): mixture for mixture in inspection.mixtures}
-    stacks: dict[tuple[str, bool], list[Side]] = defaultdict(list)
-    for ffn in inspection.ffns:
-        blocks = {block.layer: block for block in ffn.blocks}
-        for layer in ffn.layers or (None,):
-            mixture = mixtures.pop((ffn.stack, layer or 0), None) if ffn.role == "routed_experts" else None
-            stacks[ffn.stack, ffn.mtp].append(Side(inspection, ffn, layer, blocks.get(layer or 0), mixture))
-    _add_others(inspection, [side for stack in stacks.values() for side in stack])
-    return [sorted(stack, key=lambda side: side.place.layer or 0) for stack in stacks.values()]
+    return list(by_key(inspection.layer_ffns, lambda ffn: (ffn.stack, ffn.mtp)).values())
 
 
-def _add_others(inspection: Inspection, sides: list[Side]) -> None:
-    """Such as the bounds of a clipped projection: detection gives them no role, but they shape the output."""
-    claimed = {id(weight) for side in sides if side.block for weight in side.block.weights}
-    claimed |= {id(weight) for mixture in inspection.mixtures for weight in mixture.weights.values()}
-    claimed |= set(map(id, inspection.unrecognised))
-    left = Neighbours([weight for weight in inspection.checkpoint.weights if id(weight) not in claimed])
-    for side in sides:
-        if side.block and sounds_like_ffn(pattern_of(path := side.block.path)):
-            side.others = {weight.name[len(path) + 1 :]: weight for weight in left.under(path)}
+def _by_position(stack: list[LayerFfn]) -> list[tuple[int, LayerFfn]]:
+    first = stack[0].layer if stack[0].mtp else 0
+    return [(ffn.layer - first, ffn) for ffn in stack]
 
 
-def _by_position(stack: list[Side]) -> list[tuple[int, Side]]:
-    first = (stack[0].place.layer or 0) if stack[0].ffn.mtp else 0
-    return [((side.place.layer or 0) - first, side) for side in stack]
+def _kind(stack: list[LayerFfn]) -> Hashable:
+    return stack[0].tower, stack[0].mtp
 
 
-def _kind(stack: list[Side]) -> Hashable:
-    ffn = stack[0].ffn
-    return ffn.tower, ffn.mtp
-
-
-def _landmarks(stack: list[Side]) -> Hashable:
+def _landmarks(stack: list[LayerFfn]) -> Hashable:
     """The words of a stack's name that conversions keep: which half of the model it is, and which stage."""
-    return tuple(re.findall(r"encoder|decoder|(?<![^.])\d+(?![^.])", stack[0].ffn.stack))
+    return tuple(re.findall(r"encoder|decoder|(?<![^.])\d+(?![^.])", stack[0].stack))
 
 
-def _size(stack: list[Side]) -> Hashable:
-    return stack[0].ffn.hidden_size, len({side.place.layer for side in stack})
+def _size(stack: list[LayerFfn]) -> Hashable:
+    return stack[0].hidden_size, len({ffn.layer for ffn in stack})
 
 
 # From the strictest to the loosest. The last is for a file without a config, whose tower can only be guessed.
-_STACK_KEYS: Sequence[Callable[[list[Side]], Hashable]] = (
-    lambda stack: (stack[0].ffn.stack, stack[0].ffn.mtp),
+_STACK_KEYS: Sequence[Callable[[list[LayerFfn]], Hashable]] = (
+    lambda stack: (stack[0].stack, stack[0].mtp),
     lambda stack: (_kind(stack), _landmarks(stack), _size(stack)),
     lambda stack: (_kind(stack), _landmarks(stack)),
     lambda stack: (_kind(stack), _size(stack)),
     _kind,
-    lambda stack: (stack[0].ffn.mtp, _size(stack), stack[0].ffn.intermediate_size),
+    lambda stack: (stack[0].mtp, _size(stack), stack[0].intermediate_size),
 )
-_BLOCK_KEYS: Sequence[Callable[[tuple[int, Side]], Hashable]] = (
-    lambda item: (item[0], item[1].ffn.role, item[1].ffn.module, item[1].ffn.intermediate_size),
-    lambda item: (item[0], item[1].ffn.role, item[1].ffn.module),
-    lambda item: (item[0], item[1].ffn.role, item[1].ffn.intermediate_size),
-    lambda item: (item[0], item[1].ffn.role),
-    lambda item: (item[0], item[1].ffn.role == "routed_experts"),
+_FFN_KEYS: Sequence[Callable[[tuple[int, LayerFfn]], Hashable]] = (
+    lambda item: (item[0], item[1].role, item[1].module, item[1].intermediate_size),
+    lambda item: (item[0], item[1].role, item[1].module),
+    lambda item: (item[0], item[1].role, item[1].intermediate_size),
+    lambda item: (item[0], item[1].role),
+    lambda item: (item[0], item[1].role == "routed_experts"),
 )
 
 

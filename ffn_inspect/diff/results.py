@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.inspection import Inspection
 
 Relation = Literal[
     "identical", "close", "changed", "swapped", "transposed", "permuted", "unrelated", "reshaped", "missing"

@@ -2,18 +2,16 @@
 
 import math
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from ffn_inspect.checkpoint import Weight
-from ffn_inspect.compute.dequantize import TORCH_DTYPES
-from ffn_inspect.diff.matrix import Matrix
-from ffn_inspect.diff.values import Distance, largest, values
+from ffn_inspect.checkpoint import DTYPE_BITS, Weight
+from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.diff.distance import Distance, Sums, largest
 from ffn_inspect.layouts import rounding_of
+from ffn_inspect.layouts.dtypes import Floats, is_float, limits, rounded
 
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
 _FLOAT32_NOISE = 1e-6
-
 _MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
 _RUINED = 0.8  # the error of a row that is reported whatever the method
 _MOST_ERROR = 0.7
@@ -27,44 +25,46 @@ def is_quantized(weight: Weight) -> bool:
 
 def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
     """Whether each value of the one is the other's, rounded. A single value that is not makes it no cast."""
-    one, other = (TORCH_DTYPES.get(matrix.weight.values.dtype, torch.uint8) for matrix in (a, b))
-    if not (one.is_floating_point and other.is_floating_point):
+    dtype_a, dtype_b = a.weight.values.dtype, b.weight.values.dtype
+    if not (is_float(dtype_a) and is_float(dtype_b)):
         return False
-    if one == other == torch.float32 and _is_arithmetic_noise(found):
+    if a.stored.is_transformed or b.stored.is_transformed:  # the rounding happened in another basis
+        return found.error <= limits(dtype_a).eps + limits(dtype_b).eps + _FLOAT32_NOISE
+    is_everywhere = np.count_nonzero(found.delta) > np.count_nonzero(found.a) / 2
+    # A few roundings in float32 touch the last bits of most rows. An edit touches few rows, or more bits.
+    if dtype_a == dtype_b == "F32" and is_everywhere and (found.delta <= _FLOAT32_NOISE**2 * found.a).all():
         return True
     # A source in a wider type differs from its rounding nearly everywhere. A few such rows were changed afterwards.
-    is_local = other.itemsize > one.itemsize and found.delta.count_nonzero() <= found.a.count_nonzero() / 2
-    if one != other and not is_local:
-        (coarse, coarse_type), (fine, fine_type) = sorted(((a, one), (b, other)), key=lambda m: -torch.finfo(m[1]).eps)
-        if all(_rounds_to(values(fine, s), fine_type, values(coarse, s), coarse_type) for s in a.slabs()):
+    is_local_edit = DTYPE_BITS[dtype_b] > DTYPE_BITS[dtype_a] and not is_everywhere
+    if dtype_a != dtype_b and not is_local_edit:
+        fine, coarse = sorted((a, b), key=lambda matrix: limits(matrix.weight.values.dtype).eps)
+        if all(_rounds_to(fine, coarse, slab) for slab in a.slabs()):
             return True
     # B may have passed through a narrower type than the one that it is stored in.
     return any(
-        all(torch.equal(values(a, s).to(through).to(other).float(), values(b, s)) for s in a.slabs())
-        for through in (torch.bfloat16, torch.float16)
+        all(np.array_equal(rounded(rounded(a.values(slab), through), dtype_b), b.values(slab)) for slab in a.slabs())
+        for through in ("BF16", "F16")
     )
 
 
-def _is_arithmetic_noise(found: Distance) -> bool:
-    """A few roundings in float32 touch the last bits of most rows. An edit touches few rows, or more bits."""
-    is_everywhere = found.delta.count_nonzero() > found.a.count_nonzero() / 2
-    return bool(is_everywhere and (found.delta <= _FLOAT32_NOISE**2 * found.a).all())
-
-
-def _rounds_to(fine: Tensor, fine_type: torch.dtype, coarse: Tensor, coarse_type: torch.dtype) -> bool:
+def _rounds_to(finer: Matrix, coarser: Matrix, slab: slice) -> bool:
     """True for rounding to the nearest, for cutting bits off, and for two roundings of one source."""
-    if torch.equal(fine.to(coarse_type).float(), coarse):
+    fine, fine_dtype = finer.values(slab), finer.weight.values.dtype
+    coarse, coarse_dtype = coarser.values(slab), coarser.weight.values.dtype
+    if np.array_equal(rounded(fine, coarse_dtype), coarse):
         return True
-    step, gap = _step(coarse, coarse_type), (fine - coarse).abs()
-    is_cut_off = (fine.abs() > coarse.abs()) & (gap < step)
+    step, gap = _step(coarse, coarse_dtype), np.abs(fine - coarse)
+    is_cut_off = (np.abs(fine) > np.abs(coarse)) & (gap < step)
+    is_rounded_twice = 2 * gap <= step + _step(fine, fine_dtype)
     # Callers have seen to values that are not finite.
-    return bool((is_cut_off | (2 * gap <= step + _step(fine, fine_type)) | ~fine.isfinite()).all())
+    return bool((is_cut_off | is_rounded_twice | ~np.isfinite(fine)).all())
 
 
-def _step(x: Tensor, dtype: torch.dtype) -> Tensor:
+def _step(x: Floats, dtype: str) -> Floats:
     """The distance to the next larger magnitude that the type can hold."""
-    limits = torch.finfo(dtype)
-    return x.abs().clamp(min=limits.tiny).frexp().exponent.sub(1).float().exp2() * limits.eps
+    _, exponent = np.frexp(np.maximum(np.abs(x), limits(dtype).tiny))
+    step: Floats = np.ldexp(np.float32(limits(dtype).eps), exponent - 1)
+    return step
 
 
 def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
@@ -73,12 +73,14 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
     Rows and columns are judged too, as one that is ruined hardly shows in the error of a large matrix.
     """
     rows, columns = _SCALE_NOISE**2 * found.a, _SCALE_NOISE**2 * found.a_columns
-    quantized = [(matrix, peaks) for matrix, peaks in zip((a, b), found.peaks, strict=True) if peaks is not None]
-    for matrix, peaks in quantized:
-        share = rounding_of(matrix.weight).of_value
-        by_row, by_column = _peak_noise(matrix, peaks)
-        rows, columns = rows + share**2 * found.a + by_row, columns + share**2 * found.a_columns + by_column
-    is_calibrated = any(rounding_of(matrix.weight).may_be_calibrated for matrix, _ in quantized)
+    is_calibrated = False
+    for matrix, peaks in zip((a, b), found.peaks, strict=True):
+        if peaks is not None:
+            rounding = rounding_of(matrix.weight)
+            by_row, by_column = _peak_noise(matrix, peaks)
+            rows = rows + rounding.of_value**2 * found.a + by_row
+            columns = columns + rounding.of_value**2 * found.a_columns + by_column
+            is_calibrated |= rounding.may_be_calibrated
     noise, count = float(rows.sum()), math.prod(a.shape)
     excess = math.sqrt(found.delta.sum() / noise) if noise else math.inf
     if found.error > _MOST_ERROR or excess > (_CALIBRATED_MARGIN if is_calibrated else _MARGIN):
@@ -90,31 +92,38 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
     relative = noise / float(found.a.sum())
     if abs(found.factor - 1) > max(bound * math.sqrt(relative), 2 * relative):
         return f"scaled by about {found.factor:.3g}"
-    lines = {"row": (found.delta, _LINE_MARGIN**2 * rows), "column": (found.delta_columns, _LINE_MARGIN**2 * columns)}
-    if is_calibrated and _shows_calibration(found.delta_columns / columns):
-        lines = {"row": (found.delta, (_LINE_MARGIN**2 * rows).maximum(_RUINED**2 * found.a))}
-    for name, (delta, allowed) in lines.items():
-        if len(beyond := (delta > allowed).nonzero()):
-            more = f" and {len(beyond) - 1:,} more" if len(beyond) > 1 else ""
-            return f"{name} {int(beyond[0])}{more}: {_TOO_MUCH}"
-    return None
+    # A transform moves the error of one row or column into others.
+    is_spread = a.stored.is_transformed or b.stored.is_transformed
+    if is_spread or (is_calibrated and _shows_calibration(found.delta_columns / columns)):
+        return _lines_beyond("row", found.delta, np.maximum(_LINE_MARGIN**2 * rows, _RUINED**2 * found.a))
+    beyond_rows = _lines_beyond("row", found.delta, _LINE_MARGIN**2 * rows)
+    return beyond_rows or _lines_beyond("column", found.delta_columns, _LINE_MARGIN**2 * columns)
 
 
-def _shows_calibration(ratios: Tensor) -> bool:
+def _lines_beyond(noun: str, delta: Sums, allowed: Sums) -> str | None:
+    beyond = np.flatnonzero(delta > allowed)
+    if not len(beyond):
+        return None
+    more = f" and {len(beyond) - 1:,} more" if len(beyond) > 1 else ""
+    return f"{noun} {beyond[0]}{more}: {_TOO_MUCH}"
+
+
+def _shows_calibration(ratios: Sums) -> bool:
     """It moves many columns somewhat, and a few by more than their own size. Damage moves only the few.
 
     `ratios` has each column's squared error, in multiples of what rounding gives.
     """
-    return bool(((ratios > 1.7) & (ratios < _LINE_MARGIN**2)).double().mean() > 0.02)
+    return bool(((ratios > 1.7) & (ratios < _LINE_MARGIN**2)).mean() > 0.02)
 
 
-def _peak_noise(matrix: Matrix, peaks: Tensor) -> tuple[Tensor, Tensor]:
+def _peak_noise(matrix: Matrix, peaks: Floats) -> tuple[Sums, Sums]:
     """The squared error, by row and by column, that follows from the largest value under each scale."""
-    weight, (height, width) = matrix.weight, matrix.shape
-    tall, wide = (min(pair) for pair in zip(weight.block or matrix.shape, matrix.shape, strict=True))
-    peaks = largest(peaks.T, tall).T.nan_to_num(0, 0, 0).double()
-    variance = (peaks * rounding_of(weight).of_peak).square()
-    return (
-        (variance.mean(1) * width).repeat_interleave(tall)[:height],
-        (variance.mean(0) * height).repeat_interleave(wide)[:width],
-    )
+    height, width = matrix.shape
+    block = matrix.weight.block or matrix.shape
+    tall, wide = min(block[0], height), min(block[1], width)
+    if tall > 1:
+        peaks = largest(np.ascontiguousarray(peaks.T), tall).T
+    variance = np.square(np.nan_to_num(peaks, nan=0, posinf=0).astype(np.float64) * rounding_of(matrix.weight).of_peak)
+    by_row = np.repeat(variance.mean(1) * width, tall)[:height]
+    by_column = np.repeat(variance.mean(0) * height, wide)[:width]
+    return by_row, by_column

@@ -3,38 +3,37 @@
 import random
 from collections.abc import Sequence
 
-from ffn_inspect.diff.pairing import Expert, Pair, Side
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.diff.pairing import Counterparts, Expert
 
 
-def shared_members(pair: Pair) -> list[Expert]:
+def shared_members(pair: Counterparts) -> list[Expert]:
     """Those whose values can be set against each other."""
     a, b = pair.a, pair.b
-    if not a.block or not b.block or (a.block.down.inputs, a.block.down.outputs) != _sides(b):
+    if not (a.is_stored and b.is_stored):
         return []
-    return [number for number, whole in a.experts.items() if whole and b.experts.get(number)]
+    if (a.hidden_size, a.intermediate_size) != (b.hidden_size, b.intermediate_size):
+        return []
+    return [number for number, is_whole in pair.members_a.items() if is_whole and pair.members_b.get(number)]
 
 
-def _sides(side: Side) -> tuple[int | None, int | None]:
-    return side.ffn.intermediate_size, side.ffn.hidden_size
-
-
-def member_size(pair: Pair) -> int:
+def member_size(pair: Counterparts) -> int:
     """The bytes of one FFN or expert, on the side that has more."""
-    return max(
-        sum(w.values.nbytes * w.count for p in side.block.projections.values() for w in p.matrices) // len(side.experts)
-        for side in (pair.a, pair.b)
-        if side.block
-    )
+    return max(_matrix_bytes(pair.a) // len(pair.members_a), _matrix_bytes(pair.b) // len(pair.members_b))
 
 
-def choose_members(pairs: Sequence[Pair], most_bytes: float | None) -> list[list[Expert]]:
+def _matrix_bytes(ffn: LayerFfn) -> int:
+    return sum(weight.values.nbytes * weight.count for p in ffn.projections.values() for weight in p.matrices)
+
+
+def choose_members(pairs: Sequence[Counterparts], most_bytes: float | None) -> list[list[Expert]]:
     """For each pair, the members to read. Every token meets the dense and shared FFNs, so they have the first claim."""
     members = [shared_members(pair) for pair in pairs]
     sizes = [member_size(pair) * len(found) if found else 0 for pair, found in zip(pairs, members, strict=True)]
     if most_bytes is None or sum(sizes) <= most_bytes:
         return members
-    routed = [at for at, pair in enumerate(pairs) if pair.a.ffn.role == "routed_experts" and sizes[at]]
-    others = [at for at, pair in enumerate(pairs) if pair.a.ffn.role != "routed_experts" and sizes[at]]
+    routed = [at for at, pair in enumerate(pairs) if pair.a.role == "routed_experts" and sizes[at]]
+    others = [at for at, pair in enumerate(pairs) if pair.a.role != "routed_experts" and sizes[at]]
     routed_size, other_size = (sum(sizes[at] for at in group) for group in (routed, others))
     allowed = min(other_size, max(most_bytes / 2, most_bytes - routed_size))
     generator = random.Random(0)

@@ -5,11 +5,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint import Weight
-from ffn_inspect.detect.blocks import Block, Extra, Ffn, Inspection
-from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.diff.pairing import Pair, Pairing, Side
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.detect.layer_ffn import Description, Extra, LayerFfn
+from ffn_inspect.detect.routing.rule import Mixture, Routing
+from ffn_inspect.diff.pairing import Counterparts, Pairing, place_of
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
+from ffn_inspect.layouts import layout_of, storage_of
 
 # Of storage and of the task head.
 _BOOKKEEPING_KEYS = {
@@ -18,31 +19,30 @@ _BOOKKEEPING_KEYS = {
 }
 
 
-def storage_of(weight: Weight) -> str:
-    """`BF16`, `fp8`, `gptq 4-bit`."""
-    if weight.layout in ("packed_int", "gptq", "awq", "mlx_affine"):
-        return f"{weight.layout} {weight.bits}-bit"
-    return weight.layout or weight.values.dtype
-
-
 def compare_structure(pairing: Pairing, a: Inspection, b: Inspection, ledger: Ledger) -> None:
     """What is unknown on both sides is still the same, if the configs are."""
     configs_agree = _essentials(a.checkpoint.config) == _essentials(b.checkpoint.config)
+    for name, inspection in (("A", a), ("B", b)):
+        for ffn in inspection.layer_ffns:
+            for item in ffn.unexplained:
+                ledger.skip(f"{name}: {item.text}", place_of(ffn))
+        for weight in inspection.unformed[:1]:
+            ledger.skip(f"{name}: {weight.name} {weight.fault or 'is named as a matrix of an FFN, but fits none'}")
     for pair in pairing.pairs:
         _compare_forms(pair, configs_agree, ledger)
         _compare_sizes(pair, ledger)
+        _compare_biases(pair, ledger)
         if pair.a.mixture and pair.b.mixture:
             is_one_type = a.model_type == b.model_type
-            _compare_routing(pair.a.place, pair.a.mixture, pair.b.mixture, configs_agree, is_one_type, ledger)
-        if pair.a.block and pair.b.block:
-            _compare_extras(pair.a.place, pair.a.block, pair.b.block, ledger)
-            _compare_experts(pair, ledger)
-            for what, one, other in _storage(pair, pair.a.block, pair.b.block):
+            _compare_routing(pair.place, pair.a.mixture, pair.b.mixture, configs_agree, is_one_type, ledger)
+        if pair.a.is_stored and pair.b.is_stored:
+            _compare_extras(pair, ledger)
+            _compare_experts(pair, a, b, ledger)
+            for what, one, other in _storage(pair.a, pair.b):
                 if one != other:
-                    ledger.structure.append(Difference(pair.a.place, what, one, other, finding=False))
-    for sides, name, lacking in ((pairing.only_a, "B", b), (pairing.only_b, "A", a)):
-        for side in sides:
-            _report_lone(side, name, lacking, pairing, ledger)
+                    ledger.structure.append(Difference(pair.place, what, one, other, finding=False))
+    for ffns, name, lacking in ((pairing.only_a, "B", b), (pairing.only_b, "A", a)):
+        _report_lone(ffns, name, lacking, pairing, ledger)
 
 
 def _essentials(config: dict[str, Any]) -> dict[str, Any]:
@@ -53,40 +53,59 @@ def _essentials(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _compare_forms(pair: Pair, configs_agree: bool, ledger: Ledger) -> None:
-    a, b = pair.a.ffn.form, pair.b.ffn.form
+def _compare_forms(pair: Counterparts, configs_agree: bool, ledger: Ledger) -> None:
+    a, b = pair.a.form, pair.b.form
     unknown = [name for name, form in (("A", a), ("B", b)) if form.name == "unknown"]
     if not unknown and a != b:
-        ledger.differ(pair.a.place, "form", a.spec, b.spec)
+        ledger.differ(pair.place, "form", a.spec, b.spec)
     elif {a.gated, b.gated} == {True, False}:
-        ledger.differ(pair.a.place, "form", *(("gated", "plain") if a.gated else ("plain", "gated")))
+        ledger.differ(pair.place, "form", "gated" if a.gated else "plain", "gated" if b.gated else "plain")
     elif unknown and not configs_agree:
-        ledger.skip(f"the form, which is unknown in {' and '.join(unknown)}", pair.a.place)
+        ledger.skip(f"the form, which is unknown in {' and '.join(unknown)}", pair.place)
 
 
-def _compare_sizes(pair: Pair, ledger: Ledger) -> None:
-    a, b = pair.a.ffn, pair.b.ffn
+def _compare_sizes(pair: Counterparts, ledger: Ledger) -> None:
+    a, b = pair.a, pair.b
     sizes = {"hidden size": (a.hidden_size, b.hidden_size), "width": (a.intermediate_size, b.intermediate_size)}
     if a.role == "routed_experts":
         sizes["experts"] = a.experts, b.experts
+    is_settled = (_is_sure(a) and _is_sure(b)) or not (a.is_stored or b.is_stored)
     for what, (one, other) in sizes.items():
         if one is None or other is None:
-            ledger.skip(f"the {what}, which a config does not give", pair.a.place)
-        elif one != other and (a.blocks or b.blocks) and not (_is_sure(a) and _is_sure(b)):
-            ledger.skip(f"the {what}, {one} or {other}, which a config alone does not settle", pair.a.place)
+            ledger.skip(f"the {what}, which a config does not give", pair.place)
+        elif one != other and not is_settled:
+            ledger.skip(f"the {what}, {one} or {other}, which a config alone does not settle", pair.place)
         elif one != other:
-            ledger.differ(pair.a.place, what, str(one), str(other), "reshaped")
-    if a.biases != b.biases and _biases(pair.a) != _biases(pair.b):
-        if _is_sure(a) and _is_sure(b):
-            ledger.differ(pair.a.place, "biases", _biases(pair.a), _biases(pair.b), "missing")
-        else:
-            ledger.skip("the biases, which a config alone does not settle", pair.a.place)
+            ledger.differ(pair.place, what, str(one), str(other), "reshaped")
 
 
-def _biases(side: Side) -> str:
+def _compare_biases(pair: Counterparts, ledger: Ledger) -> None:
+    a, b = _biases(pair.a), _biases(pair.b)
+    if pair.a.biases == pair.b.biases or a == b:
+        return
+    one, other = ", ".join(a) or "none", ", ".join(b) or "none"
+    may_be_added = (may_have_zero_biases(pair.a) and set(a) > set(b)) or (
+        may_have_zero_biases(pair.b) and set(b) > set(a)
+    )
+    if may_be_added:  # their values tell
+        ledger.structure.append(Difference(pair.place, "biases", one, other, finding=False))
+    elif _is_sure(pair.a) and _is_sure(pair.b):
+        ledger.differ(pair.place, "biases", one, other, "missing")
+    else:
+        ledger.skip("the biases, which a config alone does not settle", pair.place)
+
+
+def may_have_zero_biases(ffn: LayerFfn) -> bool:
+    """Whether its quantizer stores a bias for every matrix, and the catalog cannot tell which are the model's."""
+    is_settled = ffn.declared is not None and ffn.declared.origins.biases.certain
+    return ffn.is_stored and layout_of(ffn.up.weight).may_add_zero_biases and not is_settled
+
+
+def _biases(ffn: LayerFfn) -> list[str]:
     """The bias of a fused matrix serves gate and up."""
-    biases = side.ffn.biases
-    return ", ".join(dict.fromkeys(("gate",) * bool(side.ffn.fused and "up" in biases) + biases)) or "none"
+    if ffn.fused and "up" in ffn.biases and "gate" not in ffn.biases:
+        return ["gate", *ffn.biases]
+    return list(ffn.biases)
 
 
 def _compare_routing(
@@ -97,7 +116,7 @@ def _compare_routing(
     is_comparable = one == other or is_one_type or a.basis == b.basis == "catalog"
     if is_comparable and one.score and other.score and one.top_k and other.top_k:
         if one != other:
-            ledger.differ(place, "routing", *((one.text, other.text) if one.text != other.text else _fields(a, b)))
+            ledger.differ(place, "routing", *_told_apart(one, other))
     elif one.top_k and other.top_k and one.top_k != other.top_k:
         ledger.differ(place, "routing", f"top {one.top_k}", f"top {other.top_k}")
     elif not configs_agree:
@@ -106,103 +125,117 @@ def _compare_routing(
         ledger.differ(place, "output scale", f"{a.output_scale:g}", f"{b.output_scale:g}")
 
 
-def _fields(a: Mixture, b: Mixture) -> tuple[str, str]:
-    """For rules that differ in a setting that their text leaves out."""
-    names = [name for name in a.routing.__struct_fields__ if getattr(a.routing, name) != getattr(b.routing, name)]
-    one, other = (", ".join(f"{name} {getattr(m.routing, name)}" for name in names) for m in (a, b))
+def _told_apart(a: Routing, b: Routing) -> tuple[str, str]:
+    """Rules can differ in a setting that their text leaves out."""
+    if a.text != b.text:
+        return a.text, b.text
+    names = [name for name in a.__struct_fields__ if getattr(a, name) != getattr(b, name)]
+    one, other = (", ".join(f"{name} {getattr(rule, name)}" for name in names) for rule in (a, b))
     return one, other
 
 
-def _compare_extras(place: Place, a: Block, b: Block, ledger: Ledger) -> None:
+def _compare_extras(pair: Counterparts, ledger: Ledger) -> None:
     """A constant that only one side's catalog entry gives is no difference."""
-    alike = [extra.kind for extra in a.extras] == [extra.kind for extra in b.extras] and all(
+    a, b = ([extra for extra in ffn.extras if not extra.is_of_storage] for ffn in (pair.a, pair.b))
+    alike = [extra.kind for extra in a] == [extra.kind for extra in b] and all(
         one.values[name] == other.values[name]
-        for one, other in zip(a.extras, b.extras, strict=True)
+        for one, other in zip(a, b, strict=True)
         for name in one.values.keys() & other.values.keys()
     )
     if not alike:
-        one, other = ("; ".join(map(_extra_text, block.extras)) or "none" for block in (a, b))
-        ledger.differ(place, "extras", one, other)
+        ledger.differ(pair.place, "extras", _extras_text(a), _extras_text(b))
 
 
-def _extra_text(extra: Extra) -> str:
-    return f"{extra.text}, eps {extra.values['eps']}" if "eps" in extra.values else extra.text
+def _extras_text(extras: list[Extra]) -> str:
+    texts = (f"{extra.text}, eps {extra.values['eps']}" if "eps" in extra.values else extra.text for extra in extras)
+    return "; ".join(texts) or "none"
 
 
-def _compare_experts(pair: Pair, ledger: Ledger) -> None:
+def _compare_experts(pair: Counterparts, a: Inspection, b: Inspection, ledger: Ledger) -> None:
     """Experts that lack some of their tensors, and those whose numbers only one side has."""
-    for name, side, other in (("A", pair.a, pair.b), ("B", pair.b, pair.a)):
-        absent = tuple(n for n in other.experts if n is not None and n not in side.experts)
-        broken = tuple(n for n, whole in side.experts.items() if n is not None and not whole)
+    sides = (("A", a, pair.members_a, pair.members_b), ("B", b, pair.members_b, pair.members_a))
+    for name, inspection, own, other in sides:
+        absent = tuple(number for number in other if number is not None and number not in own)
+        broken = tuple(number for number, is_whole in own.items() if number is not None and not is_whole)
         for experts, detail in ((absent, f"not in {name}"), (broken, f"incomplete in {name}")):
-            if experts and side.checkpoint.partial:
-                ledger.skip(f"experts that lie outside the shard given as {name}", pair.a.place)
+            if experts and inspection.checkpoint.partial:
+                ledger.skip(f"experts that lie outside the shard given as {name}", pair.place)
             elif experts:
-                ledger.changes.append(Change(pair.a.place, "all", "missing", detail=detail, experts=experts))
+                ledger.changes.append(Change(pair.place, "all", "missing", detail=detail, experts=experts))
 
 
-def _storage(pair: Pair, a: Block, b: Block) -> Iterator[tuple[str, str, str]]:
+def _storage(a: LayerFfn, b: LayerFfn) -> Iterator[tuple[str, str, str]]:
     yield "stored as", _formats(a), _formats(b)
-    if pair.a.ffn.form.gated and pair.b.ffn.form.gated:
-        yield "gate and up", _fusion(pair.a), _fusion(pair.b)
-    if pair.a.ffn.experts and pair.b.ffn.experts:
+    if a.form.gated and b.form.gated:
+        yield "gate and up", _fusion(a), _fusion(b)
+    if a.experts and b.experts:
         yield "expert layout", _stacking(a), _stacking(b)
     yield "orientation", _orientation(a), _orientation(b)
+    one, other = (_extras_text([extra for extra in ffn.extras if extra.is_of_storage]) for ffn in (a, b))
+    yield "stored with", one, other
 
 
-def _formats(block: Block) -> str:
-    return " + ".join(dict.fromkeys(storage_of(projection.weight) for projection in block.projections.values()))
+def _formats(ffn: LayerFfn) -> str:
+    return " + ".join(dict.fromkeys(storage_of(weight) for p in ffn.projections.values() for weight in p.matrices))
 
 
-def _fusion(side: Side) -> str:
-    return f"fused ({side.ffn.fused})" if side.ffn.fused else "separate"
+def _fusion(ffn: LayerFfn) -> str:
+    return f"fused ({ffn.fused})" if ffn.fused else "separate"
 
 
-def _stacking(block: Block) -> str:
-    return "a tensor each" if block.down.weight.per_expert else "stacked"
+def _stacking(ffn: LayerFfn) -> str:
+    return "a tensor each" if ffn.down.weight.per_expert else "stacked"
 
 
-def _orientation(block: Block) -> str:
-    if block.up.transposed == block.down.transposed:
-        return "[in, out]" if block.up.transposed else "[out, in]"
-    return f"{'up' if block.up.transposed else 'down'} [in, out]"
+def _orientation(ffn: LayerFfn) -> str:
+    if ffn.up.transposed == ffn.down.transposed:
+        return "[in, out]" if ffn.up.transposed else "[out, in]"
+    return f"{'up' if ffn.up.transposed else 'down'} [in, out]"
 
 
-def _report_lone(side: Side, name: str, other: Inspection, pairing: Pairing, ledger: Ledger) -> None:
-    """An FFN that one side has. The other's silence means something only if it would have shown it."""
-    lacking = other.checkpoint
-    if lacking.partial:
-        ledger.skip(f"FFNs that lie outside the shard given as {name}", side.place)
-    elif not (lacking.weights and side.block) and not _is_declared_for_sure(side, other, pairing):
-        ledger.skip(f"FFNs that were not found in {name}, which a config alone does not settle", side.place)
-    else:
-        has_remains = any(f".{side.place.layer}." in weight.name for weight in other.unrecognised)
-        detail = f"incomplete or unrecognised in {name}" if has_remains else f"not in {name}"
-        ledger.changes.append(Change(side.place, "all", "missing", detail=detail))
+def _report_lone(ffns: list[LayerFfn], name: str, lacking: Inspection, pairing: Pairing, ledger: Ledger) -> None:
+    """FFNs that one side has. The other's silence means something only if it would have shown them."""
+    packed = next((weight for weight in lacking.unrecognised if weight.has_unknown_packing), None)
+    words_of_remains = {word for weight in lacking.unrecognised for word in weight.name.split(".")}
+    declares_for_sure = all(_is_sure_by_config(ffn) for ffn in lacking.ffns if not ffn.blocks and not ffn.mtp)
+    for ffn in ffns:
+        place = place_of(ffn)
+        both_have_tensors = lacking.checkpoint.weights and ffn.is_stored
+        is_declared_for_sure = declares_for_sure and _is_sure(ffn) and ffn.stack in pairing.stacks and not ffn.mtp
+        if lacking.checkpoint.partial:
+            ledger.skip(f"FFNs that lie outside the shard given as {name}", place)
+        elif packed:
+            ledger.skip(f"FFNs that were not found in {name}, where {packed.name} {packed.fault}", place)
+        elif not (both_have_tensors or is_declared_for_sure):
+            ledger.skip(f"FFNs that were not found in {name}, which a config alone does not settle", place)
+        elif str(place.layer) in words_of_remains:
+            ledger.changes.append(Change(place, "all", "missing", detail=f"incomplete or unrecognised in {name}"))
+        else:
+            ledger.changes.append(Change(place, "all", "missing", detail=f"not in {name}"))
 
 
-def _is_declared_for_sure(side: Side, other: Inspection, pairing: Pairing) -> bool:
-    declared = [ffn for ffn in (side.ffn, *other.ffns) if not ffn.blocks and not ffn.mtp]
-    return side.ffn.stack in pairing.stacks and not side.ffn.mtp and all(map(_is_sure, declared))
-
-
-def _is_sure(ffn: Ffn) -> bool:
+def _is_sure(ffn: LayerFfn) -> bool:
     """Tensors leave no doubt about what there is. A config does, unless the catalog knows how to read it."""
-    return bool(ffn.blocks) or (ffn.basis == "catalog" and bool(ffn.layers) and not ffn.doubts)
+    return ffn.is_stored or (ffn.is_placed and _is_sure_by_config(ffn))
 
 
-def misturned(pair: Pair, part: str) -> str | None:
+def _is_sure_by_config(ffn: Description) -> bool:
+    return ffn.basis == "catalog" and not ffn.doubts
+
+
+def misturned(pair: Counterparts, part: str) -> str | None:
     """Which side stores a matrix the other way round from both its own model's code and the other side.
 
     Shapes give such a matrix away, so it is read correctly here, but no loader would do so.
     """
     role = "down" if part == "down" else "up"
-    blocks = {name: side.block for name, side in (("B", pair.b), ("A", pair.a)) if side.block}
-    turned = {name: block.projections[role].transposed for name, block in blocks.items()}
-    if len(set(turned.values())) == 1:
+    if pair.a.projections[role].transposed == pair.b.projections[role].transposed:
         return None
-    return next((n for n, block in blocks.items() if block.is_loaded_transposed(role) not in (None, turned[n])), None)
+    for name, ffn in (("B", pair.b), ("A", pair.a)):
+        if ffn.is_loaded_transposed(role) not in (None, ffn.projections[role].transposed):
+            return name
+    return None
 
 
-def mixture_place(side: Side) -> Place:
-    return replace(side.place, role="mixture")
+def mixture_place(pair: Counterparts) -> Place:
+    return replace(pair.place, role="mixture")

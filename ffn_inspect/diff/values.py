@@ -1,132 +1,139 @@
-"""The numbers in a matrix, and how far those of two matrices lie apart."""
+"""Go through the values of all paired FFNs on several threads, and enter what is found in the ledger."""
 
 import math
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import tee
 
-import torch
-from msgspec import Struct
-from torch import Tensor
-from torch.linalg import vector_norm
-from torch.nn.functional import pad
+import numpy as np
+from msgspec.structs import replace
+from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
-from ffn_inspect.compute.dequantize import TORCH_DTYPES
-from ffn_inspect.diff.matrix import Matrix, Sheet
-from ffn_inspect.errors import InspectError
-from ffn_inspect.layouts.values import dequantized
+from ffn_inspect.diff.auxiliary_weights import Auxiliary
+from ffn_inspect.diff.comparer import FfnComparer, Job, Outcome
+from ffn_inspect.diff.pairing import Counterparts, Expert
+from ffn_inspect.diff.permutation import Fingerprints, Search, fingerprints
+from ffn_inspect.diff.results import Change, Ledger, OutputError, Place, Verdict
+from ffn_inspect.diff.sampling import choose_members, member_size, shared_members
+from ffn_inspect.progress import Progress
+from ffn_inspect.threads import read_ahead
+from ffn_inspect.wording import counted, short_bytes
 
-BAND = 1 << 21  # values that are dequantized at a time
-
-
-class UndecodableError(InspectError):
-    """The bytes were read, but what they stand for is not known."""
-
-
-def values(matrix: Matrix, slab: slice = slice(None)) -> Tensor:
-    """Some rows in float32. They may share memory with what the matrix keeps."""
-    sheet, dtype = matrix.sheet, TORCH_DTYPES.get(matrix.weight.values.dtype)
-    if sheet.item_size and dtype:
-        return torch.from_numpy(matrix.codes(slab)).view(dtype).float()
-    rows = matrix.rows[slab]
-    first, last = (rows[0], rows[-1]) if isinstance(rows, range) else (min(rows), max(rows))
-    if sheet.decoded is None or first not in sheet.decoded[0] or last not in sheet.decoded[0]:
-        sheet.decoded = _decode(sheet, first, last + 1)
-    held, decoded = sheet.decoded
-    selected: Tensor = decoded[first - held.start : last + 1 - held.start]
-    return selected[:: rows.step] if isinstance(rows, range) else selected[[row - first for row in rows]]
+_MOST_THREADS = 4  # more would wait for the interpreter, and each holds a member in memory
+_NAMED_FOR_THEIR_DETAIL = ("swapped", "transposed", "permuted")
 
 
-def _decode(sheet: Sheet, start: int, stop: int) -> tuple[range, Tensor]:
-    """At least these rows, and which they are."""
-    raw, held = sheet.raw, range(sheet.outputs)
-    is_banded = not sheet.transposed and raw.shape[-1:] == (sheet.inputs,)
-    if is_banded:
-        held = held[start : max(stop, start + BAND // sheet.inputs)]
-    try:
-        flat = torch.from_numpy(dequantized(raw, held.start, held.stop) if is_banded else dequantized(raw))
-    except InspectError as error:
-        raise UndecodableError(error.message) from error
-    return held, flat.reshape(sheet.inputs, -1).T if sheet.transposed else flat.reshape(len(held), sheet.inputs)
+def compare_values(
+    job: Job,
+    pairs: Sequence[Counterparts],
+    auxiliary: Sequence[list[Auxiliary]],
+    unrecognised: list[Auxiliary],
+    sample_bytes: float | None,
+    progress: Progress,
+) -> None:
+    chosen = choose_members(pairs, sample_bytes)
+    total = sum(member_size(pair) * len(members) for pair, members in zip(pairs, chosen, strict=True) if members)
+    done = 0
+    comparers, ahead = tee(FfnComparer(job, pair, beside) for pair, beside in zip(pairs, auxiliary, strict=True))
+    work = ((comparer, number) for comparer, members in zip(ahead, chosen, strict=True) for number in members)
+    with (
+        np.errstate(all="ignore"),
+        threadpool_limits(1, user_api="blas"),  # slabs are too small to share, so BLAS threads would only wait
+        read_ahead(_compare_member, work, min(os.cpu_count() or 1, _MOST_THREADS)) as results,
+    ):
+        for comparer, members in zip(comparers, chosen, strict=True):
+            outcomes, search = {}, Search(comparer)
+            size = member_size(comparer.pair) if members else 0
+            for number in members:
+                outcomes[number], prints = next(results)
+                search.remember(number, prints)
+                done += size
+                progress("comparing weights", done, total)
+            _conclude(comparer, outcomes, search)
+        _record_auxiliary(job.compare(unrecognised), job.ledger)
+    _record_sampling(pairs, chosen, total, job.ledger)
 
 
-def values_at(matrix: Matrix, rows: Tensor, columns: Tensor) -> Tensor:
-    """The values at scattered positions. Those in rows that the matrix does not have are 0."""
-    found = torch.zeros(rows.shape)
-    for slab in matrix.slabs():
-        within = (rows >= slab.start) & (rows < slab.stop)
-        found[within] = values(matrix, slab)[rows[within] - slab.start, columns[within]]
-    matrix.sheet.release()
-    return found
+def _compare_member(work: tuple[FfnComparer, Expert]) -> tuple[Outcome, Fingerprints]:
+    comparer, number = work
+    a, b = comparer.parts_of_a(number), comparer.parts_of_b(number)
+    with np.errstate(all="ignore"):  # NaNs and infinities are findings, not accidents
+        comparer.confirm_zero_biases(number)
+        outcome = comparer.compare(a, b)
+        may_have_moved = number is not None and not outcome.is_same
+        return outcome, fingerprints(a, b) if may_have_moved else {}
 
 
-def largest(magnitudes: Tensor, size: int) -> Tensor:
-    """Of each run of `size` columns. The last run can be ragged."""
-    if ragged := -magnitudes.shape[1] % size:
-        magnitudes = pad(magnitudes, (0, ragged))
-    return magnitudes.reshape(len(magnitudes), -1, size).amax(2)
+def _conclude(comparer: FfnComparer, outcomes: dict[Expert, Outcome], search: Search) -> None:
+    pair, beside, ledger = comparer.pair, comparer.beside, comparer.job.ledger
+    sources: dict[int, int] = {}
+    followed = None
+    if pair.a.experts and not all(outcome.is_same for outcome in outcomes.values()):
+        sources, followed = search.resolve(outcomes, beside)
+    if not sources and not all(verdict.is_same for verdict in beside.values()):
+        search.resolve_router(beside)
+    for change in _changes_by_part(pair.place, outcomes):
+        if change.relation == "permuted":
+            permutation = tuple(sources[number] for number in change.experts)
+            change = replace(change, permutation=permutation, router_followed=followed)
+        ledger.changes.append(change)
+    errors = [outcome.output_error for outcome in outcomes.values() if outcome.output_error is not None]
+    if errors and len(errors) == len(outcomes):
+        ledger.output_errors.append(OutputError(pair.place, math.hypot(*errors) / math.sqrt(len(errors))))
+    if sources and len(outcomes) == len(pair.members_b) < len(pair.members_a):
+        _name_the_pruned(pair, {sources.get(number, number) for number in outcomes if number is not None}, ledger)
+    _record_auxiliary(beside, ledger)
+    judged = [outcome for outcome in outcomes.values() if outcome.complete or not outcome.is_same]
+    changed = sum(not outcome.is_same for outcome in judged)
+    ledger.count(pair.a.role, total=len(pair.members_a), compared=len(judged), changed=changed)
 
 
-class Distance(Struct, frozen=True):
-    """Sums of squares, in float64, over the values that are finite on both sides."""
-
-    a: Tensor  # by row
-    b: Tensor
-    delta: Tensor
-    a_columns: Tensor  # by column, if asked for
-    delta_columns: Tensor
-    shift: float  # the plain sum of the differences, if columns were asked for
-    peaks: tuple[Tensor | None, ...]  # then also each quantized side's largest magnitudes, by row and group of columns
-    products: tuple[Tensor, Tensor] | None  # each side's inputs times its matrix, if inputs were given
-    non_finite: tuple[int, int]  # how many NaNs and infinities each side has
-    non_finite_differ: bool
-
-    @property
-    def error(self) -> float:
-        delta, a = float(self.delta.sum()), float(self.a.sum())
-        return math.sqrt(delta / a) if a else math.inf if delta else 0.0
-
-    @property
-    def factor(self) -> float:
-        """The multiple of A that is nearest to B."""
-        return self.cosine * math.sqrt(self.b.sum() / self.a.sum()) if self.cosine else 0.0
-
-    @property
-    def cosine(self) -> float:
-        a, b, delta = (float(sums.sum()) for sums in (self.a, self.b, self.delta))
-        return (a + b - delta) / (2 * math.sqrt(a * b)) if a and b else 0.0
+def _name_the_pruned(pair: Counterparts, kept: set[int], ledger: Ledger) -> None:
+    """The headers could only tell that the highest numbers are gone."""
+    pruned = tuple(number for number in pair.members_a if number is not None and number not in kept)
+    for at, change in enumerate(ledger.changes):
+        if (change.place, change.part) == (pair.place, "all") and pair.members_b.keys().isdisjoint(change.experts):
+            ledger.changes[at] = replace(change, experts=pruned)
 
 
-def distance(a: Matrix, b: Matrix, inputs: tuple[Tensor, Tensor] | None = None, by_column: bool = False) -> Distance:
-    """One pass over both matrices, which also multiplies each by its `[tokens, inputs]`."""
-    height, width = a.shape
-    by_row = torch.zeros(3, height, dtype=torch.float64)
-    columns = torch.zeros(2, width, dtype=torch.float64)
-    products = torch.zeros(2, height, len(inputs[0]) if inputs else 0)
-    non_finite, differ, shift = [0, 0], False, 0.0
-    peaks: tuple[list[Tensor], ...] = [], []
-    for slab in a.slabs():
-        one, other = values(a, slab), values(b, slab)
-        if inputs:
-            products[0, slab], products[1, slab] = one @ inputs[0].T, other @ inputs[1].T
-        delta = other - one
-        norms = torch.stack([vector_norm(each, dim=1) for each in (one, other, delta)])
-        # In float32 a square can overflow, or vanish and so hide a difference.
-        if not norms.isfinite().all() or (norms[2].min() < 1e-15 and delta[norms[2] < 1e-15].any()):
-            finite = one.isfinite(), other.isfinite()
-            non_finite = [count + int((~mask).sum()) for count, mask in zip(non_finite, finite, strict=True)]
-            both = finite[0] & finite[1]
-            differ |= not torch.allclose(one[~both], other[~both], rtol=0, atol=0, equal_nan=True)
-            one, other = one.double().where(both, 0), other.double().where(both, 0)
-            delta = other - one
-            norms = torch.stack([vector_norm(each, dim=1) for each in (one, other, delta)])
-        by_row[:, slab] = norms.double().square()
-        if by_column:
-            columns += torch.stack([one.square().sum(0), delta.square().sum(0)])
-            shift += float(delta.sum())
-            for found, matrix, each in zip(peaks, (a, b), (one, other), strict=True):
-                if block := matrix.weight.block:
-                    found.append(largest(each.abs(), min(block[1], width)))
-    both_products = (products[0].T, products[1].T) if inputs else None
-    joined = tuple(torch.cat(found) if found else None for found in peaks)
-    counts = non_finite[0], non_finite[1]
-    return Distance(
-        by_row[0], by_row[1], by_row[2], columns[0], columns[1], shift, joined, both_products, counts, differ
-    )
+def _record_auxiliary(verdicts: Mapping[Auxiliary, Verdict], ledger: Ledger) -> None:
+    by_part: dict[tuple[Place, str], dict[Expert, Verdict]] = defaultdict(dict)
+    for both, verdict in verdicts.items():
+        by_part[both.place, both.part][both.expert] = verdict
+    for (place, part), found in by_part.items():
+        ledger.changes += _changes(place, part, found)
+
+
+def _record_sampling(pairs: Sequence[Counterparts], chosen: list[list[Expert]], total: int, ledger: Ledger) -> None:
+    left_out = {"expert": 0, "FFN": 0}
+    for pair, members in zip(pairs, chosen, strict=True):
+        noun = "expert" if pair.a.role == "routed_experts" else "FFN"
+        left_out[noun] += len(shared_members(pair)) - len(members)
+    names = [counted(count, noun) for noun, count in left_out.items() if count]
+    if names:
+        ledger.skip(f"{' and '.join(names)} that a sample of {short_bytes(total)} left out; --all reads them")
+
+
+def _changes_by_part(place: Place, outcomes: Mapping[Expert, Outcome]) -> Iterator[Change]:
+    by_part: dict[str, dict[Expert, Verdict]] = defaultdict(dict)
+    for number, outcome in outcomes.items():
+        for part, verdict in outcome.verdicts.items():
+            by_part[part][number] = verdict
+    for part, verdicts in by_part.items():
+        yield from _changes(place, part, verdicts)
+
+
+def _changes(place: Place, part: str, verdicts: Mapping[Expert, Verdict]) -> Iterator[Change]:
+    """One for each relation, in the words of its worst expert."""
+    groups: dict[object, dict[Expert, Verdict]] = defaultdict(dict)
+    for number, verdict in verdicts.items():
+        telling_detail = verdict.detail if verdict.relation in _NAMED_FOR_THEIR_DETAIL else None
+        groups[verdict.relation, telling_detail][number] = verdict
+    for group in groups.values():
+        number, worst = max(group.items(), key=lambda item: math.inf if item[1].error is None else item[1].error)
+        detail = worst.detail
+        if detail and any(verdict.detail != detail for verdict in group.values()):
+            detail = f"expert {number}: {detail}"
+        experts = tuple(number for number in group if number is not None)
+        yield Change(place, part, worst.relation, error=worst.error, detail=detail, experts=experts)

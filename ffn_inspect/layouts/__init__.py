@@ -3,7 +3,6 @@
 Importing this costs no numpy. The numbers themselves are in `ffn_inspect.layouts.values`.
 """
 
-import ffn_inspect.checkpoint  # noqa: F401 (it holds the stored-tensor types and imports these modules, so it goes first)
 from ffn_inspect.layouts.families import is_bookkeeping, is_packed
 from ffn_inspect.layouts.layout import Layout, Rounding
 from ffn_inspect.layouts.registry import (

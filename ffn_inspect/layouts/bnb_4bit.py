@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.tensors import DTYPE_BITS
+from ffn_inspect.formats.tensors import DTYPE_BITS
 from ffn_inspect.layouts.bnb_int8 import is_bitsandbytes
 from ffn_inspect.layouts.families import Family
 from ffn_inspect.layouts.grids import ceil_div

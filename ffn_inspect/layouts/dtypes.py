@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from ffn_inspect.checkpoint.tensors import RawTensor
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.tensors import RawTensor
 
 Floats = NDArray[np.float32]
 Bytes = NDArray[np.uint8]

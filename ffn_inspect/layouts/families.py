@@ -6,9 +6,9 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.sources import Source
-from ffn_inspect.checkpoint.tensors import Stored, Tensor
+from ffn_inspect.formats.tensors import Stored, Tensor
 from ffn_inspect.groups import by_key
+from ffn_inspect.sources.source import Source
 
 _ROLES = {
     suffix: role

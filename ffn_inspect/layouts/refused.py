@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.tensors import Stored
+from ffn_inspect.formats.tensors import Stored
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts.families import Family, is_known_name
 from ffn_inspect.layouts.layout import UNKNOWN_PACKING, Match, not_read

@@ -13,7 +13,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.tensors import EXPERT, Stored
+from ffn_inspect.formats.tensors import EXPERT, Stored
 from ffn_inspect.layouts.families import StoredTensors
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import Transform, Weight

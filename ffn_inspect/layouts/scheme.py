@@ -6,10 +6,10 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.documents import read_config
-from ffn_inspect.checkpoint.problems import Problem
-from ffn_inspect.checkpoint.sources import Source
+from ffn_inspect.formats.documents import read_config
+from ffn_inspect.formats.problems import Problem
 from ffn_inspect.layouts.known_keys import FORMAT_KEYS, names_unknown_packing, unexplained_keys
+from ffn_inspect.sources.source import Source
 
 WIDTHS = range(1, 9)  # the bits that a quantized value can have
 WHOLE = 0  # in a block: one scale for the whole axis

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.tensors import Stored
+from ffn_inspect.formats.tensors import Stored
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import Transform, Weight
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.tensors import RawTensor
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.tensors import RawTensor
 from ffn_inspect.layouts.dtypes import Floats, array, floats, is_float, limits, rounded
 from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.layouts.registry import layout_of

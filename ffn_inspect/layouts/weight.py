@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.tensors import EXPERT, RawTensor, Stored
+from ffn_inspect.formats.tensors import EXPERT, RawTensor, Stored
 from ffn_inspect.layouts.scheme import Quantization
 
 UNKNOWN = "unknown"

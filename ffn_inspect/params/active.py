@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.params.parts import Placed
 from ffn_inspect.params.report import Step
 from ffn_inspect.params.sizes import matrix_size

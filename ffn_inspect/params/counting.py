@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from ffn_inspect.checkpoint import Weight, is_bookkeeping
-from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights

@@ -8,8 +8,8 @@ from typing import Literal, get_args
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
 from ffn_inspect.detect.config import tower_of
+from ffn_inspect.detect.inspection import Ffn, Inspection, Stack
 from ffn_inspect.detect.names import NUMBER, pattern_of, sounds_like_mtp, tower_named
 
 Part = Literal[

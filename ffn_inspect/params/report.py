@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.params.parts import Part
 from ffn_inspect.params.sizes import Budget, budgets
 

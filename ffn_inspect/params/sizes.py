@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from ffn_inspect.detect.blocks import Ffn, Role
+from ffn_inspect.detect.inspection import Ffn
+from ffn_inspect.detect.layer_ffn import Role
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.grids import ceil_div
 

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from ffn_inspect.compute.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.errors import InspectError, require_verify_extra
+from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
-from ffn_inspect.spec import parse_spec
+from ffn_inspect.threads import read_ahead
 from ffn_inspect.verify import vectors
 from ffn_inspect.verify.plan import Job, all_cases, chosen, named, not_covered
-from ffn_inspect.verify.reading import interruptible, read_ahead, read_case
+from ffn_inspect.verify.reading import interruptible, read_case
 from ffn_inspect.verify.replacing import refuse_to_overwrite
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
 
@@ -80,4 +81,7 @@ def verify_model(
         *(f"{name}, for which the engine gave no output" for name in unanswered),
         *not_covered(inspection, possible, cases),
     )
-    return replace(verification, not_covered=left, is_complete=verification.is_complete and not unanswered)
+    # Such tensors lie where an FFN should be, so the model as a whole cannot be said to be verified.
+    has_unformed = bool(inspection.unformed) and not (layers or against)
+    is_complete = verification.is_complete and not unanswered and not has_unformed
+    return replace(verification, not_covered=left, is_complete=is_complete)

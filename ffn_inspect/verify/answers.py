@@ -20,7 +20,7 @@ class Answers:
         self._name = layer.case.name
         allowed = ["input", "output"]
         if layer.case.is_routed:
-            allowed = [field for field in fields if field != "shared" or layer.case.shared]
+            allowed = [field for field in fields if field != "shared" or layer.case.ffn.shared]
         for field, values in fields.items():
             if field not in allowed:
                 raise self._invalid(field, "is about a part that this block does not have")

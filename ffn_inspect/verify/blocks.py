@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ffn_inspect.compute.probes import probes_for
 from ffn_inspect.compute.rivals import Trial, Variant, difference
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import Form
 from ffn_inspect.verify.judging import ALL_ZERO, Observed, form_behind, judge_form, largest
 from ffn_inspect.verify.layer import Layer, Operands
-from ffn_inspect.verify.plan import Subject
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, worst
 from ffn_inspect.wording import ranges
 
@@ -20,9 +20,9 @@ Run = Callable[[Tensor], tuple[str, Tensor]]
 
 
 def verify_block(layer: Layer, operands: Operands, run: Run, with_rivals: bool = True) -> Verdict:
-    subject, ruler = operands.subject, layer.ruler(operands)
+    ffn, ruler = operands.ffn, layer.ruler(operands)
     x = probes_for(operands.matrices, ruler)
-    trial, scales, form = operands.on(x), ruler.scales_of(x), layer.form(subject)
+    trial, scales, form = operands.on(x), ruler.scales_of(x), layer.form(ffn)
     try:
         against, output = run(x)
         if not output.isfinite().all():
@@ -34,15 +34,15 @@ def verify_block(layer: Layer, operands: Operands, run: Run, with_rivals: bool =
         return Verdict(status="unconfirmed", reason=str(error), against="float64", errors=errors)
     observed = Observed(output, scales)
     if not operands.can_compute(form):
-        fit = form_behind(observed, trial, subject.ffn.form)
-        if subject.claim:
+        fit = form_behind(observed, trial, ffn.form)
+        if layer.case.claim:
             return Verdict(status="mismatch", against=against, fits=fit.spec if fit else None)
         if fit is None:
             return Verdict(status="unconfirmed", against=against, reason="the form is unknown, and no known form fits")
-        layer.adopt(subject, form := fit)
+        layer.adopt(ffn, form := fit)
     rivals = operands.rivals(form) if with_rivals else {}
     # A claim that the probes cannot tell from another detected form has not been shown to be the right one.
-    detected = subject.ffn.form
+    detected = ffn.form
     contested = difference(form, detected) if form != detected and operands.can_compute(detected) else None
     if contested and with_rivals:
         rivals[contested] = Variant(detected)
@@ -77,20 +77,29 @@ def of_all_experts(verdicts: dict[int, Verdict]) -> Verdict:
     )
 
 
-def described(verdict: Verdict, layer: Layer, subject: Subject) -> Verdict:
+def described(verdict: Verdict, layer: Layer, ffn: LayerFfn) -> Verdict:
     """With what was tested, and where."""
-    form, block = layer.form(subject), subject.block
-    origin = "claimed" if subject.claim else "detected" if form == subject.ffn.form else "identified"
-    notes = [f"not covered: {extra.text}" for extra in block.extras if extra.kind == "after_down"]
+    form = layer.form(ffn)
+    origin = "claimed" if layer.case.claim else "detected" if form == ffn.form else "identified"
+    notes = [f"not covered: {extra.text}" for extra in ffn.extras if extra.kind == "after_down"]
     fields: dict[str, Any] = {"form": form.spec, "formula": form.formula, "origin": origin}
-    verdict = replace(verdict, expert_count=subject.ffn.experts, notes=(*verdict.notes, *notes), **fields)
-    return located(verdict, layer, subject.ffn.role)
+    verdict = replace(verdict, expert_count=ffn.experts, notes=(*verdict.notes, *notes), **fields)
+    return located(verdict, layer, ffn.role)
 
 
 def located(verdict: Verdict, layer: Layer, part: Any) -> Verdict:
     case = layer.case
-    return replace(verdict, name=case.name, stack=case.main.ffn.stack, layer=case.main.block.layer, part=part)
+    return replace(verdict, name=case.name, stack=case.ffn.stack, layer=case.ffn.layer, part=part)
 
 
 def unconfirmed(error: UnconfirmedError) -> Verdict:
     return Verdict(status="unconfirmed", reason=str(error))
+
+
+def of_unexplained(layer: Layer) -> Verdict:
+    """Both sides would leave the same thing out, so their agreement would prove nothing."""
+    first, *others = layer.case.unexplained
+    reason = first.text
+    if others:
+        reason += f" (and {len(others):,} more)"
+    return located(Verdict(status="unconfirmed", reason=reason), layer, layer.case.ffn.role)

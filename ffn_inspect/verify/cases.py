@@ -13,10 +13,10 @@ from ffn_inspect.compute.mixture_probes import Tokens, decisive, summing_errors
 from ffn_inspect.compute.rivals import Variant
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.compute.routing_mistakes import SCALED_TWICE, UNSCALED
-from ffn_inspect.verify.blocks import described, located, of_all_experts, unconfirmed, verify_block
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.verify.blocks import described, located, of_all_experts, of_unexplained, unconfirmed, verify_block
 from ffn_inspect.verify.judging import Observed, judge
 from ffn_inspect.verify.layer import Layer, Operands
-from ffn_inspect.verify.plan import Subject
 from ffn_inspect.verify.recomputed import recompute
 from ffn_inspect.verify.reference import Reference
 from ffn_inspect.verify.reference_ffn import ReferenceFfn
@@ -28,27 +28,29 @@ _EXPERTS_WITHOUT_A_ROUTER = 2
 
 
 def verify_case(layer: Layer, reference: Reference, all_experts: bool) -> list[Verdict]:
+    if layer.case.unexplained:
+        return [of_unexplained(layer)]
     try:
         if layer.case.is_routed:
             return _MixtureCase(layer, reference).verify(all_experts)
-        return [_verify_ffn(layer, layer.case.main, reference, [])]
+        return [_verify_ffn(layer, layer.case.ffn, reference, [])]
     finally:
         reference.free()
 
 
-def _verify_ffn(layer: Layer, subject: Subject, reference: Reference, modules: list[nn.Module]) -> Verdict:
+def _verify_ffn(layer: Layer, ffn: LayerFfn, reference: Reference, modules: list[nn.Module]) -> Verdict:
     """The reference's module is added to `modules`."""
 
     def run(x: Tensor) -> tuple[str, Tensor]:
-        theirs = ReferenceFfn(reference, layer.block(subject))
+        theirs = ReferenceFfn(reference, layer.block(ffn))
         modules.append(theirs.module)
         return theirs.title, theirs(x)
 
     try:
-        verdict = verify_block(layer, layer.block(subject), run)
+        verdict = verify_block(layer, layer.block(ffn), run)
     except UnconfirmedError as error:
         verdict = unconfirmed(error)
-    return described(verdict, layer, subject)
+    return described(verdict, layer, ffn)
 
 
 class _MixtureCase:
@@ -56,7 +58,7 @@ class _MixtureCase:
 
     def __init__(self, layer: Layer, reference: Reference) -> None:
         self.layer, self.reference = layer, reference
-        self._whole: Part = "sum" if layer.case.shared else "routed_sum"
+        self._whole: Part = "sum" if layer.case.ffn.shared else "routed_sum"
         self.shared_modules: list[nn.Module] = []
         self.by_expert: dict[int, Verdict] = {}
         self.our_answers: dict[int, Tensor] = {}
@@ -65,7 +67,7 @@ class _MixtureCase:
 
     def verify(self, all_experts: bool) -> list[Verdict]:
         layer, case = self.layer, self.layer.case
-        shared = [_verify_ffn(layer, subject, self.reference, self.shared_modules) for subject in case.shared]
+        shared = [_verify_ffn(layer, ffn, self.reference, self.shared_modules) for ffn in case.ffn.shared]
         sums = self._attempt(self._sums, self._whole)
         router = self._attempt(self._router, "router")
         try:
@@ -77,10 +79,10 @@ class _MixtureCase:
             experts = of_all_experts(self.by_expert)
         except UnconfirmedError as error:
             experts = unconfirmed(error)
-        rule = case.mixture.routing.text if case.mixture else None
-        count = case.main.ffn.experts
+        rule = case.ffn.mixture.routing.text if case.ffn.mixture else None
+        count = case.ffn.experts
         router, sums = ([replace(v, form=rule, expert_count=count) for v in some] for some in (router, sums))
-        return [*router, described(experts, layer, case.main), *shared, *sums]
+        return [*router, described(experts, layer, case.ffn), *shared, *sums]
 
     def _attempt(self, verify: Callable[[], dict[Part, Verdict]], part: Part) -> list[Verdict]:
         try:
@@ -155,7 +157,7 @@ class _MixtureCase:
             return replace(found, against=theirs.title, experts=tuple(self.our_answers))
 
         total = partial(combined, mixture, parts)
-        nothing = torch.zeros_like(routed) if layer.case.shared else None
+        nothing = torch.zeros_like(routed) if layer.case.ffn.shared else None
 
         def rerouted(weights: Tensor) -> Tensor:
             again = Choice(choice.experts, weights)
@@ -168,8 +170,8 @@ class _MixtureCase:
         if not theirs.adds_shared:
             note = f"not covered: the adding of the shared experts, which happens outside {theirs.title}"
             return {"routed_sum": replace(verdicts["routed_sum"], notes=(note,))}
-        for subject in layer.case.shared:
-            shared = shared_output(mixture, parts, tokens.x, self._output(layer.block(subject), tokens.x))
+        for ffn in layer.case.ffn.shared:
+            shared = shared_output(mixture, parts, tokens.x, self._output(layer.block(ffn), tokens.x))
             rivals = {"shared experts left out": lambda: total(routed, nothing)}
             verdicts["sum"] = verdict(total(routed, shared), rivals, with_shared=True)
         return verdicts

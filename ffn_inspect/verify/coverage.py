@@ -18,7 +18,7 @@ class CoverageCount:
     def add(self, layer: Layer) -> None:
         self._names.add(layer.case.name)
         self._tensors.update(_tensors_read(layer))
-        if layer.case.is_routed:
+        if layer.case.is_routed and not layer.case.unexplained:
             self._experts += len(layer.experts_read)
             self._total_experts += len(layer.expert_numbers)
 
@@ -36,7 +36,7 @@ class CoverageCount:
 
 
 def _place(case: Case) -> tuple[str, int]:
-    return case.main.ffn.stack, case.main.block.layer
+    return case.ffn.stack, case.ffn.layer
 
 
 def _tensors_read(layer: Layer) -> Iterator[tuple[str, int | None]]:

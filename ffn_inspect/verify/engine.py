@@ -28,7 +28,7 @@ _PARTS: dict[str, Part] = {"routed": "routed_sum", "shared": "shared_experts", "
 def judge_engine(layer: Layer, answers: Answers) -> list[Verdict]:
     verdicts = []
     try:
-        layer.refuse_mixing_of_tokens()
+        layer.refuse_test_vectors()
         if "router_experts" in answers.fields:
             router = located(_router(layer, answers), layer, "router")
             verdicts.append(_unless_inputs_are_in_doubt(router, answers, "router_input"))
@@ -36,7 +36,7 @@ def judge_engine(layer: Layer, answers: Answers) -> list[Verdict]:
             found = _mixture(layer, answers) if layer.case.is_routed else [_dense(layer, answers)]
             verdicts += [_unless_inputs_are_in_doubt(verdict, answers, "input") for verdict in found]
     except UnconfirmedError as error:
-        verdicts.append(located(unconfirmed(error), layer, "sum" if layer.case.is_routed else layer.case.main.ffn.role))
+        verdicts.append(located(unconfirmed(error), layer, "sum" if layer.case.is_routed else layer.case.ffn.role))
     return [replace(verdict, against=answers.precision) for verdict in verdicts]
 
 
@@ -59,16 +59,16 @@ def _router(layer: Layer, answers: Answers) -> Verdict:
 
 
 def _dense(layer: Layer, answers: Answers) -> Verdict:
-    operands, tokens = layer.block(layer.case.main), answers.tokens(layer)
+    operands, tokens = layer.block(layer.case.ffn), answers.tokens(layer)
     output = answers.outputs(tokens)["output"]
     expected, peaks = recompute(layer, tokens)
     kept, notes = _within_range(answers, peaks)
-    x, form = tokens.x[kept], layer.form(operands.subject)
+    x, form = tokens.x[kept], layer.form(operands.ffn)
     observed = Observed(output[kept], layer.ruler(operands).scales_of(x), TOLERANCES[answers.precision])
     verdict = judge_form(observed, operands.on(x), form, operands.rivals(form))
     if _unexplained(verdict):
         verdict = _with_reason(verdict, observed, expected["output"][kept])
-    return described(replace(verdict, notes=notes), layer, operands.subject)
+    return described(replace(verdict, notes=notes), layer, operands.ffn)
 
 
 def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
@@ -105,7 +105,7 @@ def _mixture(layer: Layer, answers: Answers) -> list[Verdict]:
             verdict = _with_reason(verdict, of_all, expected[field]) if _unexplained(verdict) else verdict
         verdict = replace(verdict, experts=tuple(experts.unique().tolist()), expert_count=len(layer.expert_numbers))
         verdicts.append(
-            located(replace(verdict, notes=notes), layer, _PARTS[field] if layer.case.shared else "routed_sum")
+            located(replace(verdict, notes=notes), layer, _PARTS[field] if layer.case.ffn.shared else "routed_sum")
         )
     return verdicts
 

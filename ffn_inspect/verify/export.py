@@ -15,7 +15,7 @@ def vectors_of(layer: Layer, verdicts: list[Verdict]) -> dict[str, Tensor]:
     if any(verdict.status == "mismatch" for verdict in verdicts):
         raise UnconfirmedError("the formula is wrong, and its outputs would lead a port astray")
     case = layer.case
-    layer.refuse_mixing_of_tokens()
+    layer.refuse_test_vectors()
     tokens = layer.probes
     expected = recompute(layer, tokens).fields
     if not expected["output"].isfinite().all() or not expected["output"].any():

@@ -9,23 +9,22 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.checkpoint import EXPERT, Checkpoint, RawWeight, Weight
-from ffn_inspect.compute.dequantize import dequantize
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
-from ffn_inspect.compute.forward import Extras, extras_of
-from ffn_inspect.compute.matrices import Matrices, arranged
+from ffn_inspect.checkpoint import Checkpoint, Weight
+from ffn_inspect.checkpoint.matrices import stored_of
+from ffn_inspect.compute.extras import Extras, load_extras
+from ffn_inspect.compute.forward import Matrices, to_device
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probes import Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.rivals import Trial, Variant, rivals_of
-from ffn_inspect.detect.blocks import expert_numbers
-from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.detect.reading import RawBlock, read_block
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.progress import Progress
-from ffn_inspect.verify.plan import Subject
-from ffn_inspect.verify.reading import RawCase, read_ahead
+from ffn_inspect.threads import read_ahead
+from ffn_inspect.verify.reading import Parts, RawCase, read_parts
 from ffn_inspect.verify.results import UnconfirmedError
 
 _EXPERTS_AHEAD = 4
@@ -35,7 +34,7 @@ _EXPERTS_KEPT = 16  # as bytes, so that a second use needs no second download
 class Operands(Struct, frozen=True):
     """One FFN or one expert. `tensors` are the same numbers as they are stored, for a reference to read its own way."""
 
-    subject: Subject
+    ffn: LayerFfn
     matrices: Matrices
     extras: Extras
     tensors: dict[str, Tensor]
@@ -45,11 +44,11 @@ class Operands(Struct, frozen=True):
         return Trial(self.matrices, self.extras, x)
 
     def rivals(self, form: Form) -> dict[str, Variant]:
-        return rivals_of(form, self.subject.ffn.fused, bool(self.subject.ffn.biases))
+        return rivals_of(form, self.ffn.fused, bool(self.ffn.biases))
 
     def can_compute(self, form: Form) -> bool:
         has_activation = form.activation in FIXED_ACTIVATIONS or form.beta is not None
-        is_learned = self.extras.learned is not None and form.activation == self.subject.ffn.form.activation
+        is_learned = self.extras.learned is not None and form.activation == self.ffn.form.activation
         return (has_activation or is_learned) and not (form.gated and self.matrices.gate is None)
 
 
@@ -59,42 +58,45 @@ class Layer:
         self.experts_read: set[int] = set()
         self._raw = raw
         self._blocks: dict[str, Operands] = {}
-        self._raw_experts: dict[int, RawBlock] = {}
+        self._raw_experts: dict[int, Parts] = {}
         self._identified: dict[str, Form] = {}
         self._last_expert: Operands | None = None
-        for subject in raw.case.subjects:
+        for ffn in raw.case.ffns if raw.parts else ():
             with suppress(UnconfirmedError):  # it is raised again where the block is needed
-                self.block(subject)
+                self.block(ffn)
 
-    def form(self, subject: Subject) -> Form:
+    def form(self, ffn: LayerFfn) -> Form:
         """The form under test."""
-        if subject.claim:
-            return subject.claim.resolve(subject.ffn.form)
-        return self._identified.get(subject.block.down.weight.name, subject.ffn.form)
+        if self.case.claim:
+            return self.case.claim.resolve(ffn.form)
+        return self._identified.get(ffn.down.weight.name, ffn.form)
 
     def computable_form(self, operands: Operands) -> Form:
-        if not operands.can_compute(form := self.form(operands.subject)):
+        if not operands.can_compute(form := self.form(operands.ffn)):
             raise UnconfirmedError(f"{form.spec} cannot be computed from these weights")
         return form
 
-    def refuse_mixing_of_tokens(self) -> None:
-        for extra in self.case.main.block.extras:
+    def refuse_test_vectors(self) -> None:
+        """Unless all of the FFN is understood, and it takes each token alone."""
+        for item in self.case.unexplained:
+            raise UnconfirmedError(item.text)
+        for extra in self.case.ffn.extras:
             if extra.kind == "convolution":
                 raise UnconfirmedError(f"test vectors are single tokens, and this block has {extra.text}")
 
-    def adopt(self, subject: Subject, identified: Form) -> None:
-        self._identified[subject.block.down.weight.name] = identified
+    def adopt(self, ffn: LayerFfn, identified: Form) -> None:
+        self._identified[ffn.down.weight.name] = identified
 
     def ruler(self, operands: Operands) -> Ruler:
-        return ruler_for(operands.matrices, operands.extras, (self.form(operands.subject), operands.subject.ffn.form))
+        return ruler_for(operands.matrices, operands.extras, (self.form(operands.ffn), operands.ffn.form))
 
-    def block(self, subject: Subject) -> Operands:
-        key = subject.block.down.weight.name
-        if key not in self._raw.blocks:
-            why = subject.ffn.extras[0] if subject.ffn.extras else "it is a stack of several experts"
+    def block(self, ffn: LayerFfn) -> Operands:
+        key = ffn.down.weight.name
+        if key not in self._raw.parts:
+            why = ffn.extras[0].text if ffn.extras else "it is a stack of several experts"
             raise UnconfirmedError(f"this FFN cannot be recomputed: {why}")
         if key not in self._blocks:
-            self._blocks[key] = self._operands(subject, self._raw.blocks[key], None)
+            self._blocks[key] = self._operands(ffn, self._raw.parts[key], None)
         return self._blocks[key]
 
     def expert(self, number: int) -> Operands:
@@ -110,32 +112,31 @@ class Layer:
     @property
     def weights_read(self) -> list[Weight]:
         """In whole or, for routed experts, in part."""
-        blocks = [subject.block for subject in self.case.subjects if subject.block.down.weight.name in self._raw.blocks]
+        if self.case.unexplained:
+            return []
+        blocks = [ffn for ffn in self.case.ffns if ffn.down.weight.name in self._raw.parts]
         if self.experts_read:
-            blocks.append(self.case.main.block)
+            blocks.append(self.case.ffn)
         others = [raw.weight for raw in self._raw.others.values()]
         return [*others, *(weight for block in blocks for weight in block.weights)]
 
     @cached_property
     def expert_numbers(self) -> Sequence[int]:
-        main = self.case.main
-        return expert_numbers(self.checkpoint, main.block.down.matrices) or range(main.ffn.experts or 0)
+        return self.case.ffn.down.expert_numbers(self.checkpoint) or range(self.case.ffn.experts or 0)
 
     @cached_property
     def parts(self) -> dict[str, Tensor]:
         """The mixture's weights by role."""
-        weights = self.case.mixture.weights if self.case.mixture else {}
+        weights = self.case.ffn.mixture.weights if self.case.ffn.mixture else {}
         with _or_unconfirmed():
-            parts = {
-                r: dequantize(self._raw.others[w.name], self.device) for r, w in weights.items() if not w.per_expert
-            }
+            parts = {role: self._other(weight) for role, weight in weights.items() if not weight.per_expert}
         return {role: values.long() if role == "hash_table" else values for role, values in parts.items()}
 
     @cached_property
     def width(self) -> int:
         """Of the mixture's input."""
         latent = self.parts.get("latent_down")
-        return self.case.main.block.up.inputs if latent is None else latent.shape[-1]
+        return self.case.ffn.up.inputs if latent is None else latent.shape[-1]
 
     def routable(self) -> Mixture:
         """The mixture, if its router can be recomputed."""
@@ -143,7 +144,7 @@ class Layer:
 
     @cached_property
     def _routable(self) -> Mixture:
-        mixture, count = self.case.mixture, len(self.expert_numbers)
+        mixture, count = self.case.ffn.mixture, len(self.expert_numbers)
         if mixture is None or "router" not in self.parts:
             raise UnconfirmedError((mixture and mixture.obstacle) or "no router was found beside the experts")
         routing, router = mixture.routing, self.parts["router"]
@@ -164,10 +165,10 @@ class Layer:
     def whole(self) -> Mixture:
         """The mixture, if all of it can be recomputed."""
         mixture = self.routable()
-        after_down = [e.text for s in self.case.subjects for e in s.block.extras if e.kind == "after_down"]
+        after_down = [e.text for s in self.case.ffns for e in s.extras if e.kind == "after_down"]
         if obstacle := mixture.obstacle or next((f"it has {text}" for text in after_down), None):
             raise UnconfirmedError(obstacle)
-        if len(self.case.shared) > 1:
+        if len(self.case.ffn.shared) > 1:
             raise UnconfirmedError("it has several sets of shared experts")
         return mixture
 
@@ -186,7 +187,7 @@ class Layer:
         """For the case as a whole. They are the same in every run."""
         if self.case.is_routed:
             return probes_routed_like(self.routable(), self.parts, self._seed, self.mixture_ruler)
-        operands = self.block(self.case.main)
+        operands = self.block(self.case.ffn)
         return Tokens(probes_for(operands.matrices, self.ruler(operands)))
 
     @cached_property
@@ -206,29 +207,30 @@ class Layer:
     def _seed(self) -> Tokens:
         return steadiest(self.routable(), self.parts, self.router_probes)
 
-    def _read_expert(self, number: int) -> RawBlock:
-        main = self.case.main
-        raw = self._raw_experts.get(number) or read_block(self.checkpoint, main.ffn, main.block, number)
+    def _read_expert(self, number: int) -> Parts:
+        raw = self._raw_experts.get(number) or read_parts(self.checkpoint, self.case.ffn, number)
         self.experts_read.add(number)
         if len(self._raw_experts) < _EXPERTS_KEPT:
             self._raw_experts[number] = raw
         return raw
 
-    def _expert(self, number: int, raw: RawBlock) -> Operands:
+    def _expert(self, number: int, raw: Parts) -> Operands:
         if self._last_expert is None or self._last_expert.expert != number:
-            self._last_expert = self._operands(self.case.main, raw, number)
+            self._last_expert = self._operands(self.case.ffn, raw, number)
         return self._last_expert
 
-    def _operands(self, subject: Subject, raw: RawBlock, expert: int | None) -> Operands:
-        tensors: dict[str, Tensor] = {}
-
-        def values_of(stored: RawWeight) -> Tensor:
-            name = stored.weight.name.replace(EXPERT, str(expert or 0))
-            return tensors.setdefault(name, dequantize(stored, self.device))
-
+    def _operands(self, ffn: LayerFfn, parts: Parts, expert: int | None) -> Operands:
         with _or_unconfirmed():
-            extras = extras_of(subject.block, lambda weight: values_of(self._raw.others[weight.name]))
-            return Operands(subject, arranged(raw, values_of), extras, tensors, expert)
+            if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
+                raise UnconfirmedError(doubt)
+            matrices, tensors = to_device(parts, self.device)
+            for stored in stored_of(parts.values()):
+                stored.forget_values()
+            extras = load_extras(ffn.extras, lambda weight: tensors.setdefault(weight.name, self._other(weight)))
+            return Operands(ffn, matrices, extras, tensors, expert)
+
+    def _other(self, weight: Weight) -> Tensor:
+        return torch.from_numpy(self._raw.others[weight.name].whole()).to(self.device)
 
 
 @contextmanager

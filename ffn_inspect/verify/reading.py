@@ -1,48 +1,52 @@
 """Reading a case's bytes ahead of their use. It needs no torch, so it goes on while torch is imported."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from threading import Event
-from typing import TypeVar
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint import Checkpoint, RawWeight
-from ffn_inspect.detect.blocks import Projection
-from ffn_inspect.detect.reading import RawBlock, read_block
+from ffn_inspect.checkpoint import Checkpoint, Weight
+from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, open_weight, stored_of
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
-from ffn_inspect.progress import Progress
+from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.verify.plan import Case
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+Parts = dict[str, Matrix]
 
 
 class RawCase(Struct, frozen=True):
     """All of a case but its routed experts, as it is not yet known which of those are needed."""
 
     case: Case
-    blocks: dict[str, RawBlock]  # by the name of the down projection
-    others: dict[str, RawWeight]  # by name: the weights of extras and of the mixture
+    parts: dict[str, Parts]  # of each FFN, by the name of its down projection
+    others: dict[str, StoredMatrix]  # by name: the weights of extras and of the mixture
 
 
 def read_case(checkpoint: Checkpoint, case: Case, progress: Progress) -> RawCase:
-    blocks = {
-        subject.block.down.weight.name: read_block(checkpoint, subject.ffn, subject.block, progress=progress)
-        for subject in case.subjects
-        if subject.ffn.role != "routed_experts" and _is_one_matrix(subject.block.down)
-    }
-    weights = [w for subject in case.subjects for extra in subject.block.extras for w in extra.weights.values()]
-    weights += case.mixture.weights.values() if case.mixture else ()
-    others = checkpoint.source.map(checkpoint.read_weight, (weight for weight in weights if not weight.per_expert))
-    return RawCase(case, blocks, {raw.weight.name: raw for raw in others})
+    if case.unexplained:
+        return RawCase(case, {}, {})
+    single = [ffn for ffn in case.ffns if ffn.role != "routed_experts" and _is_one_matrix(ffn)]
+    parts = {ffn.down.weight.name: read_parts(checkpoint, ffn, progress=progress) for ffn in single}
+    weights: list[Weight] = [weight for ffn in case.ffns for extra in ffn.extras for weight in extra.weights.values()]
+    if case.ffn.mixture:
+        weights += case.ffn.mixture.weights.values()
+    others = {weight.name: open_weight(checkpoint, weight).stored for weight in weights if not weight.per_expert}
+    list(checkpoint.source.map(StoredMatrix.raw, others.values()))
+    return RawCase(case, parts, others)
 
 
-def _is_one_matrix(projection: Projection) -> bool:
-    return projection.weight.elements == projection.inputs * projection.outputs
+def read_parts(
+    checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None = None, progress: Progress = no_progress
+) -> Parts:
+    parts = ffn.matrices(checkpoint, expert)
+    list(checkpoint.source.map(lambda stored: stored.raw(progress), stored_of(parts.values())))
+    return parts
+
+
+def _is_one_matrix(ffn: LayerFfn) -> bool:
+    return ffn.down.weight.elements == ffn.down.inputs * ffn.down.outputs
 
 
 @contextmanager
@@ -59,21 +63,3 @@ def interruptible(progress: Progress) -> Iterator[Progress]:
         yield report
     finally:
         is_over.set()
-
-
-@contextmanager
-def read_ahead(read: Callable[[Item], Result], items: Iterable[Item], depth: int) -> Iterator[Iterator[Result]]:
-    """The results in order. Reading starts at once, and stays at most `depth` items ahead of the caller."""
-    pool, waiting = ThreadPoolExecutor(depth), iter(items)
-    started = deque(pool.submit(read, item) for item in islice(waiting, depth))
-
-    def results() -> Iterator[Result]:
-        while started:
-            started[0].result()
-            started.extend(pool.submit(read, item) for item in islice(waiting, 1))
-            yield started.popleft().result()
-
-    try:
-        yield results()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)

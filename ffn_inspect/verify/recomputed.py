@@ -13,7 +13,7 @@ from ffn_inspect.compute.mixture import Parts, choose, combined, routed_output, 
 from ffn_inspect.compute.mixture_probes import Tokens
 from ffn_inspect.compute.rivals import Trial, Variant
 from ffn_inspect.compute.routing import Choice
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.forms import Form
 from ffn_inspect.verify.judging import CHANNELS
 from ffn_inspect.verify.layer import Layer, Operands
@@ -45,7 +45,7 @@ def recompute(layer: Layer, tokens: Tokens) -> Recomputation:
         return y
 
     if not layer.case.is_routed:
-        return Recomputation({"output": output(layer.block(layer.case.main), tokens.x)}, peaks)
+        return Recomputation({"output": output(layer.block(layer.case.ffn), tokens.x)}, peaks)
     mixture = layer.whole()
     parts = {role: w.to(tokens.x.dtype) if w.is_floating_point() else w for role, w in layer.parts.items()}
     choice = choose(mixture, parts, *tokens)
@@ -54,8 +54,8 @@ def recompute(layer: Layer, tokens: Tokens) -> Recomputation:
             mixture, parts, tokens.x, choice, lambda n, x: output(next(experts), x, torch.where(choice.experts == n)[0])
         )
     shared = None
-    for subject in layer.case.shared:
-        shared = shared_output(mixture, parts, tokens.x, output(layer.block(subject), tokens.x))
+    for ffn in layer.case.ffn.shared:
+        shared = shared_output(mixture, parts, tokens.x, output(layer.block(ffn), tokens.x))
     fields = fields_of(mixture, parts, Branches(routed, shared))
     return Recomputation(fields, peaks.maximum(fields["output"].abs().amax(-1)))
 
@@ -74,9 +74,9 @@ class Mistaken:
         self.layer, self.tokens, self.mixture, self.parts = layer, tokens, layer.whole(), layer.parts
         self.choice = choose(self.mixture, self.parts, *tokens)
         self.channels = None if self.parts.keys() & {"latent_norm", "latent_up", "output_norm"} else CHANNELS
-        self.form = layer.form(layer.case.main)
+        self.form = layer.form(layer.case.ffn)
         self._trials: dict[int, Trial] = {}
-        self._shared = [(operands := layer.block(subject), operands.on(tokens.x)) for subject in layer.case.shared]
+        self._shared = [(operands := layer.block(ffn), operands.on(tokens.x)) for ffn in layer.case.ffn.shared]
         self.routed, self.shared = cache(self._routed), cache(self._shared_branch)
         self.right = Branches(self.routed(Variant(self.form)), self.shared(None))
 
@@ -85,7 +85,7 @@ class Mistaken:
         routed = self.layer.expert(int(self.choice.experts.max())).rivals(self.form) if field != "shared" else {}
         shared: dict[str, Variant] = {}
         for operands, _ in self._shared if field != "routed" else ():
-            shared = operands.rivals(self.layer.form(operands.subject))
+            shared = operands.rivals(self.layer.form(operands.ffn))
         found: Candidates = {}
         for name in routed | shared:
             if not (routed and shared) or (name in routed and name in shared):
@@ -151,7 +151,7 @@ class Mistaken:
 
     def _shared_branch(self, variant: Variant | None, parts: Mapping[str, Tensor] | None = None) -> Tensor | None:
         for operands, trial in self._shared:
-            y = self._padded(trial, variant or Variant(self.layer.form(operands.subject)))
+            y = self._padded(trial, variant or Variant(self.layer.form(operands.ffn)))
             return shared_output(self.mixture, self.parts if parts is None else parts, self.tokens.x, y)
         return None
 

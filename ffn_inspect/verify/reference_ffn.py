@@ -23,21 +23,21 @@ class ReferenceFfn:
     """
 
     def __init__(self, reference: Reference, operands: Operands) -> None:
-        block, tensors = operands.subject.block, operands.tensors
+        ffn, tensors = operands.ffn, operands.tensors
         self.placed = reference.load(tensors)
         self.module = self.placed.owner
 
-        bounds = {key: w for extra in block.extras if extra.kind == "clipping" for key, w in extra.weights.items()}
+        bounds = {key: w for extra in ffn.extras if extra.kind == "clipping" for key, w in extra.weights.items()}
 
         def modules_of(*roles: str) -> list[nn.Module]:
             """Loading a projection again shows where it went. One that clips is a module around its matrix."""
-            matrices = [projection.weight for role, projection in block.projections.items() if role in roles]
+            matrices = [projection.weight for role, projection in ffn.projections.items() if role in roles]
             own_bounds = [weight for key, weight in bounds.items() if key.partition(".")[0] in roles]
             placed = reference.load({w.name: tensors[w.name] for w in matrices + own_bounds}, beside=self.placed)
             return [module for module in placed.holders if not any(module in o.children() for o in placed.holders)]
 
         self._widening, self._down = modules_of("gate", "up"), modules_of("down")[0]
-        self._layer = block.layer
+        self._layer = ffn.layer
         self.title = type(self.module).__name__
         self._is_whole = not any(weight.is_meta for weight in self.module.state_dict().values())
 

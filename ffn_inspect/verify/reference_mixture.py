@@ -93,7 +93,7 @@ class ReferenceExperts:
 class ReferenceMixture:
     def __init__(self, reference: Reference, layer: Layer, experts: ReferenceExperts, shared: list[nn.Module]) -> None:
         mixture = layer.routable()
-        self._experts, self._shared, self._width = experts, shared, layer.case.main.block.down.outputs
+        self._experts, self._shared, self._width = experts, shared, layer.case.ffn.down.outputs
         self._parts: dict[str, Placed] = {}
         for role, values in layer.parts.items():
             try:

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.wording import counted
 

@@ -10,7 +10,7 @@ from ffn_inspect.compute.mixture import Parts, choose, logits_of, with_expert_sc
 from ffn_inspect.compute.mixture_probes import Tokens, decisive
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.compute.routing_mistakes import identify_routing, routing_mistakes
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.verify.judging import weigh_rivals
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ffn_inspect import __version__
 from ffn_inspect.compute.device import device_title, true_float32
-from ffn_inspect.detect.blocks import Inspection
 from ffn_inspect.detect.catalog import measured
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.progress import Progress
 from ffn_inspect.verify.answers import Answers
 from ffn_inspect.verify.cases import verify_case
@@ -30,7 +30,7 @@ def run(
     inspection: Inspection, job: Job, device: torch.device, layers: Iterable[Layer], progress: Progress
 ) -> Verification:
     checkpoint = inspection.checkpoint
-    reference = Reference(checkpoint, {case.main.block.layer for case in job.cases}, device, job.trust_remote_code)
+    reference = Reference(checkpoint, {case.ffn.layer for case in job.cases}, device, job.trust_remote_code)
     verdicts: dict[str, list[Verdict]] = {}
     engine: list[Verdict] = []
     vectors: dict[str, dict[str, Tensor]] = {}
@@ -73,7 +73,7 @@ def _tempered(verdict: Verdict, reference: Reference, case: Case) -> Verdict:
     """A namesake of the repository's own code confirms nothing: a fork may keep every name and change the FFN."""
     if not reference.is_namesake or verdict.status == "unconfirmed":
         return verdict
-    refutes_a_claim = any(s.claim and s.ffn.form.spec == verdict.fits for s in case.subjects)
+    refutes_a_claim = case.claim is not None and any(ffn.form.spec == verdict.fits for ffn in case.ffns)
     if reference.is_the_only_code and (verdict.status == "verified" or refutes_a_claim):
         return verdict
     outcome = "agrees" if verdict.status == "verified" else "disagrees"
@@ -88,9 +88,9 @@ def _notes(cases: list[Case], reference: Reference, blocks: Iterable[Verdict]) -
     is_detection_wrong = any(verdict.status == "mismatch" and verdict.origin == "detected" for verdict in blocks)
     source = measured("ffns.json").source
     is_other_release = not reference.is_own_code and not source.endswith(reference.title)
-    if is_detection_wrong and is_other_release and any(case.main.ffn.basis == "catalog" for case in cases):
+    if is_detection_wrong and is_other_release and any(case.ffn.basis == "catalog" for case in cases):
         yield f"the catalog describes another release of transformers, whose code may differ ({source})"
-    weights = [weight for case in cases for subject in case.subjects for weight in subject.block.weights]
+    weights = [weight for case in cases for ffn in case.ffns for weight in ffn.weights]
     if layouts := sorted({weight.layout for weight in weights if weight.layout}):
         yield (
             f"the reference was fed our dequantized weights ({', '.join(layouts)}), "

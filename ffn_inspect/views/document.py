@@ -8,7 +8,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.forms import Form
 from ffn_inspect.layouts.grids import ceil_div
 

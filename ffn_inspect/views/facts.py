@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 from os.path import commonprefix
 
-from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.inspection import Ffn, Inspection, Stack
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.groups import by_key
 from ffn_inspect.params import Params
 from ffn_inspect.params.parts import PARTS, Part

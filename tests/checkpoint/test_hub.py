@@ -13,10 +13,10 @@ from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory
 
 from ffn_inspect.checkpoint import header, open_checkpoint, retries
-from ffn_inspect.checkpoint import hub as hub_module
-from ffn_inspect.checkpoint.cache import Cache
-from ffn_inspect.checkpoint.listing import fetch_listing
 from ffn_inspect.errors import InspectError
+from ffn_inspect.sources import hub as hub_module
+from ffn_inspect.sources.cache import Cache
+from ffn_inspect.sources.listing import fetch_listing
 from fixtures.checkpoints import write_checkpoint
 from fixtures.hub_fixture import hub as hub
 
@@ -306,7 +306,7 @@ def test_a_bad_answer_for_a_tokenizer_is_not_kept(served, folder, file):
 def test_unchecked_entries_of_the_first_cache_format_are_not_served(served, monkeypatch):
     commit = served.repos[REPO][0].commit
     with monkeypatch.context() as first_format:
-        first_format.setattr("ffn_inspect.checkpoint.cache._FORMAT", "v1")
+        first_format.setattr("ffn_inspect.sources.cache._FORMAT", "v1")
         cache = Cache(Path(constants.HF_ASSETS_CACHE) / "ffn-inspect" / "org--name")
         cache.put(f"{served.url} {commit}", f'{{"sha": "{commit}", "siblings": []}}'.encode())
     assert len(open_checkpoint(REPO, revision=commit).files) == 3
@@ -348,7 +348,7 @@ def test_no_parsed_header_is_held_while_the_cache_is_written(served, monkeypatch
 
 
 def test_endless_pages_are_refused(served, monkeypatch):
-    monkeypatch.setattr("ffn_inspect.checkpoint.listing.PAGES_LIMIT", 5)
+    monkeypatch.setattr("ffn_inspect.sources.listing.PAGES_LIMIT", 5)
     served.page_size = 0
     assert "past the limit" in refusal()
 

@@ -14,7 +14,7 @@ from transformers.activations import ACT2FN
 from ffn_inspect import check_model
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.catalog.loading import ACTIVATION_NAMES
-from ffn_inspect.detect.declared import declared_ffns
+from ffn_inspect.detect.from_config import declared_ffns
 from fixtures import tiny
 from fixtures.shrink import set_path
 from fixtures.small_models import deepseek, llama, moe
@@ -179,7 +179,7 @@ def test_a_string_for_a_switch(only):
 
 def test_a_whole_float_is_still_read_as_a_size():
     [entry] = declared_ffns(architecture_of({"model_type": "llama", "hidden_size": 4096.0}))
-    assert entry.ffn.hidden_size == 4096
+    assert entry.hidden_size == 4096
 
 
 @pytest.mark.parametrize("depth", [0, 2001, 10**9])

@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.activations import ACT2CLS, ACT2FN
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS, hidden, learned_activation, relative_error, split_fused
 from ffn_inspect.compute.identify import identify
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form, activation_named
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS, hidden, learned_activation, relative_error, split_fused
 
 X = torch.linspace(-60, 60, 4001, dtype=torch.float64)
 SCALES = torch.tensor([0.1, 1, 3, 10, 40])[:, None]

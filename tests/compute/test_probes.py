@@ -3,12 +3,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ffn_inspect.compute.forward import NO_EXTRAS
-from ffn_inspect.compute.matrices import Matrices
+from ffn_inspect.compute.extras import NO_EXTRAS
+from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.mixture_probes import probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probes import SCALES, Ruler, errors_by_scale, noise, probes_for, ruler_for
-from ffn_inspect.detect.mixture import Mixture, Routing
+from ffn_inspect.detect.routing.rule import Mixture, Routing
 
 SEEDS = st.integers(10, 1000)
 

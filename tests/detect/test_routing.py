@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ffn_inspect import inspect_model
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.detect import detect
-from ffn_inspect.detect.routing_keys import USUAL_KEYS
+from ffn_inspect.detect.evidence import Evidence
+from ffn_inspect.detect.routing.keys import USUAL_KEYS
 from fixtures.checkpoints import write_checkpoint
 
 H, E = 32, 16
@@ -49,7 +50,7 @@ def test_a_known_type_takes_its_defaults_and_says_so(inspect):
         None,
         {"router", "selection_bias"},
     )
-    assert "no routed_scaling_factor, so 2.5 by default" in mixture.evidence
+    assert "no routed_scaling_factor, so 2.5 by default" in [evidence.text for evidence in mixture.evidence]
     assert inspection.ffns[0].experts_per_token == 4
     assert inspection.unrecognised == ()
 
@@ -64,7 +65,7 @@ def test_a_key_that_transformers_ignores_rules_only_under_own_code(inspect):
     softmax = V3 | {"scoring_func": "softmax"}
     (built_in,), (own,) = inspect(softmax).mixtures, inspect(softmax | OWN).mixtures
     assert (built_in.routing.score, built_in.basis) == ("sigmoid", "catalog")
-    assert 'scoring_func = "softmax" is ignored here' in built_in.evidence
+    assert Evidence("ignored_key", 'scoring_func = "softmax" is ignored here', "scoring_func") in built_in.evidence
     assert (own.routing, own.basis) == (replace(built_in.routing, score="softmax"), "inferred")
 
 

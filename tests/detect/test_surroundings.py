@@ -15,7 +15,7 @@ from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.catalog import data_file, entries_for, measured
 from ffn_inspect.detect.catalog.surroundings import measured_around, written_around
 from ffn_inspect.detect.names import pattern_of
-from ffn_inspect.detect.stored import Neighbours
+from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.surroundings import find_surroundings, own_paths
 from tools.census.surroundings import measure
 

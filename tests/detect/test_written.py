@@ -9,7 +9,7 @@ from ffn_inspect import inspect_model, verify_model
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.catalog import entries_for, model_types
 from ffn_inspect.detect.catalog.sizes import sizes_for
-from ffn_inspect.detect.declared import declared_ffns
+from ffn_inspect.detect.from_config import declared_ffns
 from fixtures.checkpoints import write_checkpoint
 
 H, W, E = 16, 24, 12
@@ -206,13 +206,13 @@ def test_nemotron_nas_sizes_each_layer():
     config = {"model_type": "nemotron-nas", "hidden_size": 8192, "num_hidden_layers": 4, "hidden_act": "silu"}
     entries = declared_ffns(architecture_of(config | {"block_configs": [{"ffn": block} for block in blocks]}))
     # 5.25 gives the 28672 of its parent, Llama 3.3 70B.
-    assert [(e.ffn.layers, e.ffn.intermediate_size) for e in entries] == [((0,), 28672), ((2,), 5632)]
+    assert [(e.layers, e.intermediate_size) for e in entries] == [((0,), 28672), ((2,), 5632)]
 
 
 def test_the_first_chatglm_is_not_taken_for_the_later_ones():
     config = {"model_type": "chatglm", "hidden_size": H, "inner_hidden_size": 4 * H, "num_layers": 2}
     [entry] = declared_ffns(architecture_of(config | {"position_encoding_2d": True}))
-    assert (entry.ffn.basis, entry.ffn.intermediate_size) == ("unknown", 4 * H)
+    assert (entry.basis, entry.intermediate_size) == ("unknown", 4 * H)
 
 
 def test_every_row_of_sizes_belongs_to_a_site():

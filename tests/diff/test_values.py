@@ -4,9 +4,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from ffn_inspect import diff_models
-from ffn_inspect.diff import matrix, values
+from ffn_inspect.checkpoint import matrices
+from ffn_inspect.diff.member import probes
 from fixtures.pairs import EXPERTS, dense_name, expert_name, llama, mixtral, router_name
 from fixtures.quantized import LAYOUTS, quantize_checkpoint
 
@@ -141,20 +143,17 @@ def test_faults_are_told_from_four_bit_noise(diff, save, tmp_path, spoil, detail
 
 @pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "mxfp4_gpt_oss"])
 def test_quantized_matrices_read_in_bands_have_their_values(save, tmp_path, monkeypatch, layout):
-    monkeypatch.setattr(matrix, "SLAB", 700)
-    monkeypatch.setattr(values, "BAND", 1000)
+    monkeypatch.setattr(matrices, "SLAB", 700)
     config, tensors = llama(hidden=64, width=96)
     stood_for = quantize_checkpoint(save(config, tensors), tmp_path / "quantized", layout)
     assert diff_models(save(config, stood_for), tmp_path / "quantized", tolerance=1e-6).status == "same"
 
 
-def test_torch_gets_its_threads_back(save):
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    diff_models(save(*llama()), save(*llama(seed=1)))
-    after = torch.get_num_threads()
-    torch.set_num_threads(before)
-    assert after == 2
+def test_blas_gets_its_threads_back(save):
+    with threadpool_limits(2, user_api="blas"):
+        before = threadpool_info()
+        diff_models(save(*llama()), save(*llama(seed=1)))
+        assert threadpool_info() == before
 
 
 def test_two_quantizations_and_a_fine_tune(save, tmp_path):
@@ -253,7 +252,7 @@ def test_output_errors_are_those_of_the_transformers_modules(save, tiny, load, m
     ranked = diff_models(*folders).output_errors
     assert [found.place.layer for found in ranked[:2]] == [1, 0]
     mlps = [AutoModelForCausalLM.from_pretrained(f).get_submodule(f"{ranked[0].place.stack}.1.mlp") for f in folders]
-    x = torch.randn(16, config.get("hidden_size") or config["n_embd"], generator=torch.Generator().manual_seed(0))
+    x = torch.from_numpy(probes(config.get("hidden_size") or config["n_embd"]))
     with torch.no_grad():
         expected, found = (mlp(x) for mlp in mlps)
     assert ranked[0].error == pytest.approx(float((found - expected).norm() / expected.norm()), rel=1e-3)
@@ -262,7 +261,7 @@ def test_output_errors_are_those_of_the_transformers_modules(save, tiny, load, m
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.integers(1, 3000), st.integers(0, 63), st.integers(0, 31))
 def test_a_change_is_found_wherever_the_slabs_end(save, monkeypatch, slab, row, column):
-    monkeypatch.setattr(matrix, "SLAB", slab)
+    monkeypatch.setattr(matrices, "SLAB", slab)
     config, tensors = llama()
     tuned = tensors[UP].clone()
     tuned[row, column] += 1

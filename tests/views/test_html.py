@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.forms import Form
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.views.render.curves import gate_factor
 from fixtures.readers import with_tokenizer
 

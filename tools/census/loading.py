@@ -15,7 +15,6 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightTransform, rename_source_key
 from transformers.initialization import no_init_weights
 
-from ffn_inspect.detect.activation import ACTIVATION_KEYS
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.catalog import Site, entries_for
 from ffn_inspect.detect.catalog.loading import Kind, Loader, Loading, Renaming, kind_of, parameter_pattern, site_name
@@ -30,8 +29,10 @@ from ffn_inspect.detect.config import (
     dotted,
     lookup,
 )
-from ffn_inspect.detect.declared import Declared, declared_ffns
-from ffn_inspect.detect.declared.rules import WIDTH_KEYS
+from ffn_inspect.detect.form_keys import ACTIVATION_KEYS
+from ffn_inspect.detect.from_config import declared_ffns
+from ffn_inspect.detect.from_config.usual_keys import WIDTH_KEYS
+from ffn_inspect.detect.layer_ffn import Declared
 from ffn_inspect.detect.names import NUMBER
 from fixtures.shrink import set_path
 from fixtures.tiny import model_class, parse, tiny_config
@@ -49,9 +50,9 @@ def measure(model_type: str) -> list[Loading]:
         return []
     config = tiny_config(model_type)
     usual = _build(model_class(model_type), config)
-    declared = [entry for entry in declared_ffns(architecture_of(config)) if entry.site and not entry.ffn.mtp]
+    declared = [entry for entry in declared_ffns(architecture_of(config)) if entry.site and not entry.mtp]
     names = _stored_names(usual, sites, declared)
-    experts = {entry.ffn.experts for entry in declared}
+    experts = {entry.experts for entry in declared}
     loaders: dict[Loader, list[str]] = {}
     for model in _models(usual, config):
         if loader := _loader(model, usual, names, experts):
@@ -59,7 +60,7 @@ def measure(model_type: str) -> list[Loading]:
     keys = dict.fromkeys(_keys(model_type, sites))
     kinds = {key: allowed for key in keys if (allowed := _kinds(usual.config, key))}
     activation_keys = dict.fromkeys(key for site in sites for key in site.activation.keys)
-    size_keys = [key for entry in declared for key in entry.size_keys]
+    size_keys = [key for entry in declared for key in entry.origins.size_keys]
     trials = {key: _unbuildable(config, key, kinds) for key in dict.fromkeys([*activation_keys, *size_keys])}
     return [
         Loading(
@@ -109,7 +110,7 @@ def _stored_names(model: PreTrainedModel, sites: list[Site], declared: list[Decl
     """By `site_name`, for each site that the model builds, the name of one down projection."""
     names: dict[str, str] = {}
     for site in sites:
-        modules = [entry.ffn.module for entry in declared if entry.site and entry.site.at == site.at]
+        modules = [entry.module for entry in declared if entry.site and entry.site.at == site.at]
         stack, _, module = site.at.partition(f"{NUMBER}.")
         pattern = f"{stack}{NUMBER}.{modules[0]}" if modules and NUMBER in module else site.at
         paths = (pattern.replace(NUMBER, str(layer), 1).replace(NUMBER, "0").replace("*", "0") for layer in range(8))

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from ffn_inspect.checkpoint.folding import fold
 from ffn_inspect.detect.catalog import Fused
 from ffn_inspect.detect.names import matrix_name
+from ffn_inspect.formats.folding import fold
 from tools.census.observe import Observed
 
 

@@ -9,9 +9,9 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
-from ffn_inspect.checkpoint.folding import fold
 from ffn_inspect.detect.config import Config, dotted, scopes
 from ffn_inspect.detect.names import NUMBER, pattern_of
+from ffn_inspect.formats.folding import fold
 from ffn_inspect.layouts.families import is_bookkeeping
 from ffn_inspect.params.facts import Buffers, Fact, Parameters, Tied, Unstored, Unused
 from ffn_inspect.params.standing import TIE_KEY, is_buffer_by_rules

@@ -10,8 +10,8 @@ from msgspec.structs import FieldInfo, asdict, fields, replace
 
 from ffn_inspect.detect.catalog.routers import Router, routers_for
 from ffn_inspect.detect.config import Config, dotted, lookup, part_of, scopes
-from ffn_inspect.detect.mixture import Routing
-from ffn_inspect.detect.routing_keys import USUAL_KEYS, first_present, meaning
+from ffn_inspect.detect.routing.keys import USUAL_KEYS, first_present, meaning
+from ffn_inspect.detect.routing.rule import Routing
 from fixtures.tiny import tiny_config
 from tools.census.routers_observe import Place, Seen, places, see
 from tools.census.trials import DELETED, changed, leaves

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.compute.routing_mistakes import identify_routing
 from ffn_inspect.detect.config import Config, Scope
-from ffn_inspect.detect.mixture import Routing
+from ffn_inspect.detect.routing.rule import Routing
 from fixtures.tiny import build, parse
 from tools.census.ffns import scope_of_module as scope_of
 

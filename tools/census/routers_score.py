@@ -14,16 +14,16 @@ from torch import Tensor, nn
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.compute import mixture as moe
 from ffn_inspect.compute.dequantize import dequantize
-from ffn_inspect.compute.formulas import relative_error
-from ffn_inspect.compute.forward import forward
-from ffn_inspect.compute.matrices import load_matrices
+from ffn_inspect.compute.forward import forward, to_device
 from ffn_inspect.compute.routing import Choice, margins
 from ffn_inspect.compute.routing_mistakes import agrees
 from ffn_inspect.detect import detect
-from ffn_inspect.detect.blocks import Inspection, Role
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Config, dotted, part_of
-from ffn_inspect.detect.mixture import Mixture
-from ffn_inspect.detect.routing_keys import USUAL_KEYS
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.detect.layer_ffn import Role
+from ffn_inspect.detect.routing.keys import USUAL_KEYS
+from ffn_inspect.detect.routing.rule import Mixture
+from ffn_inspect.forms.formulas import relative_error
 from fixtures.tiny import build, tiny_config
 from tools.census.routers import may_have_experts
 from tools.census.routers_observe import moe_blocks
@@ -67,7 +67,7 @@ def score(model_type: str) -> list[Outcome]:
             model = saved if condition in ("as saved", "type renamed") else _with_same_tensors(other, saved)
             # The experts stay as they were detected at first, so that only what surrounds them is judged.
             mixtures = detect(replace(checkpoint, config=other)).mixtures
-            if model and (judged := judge(replace(inspection, mixtures=mixtures), model)):
+            if model and (judged := judge(inspection, mixtures, model)):
                 outcomes.append(Outcome(condition, *judged[:2], f"{judged[2]} {', '.join(changes)[:120]}"))
     if all(outcome.condition != "as saved" for outcome in outcomes):
         raise RuntimeError("transformers could not run the MoE layers")
@@ -111,11 +111,11 @@ def _with_same_tensors(config: Config, saved: nn.Module) -> nn.Module | None:
 
 
 @torch.no_grad()
-def judge(inspection: Inspection, model: Any) -> tuple[str, str, str] | None:
+def judge(inspection: Inspection, mixtures: tuple[Mixture, ...], model: Any) -> tuple[str, str, str] | None:
     """The worst layer's verdict and basis, and why. `None` if transformers cannot run the layers."""
     model.set_experts_implementation("eager")
     results = []
-    for mixture in inspection.mixtures:
+    for mixture in mixtures:
         if mixture.basis == "unknown" or "router" not in mixture.weights:
             results.append(("declined", mixture.basis, str(mixture.obstacle)))
         elif (verdict := _judge_layer(inspection, mixture, model)) is None:
@@ -170,7 +170,7 @@ def _reference(block: Any, x: Tensor, ids: Tensor) -> tuple[Tensor, Choice | Non
 def _expert(inspection: Inspection, mixture: Mixture, role: Role, number: int | None, x: Tensor) -> Tensor:
     ffn = next(f for f in inspection.ffns if (f.stack, f.role) == (mixture.stack, role) and mixture.layer in f.layers)
     block = ffn.blocks[ffn.layers.index(mixture.layer)]
-    return forward(load_matrices(inspection.checkpoint, ffn, block, number), ffn.form, x)
+    return forward(to_device(block.matrices(inspection.checkpoint, number))[0], ffn.form, x)
 
 
 def main() -> None:

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ffn_inspect.detect.activation import activation_meant
 from ffn_inspect.detect.catalog import Setting
 from ffn_inspect.detect.config import LAYER_COUNT_KEYS, dotted, lookup, part_of, scopes, size_of
+from ffn_inspect.detect.form_keys import activation_meant
 from ffn_inspect.forms import CONSTANTS, Form
 from tools.census.trials import DELETED, Forms, Trials, leaves
 

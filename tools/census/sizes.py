@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from ffn_inspect.detect.catalog import entry_for
 from ffn_inspect.detect.catalog.sizes import Conditions, Field, Sizes
 from ffn_inspect.detect.config import Config, dotted, is_number, lookup, part_of
-from ffn_inspect.detect.declared.layers import LAYER_KEYS
-from ffn_inspect.detect.declared.sizes import SWITCHES, sized_layers
-from ffn_inspect.detect.declared.values import Reader
-from ffn_inspect.detect.stored import role_of
+from ffn_inspect.detect.from_config.layer_sizes import SWITCHES, sized_layers
+from ffn_inspect.detect.from_config.layers import LAYER_KEYS
+from ffn_inspect.detect.from_config.size_reader import Reader
+from ffn_inspect.detect.roles import role_of
 from fixtures.tiny import tiny_config
 from tools.census.ffns import with_a_dense_layer
 from tools.census.sizes_built import Built, built_sites, forget_builds, parsed_value, unwritten_keys

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from transformers.core_model_loading import revert_weight_conversion
 
 from ffn_inspect.checkpoint import Stored, Weight
-from ffn_inspect.checkpoint.folding import fold
 from ffn_inspect.detect.architecture import architecture_of
-from ffn_inspect.detect.blocks import Ffn
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.config import LAYER_COUNT_KEYS, Config, Scope, dotted, lookup, part_of
-from ffn_inspect.detect.grouping import stacks_of
+from ffn_inspect.detect.from_tensors import stored_ffns
+from ffn_inspect.detect.inspection import stacks_of
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import pattern_of
-from ffn_inspect.detect.stored import Neighbours, stored_ffns
+from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.formats.folding import fold
 from fixtures.tiny import build, parse
 from tools.census.trials import DELETED, changed
 
@@ -30,7 +31,7 @@ class Built(NamedTuple):
 
     site: Site
     depth: int
-    layers: dict[int, Ffn]
+    layers: dict[int, LayerFfn]
     is_staged: bool  # several stacks share the site, as a Swin's stages do
 
 
@@ -50,16 +51,16 @@ def _built_sites(text: str) -> Sites | None:
     except Exception:  # validation raises many kinds of error
         return None
     neighbours = Neighbours(weights)
-    ffns = list(stored_ffns(weights, neighbours, architecture_of(config)))
+    ffns = stored_ffns(weights, None, neighbours, architecture_of(config))
     depths = {stack.name: len(stack.layers) for stack in stacks_of(ffns, neighbours)}
     sites: Sites = {}
     for ffn in ffns:
-        site, path = ffn.blocks[0].site, ffn.blocks[0].path
+        site, path = ffn.site, ffn.path
         if site and re.sub(r"\.(expert_)?\*$", "", site.at) == pattern_of(path):
             built = sites.setdefault(site.at, Built(site, depths[ffn.stack], {}, False))
-            if ffn.layers[0] in built.layers or ffn.stack != site.at.partition(".#")[0]:
+            if ffn.layer in built.layers or ffn.stack != site.at.partition(".#")[0]:
                 sites[site.at] = built._replace(is_staged=True)
-            built.layers[ffn.layers[0]] = ffn
+            built.layers[ffn.layer] = ffn
     return sites
 
 

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog.sizes import Sizes
 from ffn_inspect.detect.config import Config, Scope, dotted, part_of
-from ffn_inspect.detect.declared.layers import FILTERS, KIND_LISTS, LAYER_KEYS, declared_layers
-from ffn_inspect.detect.declared.values import Reader
+from ffn_inspect.detect.from_config.layers import FILTERS, KIND_LISTS, LAYER_KEYS, declared_layers
+from ffn_inspect.detect.from_config.size_reader import Reader
 from tools.census.sizes_built import built_sites, parsed_value, resized, unwritten_keys
 from tools.census.trials import DELETED, changed
 

@@ -12,7 +12,8 @@ from transformers import CONFIG_MAPPING
 
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.config import Config, is_number, lookup
-from ffn_inspect.detect.declared import Declared, declared_ffns
+from ffn_inspect.detect.from_config import declared_ffns
+from ffn_inspect.detect.layer_ffn import Declared
 from fixtures.tiny import tiny_config
 from tools.census.sizes_built import Built, built_sites, forget_builds, resized
 from tools.census.sweep import options, sweep
@@ -69,7 +70,7 @@ def compare(config: Config) -> Outcome:
     sites, declared = built_sites(config) or {}, declared_ffns(architecture_of(config))
     by_site: dict[str, list[Declared]] = {at: [] for at in sites}
     for entry in declared:
-        if entry.site and not entry.ffn.mtp:
+        if entry.site and not entry.mtp:
             by_site.setdefault(entry.site.at, []).append(entry)
     faults = [fault for at, entries in by_site.items() for fault in _faults(at, entries, sites.get(at))]
     return Outcome([text for text, is_trusted in faults if is_trusted], not faults)
@@ -78,17 +79,17 @@ def compare(config: Config) -> Outcome:
 def _faults(at: str, entries: list[Declared], built: Built | None) -> Iterator[tuple[str, bool]]:
     """Each gap or error, and whether the answer claimed to be sure."""
     stored = built.layers if built else {}
-    layers, true_layers = sorted(layer for entry in entries for layer in entry.ffn.layers), sorted(stored)
+    layers, true_layers = sorted(layer for entry in entries for layer in entry.layers), sorted(stored)
     if layers != true_layers or not layers:
-        is_trusted = any(e.layers.certain or (e.ffn.basis == "catalog" and (layers or not built)) for e in entries)
+        is_trusted = any(e.origins.layers.certain or (e.basis == "catalog" and (layers or not built)) for e in entries)
         yield f"{at}: layers {layers}, built {true_layers}", is_trusted
     for entry in entries:
-        for ffn in (ffn for layer, ffn in stored.items() if layer in entry.ffn.layers or not layers):
+        for ffn in (ffn for layer, ffn in stored.items() if layer in entry.layers or not layers):
             for field in (*_FIELDS, "form", "role", "tower", "fused"):
-                said, true, origin = getattr(entry.ffn, field), getattr(ffn, field), getattr(entry, field, None)
+                said, true, origin = getattr(entry, field), getattr(ffn, field), getattr(entry.origins, field, None)
                 if said != true:
                     is_claimed = origin is None or bool(origin.text)
-                    is_trusted = (origin and origin.certain) or (is_claimed and entry.ffn.basis == "catalog")
+                    is_trusted = (origin and origin.certain) or (is_claimed and entry.basis == "catalog")
                     yield f"{at}: {field} {said}, built {true}", bool(is_trusted)
 
 

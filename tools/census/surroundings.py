@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from torch import nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from ffn_inspect.checkpoint.folding import fold
 from ffn_inspect.detect.catalog import Site, entries_for
 from ffn_inspect.detect.catalog.surroundings import Around
 from ffn_inspect.detect.config import Config, dotted, part_of
 from ffn_inspect.detect.names import NUMBER, matrix_name, pattern_of
 from ffn_inspect.detect.surroundings import own_paths
+from ffn_inspect.formats.folding import fold
 from ffn_inspect.groups import by_key
 from fixtures.tiny import build, parse, tiny_config
 from tools.census.ffns import with_a_dense_layer

@@ -7,10 +7,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.forms import Form
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 from tools.census.observe import Chain, Observed, build_to_observe, find_chains, observe
 
 DELETED = object()

@@ -12,8 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from ffn_inspect.detect.names import Names
-
-Fused = Literal["gate_first", "up_first", "interleaved"]
+from ffn_inspect.forms.fusion import Fused
 
 
 class Row(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

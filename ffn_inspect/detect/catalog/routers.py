@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Row, data_file, measured, measured_rows
-from ffn_inspect.detect.mixture import Routing
+from ffn_inspect.detect.routing.rule import Routing
 
 
 class Router(Row, frozen=True, kw_only=True, omit_defaults=False):

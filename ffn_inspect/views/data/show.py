@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ffn_inspect.detect.blocks import Ffn, Inspection
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.detect.parallel import USUAL_SIZES, splits_evenly
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.params import Params
 from ffn_inspect.params.sizes import entry_size
 from ffn_inspect.views.data.json_lines import json_line
@@ -41,7 +41,8 @@ def show_json(report: Params) -> str:
 
 
 def _router(mixture: Mixture) -> dict[str, Any]:
-    grounds = {"basis": mixture.basis, "evidence": (*mixture.evidence, *mixture.doubts), "doubts": mixture.doubts}
+    evidence = (*(item.text for item in mixture.evidence), *mixture.doubts)
+    grounds = {"basis": mixture.basis, "evidence": evidence, "doubts": mixture.doubts}
     return asdict(mixture.routing) | {"text": mixture.routing.text} | grounds
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from ffn_inspect.detect.blocks import Inspection
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.diff import Diff
 from ffn_inspect.diff.results import SAME, Change
 from ffn_inspect.groups import by_key

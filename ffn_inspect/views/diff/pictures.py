@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ffn_inspect.detect.blocks import Stack
+from ffn_inspect.detect.inspection import Stack
 from ffn_inspect.diff import Diff
 from ffn_inspect.diff.results import Change, OutputError
 from ffn_inspect.groups import by_key

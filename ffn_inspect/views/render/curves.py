@@ -6,8 +6,8 @@ from typing import Any
 import numpy
 from msgspec.structs import replace
 
-from ffn_inspect.compute.formulas import FIXED_ACTIVATIONS, hidden
 from ffn_inspect.forms import Form
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS, hidden
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.document import Series
 from ffn_inspect.views.render.plots import Plot, curves_svg

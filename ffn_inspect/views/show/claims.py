@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.facts import ROLE_WORDS, layer_names, role_word, short_stack_names
 from ffn_inspect.wording import ranges

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 
-from ffn_inspect.detect.blocks import Ffn, Inspection
+from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.groups import by_key
 from ffn_inspect.params import Params
 from ffn_inspect.views.document import (

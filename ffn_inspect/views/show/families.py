@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 
-from ffn_inspect.detect.blocks import Ffn
+from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.detect.parallel import USUAL_SIZES, scale_spans, splits_evenly
 from ffn_inspect.groups import by_key

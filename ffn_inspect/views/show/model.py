@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ffn_inspect.detect.blocks import Inspection, Stack
-from ffn_inspect.detect.mixture import Mixture
+from ffn_inspect.detect.inspection import Inspection, Stack
 from ffn_inspect.detect.names import pattern_of
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.groups import by_key
 from ffn_inspect.params import Params
 from ffn_inspect.views.document import (
@@ -68,7 +68,7 @@ def _router(inspection: Inspection) -> Iterator[Section]:
     for routing, alike in by_routing.items():
         where = "; ".join(place(mixture, layers) for mixture, layers in alike)
         rows.append(("rule", f"{routing.text} ({where})" if len(by_routing) > 1 else routing.text))
-    evidence = dict.fromkeys(line for mixture in mixtures for line in mixture.evidence)
+    evidence = dict.fromkeys(item.text for mixture in mixtures for item in mixture.evidence)
     if evidence:
         rows.append(("from", quiet("; ".join(evidence))))
     doubts = dict.fromkeys(doubt for mixture in mixtures for doubt in mixture.doubts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ffn_inspect.detect.blocks import Ffn, Inspection, Stack
+from ffn_inspect.detect.inspection import Ffn, Inspection, Stack
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.document import Diagram, LayerMap
 from ffn_inspect.views.facts import experts_text, layer_kinds, layer_names, layers_text, role_word

@@ -1,0 +1,247 @@
+"""The one way to read a matrix: rows of `[outputs, inputs]` in float32, a few at a time where its storage allows.
+
+Layout, fusion, stacking, orientation and a scheme's run-time transforms all end here.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import DTYPE_BITS, EXPERT, Checkpoint, RawWeight, Weight
+from ffn_inspect.checkpoint.projection import Projection
+from ffn_inspect.errors import InspectError
+from ffn_inspect.forms.fusion import fused_rows
+from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, Floats, widened
+from ffn_inspect.layouts.values import effective, effective_bias
+from ffn_inspect.progress import Progress, no_progress
+
+SLAB = 1 << 18  # values at a time: few enough to stay in the processor's cache
+HUB_WINDOW = 64 << 20  # bytes a request, as the Hub limits the number of requests
+_KEPT = 1 << 25  # values of a matrix that may stay in memory beside the others of its FFN
+
+Codes = np.ndarray[Any, Any]
+Array = TypeVar("Array", bound=Any)
+
+
+class UndecodableError(InspectError):
+    """The bytes were read, but what they stand for is not known."""
+
+
+class StoredMatrix:
+    """One weight, or one expert's share of it. It keeps what it last read, so each thread needs its own."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        weight: Weight,
+        *,
+        outputs: int,
+        expert: int | None = None,
+        slices: int = 1,
+        transposed: bool = False,
+        bias_of: "StoredMatrix | None" = None,
+    ) -> None:
+        """`slices` is the number of experts that the tensor holds."""
+        self.checkpoint = checkpoint
+        self.weight = weight
+        self.slices = slices
+        self.outputs = outputs
+        self.inputs = math.prod(weight.shape) // slices // outputs if outputs else 0
+        self.transposed = transposed
+        self.expert = expert if slices > 1 or weight.per_expert else None
+        if weight.per_expert and expert is None:
+            self.expert = min(checkpoint.expert_ids(weight))
+        self._transformed_by = bias_of if bias_of and bias_of.is_transformed else None
+        self.is_transformed: bool = bool(weight.transforms or weight.unexplained or self._transformed_by)
+        is_plain = not (weight.layout or weight.fault or self.is_transformed)
+        # The bytes of each value, or 0 if the values do not lie in the file one by one.
+        self.item_size = DTYPE_BITS.get(weight.values.dtype, 0) // 8 if is_plain else 0
+        self._raw: RawWeight | None = None
+        self._whole: Floats | None = None
+        self._window = range(0), np.empty(0)
+
+    @property
+    def name(self) -> str:
+        return self.weight.name.replace(EXPERT, str(self.expert))
+
+    def raw(self, progress: Progress = no_progress) -> RawWeight:
+        if self._raw is None:
+            self._raw = self.checkpoint.read_weight(self.weight, self.expert, self.slices, progress)
+        return self._raw
+
+    def whole(self) -> Floats:
+        """All values, in the shape and orientation in which they are stored."""
+        if self._whole is None:
+            self._whole = self._decoded()
+            if self._transformed_by:
+                self._whole = effective_bias(self._transformed_by.raw(), self._whole)
+        return self._whole
+
+    def oriented(self, whole: Array) -> Array:
+        """`whole()`, or a copy of it on any device, as a view of `[outputs, inputs]`."""
+        if self.transposed:
+            return whole.reshape(self.inputs, self.outputs).T  # type: ignore[no-any-return]
+        return whole.reshape(self.outputs, self.inputs)  # type: ignore[no-any-return]
+
+    def values(self, start: int, stop: int) -> Floats:
+        """Some rows. They may share memory with what is kept here."""
+        dtype = NUMPY_DTYPES.get(self.weight.values.dtype)
+        if self.item_size and dtype is not None:
+            return widened(self.codes(start, stop).view(dtype))
+        has_own_rows = not self.transposed and self.weight.shape[-1:] == (self.inputs,)
+        if has_own_rows and not self.is_transformed:
+            return self._decoded(start, stop)
+        return self.oriented(self.whole())[start:stop]
+
+    def codes(self, start: int, stop: int) -> Codes:
+        """Rows of an unquantized weight, with the bits of each value as an integer."""
+        held, rows = self._window
+        if start < held.start or stop > held.stop:
+            held, rows = self._window = self._read_window(start, stop)
+        return rows[start - held.start : stop - held.start]
+
+    def prefetch(self) -> None:
+        if self.outputs * self.inputs > _KEPT:
+            return
+        if self.item_size:
+            self.codes(0, 1)
+        else:
+            self.raw()
+
+    def forget_values(self) -> None:
+        self._whole = None
+
+    def release(self) -> None:
+        """Forget all of a large matrix, so that only one at a time is in memory."""
+        if self.outputs * self.inputs > _KEPT:
+            self._whole = None
+            self._raw = None
+            self._window = range(0), np.empty(0)
+
+    def _decoded(self, start: int = 0, stop: int | None = None) -> Floats:
+        raw = self.raw()
+        try:
+            return effective(raw, start, stop)
+        except InspectError as error:
+            raise UndecodableError(error.message, error.hint) from error
+
+    def _read_window(self, start: int, stop: int) -> tuple[range, Codes]:
+        row_size, dtype = self.inputs * self.item_size, f"<i{self.item_size}"
+        if self.transposed or self._raw:
+            return range(self.outputs), self.oriented(np.frombuffer(self.raw().values.data, dtype))
+        if self.checkpoint.source.repo_id:
+            stop = min(max(stop, start + HUB_WINDOW // max(row_size, 1)), self.outputs)
+        tensor = self.checkpoint.tensor(self.name)
+        if tensor is None or tensor.nbytes != self.slices * self.outputs * row_size:
+            raise InspectError(f"{self.name} does not have the size that its shape needs")
+        if self.slices > 1:
+            tensor = tensor.of_expert(self.expert or 0, self.slices)
+        content = self.checkpoint.read(tensor, start * row_size, stop * row_size)
+        return range(start, stop), np.frombuffer(content, dtype).reshape(stop - start, self.inputs)
+
+
+class Matrix(Struct, frozen=True):
+    """Some rows of a stored matrix: all, the half that is the gate, or all in another order. A vector is one column."""
+
+    stored: StoredMatrix
+    rows: Sequence[int]
+
+    @property
+    def weight(self) -> Weight:
+        return self.stored.weight
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.stored.inputs
+
+    def slabs(self) -> Iterator[slice]:
+        height, width = self.shape
+        if not width:
+            return
+        step = max(1, SLAB // width)
+        for start in range(0, height, step):
+            yield slice(start, min(start + step, height))
+
+    def values(self, slab: slice = slice(None)) -> Floats:
+        start, stop, within = _span(self.rows[slab])
+        return self.stored.values(start, stop)[within]
+
+    def codes(self, slab: slice) -> Codes:
+        start, stop, within = _span(self.rows[slab])
+        return self.stored.codes(start, stop)[within]
+
+    def view_of(self, whole: Array) -> Array:
+        """These rows of `stored.whole()`, or of a copy of it on any device."""
+        start, stop, within = _span(self.rows)
+        return self.stored.oriented(whole)[start:stop][within]  # type: ignore[no-any-return]
+
+
+def _span(rows: Sequence[int]) -> tuple[int, int, slice | list[int]]:
+    """The run that covers the rows, and where they lie within it."""
+    if isinstance(rows, range):
+        return rows[0], rows[-1] + 1, slice(None, None, rows.step)
+    first = min(rows)
+    return first, max(rows) + 1, [row - first for row in rows]
+
+
+def open_projections(
+    checkpoint: Checkpoint,
+    projections: Mapping[str, Projection],
+    *,
+    fused: str | None,
+    experts: int,
+    expert: int | None,
+) -> dict[str, Matrix]:
+    """`gate`, `up` and `down` of one FFN or expert, then its biases, such as `gate_bias`. Nothing is read."""
+    matrices: dict[str, Matrix] = {}
+    biases: dict[str, Matrix] = {}
+    for role, of_all in projections.items():
+        projection = of_all.of_expert(checkpoint, expert)
+        slices = 1 if projection.weight.per_expert else experts
+        stored = StoredMatrix(
+            checkpoint,
+            projection.weight,
+            outputs=projection.outputs,
+            expert=expert,
+            slices=slices,
+            transposed=projection.transposed,
+        )
+        matrices |= _by_role(stored, role, fused)
+        if projection.bias:
+            length = math.prod(projection.bias.shape)
+            if length != slices * projection.outputs:  # all experts share it
+                slices = 1
+            bias = StoredMatrix(
+                checkpoint, projection.bias, outputs=length // slices, expert=expert, slices=slices, bias_of=stored
+            )
+            biases |= {f"{half}_bias": rows for half, rows in _by_role(bias, role, fused).items()}
+    return matrices | biases
+
+
+def _by_role(stored: StoredMatrix, role: str, fused: str | None) -> dict[str, Matrix]:
+    if role == "up" and fused:
+        return {half: Matrix(stored, rows) for half, rows in fused_rows(fused, stored.outputs // 2).items()}
+    return {role: Matrix(stored, range(stored.outputs))}
+
+
+def open_weight(
+    checkpoint: Checkpoint,
+    weight: Weight,
+    *,
+    expert: int | None = None,
+    transposed: bool = False,
+    squeeze: bool = False,
+) -> Matrix:
+    """A weight that is no projection, with its first axis (or, if `transposed`, its last) as the rows."""
+    sides = [side for side in weight.shape if side != 1 or not squeeze] or [1]
+    outputs = sides[-1] if transposed else sides[0]
+    stored = StoredMatrix(checkpoint, weight, outputs=outputs, expert=expert, transposed=transposed)
+    return Matrix(stored, range(outputs))
+
+
+def stored_of(matrices: Iterable[Matrix]) -> list[StoredMatrix]:
+    """Each once, as the halves of a fused matrix share theirs."""
+    return list(dict.fromkeys(matrix.stored for matrix in matrices))

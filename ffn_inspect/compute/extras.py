@@ -1,0 +1,115 @@
+"""What an FFN does around its projections, as arithmetic on numpy arrays or torch tensors."""
+
+import math
+from collections.abc import Callable, Iterable
+from statistics import NormalDist
+from typing import Any
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.layer_ffn import Extra
+from ffn_inspect.errors import InspectError
+from ffn_inspect.forms.formulas import Activation, learned_activation
+
+Array = Any  # of either library
+
+_LEARNED_WEIGHTS = {"prelu": {"weight"}, "xielu": {"alpha_p", "alpha_n", "beta", "eps"}}
+_AROUND_THE_FFN = ("after_down", "latent")
+
+
+class Norm(Struct, frozen=True):
+    type: str  # rms, layer or l2
+    eps: float
+    weight: Array | None = None
+    bias: Array | None = None
+
+    def __call__(self, x: Array) -> Array:
+        if self.type == "layer":
+            x = x - x.mean(-1)[..., None]
+        squares = (x * x).sum(-1) if self.type == "l2" else (x * x).mean(-1)
+        x = x * (squares[..., None] + self.eps) ** -0.5
+        if self.weight is not None:
+            x = x * self.weight
+        return x if self.bias is None else x + self.bias
+
+
+class Extras(Struct, frozen=True):
+    """An FFN's `Extra`s as numbers. A projection is `after(role, before(role, x) @ matrix.T + bias)`."""
+
+    factors: dict[str, Array | float] = {}  # on the outputs of `gate`, `up` and `down`
+    bounds: dict[str, Array] = {}  # such as `up.input_min` and `down.output_max`
+    sparsity: float | None = None
+    learned: Activation | None = None
+    norm: Norm | None = None
+    convolution: tuple[Array, Array] | None = None  # a depthwise kernel and its bias, over a square of tokens
+
+    def before(self, role: str, x: Array) -> Array:
+        if role == "down" and self.norm:
+            x = self.norm(x)
+        return self._clipped(x, f"{role}.input")
+
+    def after(self, role: str, y: Array) -> Array:
+        y = self._clipped(y, f"{role}.output")
+        if role in self.factors:
+            y = y * self.factors[role]
+        if role == "up" and self.convolution:
+            y = _convolved(y, *self.convolution)
+        if role == "gate" and self.sparsity:
+            y = _sparsified(y, self.sparsity)
+        return y
+
+    def _clipped(self, values: Array, place: str) -> Array:
+        low, high = self.bounds.get(f"{place}_min"), self.bounds.get(f"{place}_max")
+        return values if low is None and high is None else values.clip(low, high)
+
+
+NO_EXTRAS = Extras()
+
+
+def _convolved(up: Array, kernel: Array, bias: Array) -> Array:
+    from torch.nn.functional import conv2d
+
+    image = up.T.unflatten(1, (math.isqrt(len(up)), -1))
+    return conv2d(image, kernel.to(up.dtype), bias.to(up.dtype), padding="same", groups=len(image)).flatten(1).T
+
+
+def _sparsified(gate: Array, share: float) -> Array:
+    centred = gate - gate.mean(-1)[..., None]
+    deviation = (centred * centred).mean(-1)[..., None] ** 0.5
+    return (centred - deviation * NormalDist().inv_cdf(share)).clip(min=0)
+
+
+def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array]) -> Extras:
+    """Any extra within the FFN that cannot be computed raises."""
+    fields: dict[str, Any] = {}
+    for extra in extras:
+        if extra.kind in _AROUND_THE_FFN or extra.is_of_storage:  # the matrix reader has seen to the latter
+            continue
+        if any(weight.per_expert for weight in extra.weights.values()):
+            raise _unsupported(extra)
+        fields |= _fields(extra, {name: values_of(weight) for name, weight in extra.weights.items()})
+    return Extras(**fields)
+
+
+def _fields(extra: Extra, weights: dict[str, Array]) -> dict[str, Any]:
+    values: dict[str, Any] = extra.values
+    if extra.kind == "multiplier":
+        return {"factors": {name: factor * weights.get(name, 1.0) for name, factor in values.items()}}
+    if extra.kind == "clipping":
+        return {"bounds": weights}
+    if extra.kind == "sparsity":
+        return {"sparsity": values["share"]}
+    if extra.kind == "norm" and values.get("type") in ("rms", "layer", "l2") and "eps" in values:
+        return {"norm": Norm(values["type"], values["eps"], weights.get("weight"), weights.get("bias"))}
+    by_axes = {weight.ndim: weight for weight in weights.values()}
+    if extra.kind == "convolution" and len(weights) == 2 and by_axes.keys() == {1, 4}:
+        return {"convolution": (by_axes[4], by_axes[1])}
+    for name, needed in _LEARNED_WEIGHTS.items():
+        if extra.kind == "learned_activation" and needed <= weights.keys():
+            return {"learned": learned_activation(name, weights)}
+    raise _unsupported(extra)
+
+
+def _unsupported(extra: Extra) -> InspectError:
+    return InspectError(f"this part of the FFN cannot be recomputed: {extra.text}")

@@ -1,0 +1,143 @@
+"""The sizes of one site in each of its layers."""
+
+import math
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.catalog.sizes import Conditions, Field
+from ffn_inspect.detect.config import Scope, dotted, is_number, lookup, quoted
+from ffn_inspect.detect.evidence import Origin
+from ffn_inspect.detect.from_config.layers import declared_depth, declared_layers
+from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE, Reader, joined, unknown
+
+_LATENT_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
+SWITCHES = (*_LATENT_KEYS, "use_double_wide_mlp", "block_configs")
+
+Size = tuple[int | None, Origin]
+
+
+class Sized(Struct, frozen=True):
+    layer: int | None  # `None` if the layers are not known
+    hidden_size: int | None
+    intermediate_size: int | None
+    experts: int | None
+    biases: tuple[str, ...]
+    origins: dict[Field, Origin]
+
+
+def sized_layers(reader: Reader, top: Scope, may_be_empty: bool) -> Iterator[Sized]:
+    """`top` leads to the config of the model that the row was made for. A shared expert `may_be_empty`."""
+    row = reader.row
+    if _unmet(reader, top, row.present_if):
+        return
+    layers, origin = declared_layers(reader)
+    unmet = {field: key for field, conditions in row.assumes.items() if (key := _unmet(reader, top, conditions))}
+    untested = {
+        field: Origin(keys=(key,), doubt=f"{quoted(reader.config, key)} changes it") for field, key in unmet.items()
+    }
+    biases = () if "biases" in unmet or _unmet(reader, top, row.biased_if) else row.biases
+    common: dict[Field, Origin] = {"layers": origin, "biases": _bias_origin(reader, top)}
+    for layer in (None,) if layers is None or "layers" in unmet else layers:
+        width = _width(reader, layer)
+        if width is None or (may_be_empty and _is_nothing(reader, width)):
+            continue
+        sizes: dict[Field, Size] = {"hidden_size": _hidden_size(reader), "intermediate_size": width}
+        if row.experts is not None:
+            sizes["experts"] = reader.size(row.experts, layer)
+        if any(value == 0 and origin.default for value, origin in sizes.values()):
+            continue
+        sizes = {field: _usable(reader, size, layer) for field, size in sizes.items() if field not in unmet}
+        values = {field: value for field, (value, _) in sizes.items()}
+        origins = common | {field: origin for field, (_, origin) in sizes.items()} | untested
+        yield Sized(
+            layer, values.get("hidden_size"), values.get("intermediate_size"), values.get("experts"), biases, origins
+        )
+
+
+def _unmet(reader: Reader, top: Scope, conditions: Conditions) -> str | None:
+    paths = {dotted(top, key): values for key, values in conditions.items()}
+    return next((path for path, values in paths.items() if lookup(reader.config, path) not in values), None)
+
+
+def _bias_origin(reader: Reader, top: Scope) -> Origin:
+    origins = []
+    for path in (dotted(top, key) for key in reader.row.biased_if):
+        value = lookup(reader.config, path)
+        if value is None:
+            origins.append(Origin(f"the default; {path} is not declared", (path,), certain=True, default=True))
+        else:
+            origin = Origin(quoted(reader.config, path), (path,), certain=True)
+            origins.append(origin if isinstance(value, bool) else origin.doubted(f"{origin.text} is not true or false"))
+    return joined(origins, ", ") if origins else Origin("the model type decides", certain=True)
+
+
+def _is_nothing(reader: Reader, width: Size) -> bool:
+    value, origin = width
+    is_null = any(reader.is_null(key) for key in reader.row.intermediate_size.split(" * ") if "shared" in key)
+    return value == 0 or (value is None and is_null and bool(origin.keys))
+
+
+def _usable(reader: Reader, size: Size, layer: int | None) -> Size:
+    value, origin = size
+    if value == 0:
+        return unknown(f"{origin.text} is not a usable size", origin.keys, "unusable")
+    overrides = reader.get(f"per_layer_config.{layer}")
+    if isinstance(overrides, dict) and (keys := [key for key in overrides if reader.path(key) in origin.keys]):
+        return unknown(f"{reader.path('per_layer_config')} changes {keys[0]} in some layers", origin.keys)
+    return size
+
+
+def _hidden_size(reader: Reader) -> Size:
+    latent = next((key for key in _LATENT_KEYS if reader.get(key)), None) if reader.row.experts is not None else None
+    if latent is None:
+        return reader.size(reader.row.hidden_size)
+    value, origin = reader.size(latent)
+    return value, origin if latent in reader.row.switches else replace(origin, certain=False)
+
+
+def _width(reader: Reader, layer: int | None) -> Size | None:
+    """`None` if the layer has no FFN."""
+    if "block_configs" in reader.row.switches and layer is not None and reader.get("block_configs") is not None:
+        return _searched_width(reader, layer)
+    width, origin = reader.size(reader.row.intermediate_size, layer)
+    if (
+        width
+        and "block_auto_adjust_ff_dim" in reader.row.switches
+        and reader.get("block_auto_adjust_ff_dim") is not False
+    ):
+        return _adjusted_width(reader, width, origin)
+    if width and reader.row.experts is None and reader.get("use_double_wide_mlp") is True:
+        (depth, _), (sharing, _) = declared_depth(reader), reader.size("num_kv_shared_layers")
+        if depth is None or layer is None or sharing is None or sharing >= depth:
+            return unknown("use_double_wide_mlp doubles it in layers that are not known", origin.keys)
+        if layer >= depth - sharing:
+            doubled = joined([origin, reader.said("use_double_wide_mlp")], ", doubled as ")
+            return 2 * width, replace(doubled, certain="use_double_wide_mlp" in reader.row.switches)
+    return width, origin
+
+
+def _adjusted_width(reader: Reader, width: int, origin: Origin) -> Size:
+    """LFM2 declares a plain FFN's width, takes two thirds of it, and rounds up."""
+    (multiple, rounding), multiplier = reader.size("block_multiple_of"), reader.get("block_ffn_dim_multiplier")
+    if not multiple or multiplier not in (None, 1):
+        return unknown("block_auto_adjust_ff_dim changes it by keys that are not understood", origin.keys)
+    origin = joined([replace(origin, text=f"2/3 of {origin.text}"), rounding], ", rounded up by ")
+    return math.ceil(2 * width // 3 / multiple) * multiple, origin
+
+
+def _searched_width(reader: Reader, layer: int) -> Size | None:
+    """Nemotron-NAS gives each layer a multiplier `m`, for a width of 2/3·m·hidden rounded up to a multiple of 256."""
+    blocks, path = reader.get("block_configs"), reader.path("block_configs")
+    hidden_size, _ = reader.size(reader.row.hidden_size)
+    ffn = lookup(blocks[layer], "ffn") if isinstance(blocks, list) and layer < len(blocks) else None
+    match ffn:
+        case {"no_op": True} | {"replace_with_linear": True}:
+            return None
+        case {"intermediate_size": int(width)} if 0 < width < LARGEST_SIZE:
+            return width, Origin(f"{path} has it by layer", (path,), certain=True)
+        case {"ffn_mult": multiplier} if hidden_size and is_number(multiplier) and 0 < multiplier < 1000:
+            width = math.ceil(int(2 * multiplier * hidden_size / 3) / 256) * 256
+            return width, Origin(f"ffn_mult {multiplier:g} in {path}", (path,), certain=True)
+    return unknown(f"{path} gives no usable width for some layers", (path,), "unusable")

@@ -1,0 +1,167 @@
+"""Find the matrices that make up FFN blocks, from their names and shapes."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import permutations
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Quantization, Weight
+from ffn_inspect.detect.architecture import Architecture, Known
+from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, part_of, size_of
+from ffn_inspect.detect.from_tensors.geometry import Biases, Reading, Shape, Variants, readings
+from ffn_inspect.detect.names import (
+    CONVENTIONS,
+    Names,
+    is_numbered,
+    matrix_name,
+    pattern_of,
+    serves_something_else,
+    sounds_like_ffn,
+)
+from ffn_inspect.groups import by_key
+from ffn_inspect.layouts import layouts_written_by
+
+# Matrices that live beside an FFN's without being among them.
+_BYSTANDER = re.compile(
+    r"^(gate|router|wg|receptance|shared_expert_gate)$|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
+)
+
+
+class Found(Struct, frozen=True):
+    path: str
+    pattern: str
+    names: Names
+    readings: tuple[Reading, ...]  # never empty
+    gate_is_named: bool = True  # else two matrices of one shape were taken for gate and up in name order
+
+
+class _Matrices:
+    """The weights of numbered layers that no block has claimed yet."""
+
+    def __init__(self, weights: Iterable[Weight]) -> None:
+        self.biases: Biases = defaultdict(dict)
+        self.free: dict[str, dict[Shape, Variants]] = defaultdict(dict)
+        self.packed: set[str] = set()  # in a way that is not known, so that their shapes say nothing
+        for weight in weights:
+            if weight.has_unknown_packing:
+                self.packed.add(matrix_name(weight.name))
+            elif weight.name.endswith("bias"):
+                _add_variant(self.biases[weight.name].setdefault(weight.shape[-1:], []), weight)
+            elif len(weight.shape) > 1 and is_numbered(weight.name):
+                _add_variant(self.free[matrix_name(weight.name)].setdefault(weight.shape, []), weight)
+        self.in_module: dict[str, set[str]] = defaultdict(set)
+        for name in (*self.free, *self.packed):
+            path, _, last = name.rpartition(".")
+            self.in_module[path].add(last)
+
+    def blocks_at(self, path: str, names: Names, end_to_end: int | None = None) -> Iterator[tuple[Reading, ...]]:
+        """One set of readings for each size of expert that is stored under these names."""
+        gates, ups, downs = (self.free.get(f"{path}.{name}", {}) for name in (names.gate, names.up, names.down))
+        downs_by_size = by_key(downs, math.prod)
+        is_mostly_fused = _elements(ups) > 1.5 * _elements(downs)
+        for up_shape, up in ups.items():
+            gate = gates.get(up_shape) if names.gate else None
+            if names.gate and not gate:
+                continue
+            size = math.prod(up_shape)
+            # A fused matrix is twice as large as down. So is the up of an expert that is twice as wide as another.
+            sizes = [size // 2, size] if is_mostly_fused else [size, size // 2]
+            for down_shape in (shape for size in sizes for shape in downs_by_size.get(size, ())):
+                if found := tuple(readings(gate, up, downs[down_shape], self.biases, end_to_end)):
+                    yield found
+                    break
+
+    def claim(self, found: Found) -> Found:
+        for name in (found.names.gate, found.names.up, found.names.down):
+            self.free.pop(f"{found.path}.{name}", None)
+        return found
+
+
+def _add_variant(variants: Variants, weight: Weight) -> None:
+    is_commonest = bool(variants) and weight.count > variants[0].count
+    variants.insert(0 if is_commonest else len(variants), weight)
+
+
+def _elements(by_shape: dict[Shape, Variants]) -> int:
+    return sum(weight.elements for variants in by_shape.values() for weight in variants)
+
+
+def find_blocks(weights: Iterable[Weight], scheme: Quantization | None, architecture: Architecture) -> list[Found]:
+    matrices = _Matrices(weights)
+    found = list(_by_name(matrices, architecture))
+    # The codes and codebooks of an unknown quantizer can chain up like two matrices.
+    if not scheme or layouts_written_by(scheme.method):
+        found += _by_shape(matrices)
+    return found
+
+
+def _by_name(matrices: _Matrices, architecture: Architecture) -> Iterator[Found]:
+    """Three matrices before two, so that a gate is never overlooked."""
+    by_last_word: dict[str, list[Names]] = defaultdict(list)
+    for names in sorted(dict.fromkeys([*(k.site.names for k in architecture.known), *CONVENTIONS]), key=_has_no_gate):
+        by_last_word[names.down.rpartition(".")[2]].append(names)
+    sites_at: dict[str, list[Known]] = {}
+    for name in list(matrices.free):
+        for names in by_last_word.get(name.rpartition(".")[2], ()):
+            path = name.removesuffix(f".{names.down}")
+            if f"{path}.{names.up}" not in matrices.free or not is_numbered(path):
+                continue
+            if (pattern := pattern_of(path)) not in sites_at:
+                sites_at[pattern] = architecture.nearest(pattern)[1]
+            site = next((known.site for known in sites_at[pattern] if known.site.names == names), None)
+            if site is None and (names not in CONVENTIONS or _leaves_out_a_gate(matrices, path, pattern, names)):
+                continue
+            end_to_end = None
+            if site and site.end_to_end:
+                end_to_end = size_of(part_of(architecture.config, site.scope), EXPERT_COUNT_KEYS)
+                if end_to_end is None:
+                    continue
+            blocks = [Found(path, pattern, names, found) for found in matrices.blocks_at(path, names, end_to_end)]
+            yield from [matrices.claim(found) for found in blocks if site or _is_plausible(found)]
+
+
+def _has_no_gate(names: Names) -> bool:
+    return names.gate is None
+
+
+def _leaves_out_a_gate(matrices: _Matrices, path: str, pattern: str, names: Names) -> bool:
+    """Whether the FFN's module has a third matrix, so that calling it plain would be a guess."""
+    third = {name for name in matrices.in_module[path] if not _BYSTANDER.search(name)} - {names.up, names.down}
+    return names.gate is None and bool(third) and sounds_like_ffn(pattern)
+
+
+def _is_plausible(found: Found) -> bool:
+    """Adapters, squeeze-and-excite blocks and prediction heads use the same names, but do not widen."""
+    if not any(reading.biases_fit for reading in found.readings):
+        return False
+    if sounds_like_ffn(found.pattern):
+        return True
+    return found.readings[0].width > found.readings[0].hidden_size and not serves_something_else(found.pattern)
+
+
+def _by_shape(matrices: _Matrices) -> Iterator[Found]:
+    """Modules that are called an FFN and hold two or three matrices with names of their own."""
+    for path, inside in matrices.in_module.items():
+        members = [name for name in inside if f"{path}.{name}" in matrices.free and not _BYSTANDER.search(name)]
+        if len(members) not in (2, 3) or not sounds_like_ffn(pattern := pattern_of(path)):
+            continue
+        if any(f"{path}.{name}" in matrices.packed and not _BYSTANDER.search(name) for name in inside):
+            continue
+        orders = [
+            Names(None, *o) if len(o) == 2 else Names(*o) for o in permutations(sorted(members, key=_reading_order))
+        ]
+        for names in orders[:1] if len(members) == 2 else orders:
+            is_named = names.gate is None or ("gate" in names.gate and "gate" not in names.up)
+            blocks = (Found(path, pattern, names, found, is_named) for found in matrices.blocks_at(path, names))
+            if plausible := list(filter(_is_plausible, blocks)):
+                yield from map(matrices.claim, plausible)
+                break
+
+
+def _reading_order(name: str) -> tuple[bool, bool, str]:
+    """Gate, up, down, as far as the words tell; else `w1` before `w2`."""
+    is_down = re.search(r"down|out|4h_to_h|c_proj|^w_?o$|^value$|^w2", name.lower()) is not None
+    return is_down, "gate" not in name, name

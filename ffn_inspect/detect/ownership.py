@@ -1,0 +1,141 @@
+"""Give every tensor under an FFN's path to that FFN: as a part that is understood, or as unexplained."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Checkpoint, Quantization, Weight
+from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.inspection import projection_patterns
+from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
+from ffn_inspect.detect.names import is_unnumbered_ffn, pattern_of, sounds_like_ffn
+from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.detect.routing.parts import unmodelled
+from ffn_inspect.detect.surroundings import find_surroundings, own_paths
+from ffn_inspect.groups import by_key
+from ffn_inspect.wording import printable
+
+# Found within FFN modules, and not a sign that a matrix went unrecognised.
+_NO_PROJECTION = re.compile(
+    r"norm|(^|[._])(ln|bn)($|[._\d])|conv|(^|\.)(gate|router|wg)\.|hyper_conn|\.hc_|_hc\.|_mix_"
+)
+_MOST_NAMED = 8  # unexplained tensors of one FFN that get a sentence each
+
+
+class Ownership:
+    def __init__(
+        self, checkpoint: Checkpoint, ffns: Sequence[LayerFfn], neighbours: Neighbours, architecture: Architecture
+    ) -> None:
+        self._ffns = ffns
+        self._neighbours = neighbours
+        self._architecture = architecture
+        understood = [weight for ffn in ffns for weight in ffn.inner_weights]
+        self._understood = {weight.name for weight in understood}
+        self._taken = set(self._understood)
+        self.unrecognised = tuple(_unrecognised(checkpoint.weights, understood, ffns))
+        # Experts of one name may differ in shape, so that some of them fit and others do not.
+        self._misfits = {weight.name: weight for weight in self.unrecognised}
+
+    def completed(self) -> list[LayerFfn]:
+        """The FFNs with their norms and what is unexplained. Where one lies within another, it chooses first."""
+        by_path = by_key(self._ffns, lambda ffn: ffn.path)
+        completed = []
+        for path in sorted(by_path, key=lambda path: -len(_outer_path(by_path[path][0]))):
+            completed += self._completed(by_path[path])
+        return completed
+
+    def _completed(self, alike: list[LayerFfn]) -> list[LayerFfn]:
+        """Experts of several widths are several records at one path."""
+        first = alike[0]
+        layer_path = f"{first.stack}.{first.layer}"
+        paths = own_paths(_outer_path(first), _projection_names(first), self._neighbours)
+        known = next((known for known in self._architecture.known if known.site is first.site), None)
+        around = find_surroundings(
+            known=known,
+            config=self._architecture.config,
+            path=first.path,
+            layer_path=layer_path,
+            hidden_size=first.hidden_size,
+            own_paths=paths,
+            neighbours=self._neighbours,
+        )
+        outside = tuple(weight for weight in around.outside if weight.name not in self._understood)
+        self._taken.update(weight.name for weight in (*around.input_norm, *outside))
+        left = [weight for path in paths for weight in self._take_rest(path)]
+        if first.mixture:
+            left += [first.mixture.weights[name] for name in unmodelled(first.mixture.weights)]
+        for ffn in alike:
+            left += [weight for weight in ffn.inner_weights if weight.has_unknown_packing or weight.unexplained]
+        unexplained = _unexplained(list(dict.fromkeys(left)), layer_path)
+        return [
+            replace(ffn, input_norm=around.input_norm, outside=outside).with_unexplained(unexplained) for ffn in alike
+        ]
+
+    def _take_rest(self, path: str) -> Iterator[Weight]:
+        for weight in self._neighbours.under(path):
+            if weight.name not in self._taken:
+                self._taken.add(weight.name)
+                self._misfits.pop(weight.name, None)
+                yield weight
+            elif weight.name in self._misfits and weight.name in self._understood:
+                yield self._misfits.pop(weight.name)
+
+
+def _outer_path(ffn: LayerFfn) -> str:
+    return ffn.mixture.path if ffn.mixture else ffn.path
+
+
+def _projection_names(ffn: LayerFfn) -> list[str]:
+    if ffn.is_stored:
+        of_mixture = ffn.mixture.weights.values() if ffn.mixture else ()
+        return [weight.name for weight in (*ffn.weights, *of_mixture)]
+    names = (ffn.site.gate, ffn.site.up, ffn.site.down) if ffn.site else ()
+    return [f"{ffn.path}.{name}.weight" for name in names if name]
+
+
+def _unexplained(weights: list[Weight], layer_path: str) -> list[Unexplained]:
+    names = [printable(weight.name.removeprefix(f"{layer_path}.")) for weight in weights]
+    items = []
+    for at, (name, weight) in enumerate(zip(names, weights, strict=True)):
+        why_unreadable = weight.fault if weight.has_unknown_packing else weight.unexplained
+        if at >= _MOST_NAMED:
+            text = f"{len(weights) - _MOST_NAMED:,} more tensors are unexplained"
+        elif why_unreadable:
+            text = f"{name} {why_unreadable}"
+        else:
+            text = f"{name} {list(weight.shape)} is unexplained: what it does to the FFN is not known"
+        items.append(Unexplained("packing" if why_unreadable else "tensor", name, text, weight))
+    return items
+
+
+def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Sequence[LayerFfn]) -> Iterator[Weight]:
+    """Matrices that are named like part of an FFN, or like a projection of another layer's, but belong to none."""
+    claimed = set(map(id, understood))
+    siblings = projection_patterns(ffns)
+    for weight in weights:
+        is_matrix = len(weight.shape) > 1 or weight.shape == (0,) or weight.has_unknown_packing
+        if id(weight) in claimed or not is_matrix:
+            continue
+        pattern = pattern_of(weight.name)
+        module = pattern.removesuffix(".weight").rpartition(".")[0]
+        # Beside real FFNs, one without a layer number is a projector or a head.
+        is_named_so = sounds_like_ffn(module) or (not ffns and is_unnumbered_ffn(module))
+        if pattern in siblings or (is_named_so and not _NO_PROJECTION.search(pattern.split("#", 1)[-1])):
+            yield weight
+
+
+def with_unexplained_scheme(ffns: list[LayerFfn], scheme: Quantization | None) -> list[LayerFfn]:
+    """A key of the scheme can add a step to any FFN, also to one whose weights it leaves alone."""
+    if not scheme or not scheme.unexplained:
+        return ffns
+    items = [
+        Unexplained("scheme", key, f"the quantization scheme's {printable(key)} is unexplained, and may change the FFN")
+        for key in scheme.unexplained[:_MOST_NAMED]
+    ]
+    return [ffn.with_unexplained(items) for ffn in ffns]
+
+
+def with_shared_experts(ffns: list[LayerFfn]) -> list[LayerFfn]:
+    shared = by_key((ffn for ffn in ffns if ffn.role == "shared_experts"), lambda ffn: (ffn.stack, ffn.layer))
+    return [replace(ffn, shared=tuple(shared[ffn.stack, ffn.layer])) if ffn.mixture else ffn for ffn in ffns]

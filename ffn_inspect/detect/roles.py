@@ -1,0 +1,26 @@
+"""Whether an FFN is dense, routed or shared."""
+
+import re
+from collections.abc import Sequence
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from ffn_inspect.detect.layer_ffn import Description, Role
+
+Described = TypeVar("Described", bound=Description)
+
+
+def role_of(module: str, experts: int | None) -> Role:
+    if re.search(r"share\w*_(expert|mlp|up|w1)", module):
+        return "shared_experts"
+    return "routed_experts" if experts else "dense"
+
+
+def with_lone_shared_as_dense(ffns: Sequence[Described]) -> list[Described]:
+    """A module can be called `shared_mlp` in a stack that has no experts to share a layer with."""
+    routed = {ffn.stack for ffn in ffns if ffn.role == "routed_experts"}
+    return [
+        replace(ffn, role="dense") if ffn.module.endswith("shared_mlp") and ffn.stack not in routed else ffn
+        for ffn in ffns
+    ]

@@ -1,0 +1,151 @@
+"""Give routed experts the mixture around them: their router's rule, and the weights that serve it."""
+
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.config import Config, part_of
+from ffn_inspect.detect.evidence import key_evidence
+from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
+from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.detect.routing.decide_rule import RuleDecision, decide_rule
+from ffn_inspect.detect.routing.keys import for_layer, hashing_key, meaning, varies_by_layer
+from ffn_inspect.detect.routing.parts import (
+    fault_of_router,
+    faults_of_parts,
+    faults_of_rule,
+    find_parts,
+    module_of,
+    unmodelled,
+)
+from ffn_inspect.detect.routing.rule import Mixture
+from ffn_inspect.groups import by_key
+
+_NORMED_PARTS = {"router_scale", "latent_norm", "output_norm"}
+
+
+def with_mixtures(ffns: Sequence[LayerFfn], neighbours: Neighbours, architecture: Architecture) -> list[LayerFfn]:
+    routed = [ffn for ffn in ffns if ffn.role == "routed_experts"]
+    if not routed:
+        return list(ffns)
+    claimed = {weight.name for ffn in ffns for weight in ffn.inner_weights}
+    found = [ffn for ffn in ffns if ffn.role != "routed_experts"]
+    for alike in by_key(routed, lambda ffn: (ffn.stack, ffn.module, ffn.scope, ffn.mtp)).values():
+        finder = _MixtureFinder(alike[0], neighbours, claimed, architecture)
+        # Experts of several widths are several records, around which there is one mixture.
+        for in_layer in by_key(alike, lambda ffn: ffn.layer).values():
+            found += finder.completed(in_layer)
+    return found
+
+
+class _MixtureFinder:
+    """For the layers that have their experts at one place, and so mostly follow one rule."""
+
+    def __init__(self, first: LayerFfn, neighbours: Neighbours, claimed: set[str], architecture: Architecture) -> None:
+        self._neighbours = neighbours
+        self._claimed = claimed
+        self._architecture = architecture
+        self._module = module_of(first)
+        self._part = part_of(architecture.config, first.scope)
+        self._varies = varies_by_layer(self._part)
+        self._by_config = decide_rule(architecture, first, self._part, has_bias=None)
+        self._decisions: dict[bool | None, RuleDecision] = {}
+
+    def completed(self, in_layer: list[LayerFfn]) -> list[LayerFfn]:
+        first = in_layer[0]
+        if not first.is_placed:
+            return [replace(ffn, experts_per_token=self._by_config.value.top_k) for ffn in in_layer]
+        layer_path = f"{first.stack}.{first.layer}"
+        parts = self._parts(layer_path)
+        decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
+        # That norm is stored beside the module that applies it.
+        if decision.row and decision.row.output_norm:
+            for norm in self._neighbours.under(f"{layer_path}.post_mlp_layernorm")[:1]:
+                parts["output_norm"] = norm
+        experts = sum(ffn.experts or 0 for ffn in in_layer) or None
+        mixture = _mixture(first, experts, f"{layer_path}.{self._module}".rstrip("."), decision, self._part, parts)
+        return [
+            replace(
+                ffn,
+                mixture=mixture,
+                experts_per_token=mixture.routing.top_k,
+                extras=(*ffn.extras, *_latent_extra(ffn, mixture)),
+            )
+            for ffn in in_layer
+        ]
+
+    def _parts(self, layer_path: str) -> dict[str, Weight]:
+        parts = find_parts(layer_path, self._module, self._neighbours, self._claimed)
+        # In a plain softmax router, `gate.bias` is most likely just the bias of a linear layer.
+        usual = self._by_config.value
+        is_plain = not self._by_config.row and usual.score == "softmax" and not usual.selection_bias
+        if is_plain and "selection_bias" in parts and parts["selection_bias"].name.endswith(".gate.bias"):
+            parts["router_bias"] = parts.pop("selection_bias")
+        return parts
+
+    def _decision(self, ffn: LayerFfn, parts: dict[str, Weight]) -> RuleDecision:
+        has_bias = "selection_bias" in parts if ffn.is_stored else None
+        if self._varies:
+            return decide_rule(self._architecture, ffn, for_layer(self._part, ffn.layer), has_bias)
+        if has_bias not in self._decisions:
+            self._decisions[has_bias] = decide_rule(self._architecture, ffn, self._part, has_bias)
+        return self._decisions[has_bias]
+
+
+def _latent_extra(ffn: LayerFfn, mixture: Mixture) -> Iterator[Extra]:
+    if down := mixture.weights.get("latent_down"):
+        back = "normed and projected back" if "latent_norm" in mixture.weights else "projected back"
+        text = f"latent: the input is projected from {down.shape[-1]} to {ffn.hidden_size}, the experts' sum {back}"
+        yield Extra("latent", text)
+
+
+def _with_hashing(decision: RuleDecision, ffn: LayerFfn, part: Config, parts: dict[str, Weight]) -> RuleDecision:
+    row = decision.row
+    if ffn.mtp or (row and row.hash_layers is None):
+        return decision
+    is_hashed, key = hashing_key(part, ffn.layer, (row and row.hash_layers) or 0)
+    if ffn.is_stored and not row:
+        is_hashed = "hash_table" in parts
+    if not is_hashed:
+        return decision
+    evidence = (key_evidence(part, key), *decision.evidence) if key else decision.evidence
+    return replace(decision, value=replace(decision.value, hashed=True), evidence=evidence)
+
+
+def _mixture(
+    ffn: LayerFfn, experts: int | None, path: str, decision: RuleDecision, part: Config, parts: dict[str, Weight]
+) -> Mixture:
+    routing, row = decision.value.simplified(), decision.row
+    odd_router = fault_of_router(parts, experts) if ffn.is_stored and not row else None
+    if odd_router:  # so it is none of the usual kind
+        routing, obstacles = replace(routing, score=None).simplified(), [odd_router]
+    elif not routing.is_known:
+        missing = "score" if routing.score is None else "number of experts per token"
+        obstacles = [(row and row.reason) or f"the config does not tell the router's {missing}"]
+    else:
+        obstacles = list(faults_of_rule(routing, experts))
+        if ffn.is_stored:
+            obstacles += faults_of_parts(routing, parts, experts)
+    decision = replace(decision, value=routing, doubts=(*decision.doubts, *obstacles))
+    obstacles += [f"the part that {parts[name].name} plays is not modelled" for name in unmodelled(parts)]
+    obstacles += [f"{extra.text} is not modelled" for extra in ffn.extras if extra.kind == "after_down"]
+    if experts != ffn.experts:
+        obstacles.append("its experts differ in width")
+    eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
+    if eps is None and parts.keys() & _NORMED_PARTS:
+        obstacles.append("the config does not tell the epsilon of the layer's norm")
+    return Mixture(
+        stack=ffn.stack,
+        layer=ffn.layer,
+        path=path,
+        routing=routing,
+        basis=decision.basis,
+        evidence=decision.evidence,
+        doubts=decision.doubts,
+        weights=parts,
+        output_scale=row.output_scale if row else 1.0,
+        norm_eps=eps or 0.0,
+        obstacle=next(iter(obstacles), None),
+    )

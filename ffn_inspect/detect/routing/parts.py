@@ -1,0 +1,97 @@
+"""The weights around a layer's experts: the role of each, and whether together they make a layer that can run."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.layer_ffn import Description
+from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.detect.routing.rule import Routing
+
+_ROLES = {
+    "router": r"(gate|router)(\.(gate|layer|wg|proj|classifier|linear))?\.weight|gate_(kernel|weight)",
+    "router_bias": r"router(\.classifier)?\.bias",
+    "router_scale": r"router\.scale",
+    # DeepSeek's and Inkling's `gate.bias` is never added to the logits.
+    "selection_bias": r"(.*\.)?(e_score_correction_bias|expert_bias|router_bias|balancing_biases)|gate\.bias",
+    "hash_table": r"gate\.tid2eid",
+    "expert_scale": r"router\.per_expert_scale",
+    "shared_gate": r"shared_expert_gate\.weight",
+    "latent_down": r"(routed_expert_down_proj|fc1_latent_proj|pre_expert_proj)\.weight",
+    "latent_down_bias": r"fc1_latent_proj\.bias",
+    "latent_norm": r"routed_expert_norm\.weight",
+    "latent_up": r"(routed_expert_up_proj|fc2_latent_proj|post_expert_proj)\.weight",
+    "latent_up_bias": r"fc2_latent_proj\.bias",
+    "output_bias": r"bias",
+    "output_norm": r"post_mlp_layernorm\.weight",
+}
+_FOR_IMAGES = "gate.bias_vl"  # takes the selection bias's place for image tokens, and so plays no part in text
+
+
+def module_of(ffn: Description) -> str:
+    """Where within a layer its router and experts lie. Empty if they are in no module of their own."""
+    return re.sub(r"(^|\.)(experts(\.mlp|\.switch_glu)?|switch_mlp)$", "", ffn.module)
+
+
+def find_parts(layer_path: str, module: str, neighbours: Neighbours, claimed: set[str]) -> dict[str, Weight]:
+    parts: dict[str, Weight] = {}
+    # Kolibri stores its selection bias under `moe`, and the rest under `mlp`.
+    for path in dict.fromkeys([f"{layer_path}.{module}".rstrip("."), f"{layer_path}.moe"]):
+        for weight in neighbours.under(path):
+            name = weight.name[len(path) + 1 :]
+            if weight.name not in claimed and (role := _role(name, len(weight.shape), path != layer_path)):
+                parts[name if role in parts else role] = weight
+    return parts
+
+
+@cache
+def _role(name: str, axes: int, in_own_module: bool) -> str | None:
+    """`None` for what is no part of the mixture, and for stray matrices, which have to show as unrecognised."""
+    if not in_own_module and not name.startswith(("gate.", "router.")):
+        return None
+    if role := next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), None):
+        return role
+    if name.startswith(("gate.", "router.")) or re.search(r"(^|_)expert_\w*norm", name):
+        return name
+    return None if axes > 1 or "*" in name or "_proj" in name else name
+
+
+def faults_of_rule(routing: Routing, experts: int | None) -> Iterator[str]:
+    """Why no router over so many experts can follow this rule."""
+    if experts is None or routing.top_k is None:
+        return
+    if experts % routing.groups or (routing.group_score == "top2_sum" and experts < 2 * routing.groups):
+        yield f"{experts} experts cannot form {routing.groups} groups"
+    elif routing.top_k > (eligible := experts // routing.groups * routing.groups_kept):
+        yield f"{routing.top_k} experts are to be chosen from {eligible}"
+
+
+def fault_of_router(parts: dict[str, Weight], experts: int | None) -> str | None:
+    if "router" not in parts:
+        return "no router was found among the tensors"
+    shape = list(parts["router"].shape)
+    return None if len(shape) == 2 and experts in shape else f"the router is {shape}, but there are {experts} experts"
+
+
+def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None) -> Iterator[str]:
+    """Where the tensors depart from what the rule needs."""
+    if fault := fault_of_router(parts, experts):
+        yield fault
+    for role, is_needed in (("selection_bias", routing.selection_bias), ("hash_table", routing.hashed)):
+        name = role.replace("_", " ")
+        if is_needed and role not in parts:
+            yield f"the rule needs a {name}, but none is stored"
+        elif role in parts and not is_needed and not routing.hashed:
+            yield f"a {name} is stored, but the rule has none"
+    for role in ("router_bias", "selection_bias", "expert_scale"):
+        if role in parts and parts[role].elements != experts:
+            yield f"{parts[role].name} has {parts[role].elements} values, but there are {experts} experts"
+    if "hash_table" in parts and parts["hash_table"].shape[1:] != (routing.top_k,):
+        yield f"the hash table is {list(parts['hash_table'].shape)}, but a token has {routing.top_k} experts"
+    if ("latent_down" in parts) != ("latent_up" in parts):
+        yield "only one of the two latent projections is stored"
+
+
+def unmodelled(parts: dict[str, Weight]) -> list[str]:
+    return [name for name in parts if name not in _ROLES and name != _FOR_IMAGES]

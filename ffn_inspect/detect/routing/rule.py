@@ -1,0 +1,92 @@
+"""What surrounds the experts of a mixture-of-experts layer: the router's rule, and the weights that serve it."""
+
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.evidence import Basis, Evidence
+
+Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer"]
+
+
+class Routing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """How logits become chosen experts and their weights. A `score` of `None` means that the rule is not known."""
+
+    score: Score | None = None
+    top_k: int | None = None
+    selection_bias: bool = False  # added to the scores to choose, never to weigh
+    groups: int = 1
+    groups_kept: int = 1
+    group_score: Literal["max", "top2_sum"] = "max"
+    renormalize: bool = False
+    scale: float = 1.0  # all that multiplies the routed part alone, whether in the router or after the experts
+    hashed: bool = False  # the token id picks the experts
+    weighs_input: bool = False  # the weight multiplies an expert's input, not its output
+    biases_logits: bool = False  # the selection bias is added to the logits instead
+    zeroes_dropped: bool = False  # experts of dropped groups rank as 0, and so beat those that a bias pulls below it
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0  # c·tanh(logit/c), unless it is 0
+    jitter: float = 0.0  # of sparsemixer: logits within twice this share of a winner's dilute its weight
+
+    @property
+    def is_known(self) -> bool:
+        return self.score is not None and self.top_k is not None
+
+    @property
+    def text(self) -> str:
+        """`sigmoid, top 8 with selection bias, renormalised, × 2.5`"""
+        choice = f"{self.top_k or '?'} by token id" if self.hashed else f"top {self.top_k or '?'}"
+        if self.score is None:
+            return f"{choice}, rule unknown"
+        choice += f" from {self.groups_kept} of {self.groups} groups" * (self.groups > 1)
+        choice += f" with selection bias{' on the logits' * self.biases_logits}" * self.selection_bias
+        steps = {
+            f"logits × {self.logit_scale:g}": self.logit_scale != 1,
+            f"logits capped at {self.logit_cap:g}": self.logit_cap > 0,
+            self.score.replace("_", "-"): True,
+            choice: True,
+            "renormalised": self.renormalize,
+            f"× {self.scale:g}": self.scale != 1,
+            "weighing the input": self.weighs_input,
+        }
+        return ", ".join(step for step, applies in steps.items() if applies)
+
+    def simplified(self) -> "Routing":
+        """Without the settings that have no effect, so that equal rules compare equal."""
+        if self.score is None:
+            return Routing(top_k=self.top_k, hashed=self.hashed)
+        rule = replace(self, selection_bias=False, groups=1) if self.hashed else self
+        if rule.groups_kept >= rule.groups:
+            rule = replace(rule, groups=1, groups_kept=1, group_score="max", zeroes_dropped=False)
+        return rule if rule.selection_bias else replace(rule, biases_logits=False, zeroes_dropped=False)
+
+
+class Mixture(Struct, frozen=True, kw_only=True):
+    """One MoE layer. Its experts are the routed and shared blocks of the same stack and layer.
+
+    | Role in `weights` | What it does |
+    |---|---|
+    | `router`, `router_bias` | make the logits |
+    | `router_scale` | multiplies the router's input, after an RMS norm and a division by √hidden |
+    | `selection_bias`, `hash_table` | choose experts |
+    | `expert_scale` | multiplies each expert's weight |
+    | `latent_down`, `latent_norm`, `latent_up` | come before the routed experts; after their sum; after that |
+    | `shared_gate` | its sigmoid multiplies the shared experts' output |
+    | `output_bias`, `output_norm` | come after the sum of routed and shared |
+
+    Any other weight of the module that belongs to no expert is there under its own name.
+    """
+
+    stack: str
+    layer: int
+    path: str  # of the module that holds router and experts, such as `model.layers.3.mlp`
+    routing: Routing
+    basis: Basis
+    evidence: tuple[Evidence, ...] = ()
+    doubts: tuple[str, ...] = ()  # why the basis is not `catalog`
+    weights: dict[str, Weight] = {}
+    output_scale: float = 1.0  # on the sum of routed and shared
+    norm_eps: float = 1e-6  # of the RMS norms among `weights`
+    obstacle: str | None = None  # why the whole layer cannot be recomputed from these values, if it cannot

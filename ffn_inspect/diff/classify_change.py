@@ -1,0 +1,105 @@
+"""From the distance between two matrices to a verdict."""
+
+import math
+
+import numpy as np
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError
+from ffn_inspect.diff.distance import Distance, distance
+from ffn_inspect.diff.results import IDENTICAL, Verdict
+from ffn_inspect.diff.rounding import beyond_quantization, is_cast, is_quantized
+from ffn_inspect.diff.same_bytes import encoding, same_bytes
+from ffn_inspect.layouts import rounding_of, storage_of
+from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.wording import counted, ranges
+
+_FINER_THAN_FLOAT32 = {"F64", "I32", "U32", "I64", "U64"}
+_MOST_BIAS_ERROR = 0.01  # of a selection bias's spread, from a cast
+
+
+def classify(
+    a: Matrix, b: Matrix, tolerance: float | None, inputs: tuple[Floats, ...] = ()
+) -> tuple[Verdict, tuple[Floats, ...]]:
+    """The verdict, and the products of each matrix with its `inputs`."""
+    if _is_integer(a) != _is_integer(b):
+        name = (a if _is_integer(a) else b).weight.name
+        raise UndecodableError(f"{name} holds integers, and what they stand for is not known")
+    # Within one format nothing has to be rounded again, so every difference is a change.
+    is_requantized = _format(a.weight) != _format(b.weight) and (is_quantized(a.weight) or is_quantized(b.weight))
+    found = distance(a, b, inputs, by_column=is_requantized)
+    return _verdict(a, b, found, tolerance, is_requantized), found.products
+
+
+def _is_integer(matrix: Matrix) -> bool:
+    return matrix.weight.layout is None and matrix.weight.values.dtype.startswith(("I", "U"))
+
+
+def _format(weight: Weight) -> object:
+    return weight.layout, weight.bits, weight.block, rounding_of(weight)
+
+
+def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None, is_requantized: bool) -> Verdict:
+    if found.non_finite_differ:
+        return Verdict("changed", detail="NaN or infinite values: {:,} in A, {:,} in B".format(*found.non_finite))
+    aside = None
+    if found.non_finite[0]:
+        aside = f"{counted(found.non_finite[0], 'value is', 'values are')} NaN or infinite in both"
+    if not found.error:
+        return _equal_in_float32(a, b, tolerance, aside)
+    excess = None
+    if tolerance is not None:
+        is_close = found.error <= tolerance
+    elif is_requantized:
+        excess = beyond_quantization(a, b, found)
+        is_close = excess is None
+    else:
+        is_close = not is_quantized(a.weight) and is_cast(a, b, found)
+    return Verdict("close", found.error, aside) if is_close else _kind_of_change(a.shape, found, excess)
+
+
+def _equal_in_float32(a: Matrix, b: Matrix, tolerance: float | None, aside: str | None) -> Verdict:
+    dtypes = {matrix.weight.values.dtype for matrix in (a, b) if matrix.stored.item_size}
+    if dtypes & _FINER_THAN_FLOAT32 and encoding(a) == encoding(b) and not same_bytes(a, b):
+        return Verdict("close" if tolerance else "changed", 0.0, "by less than float32 can show")
+    was_narrowed = "F64" in dtypes and len(dtypes) > 1
+    return Verdict("close" if was_narrowed else "identical", 0.0, aside)
+
+
+def _kind_of_change(shape: tuple[int, int], found: Distance, excess: str | None) -> Verdict:
+    error, cosine, count = found.error, found.cosine, math.prod(shape)
+    if not (found.a.any() and found.b.any()):
+        return Verdict("changed", error, f"all zero in {'B' if found.a.any() else 'A'}")
+    rows = np.flatnonzero(found.delta).tolist()
+    # The cosine of two random matrices has a standard deviation of 1/√count.
+    if abs(cosine) < min(0.5, max(0.1, 4 / math.sqrt(count))) and len(rows) > shape[0] / 2:
+        return Verdict("unrelated", error)
+    sine = math.sqrt(max(0, 1 - cosine**2))
+    if count > 1 and error > 0.01 and sine < 0.05 * min(error, 1):
+        return Verdict("changed", error, f"scaled by {found.factor:.3g}")
+    if len(rows) <= shape[0] / 4:
+        noun = "row" if shape[1] > 1 else "value"
+        plural = "s" if len(rows) > 1 else ""
+        return Verdict("changed", error, f"only {noun}{plural} {ranges(rows, most=3)}")
+    return Verdict("changed", error, excess)
+
+
+def classify_selection_bias(a: Matrix, b: Matrix, tolerance: float | None) -> Verdict:
+    """Only the differences between its values choose experts, so its error counts against their spread."""
+    verdict, _ = classify(a, b, tolerance)
+    if verdict.error is None or verdict == IDENTICAL:
+        return verdict
+    one, other = a.values().astype(np.float64), b.values().astype(np.float64)
+    error = float(np.linalg.norm(other - one) / np.linalg.norm(one - one.mean()))
+    if not math.isfinite(error):
+        error = verdict.error
+    if not verdict.is_same:
+        return Verdict(verdict.relation, error, verdict.detail)
+    detail = verdict.detail
+    if a.stored.item_size > b.stored.item_size:
+        detail = f"precision lost: {storage_of(a.weight)} → {storage_of(b.weight)}"
+        before, after = len(np.unique(one)), len(np.unique(other))
+        if after < before:
+            detail += f", {before:,} distinct values became {after:,}"
+    is_close = error <= (_MOST_BIAS_ERROR if tolerance is None else tolerance)
+    return Verdict(verdict.relation if is_close else "changed", error, detail)

@@ -1,0 +1,135 @@
+"""Compare the values of two FFNs, member by member, and of the weights beside them."""
+
+from functools import cached_property
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, UndecodableError, open_weight, stored_of
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.diff.auxiliary_weights import Auxiliary
+from ffn_inspect.diff.classify_change import classify, classify_selection_bias
+from ffn_inspect.diff.member import Function, MemberComparison, Parts, function_of
+from ffn_inspect.diff.pairing import Counterparts, Expert
+from ffn_inspect.diff.results import IDENTICAL, Ledger, Verdict
+from ffn_inspect.diff.same_bytes import same_bytes
+from ffn_inspect.diff.structure import may_have_zero_biases, misturned
+
+
+class Outcome(Struct, frozen=True):
+    """Of one FFN or expert. It is `complete` if every part that both sides have has a verdict."""
+
+    verdicts: dict[str, Verdict]
+    output_error: float | None
+    complete: bool = True
+
+    @property
+    def is_same(self) -> bool:
+        return all(verdict.is_same for verdict in self.verdicts.values())
+
+
+class Job(Struct):
+    """What the comparisons of one run share."""
+
+    a: Checkpoint
+    b: Checkpoint
+    tolerance: float | None
+    ledger: Ledger
+    last_permutation: dict[int, int] | None = None  # `None` until a sampled layer has been searched in full
+
+    def open(self, both: Auxiliary) -> tuple[Matrix, Matrix]:
+        # A quantized matrix of one row has to stay a row, as its scales run along it.
+        squeeze = both.a.shape != both.b.shape or not (both.a.layout or both.b.layout)
+        return (
+            open_weight(self.a, both.a, expert=both.expert, transposed=both.transposed[0], squeeze=squeeze),
+            open_weight(self.b, both.b, expert=both.expert, transposed=both.transposed[1], squeeze=squeeze),
+        )
+
+    def judge(self, both: Auxiliary, a: Matrix, b: Matrix) -> Verdict | None:
+        if same_bytes(a, b):
+            return IDENTICAL
+        try:
+            if both.part == "selection_bias":
+                return classify_selection_bias(a, b, self.tolerance)
+            # The numbers of experts are right or wrong.
+            return classify(a, b, 0.0 if both.part == "hash_table" else self.tolerance)[0]
+        except UndecodableError as error:
+            self.ledger.skip(error.message, both.place)
+            return None
+
+    def compare(self, weights: list[Auxiliary]) -> dict[Auxiliary, Verdict]:
+        verdicts = {both: self.judge(both, *self.open(both)) for both in weights}
+        return {both: verdict for both, verdict in verdicts.items() if verdict}
+
+
+class FfnComparer:
+    """Several threads may compare members at once."""
+
+    def __init__(self, job: Job, pair: Counterparts, auxiliary: list[Auxiliary]) -> None:
+        self.job = job
+        self.pair = pair
+        self.beside = job.compare(auxiliary)
+        own_weights_agree = all(
+            verdict.relation == "identical" for both, verdict in self.beside.items() if both.place == pair.place
+        )
+        self._same_function = own_weights_agree and _function(pair.a) == _function(pair.b)
+
+    def parts_of_a(self, number: Expert) -> dict[str, Matrix]:
+        return self.pair.a.matrices(self.job.a, number)
+
+    def parts_of_b(self, number: Expert) -> dict[str, Matrix]:
+        return self.pair.b.matrices(self.job.b, number)
+
+    def compare(self, a: Parts, b: Parts) -> Outcome:
+        _prefetch([*a.values(), *b.values()])
+        shared = [part for part in a if part in b and a[part].shape == b[part].shape]
+        verdicts = {part: IDENTICAL if part in shared else Verdict("reshaped") for part in a if part in b}
+        is_whole = len(shared) == len(a) == len(b) and self._same_function
+        if is_whole and all(same_bytes(a[part], b[part]) for part in shared):
+            return Outcome(self._with_orientation(verdicts), 0.0)
+        try:
+            judged, error = MemberComparison(a, b, self._functions, self.job.tolerance).run()
+            verdicts |= judged | self._lone_biases(a, b)
+        except UndecodableError as fault:
+            self.job.ledger.skip(fault.message, self.pair.place)
+            return Outcome({part: IDENTICAL for part in shared if same_bytes(a[part], b[part])}, None, complete=False)
+        return Outcome(self._with_orientation(verdicts), error)
+
+    def confirm_zero_biases(self, number: Expert) -> None:
+        for name, checkpoint, ffn in (("A", self.job.a, self.pair.a), ("B", self.job.b, self.pair.b)):
+            if doubt := ffn.doubt_about_zero_biases(checkpoint, number):
+                self.job.ledger.skip(f"{name}: {doubt}", self.pair.place)
+
+    @cached_property
+    def _functions(self) -> list[Function]:
+        one, other = function_of(self.job.a, self.pair.a), function_of(self.job.b, self.pair.b)
+        return [one, other] if one and other else []
+
+    def _lone_biases(self, a: Parts, b: Parts) -> dict[str, Verdict]:
+        """Those that the headers had to excuse, as a quantizer may have added them, but that are not zero."""
+        verdicts: dict[str, Verdict] = {}
+        for ffn, own, other, lacking in ((self.pair.a, a, b, "B"), (self.pair.b, b, a, "A")):
+            if may_have_zero_biases(ffn):
+                lone = [part for part in own if part.endswith("_bias") and part not in other]
+                missing = Verdict("missing", detail=f"not in {lacking}")
+                verdicts |= {part: missing for part in lone if own[part].values().any()}
+        return verdicts
+
+    def _with_orientation(self, verdicts: dict[str, Verdict]) -> dict[str, Verdict]:
+        for part in ("gate", "up", "down"):
+            verdict = verdicts.get(part)
+            if verdict and verdict.is_same and (name := misturned(self.pair, part)):
+                detail = f"{name} stores it the other way round from its model's code"
+                verdicts[part] = Verdict("transposed", verdict.error, detail)
+        return verdicts
+
+
+def _function(ffn: LayerFfn) -> object:
+    return ffn.form, [(extra.kind, extra.values) for extra in ffn.extras if not extra.is_of_storage]
+
+
+def _prefetch(matrices: list[Matrix]) -> None:
+    """Ask the Hub for all of a member's tensors at once."""
+    remote = [stored for stored in stored_of(matrices) if stored.checkpoint.source.repo_id]
+    if remote:
+        list(remote[0].checkpoint.source.map(StoredMatrix.prefetch, remote))

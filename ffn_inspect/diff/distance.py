@@ -1,0 +1,117 @@
+"""How far the values of two matrices lie apart, measured in one pass over both."""
+
+import math
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.layouts.dtypes import Floats
+
+Sums = NDArray[np.float64]
+
+_SMALLEST_SAFE_SUM = 1e-30  # of squares; below it, float32 may have lost some of them
+
+
+class Distance(Struct, frozen=True):
+    """Sums of squares over the values that are finite on both sides."""
+
+    a: Sums  # by row
+    b: Sums
+    delta: Sums
+    a_columns: Sums  # by column, if asked for
+    delta_columns: Sums
+    shift: float  # the plain sum of the differences, if columns were asked for
+    peaks: tuple[Floats | None, ...]  # then also each quantized side's largest magnitudes, by row and group of columns
+    products: tuple[Floats, ...]  # each side's inputs times its matrix, if inputs were given
+    non_finite: tuple[int, int]  # how many NaNs and infinities each side has
+    non_finite_differ: bool
+
+    @property
+    def error(self) -> float:
+        delta, a = float(self.delta.sum()), float(self.a.sum())
+        if not a:
+            return math.inf if delta else 0.0
+        return math.sqrt(delta / a)
+
+    @property
+    def factor(self) -> float:
+        """The multiple of A that is nearest to B."""
+        return self.cosine * math.sqrt(self.b.sum() / self.a.sum()) if self.cosine else 0.0
+
+    @property
+    def cosine(self) -> float:
+        a, b, delta = (float(sums.sum()) for sums in (self.a, self.b, self.delta))
+        return (a + b - delta) / (2 * math.sqrt(a * b)) if a and b else 0.0
+
+
+def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), by_column: bool = False) -> Distance:
+    """The same pass multiplies each matrix by its `inputs`, which are `[tokens, inputs]`."""
+    height, width = a.shape
+    by_row, columns = np.zeros((3, height)), np.zeros((2, width))
+    products = [np.zeros((height, len(x)), np.float32) for x in inputs]
+    input_columns = [np.ascontiguousarray(x.T, np.float32) for x in inputs]
+    non_finite, non_finite_differ, shift = np.zeros(2, int), False, 0.0
+    peaks: tuple[list[Floats], ...] = [], []
+    for slab in a.slabs():
+        one, other = a.values(slab), b.values(slab)
+        for product, values, x in zip(products, (one, other), input_columns, strict=False):
+            np.matmul(values, x, out=product[slab])
+        delta = other - one
+        by_row[:, slab] = _row_squares(one, other, delta)
+        if not _is_exact(by_row[:, slab], delta):
+            is_finite = np.isfinite(one), np.isfinite(other)
+            both = is_finite[0] & is_finite[1]
+            non_finite += [np.count_nonzero(~mask) for mask in is_finite]
+            non_finite_differ |= not np.array_equal(one[~both], other[~both], equal_nan=True)
+            one, other = np.where(both, one, 0).astype(np.float64), np.where(both, other, 0).astype(np.float64)
+            delta = other - one
+            by_row[:, slab] = _row_squares(one, other, delta)
+        if by_column:
+            columns[0] += np.einsum("ij,ij->j", one, one)
+            columns[1] += np.einsum("ij,ij->j", delta, delta)
+            shift += float(np.einsum("ij->", delta))
+            for found, matrix, values in zip(peaks, (a, b), (one, other), strict=True):
+                if matrix.weight.block:
+                    found.append(largest(np.abs(values), min(matrix.weight.block[1], width)))
+    return Distance(
+        a=by_row[0],
+        b=by_row[1],
+        delta=by_row[2],
+        a_columns=columns[0],
+        delta_columns=columns[1],
+        shift=shift,
+        peaks=tuple(np.concatenate(found) if found else None for found in peaks),
+        products=tuple(product.T for product in products),
+        non_finite=(int(non_finite[0]), int(non_finite[1])),
+        non_finite_differ=non_finite_differ,
+    )
+
+
+def _row_squares(*slabs: Floats) -> list[Floats]:
+    return [np.vecdot(slab, slab) for slab in slabs]
+
+
+def _is_exact(squares: Sums, delta: Floats) -> bool:
+    """In float32 a square can overflow, or vanish and so hide a difference."""
+    if not np.isfinite(squares).all():
+        return False
+    is_tiny = squares[2] < _SMALLEST_SAFE_SUM
+    return not (is_tiny.any() and delta[is_tiny].any())
+
+
+def largest(magnitudes: Floats, size: int) -> Floats:
+    """Of each run of `size` columns. The last run can be ragged."""
+    starts = np.arange(0, magnitudes.shape[1], size)
+    if magnitudes.dtype != np.float32:
+        return np.maximum.reduceat(magnitudes, starts, axis=1).astype(np.float32)
+    # Magnitudes are ordered as their bits are, and numpy compares integers several times as fast.
+    return np.maximum.reduceat(magnitudes.view(np.int32), starts, axis=1).view(np.float32)
+
+
+def relative_error(found: Floats, expected: Floats) -> float:
+    """Infinite where it means nothing: non-finite values, or an expected output of zero."""
+    wide = expected.astype(np.float64)
+    error = float(np.linalg.norm(found - wide) / np.linalg.norm(wide))
+    return error if math.isfinite(error) else math.inf

@@ -1,0 +1,1 @@
+"""File formats: from the bytes of a source to a config and named tensors."""

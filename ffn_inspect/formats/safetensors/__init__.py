@@ -1,0 +1,1 @@
+"""Safetensors files, alone or as shards with an index."""
