@@ -56,7 +56,8 @@ def score(model_type: str) -> list[Outcome]:
         return []
     with TemporaryDirectory() as folder:
         saved.save_pretrained(folder, save_original_format=False)
-        judged = judge(detect(open_checkpoint(folder)), saved)
+        inspection = detect(open_checkpoint(folder))
+        judged = judge(inspection, inspection.mixtures, saved)
     outcomes = [Outcome("resaved", *judged)] if judged else []
     with TemporaryDirectory() as folder:
         saved.save_pretrained(folder)
