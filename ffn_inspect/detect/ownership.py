@@ -11,7 +11,6 @@ from ffn_inspect.detect.inspection import projection_patterns
 from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
 from ffn_inspect.detect.names import is_unnumbered_ffn, pattern_of, sounds_like_ffn
 from ffn_inspect.detect.neighbours import Neighbours
-from ffn_inspect.detect.routing.parts import unmodelled
 from ffn_inspect.detect.surroundings import find_surroundings, own_paths
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
@@ -64,7 +63,7 @@ class Ownership:
         self._taken.update(weight.name for weight in (*around.input_norm, *outside))
         left = [weight for path in paths for weight in self._take_rest(path)]
         if first.mixture:
-            left += [first.mixture.weights[name] for name in unmodelled(first.mixture.weights)]
+            left += first.mixture.strays
         for ffn in alike:
             left += [weight for weight in ffn.inner_weights if weight.has_unknown_packing or weight.unexplained]
         unexplained = _unexplained(list(dict.fromkeys(left)), layer_path)

@@ -29,15 +29,31 @@ class Router(Row, frozen=True, kw_only=True, omit_defaults=False):
     norm_eps: float | None = None  # unless `rms_norm_eps` says otherwise
     reason: str | None = None  # why `Routing` cannot express the rule
     own_code: bool = False  # the row describes the code that such repositories bring along
+    unmodelled: tuple[str, ...] = ()  # tensors that the type has around its experts, and that we do not recompute
     source: str = ""
 
 
 @cache
 def routers_for(model_type: str | None) -> tuple[Router, ...]:
-    written = data_file("routers.toml")
-    if f'"{model_type}"'.encode() in written:  # most runs are spared the parsing
-        rows = [row for row in msgspec.toml.decode(written)["routers"] if model_type in row.pop("types")]
-        if rows:
-            return msgspec.convert([row | {"scope": None} for row in rows], tuple[Router, ...])
-    found = measured_rows("routers.json", model_type, tuple[Router, ...])
-    return tuple(replace(row, source=measured("routers.json").source) for row in found)
+    written = [row | {"scope": None} for row in _written("routers", model_type)]
+    if written:
+        rows = msgspec.convert(written, tuple[Router, ...])
+    else:
+        source = measured("routers.json").source
+        rows = tuple(
+            replace(row, source=source) for row in measured_rows("routers.json", model_type, tuple[Router, ...])
+        )
+    unmodelled = tuple(name for row in _written("unmodelled", model_type) for name in row["names"])
+    return tuple(replace(row, unmodelled=unmodelled) for row in rows)
+
+
+def _written(table: str, model_type: str | None) -> list[dict[str, Any]]:
+    if f'"{model_type}"'.encode() not in data_file("routers.toml"):  # most runs are spared the parsing
+        return []
+    rows = [row for row in _tables()[table] if model_type in row["types"]]
+    return [{key: value for key, value in row.items() if key != "types"} for row in rows]
+
+
+@cache
+def _tables() -> dict[str, list[dict[str, Any]]]:
+    return msgspec.toml.decode(data_file("routers.toml"), type=dict[str, list[dict[str, Any]]])

@@ -136,6 +136,7 @@ def _mixture(
     eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
     if eps is None and parts.keys() & _NORMED_PARTS:
         obstacles.append("the config does not tell the epsilon of the layer's norm")
+    catalogued = row.unmodelled if row else ()
     return Mixture(
         stack=ffn.stack,
         layer=ffn.layer,
@@ -145,6 +146,7 @@ def _mixture(
         evidence=decision.evidence,
         doubts=decision.doubts,
         weights=parts,
+        strays=tuple(parts[name] for name in unmodelled(parts) if name not in catalogued),
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,
         obstacle=next(iter(obstacles), None),

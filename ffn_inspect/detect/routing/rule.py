@@ -87,6 +87,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     evidence: tuple[Evidence, ...] = ()
     doubts: tuple[str, ...] = ()  # why the basis is not `catalog`
     weights: dict[str, Weight] = {}
+    strays: tuple[Weight, ...] = ()  # those of `weights` that have no role, and that the catalog does not name
     output_scale: float = 1.0  # on the sum of routed and shared
     norm_eps: float = 1e-6  # of the RMS norms among `weights`
     obstacle: str | None = None  # why the whole layer cannot be recomputed from these values, if it cannot
