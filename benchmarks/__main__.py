@@ -20,6 +20,8 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "dense": inputs.dense_2gb,
     "dense-tuned": partial(inputs.dense_2gb, noise=0.05),
     "dense-copy": inputs.dense_2gb,
+    "dense-4-bit": partial(inputs.dense_2gb_quantized, layout="packed_ct"),
+    "dense-fp8": partial(inputs.dense_2gb_quantized, layout="fp8_channel"),
     "Qwen3-30B": inputs.qwen3_moe,
     "Qwen3-30B-x10": partial(inputs.qwen3_moe, layers=480),
 }
@@ -95,6 +97,9 @@ def weights(bench: Bench) -> Iterator[str]:
         us = ours("diff", dense.parent, bench.input(name), exits_with=code)
         peer = bench.peer("sft", "diff", "--delta", dense, bench.input(name) / dense.name)
         yield bench.row(f"`diff`, 2.2 GB and {kind}", us, "`sft diff --delta`", peer, "0.5", runs=min(bench.runs, 3))
+    for name, kind in (("dense-4-bit", "its 4-bit copy"), ("dense-fp8", "its FP8 copy")):
+        (timing,) = time_commands([ours("diff", dense.parent, bench.input(name))], bench.runs)
+        yield _cells(f"`diff`, 2.2 GB and {kind}", timing, "", "", "", "")
 
 
 def verify(bench: Bench) -> Iterator[str]:
@@ -154,7 +159,7 @@ def main() -> None:
     names = [case.__name__ for cases in TABLES.values() for case in cases]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(names)} (default: all)")
-    parser.add_argument("--inputs", type=Path, default=Path("build/benchmark"), help="where to keep 7 GB of inputs")
+    parser.add_argument("--inputs", type=Path, default=Path("build/benchmark"), help="where to keep 10 GB of inputs")
     parser.add_argument("--peers", help="the folder of the programs in peers.txt (default: PATH)")
     parser.add_argument("--runs", type=int, default=5)
     arguments = parser.parse_args()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,14 @@ def dense_2gb(folder: Path, noise: float = 0.0) -> None:
     """TinyLlama's widths, in one file of 2.2 GB with random values throughout."""
     config, tensors = _llama(2048, 5632, 19, 32)
     write_checkpoint(folder, config, dict(_random(tensors, noise=noise)))
+
+
+def dense_2gb_quantized(folder: Path, layout: str) -> None:
+    from fixtures.quantized import quantize_checkpoint
+
+    with TemporaryDirectory(dir=folder.parent) as source:
+        dense_2gb(Path(source))
+        quantize_checkpoint(Path(source), folder, layout)
 
 
 def glm_5_3(folder: Path) -> None:

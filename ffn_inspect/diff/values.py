@@ -21,6 +21,7 @@ from ffn_inspect.threads import read_ahead
 from ffn_inspect.wording import counted, short_bytes
 
 _MOST_THREADS = 4  # more would wait for the interpreter, and each holds a member in memory
+_LARGE_BLOCK = 24 << 20
 _NAMED_FOR_THEIR_DETAIL = ("swapped", "transposed", "permuted")
 
 
@@ -35,6 +36,7 @@ def compare_values(
     chosen = choose_members(pairs, sample_bytes)
     total = sum(member_size(pair) * len(members) for pair, members in zip(pairs, chosen, strict=True) if members)
     done = 0
+    _keep_slabs_in_the_heap()
     comparers, ahead = tee(FfnComparer(job, pair, beside) for pair, beside in zip(pairs, auxiliary, strict=True))
     work = ((comparer, number) for comparer, members in zip(ahead, chosen, strict=True) for number in members)
     with (
@@ -53,6 +55,14 @@ def compare_values(
             _conclude(comparer, outcomes, search)
         _record_auxiliary(job.compare(unrecognised), job.ledger)
     _record_sampling(pairs, chosen, total, job.ledger)
+
+
+def _keep_slabs_in_the_heap() -> None:
+    """glibc gives freed memory back to the system once it exceeds twice the largest block that it has freed.
+
+    Without one large block, each slab's temporaries would be mapped afresh, which costs more than all the arithmetic.
+    """
+    np.empty(_LARGE_BLOCK, np.uint8)
 
 
 def _compare_member(work: tuple[FfnComparer, Expert]) -> tuple[Outcome, Fingerprints]:

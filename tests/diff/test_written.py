@@ -1,0 +1,94 @@
+"""`diff` on what real quantizers wrote, and on what it cannot explain."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from ffn_inspect import diff_models
+from fixtures.written import Written
+
+ROUNDED = [
+    *("autoround-gptq", "bitsandbytes-gpt2-nf4", "bitsandbytes-int8", "gptqmodel-fp8", "gptqmodel-zero-points"),
+    *("llmcompressor-fp8-block", "llmcompressor-granitemoe-w4a16", "llmcompressor-nvfp4", "mlx-qwen3_moe-4bit"),
+]
+TRANSFORMED = [
+    "llmcompressor-quip-biased-unquantized",
+    "llmcompressor-quip-hadamard-w4a16",
+    "llmcompressor-quip-random-hadamard-block-w4a16",
+]
+REFUSED = {"hqq-4bit": "HQQ", "quanto-int4": "optimum-quanto", "torchao-int8": "torchao"}
+
+
+def contents(folder):
+    return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("name", ROUNDED + TRANSFORMED)
+def test_a_sound_quantization_is_the_same_as_its_source(name):
+    written = Written(name)
+    assert diff_models(written.source.folder, written.folder).status == "same"
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_rotated_weights_without_their_transforms_are_another_function(name, diff):
+    written = Written(name)
+    config, tensors = contents(written.folder)
+    del config["quantization_config"]["transform_config"]
+    kept = {name: tensor for name, tensor in tensors.items() if "_input." not in name and "_output." not in name}
+    assert diff(written.source.folder, (config, kept)).code == 1
+
+
+def test_equal_matrices_under_other_activation_scales_differ(diff):
+    folder = Written("autoawq-gpt_neox").folder
+    config, tensors = contents(folder)
+    name = next(name for name in tensors if name.endswith("layers.0.mlp.act.scales"))
+    assert diff(folder, folder).code == 0
+    assert diff(folder, (config, tensors | {name: tensors[name] * 2})).found == {(0, "down", "changed")}
+
+
+def test_activation_scales_are_folded_into_down(diff):
+    """AWQ multiplies the columns of down by them, so only with them is it close to its source's."""
+    written = Written("autoawq-gpt_neox")
+    config, tensors = contents(written.folder)
+    ones = {name: torch.ones_like(tensor) for name, tensor in tensors.items() if name.endswith("act.scales")}
+
+    def error_of_down(model):
+        return max(
+            change["error"] for change in diff(written.source.folder, model)["changes"] if change["part"] == "down"
+        )
+
+    assert error_of_down(written.folder) < 0.15 < error_of_down((config, tensors | ones))
+
+
+@pytest.mark.parametrize(("name", "packing"), REFUSED.items())
+def test_an_unknown_packing_is_named_and_is_no_difference(name, packing, diff):
+    written = Written(name)
+    for report in (diff(written.source.folder, written.folder), diff(written.folder, written.folder)):
+        assert (report.code, report.findings) == (2, [])
+        assert packing in report.text
+
+
+def test_an_unknown_key_of_the_scheme_leaves_equal_bytes_unconfirmed(diff):
+    config, tensors = contents(Written("llmcompressor-w4a16").folder)
+    config["quantization_config"]["online_rotation"] = "hadamard"
+    report = diff((config, tensors), (config, tensors))
+    assert (report.code, report.findings) == (2, [])
+    assert "online_rotation" in report.text
+
+
+@pytest.mark.parametrize(
+    ("model_type", "value", "code"), [("llama", 0, 0), ("llama", 1, 2), ("new", 0, 0), ("new", 1, 1)]
+)
+def test_biases_that_gptq_added_count_only_if_they_are_not_zero(diff, model_type, value, code):
+    written = Written("gptqmodel-symmetric")
+    (source_config, source), (config, tensors) = contents(written.source.folder), contents(written.folder)
+    biases = {
+        name.replace("qweight", "bias"): np.full(tensor.shape[1], value, np.float16)
+        for name, tensor in tensors.items()
+        if name.endswith("qweight")
+    }
+    renamed = {"model_type": model_type}
+    assert diff((source_config | renamed, source), (config | renamed, tensors | biases)).code == code
