@@ -2,6 +2,7 @@
 
 import re
 from importlib.util import find_spec
+from typing import Any
 
 OLDEST_TRANSFORMERS = (5, 17)  # that of the verify extra
 
@@ -13,6 +14,14 @@ class InspectError(Exception):
         super().__init__(message)
         self.message = message
         self.hint = hint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Python would call the class with `args`, which are not the parameters of every subclass.
+        return _blank_error, (type(self), self.args), self.__dict__
+
+
+def _blank_error(kind: type[InspectError], args: tuple[Any, ...]) -> InspectError:
+    return kind.__new__(kind, *args)
 
 
 def require_verify_extra(command: str) -> None:

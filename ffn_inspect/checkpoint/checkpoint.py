@@ -22,7 +22,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     revision: str | None  # the commit, if it is from the Hub or its cache
     config: dict[str, Any]
     config_file: str | None
-    files: tuple[str, ...]  # the safetensors files that were read
+    lacks_config: bool  # a folder's weights need a config beside them, and have none
+    files: tuple[str, ...]  # those that hold the tensors
     index_file: str | None
     weights: tuple[Weight, ...]  # empty with a config alone
     quantization: Quantization | None
@@ -50,7 +51,9 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     def expert_ids(self, of: Weight | Stored) -> tuple[int, ...]:
         """The sorted numbers that `*` stands for. This parses headers again, so prefer `count` where it will do."""
-        return self.store.expert_ids(of.values if isinstance(of, Weight) else of) if EXPERT in of.name else ()
+        if EXPERT not in of.name:
+            return ()
+        return self.store.expert_ids(of.values if isinstance(of, Weight) else of)
 
     def tensor(self, name: str) -> Tensor | None:
         return self.store.tensor(name)
@@ -61,14 +64,16 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
     def read(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> bytearray:
         """A range of a tensor's bytes. Like all reads here, it is safe to call from several threads."""
-        buffer = self._allocate(tensor, start, tensor.nbytes if stop is None else min(stop, tensor.nbytes))
+        if stop is None or stop > tensor.nbytes:
+            stop = tensor.nbytes
+        buffer = self._allocate(tensor, start, stop)
         self.read_into(tensor, buffer, start)
         return buffer
 
     def read_into(self, tensor: Tensor, buffer: bytearray | memoryview, start: int = 0) -> int:
         """Fill the buffer with a tensor's bytes from `start` on, as far as they go, and return their count."""
         view = memoryview(buffer).cast("B")[: max(0, tensor.nbytes - start)]
-        self.source.read_into(tensor.file, tensor.start + start, view)
+        self.store.read_into(tensor, start, view)
         return len(view)
 
     def read_weight(
@@ -86,14 +91,18 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
             if not 0 <= expert < experts or length % experts:
                 raise InspectError(f"{weight.name} is {list(shape)}, which holds no expert {expert} of {experts}")
             length //= experts
-            if weight.layout is None or (len(shape) > 2 and length == 1 and not layout_of(weight).is_flat):
+            is_one_of_a_stack = len(shape) > 2 and length == 1
+            if weight.layout is None or (is_one_of_a_stack and not layout_of(weight).is_flat):
                 shape = (length, *shape[1:])
                 members = {role: tensor.of_expert(expert, experts) for role, tensor in members.items()}
             else:
                 rows = (expert * length, (expert + 1) * length)
         raw = self._read_all(members, progress)
         transforms = tuple(self._read_transform(transform, expert) for transform in weight.transforms)
-        return RawWeight(weight, shape, raw.pop("values"), raw, rows, self.quantization, transforms)
+        values = raw.pop("values")
+        return RawWeight(
+            weight, shape, values, companions=raw, rows=rows, quantization=self.quantization, transforms=transforms
+        )
 
     def _read_transform(self, transform: Transform, expert: int | None) -> RawTransform:
         def read(stored: Stored) -> RawTensor:
@@ -121,8 +130,10 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
         return members
 
     def _read_all(self, members: dict[str, Tensor], progress: Progress) -> dict[str, RawTensor]:
-        label, total = f"reading {members['values'].name}", sum(tensor.nbytes for tensor in members.values())
-        done, lock = 0, Lock()
+        label = f"reading {members['values'].name}"
+        total = sum(tensor.nbytes for tensor in members.values())
+        done = 0
+        lock = Lock()
 
         def advance(count: int) -> None:
             nonlocal done
@@ -132,7 +143,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
         def read(tensor: Tensor) -> RawTensor:
             buffer = self._allocate(tensor, 0, tensor.nbytes)
-            self.source.read_into(tensor.file, tensor.start, memoryview(buffer), advance)
+            self.store.read_into(tensor, 0, memoryview(buffer), advance)
             return RawTensor(tensor.dtype, tensor.shape, buffer)
 
         return dict(zip(members, self.source.map(read, members.values()), strict=True))

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from ffn_inspect.checkpoint.opening import NO_CONFIG
 from ffn_inspect.checks.files import problems_of
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.places import some
@@ -206,5 +205,5 @@ def ignored_key(subject: Subject) -> Outcomes:
 @rule("FFN308", "warning", "files")
 def missing_config(subject: Subject) -> Outcomes:
     """A model's folder has weights but no `config.json`. A file that is checked alone needs none."""
-    if NO_CONFIG in subject.checkpoint.notes:
-        yield Finding(f"{NO_CONFIG}, so transformers cannot load the weights", "add it", "config.json")
+    if subject.checkpoint.lacks_config:
+        yield Finding("there is no config.json, so transformers cannot load the weights", "add it", "config.json")

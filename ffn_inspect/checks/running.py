@@ -9,8 +9,8 @@ from ffn_inspect.checks.places import where
 from ffn_inspect.checks.registry import RULES, Rule
 from ffn_inspect.checks.scope import scope_of
 from ffn_inspect.checks.subject import Subject
-from ffn_inspect.formats.safetensors.choice import other_weights
-from ffn_inspect.sources.source import Folder
+from ffn_inspect.formats.other_files import other_weights
+from ffn_inspect.sources.folder import Folder
 
 
 def run_rules(subject: Subject, rules: Sequence[Rule], strict: bool) -> CheckResult:

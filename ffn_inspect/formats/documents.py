@@ -4,11 +4,31 @@ import json
 from typing import Any
 
 from ffn_inspect.formats.problems import Problem, UnreadableError, encoding_problems, refuse_lfs_pointer
+from ffn_inspect.sources.locate import Location
 from ffn_inspect.sources.source import Source
 from ffn_inspect.wording import short_bytes
 
+CONFIG = "config.json"
+MISTRAL_CONFIG = "params.json"
+ADAPTER_CONFIG = "adapter_config.json"
+PIPELINE_INDEX = "model_index.json"
+_NOT_CONFIGS = (PIPELINE_INDEX, ADAPTER_CONFIG, "pytorch_model.bin.index.json")  # each stands for its folder
 CONFIG_LIMIT = 20_000_000
 NESTING_LIMIT = 32
+
+
+def named_file(location: Location) -> str | None:
+    return None if location.file in _NOT_CONFIGS else location.file
+
+
+def find_config(location: Location) -> str | None:
+    """The config that MODEL names, or else that of its folder."""
+    return named_file(location) or usual_config(location.source)
+
+
+def usual_config(source: Source, mistral_first: bool = False) -> str | None:
+    order = (MISTRAL_CONFIG, CONFIG) if mistral_first else (CONFIG, MISTRAL_CONFIG)
+    return next(filter(source.exists, order), None)
 
 
 def read_config(source: Source, file: str, problems: list[Problem]) -> dict[str, Any]:
@@ -72,6 +92,8 @@ def _read_object(source: Source, file: str, problems: list[Problem]) -> dict[str
 
 def _is_too_deep(level: list[Any]) -> bool:
     for _ in range(NESTING_LIMIT):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        children: list[Any] = []
+        for node in level:
+            children += node.values() if isinstance(node, dict) else node
         level = [child for child in children if isinstance(child, dict | list)]
     return bool(level)

@@ -24,7 +24,9 @@ def fold_all(names: Collection[str]) -> list[str]:
 
 def expert_number(name: str, folded: str) -> int | None:
     """The number that folding took out of a name."""
-    digits = "" if name == folded else name[folded.index(EXPERT) :].partition(".")[0]
+    if name == folded:
+        return None
+    digits = name[folded.index(EXPERT) :].partition(".")[0]
     return int(digits) if digits.isdecimal() else None
 
 
@@ -34,4 +36,5 @@ def expert_numbers(names: Collection[str], folded: str) -> list[int]:
     if folded.count(EXPERT) == 1 and folded not in names:
         between = slice(len(before), -len(after) or None)
         return [int(name[between]) for name in names]
-    return [number for name in names if (number := expert_number(name, folded)) is not None]
+    numbers = (expert_number(name, folded) for name in names)
+    return [number for number in numbers if number is not None]

@@ -1,4 +1,4 @@
-"""The tensors of all shards: a summary at once, and single tensors on demand."""
+"""The tensors of all of a model's files: a summary at once, and single tensors on demand."""
 
 from array import array
 from collections import defaultdict
@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import expert_number, expert_numbers, fold
-from ffn_inspect.formats.safetensors.header import Pattern, Shard, patterns_of, read_header
-from ffn_inspect.formats.tensors import EXPERT, Stored, Tensor
-from ffn_inspect.sources.source import Source
+from ffn_inspect.formats.interface import TensorFile
+from ffn_inspect.formats.tensors import EXPERT, Pattern, Stored, Tensor
+from ffn_inspect.sources.source import Advance, Source
 
 _NAMES_KEPT = 256  # folded names whose tensors are kept as objects; all of a large mixture's would take 250 MB
 
@@ -21,37 +21,32 @@ class _Members(Struct, frozen=True):
     """Where one file keeps the tensors of one pattern, in 16 bytes a tensor."""
 
     numbers: Sequence[int]
-    starts: Sequence[int]  # from the end of the header
+    starts: Sequence[int]
     names: Sequence[str]  # only where the numbers do not spell them
 
 
-class _Contents(Struct, frozen=True):
-    data_start: int
-    members: dict[Pattern, _Members]
-
-
 class Store:
-    """Each header is parsed at most once more, however the tensors are spread over the shards."""
+    """Each header is parsed at most once more, however the tensors are spread over the files."""
 
-    def __init__(self, source: Source, shards: Sequence[Shard]) -> None:
+    def __init__(self, source: Source, files: Sequence[TensorFile]) -> None:
         self.source = source
-        self._shards = {shard.file: shard for shard in shards}
-        self._files: dict[Pattern, list[str]] = defaultdict(list)
+        self._files = {summary.file: summary for summary in files}
+        self._holders: dict[Pattern, list[str]] = defaultdict(list)
         counts: dict[Pattern, int] = defaultdict(int)
-        for shard in shards:
-            for pattern, count in shard.patterns.items():
+        for summary in files:
+            for pattern, count in summary.patterns.items():
                 counts[pattern] += count
-                self._files[pattern].append(shard.file)
+                self._holders[pattern].append(summary.file)
         self.stored = tuple(Stored(*pattern, count) for pattern, count in counts.items())
         self._stored_by_name: dict[str, list[Stored]] = defaultdict(list)
         for stored in self.stored:
             self._stored_by_name[stored.name].append(stored)
-        self._contents: dict[str, _Contents] = {}
+        self._members: dict[str, dict[Pattern, _Members]] = {}
         self._recent: dict[str, dict[str, Tensor]] = {}
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.source, list(self._shards.values()))
+        return Store, (self.source, list(self._files.values()))
 
     def tensor(self, name: str) -> Tensor | None:
         folded = fold(name)
@@ -65,48 +60,37 @@ class Store:
 
     def tensors(self, stored: Stored) -> list[Tensor]:
         found = []
-        for file in self._files.get(_pattern(stored), ()):
-            contents = self._contents_of(file)
-            members = contents.members[_pattern(stored)]
+        for file in self._holders.get(stored.pattern, ()):
+            members = self._members_in(file)[stored.pattern]
             names = members.names or [stored.name.replace(EXPERT, str(number)) for number in members.numbers]
-            for name, offset in zip(names, members.starts, strict=True):
-                start = contents.data_start + offset
+            for name, start in zip(names, members.starts, strict=True):
                 found.append(Tensor(name, stored.dtype, stored.shape, file, start, start + stored.nbytes))
         return sorted(found, key=lambda tensor: expert_number(tensor.name, stored.name) or 0)
 
     def expert_ids(self, stored: Stored) -> tuple[int, ...]:
         numbers: list[int] = []
-        for file in self._files.get(_pattern(stored), ()):
-            numbers += self._contents_of(file).members[_pattern(stored)].numbers
+        for file in self._holders.get(stored.pattern, ()):
+            numbers += self._members_in(file)[stored.pattern].numbers
         return tuple(sorted(numbers))
 
     def holds(self, tensor: Tensor, stop: int) -> bool:
         """Whether the file really has the tensor's first `stop` bytes."""
-        return tensor.start + stop <= self._shards[tensor.file].size
+        return tensor.start + stop <= self._files[tensor.file].size
 
-    def _contents_of(self, file: str) -> _Contents:
-        if file not in self._contents:
-            self._contents[file] = _read_contents(self.source, self._shards[file])
-        return self._contents[file]
+    def read_into(self, tensor: Tensor, start: int, buffer: memoryview, advance: Advance | None = None) -> None:
+        self._files[tensor.file].read_into(self.source, tensor, start, buffer, advance)
 
-
-def _read_contents(source: Source, shard: Shard) -> _Contents:
-    header = read_header(source, shard.file)
-    names_by_pattern = defaultdict(list)
-    for name, pattern in zip(header.entries, patterns_of(header.entries), strict=True):
-        if name not in shard.without:
-            names_by_pattern[pattern].append(name)
-    if names_by_pattern.keys() != shard.patterns.keys():
-        raise InspectError(f"{shard.file} changed while it was being read", "run the command again")
-    members = {}
-    for pattern, names in names_by_pattern.items():
-        folded = pattern[0]
-        numbers = array("q", expert_numbers(names, folded))
-        starts = array("q", [header.entries[name].data_offsets[0] for name in names])
-        is_spelled_by_numbers = folded.count(EXPERT) == 1 and len(numbers) == len(names)
-        members[pattern] = _Members(numbers, starts, () if is_spelled_by_numbers else names)
-    return _Contents(header.data_start, members)
+    def _members_in(self, file: str) -> dict[Pattern, _Members]:
+        if file not in self._members:
+            starts = self._files[file].starts(self.source)
+            if starts.keys() != self._files[file].patterns.keys():
+                raise InspectError(f"{file} changed while it was being read", "run the command again")
+            self._members[file] = {pattern: _compact(pattern[0], own) for pattern, own in starts.items()}
+        return self._members[file]
 
 
-def _pattern(stored: Stored) -> Pattern:
-    return stored.name, stored.dtype, stored.shape, stored.nbytes
+def _compact(folded: str, starts: dict[str, int]) -> _Members:
+    numbers = array("q", expert_numbers(starts, folded))
+    is_spelled_by_numbers = folded.count(EXPERT) == 1 and len(numbers) == len(starts)
+    names = () if is_spelled_by_numbers else list(starts)
+    return _Members(numbers, array("Q", starts.values()), names)

@@ -17,9 +17,12 @@ DTYPE_BITS = {
     for dtype in dtypes.split()
 }
 
+Pattern = tuple[str, str, tuple[int, ...], int]
+"""A folded name, a dtype, a shape and a size in bytes."""
+
 
 class Tensor(Struct, frozen=True):
-    """One entry of a safetensors header. `start` and `stop` count from the beginning of the file."""
+    """One tensor of a file. `start` and `stop` count from the beginning of the file."""
 
     name: str
     dtype: str
@@ -37,7 +40,8 @@ class Tensor(Struct, frozen=True):
         if not self.shape or self.shape[0] % experts:
             return self
         size = self.nbytes // experts
-        start, shape = self.start + expert * size, (self.shape[0] // experts, *self.shape[1:])
+        start = self.start + expert * size
+        shape = (self.shape[0] // experts, *self.shape[1:])
         return Tensor(self.name, self.dtype, shape, self.file, start, start + size)
 
 
@@ -49,6 +53,10 @@ class Stored(Struct, frozen=True):
     shape: tuple[int, ...]
     nbytes: int  # of one member
     count: int
+
+    @property
+    def pattern(self) -> Pattern:
+        return self.name, self.dtype, self.shape, self.nbytes
 
 
 class RawTensor(Struct, frozen=True):

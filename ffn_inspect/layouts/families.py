@@ -34,7 +34,7 @@ UNUSED_ROLES = ("input_scale", "other", "smoothing", "transform")  # no part of 
 _ALSO_PARAMETERS = ("scale", "scales", "biases", "scale_weight", "scale_input")
 _ALWAYS_COMPANIONS = ("weight_scale_inv", "weight.")
 _SUFFIXES = tuple(_ROLES)
-_COMPANION = re.compile(rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z")
+_COMPANION = rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z"  # compiled on first use, which few checkpoints have
 # compressed-tensors' rotations of queries and keys, which cancel within attention.
 _ATTENTION_TRANSFORMS = ("_q_attn.weight", "_q_attn.perm", "_k_cache.weight", "_k_cache.perm")
 _VALUES = {".": (".weight", ".weight_packed", ".qweight", ".blocks"), "_": ("", "_blocks")}
@@ -124,7 +124,7 @@ def is_bookkeeping(name: str) -> bool:
     """Whether a tensor that no weight claims is still a quantizer's and no parameter, such as `self_attn.k_scale`."""
     if name.endswith(_ATTENTION_TRANSFORMS):
         return True
-    found = _COMPANION.search(name) if name.endswith(_SUFFIXES) else None
+    found = re.search(_COMPANION, name) if name.endswith(_SUFFIXES) else None
     return bool(found and found[1] not in _ALSO_PARAMETERS and found[0].startswith("."))
 
 
@@ -144,7 +144,8 @@ def find_families(tensors: Sequence[Stored], store: StoredTensors, is_quantized:
     companions: dict[Stored, dict[str, list[Stored]]] = {}
     claimed = set()
     for stored in sorted((s for s in tensors if s.name.endswith(_SUFFIXES)), key=lambda s: -s.count):
-        if not (found := _COMPANION.search(stored.name)):
+        found = re.search(_COMPANION, stored.name)
+        if not found:
             continue
         stem, suffix = stored.name[: found.start()], found[1]
         owners = [owner for ending in _VALUES[found[0][0]] for owner in by_name.get(stem + ending, ())]

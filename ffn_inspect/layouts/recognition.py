@@ -9,7 +9,6 @@ from ffn_inspect.layouts.families import Family, StoredTensors, find_families, i
 from ffn_inspect.layouts.grids import Block, ceil_div, fit_block, grid, sized
 from ffn_inspect.layouts.layout import Match, not_read, unknown
 from ffn_inspect.layouts.refused import split_refused
-from ffn_inspect.layouts.registry import RECOGNISERS
 from ffn_inspect.layouts.scheme import NO_SCHEME, Quantization
 from ffn_inspect.layouts.transforms import with_scalings
 from ffn_inspect.layouts.weight import Weight
@@ -74,6 +73,8 @@ def _divisors(family: Family, scheme: Quantization) -> Iterator[str]:
 
 
 def _match(family: Family, scheme: Quantization) -> Match | None:
+    from ffn_inspect.layouts.table import RECOGNISERS
+
     for recognise in RECOGNISERS:
         if match := recognise(family, scheme):
             return match

@@ -1,61 +1,22 @@
-"""All layouts, and the questions that other code asks about a weight's."""
+"""The questions that other code asks about a weight's layout."""
 
-from ffn_inspect.layouts import (
-    awq,
-    bnb_4bit,
-    bnb_int8,
-    fp8,
-    gptq,
-    int8,
-    mlx_affine,
-    mxfp4,
-    mxfp8,
-    nvfp4,
-    packed_int,
-    refused,
-)
-from ffn_inspect.layouts.layout import PLAIN, UNKNOWN_PACKING, Layout, Rounding
+from ffn_inspect.layouts.layout import PLAIN, Layout, Rounding
 from ffn_inspect.layouts.weight import Weight
-
-# The first to recognise a family has it, so each stands before those that it could be taken for.
-RECOGNISERS = (
-    refused.recognise,
-    bnb_4bit.recognise,
-    bnb_int8.recognise,
-    mxfp8.recognise,
-    fp8.recognise,
-    awq.recognise,
-    gptq.recognise,
-    packed_int.recognise,
-    mlx_affine.recognise,
-    nvfp4.recognise,
-    mxfp4.recognise,
-    int8.recognise,
-)
-LAYOUTS = (
-    fp8.FP8,
-    mxfp8.MXFP8,
-    mxfp4.MXFP4,
-    nvfp4.NVFP4,
-    int8.INT8,
-    packed_int.PACKED_INT,
-    gptq.GPTQ,
-    awq.AWQ,
-    bnb_4bit.BNB_NF4,
-    bnb_4bit.BNB_FP4,
-    bnb_int8.BNB_INT8,
-    mlx_affine.MLX_AFFINE,
-)
-_BY_NAME = {layout.name: layout for layout in (*LAYOUTS, PLAIN, UNKNOWN_PACKING)}
 
 
 def layout_of(weight: Weight) -> Layout:
     """An unquantized weight and an unknown packing have one too, of which no property holds."""
-    return _BY_NAME[weight.layout or ""]
+    if not weight.layout:
+        return PLAIN
+    from ffn_inspect.layouts.table import BY_NAME
+
+    return BY_NAME[weight.layout]
 
 
 def layouts_written_by(method: str) -> tuple[str, ...]:
     """Their names. There are none for a method that is not known."""
+    from ffn_inspect.layouts.table import LAYOUTS
+
     return tuple(layout.name for layout in LAYOUTS if method in layout.methods)
 
 
@@ -65,7 +26,7 @@ def rounding_of(weight: Weight) -> Rounding:
 
 def is_plain_cast(weight: Weight) -> bool:
     """Whether it is FP8 without scales, which needs no scheme."""
-    return weight.layout == fp8.FP8.name and not weight.companions
+    return weight.layout == "fp8" and not weight.companions
 
 
 def storage_of(weight: Weight) -> str:

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ffn_inspect.formats.documents import read_config
 from ffn_inspect.formats.problems import Problem
-from ffn_inspect.layouts.known_keys import FORMAT_KEYS, names_unknown_packing, unexplained_keys
 from ffn_inspect.sources.source import Source
 
 WIDTHS = range(1, 9)  # the bits that a quantized value can have
@@ -108,6 +107,8 @@ def _method(raw: dict[str, Any], key: str) -> str | None:
 
 
 def _parse(raw: dict[str, Any], holder: dict[str, Any], file: str, key: str) -> Quantization:
+    from ffn_inspect.layouts.known_keys import FORMAT_KEYS, names_unknown_packing, unexplained_keys
+
     method = _method(raw, key) or "unknown"
     word = _word(raw, *FORMAT_KEYS)
     if method == "compressed-tensors":  # its `version` is that of the library

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from huggingface_hub import constants
@@ -17,9 +18,10 @@ from ffn_inspect.files import temporary_folder
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.cache import Cache
 from ffn_inspect.sources.connections import CONNECTIONS
+from ffn_inspect.sources.folder import Folder
 from ffn_inspect.sources.listing import Listing, fetch_commit, fetch_listing, quoted
 from ffn_inspect.sources.snapshots import COMMIT, find_snapshot
-from ffn_inspect.sources.source import Advance, Folder, Item, Result, Source, ends_early, stays_inside
+from ffn_inspect.sources.source import Advance, Item, Result, Source, ends_early, stays_inside
 from ffn_inspect.sources.transport import RefusedError, Transport, UnreachableError
 
 PART = 16 * 2**20  # one connection is slower than most links, so larger reads go as several ranges
@@ -29,7 +31,7 @@ _PARTS_AT_ONCE = 8
 def open_repository(repo_id: str, revision: str, subfolder: str, progress: Progress) -> Source:
     """The files of a revision. Without an answer from the Hub, the last one or a downloaded snapshot serves."""
     transport = Transport(repo_id, revision, progress)
-    cache = Cache(Path(constants.HF_ASSETS_CACHE) / "ffn-inspect" / repo_id.replace("/", "--"))
+    cache = _own_cache(repo_id)
     commit = revision if re.fullmatch(COMMIT, revision) else None
     try:
         commit = commit or fetch_commit(transport, repo_id, revision)
@@ -37,8 +39,9 @@ def open_repository(repo_id: str, revision: str, subfolder: str, progress: Progr
     except (UnreachableError, RefusedError) as error:
         # Of a repository that is closed to the user, only what was downloaded can be read.
         last = None if isinstance(error, RefusedError) else _known_listing(cache, revision)
-        source = Repository(repo_id, subfolder, last, transport, cache) if last else None
-        stand_in = _downloaded_snapshot(repo_id, commit or revision, subfolder, last, error) or source
+        stand_in = _downloaded_snapshot(repo_id, commit or revision, subfolder, last, error)
+        if not stand_in and last:
+            stand_in = Repository(repo_id, subfolder, last, transport)
         if not stand_in:
             raise
         reason = "offline mode is on" if constants.HF_HUB_OFFLINE else error.message
@@ -52,7 +55,7 @@ def open_repository(repo_id: str, revision: str, subfolder: str, progress: Progr
     for name in {commit, revision}:
         if listing.sizes and listing != _known_listing(cache, name):  # an empty list is more often a fault than true
             cache.put(_listing_key(name), msgspec.json.encode(listing))
-    return Repository(repo_id, subfolder, listing, transport, cache)
+    return Repository(repo_id, subfolder, listing, transport)
 
 
 def _known_listing(cache: Cache, revision: str) -> Listing | None:
@@ -79,16 +82,23 @@ def _downloaded_snapshot(
     return snapshot
 
 
+def _own_cache(repo_id: str) -> Cache:
+    return Cache(Path(constants.HF_ASSETS_CACHE) / "ffn-inspect" / repo_id.replace("/", "--"))
+
+
 def _client_cache(repo_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / f"models--{repo_id.replace('/', '--')}"
 
 
 class Repository(Source):
-    def __init__(self, repo_id: str, subfolder: str, listing: Listing, transport: Transport, cache: Cache) -> None:
+    def __init__(self, repo_id: str, subfolder: str, listing: Listing, transport: Transport) -> None:
         super().__init__()
-        self.repo_id, self.commit, self.subfolder = repo_id, listing.commit, subfolder
+        self.repo_id = repo_id
+        self.commit = listing.commit
+        self.subfolder = subfolder
+        self._listing = listing
         self._transport = transport
-        self._cache = cache
+        self._cache = _own_cache(repo_id)
         self._unparsed: dict[str, dict[str, bytes]] = {}  # answers by file and cache key, until `keep`
         self._snapshot = Folder(_client_cache(repo_id) / "snapshots" / listing.commit / subfolder)
         prefix = f"{subfolder}/" if subfolder else ""
@@ -100,9 +110,15 @@ class Repository(Source):
         }
         self._folders: dict[str, set[str]] = defaultdict(set)
         for file in self._sizes:
-            parts = file.split("/")
-            for depth, part in enumerate(parts):
-                self._folders["/".join(parts[:depth])].add(f"{part}/" if depth < len(parts) - 1 else part)
+            *folders, name = file.split("/")
+            self._folders["/".join(folders)].add(name)
+            for depth, folder in enumerate(folders):
+                self._folders["/".join(folders[:depth])].add(f"{folder}/")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy uses the endpoint and caches of its own process. The endpoint's URL can hold a password."""
+        arguments = (self.repo_id, self.subfolder, self._listing, self._transport)
+        return Repository, arguments, {"notes": self.notes, "unresolved": self.unresolved}
 
     def _list(self, folder: str) -> Iterable[str]:
         return self._folders.get(folder, ())
@@ -122,7 +138,8 @@ class Repository(Source):
                 pieces.write(piece)
 
             self._transport.get_range(url, file, size, start, stop, write)
-            content = self._unparsed.setdefault(file, {})[key] = pieces.getvalue()
+            content = pieces.getvalue()
+            self._unparsed.setdefault(file, {})[key] = content
         return content, size
 
     def keep(self, file: str) -> None:

@@ -61,7 +61,8 @@ def fetch_listing(transport: Transport, repo_id: str, commit: str) -> Listing:
     while url:
         content, url = transport.get(url, "the file list", LISTING_LIMIT, constants.HF_HUB_DOWNLOAD_TIMEOUT)
         sizes |= {entry.path: entry.size for entry in _decode(_PAGE, content, repo_id) if entry.type == "file"}
-        pages, received = pages + 1, received + len(content)
+        pages += 1
+        received += len(content)
         if received > LISTING_LIMIT or pages > PAGES_LIMIT:
             limit = f"{short_bytes(LISTING_LIMIT)} in {PAGES_LIMIT:,} pages"
             raise InspectError(f"the file list of {repo_id} is past the limit of {limit}")

@@ -7,8 +7,9 @@ from msgspec import Struct
 
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress
+from ffn_inspect.sources.folder import Folder
 from ffn_inspect.sources.snapshots import commit_of, find_snapshot, is_cache_entry, repo_id_of
-from ffn_inspect.sources.source import Folder, Source, stays_inside
+from ffn_inspect.sources.source import Source, stays_inside
 
 
 class Location(Struct, frozen=True):
@@ -34,7 +35,9 @@ def locate(model: str, revision: str | None, subfolder: str | None, progress: Pr
 
 def _locate_path(model: str, path: Path, revision: str | None, subfolder: str) -> Location:
     if is_cache_entry(path):
-        model, path, revision = repo_id_of(path), find_snapshot(path, revision), None
+        model = repo_id_of(path)
+        path = find_snapshot(path, revision)
+        revision = None
     commit = commit_of(path)
     if revision and revision != commit:
         raise InspectError(f"--revision is for models on the Hub, and {model} is a local path")
@@ -62,7 +65,9 @@ def _locate_on_hub(model: str, revision: str | None, subfolder: str, progress: P
     from urllib.parse import unquote
 
     parts = _parse_hub_name(model)
-    repo_id, own_revision, path = parts["repo"], unquote(parts["revision"] or ""), unquote(parts.get("path") or "")
+    repo_id = parts["repo"]
+    own_revision = unquote(parts["revision"] or "")
+    path = unquote(parts.get("path") or "")
     if own_revision and revision and own_revision != revision:
         raise InspectError(f"MODEL names revision {own_revision}, but --revision names {revision}")
     file = None

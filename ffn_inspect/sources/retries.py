@@ -88,10 +88,12 @@ class Retries:
             speaks = reason is not None and time.monotonic() >= self._announced_until
             if speaks:
                 self._announced_until = end
-        while (left := end - time.monotonic()) > 0:
+        left = end - time.monotonic()
+        while left > 0:
             if speaks:
                 self._progress(label, max(0, total - math.ceil(left)), total)
             time.sleep(min(left, 0.25))
             stop_if_interrupted()
+            left = end - time.monotonic()
         if speaks:
             self._progress(label, total, total)

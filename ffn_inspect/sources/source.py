@@ -1,10 +1,7 @@
 """Where a checkpoint's bytes come from. A source lists files and reads byte ranges; all else is built on that."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from io import BufferedReader
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,7 +19,9 @@ Advance = Callable[[int], None]
 
 def stays_inside(file: str) -> bool:
     """Whether a name from an untrusted file leads to a place within the folder, on every platform."""
-    return not set(file) & set("\\:\0") and not {"", ".."} & set(file.split("/"))
+    if any(character in file for character in "\\:\0"):
+        return False
+    return all(part not in ("", "..") for part in file.split("/"))
 
 
 def ends_early(file: str) -> InspectError:
@@ -80,47 +79,3 @@ class Source(ABC):
         if size > SMALL_FILE_LIMIT:
             raise InspectError(f"{file} is {short_bytes(size)}; the limit is {short_bytes(SMALL_FILE_LIMIT)}")
         return content
-
-
-class Folder(Source):
-    def __init__(self, path: Path, commit: str | None = None) -> None:
-        super().__init__()
-        self.path = path
-        self.commit = commit
-
-    def _list(self, folder: str) -> Iterable[str]:
-        with _named_failure(path := self.path / folder):
-            if not os.path.isdir(path):  # noqa: PTH112 (unlike Path's, it does not raise for an overlong name)
-                return ()
-            with os.scandir(path) as entries:
-                # Pipes and dangling links are left out: opening one would hang or fail.
-                return [entry.name + "/" * entry.is_dir() for entry in entries if entry.is_file() or entry.is_dir()]
-
-    def peek(self, file: str, start: int, stop: int) -> tuple[bytes, int]:
-        with self._open(file, start) as stream:
-            size = os.fstat(stream.fileno()).st_size
-            return stream.read(max(0, min(stop, size) - start)), size
-
-    def read_into(self, file: str, start: int, buffer: memoryview, advance: Advance | None = None) -> None:
-        with self._open(file, start) as stream:
-            if stream.readinto(buffer) < len(buffer):
-                raise ends_early(file)
-        if advance:
-            advance(len(buffer))
-
-    def local_folder(self, files: Iterable[str]) -> Path:
-        return self.path
-
-    @contextmanager
-    def _open(self, file: str, start: int) -> Iterator[BufferedReader]:
-        with _named_failure(self.path / file), (self.path / file).open("rb") as stream:
-            stream.seek(start)
-            yield stream
-
-
-@contextmanager
-def _named_failure(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InspectError(f"cannot read {path}: {error.strerror or error}") from error

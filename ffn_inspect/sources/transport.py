@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from threading import Lock
+from typing import Any
 
 from huggingface_hub import constants
 from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
 
 from ffn_inspect import __version__
 from ffn_inspect.errors import InspectError
-from ffn_inspect.progress import Progress
+from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.sources import retries
 from ffn_inspect.sources.connections import Connections, httpx
 from ffn_inspect.sources.retries import Retries, RetryError, stated_wait, wait_out
@@ -41,6 +42,10 @@ class Transport:
         self._connections = Connections()
         self._addresses: dict[str, str] = {}
         self._address_locks: dict[str, Lock] = defaultdict(Lock)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The token and the signed addresses stay behind. A copy finds its own."""
+        return Transport, (self._repo_id, self._revision, no_progress)
 
     def get(self, url: str, what: str, limit: int, timeout: int) -> tuple[bytes, str | None]:
         """A whole answer, and the address of its next page if it has one."""
@@ -80,7 +85,8 @@ class Transport:
                     stop_if_interrupted()
                     if position + len(chunk) > end:
                         raise self._not_the_file(file, size)
-                    write(position - start, piece := chunk[: stop - position])
+                    piece = chunk[: stop - position]
+                    write(position - start, piece)
                     position += len(piece)
                     if len(piece) < len(chunk):
                         return

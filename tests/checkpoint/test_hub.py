@@ -12,9 +12,11 @@ from huggingface_hub import constants, hf_hub_download, set_client_factory, snap
 from huggingface_hub.utils import httpx
 from huggingface_hub.utils._http import default_client_factory
 
-from ffn_inspect.checkpoint import header, open_checkpoint, retries
+from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.safetensors import header
 from ffn_inspect.sources import hub as hub_module
+from ffn_inspect.sources import retries
 from ffn_inspect.sources.cache import Cache
 from ffn_inspect.sources.listing import fetch_listing
 from fixtures.checkpoints import write_checkpoint

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from ffn_inspect import diff_models
-from ffn_inspect.sources.source import Folder
+from ffn_inspect.sources.folder import Folder
 from fixtures.pairs import EXPERTS, LAYERS, dense_name, expert_name, llama, mixtral, reordered, router_name
 from fixtures.quantized import quantize_checkpoint
 

@@ -6,7 +6,7 @@ A header can name 100,000 tensors, so each step over its entries is one pass in 
 import math
 import re
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from itertools import chain
 from operator import attrgetter, sub
@@ -17,8 +17,8 @@ from msgspec import Meta, Struct
 
 from ffn_inspect.formats.folding import fold_all
 from ffn_inspect.formats.problems import Problem, ProblemKind, UnreadableError, refuse_lfs_pointer
-from ffn_inspect.formats.tensors import DTYPE_BITS
-from ffn_inspect.sources.source import FETCH_AGAIN, Source
+from ffn_inspect.formats.tensors import DTYPE_BITS, Pattern, Tensor
+from ffn_inspect.sources.source import FETCH_AGAIN, Advance, Source
 from ffn_inspect.wording import counted, short_bytes
 
 HEADER_LIMIT = 100_000_000  # that of the safetensors library
@@ -28,8 +28,6 @@ _WRITE_AGAIN = "the file is damaged; fetch or write it again"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"PK\x03\x04": "a zip archive, as torch.save writes", b"<!DOC": "a web page"}
 
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Pattern = tuple[str, str, tuple[int, ...], int]
-"""A folded name, a dtype, a shape and a size in bytes."""
 
 
 class Entry(Struct, gc=False):
@@ -53,6 +51,19 @@ class Shard(Struct, frozen=True):
     name_hashes: Collection[int] = ()  # enough to tell that no name is in two shards
     problems: tuple[Problem, ...] = ()
     without: frozenset[str] = frozenset()  # tensors that are taken from another shard
+
+    def starts(self, source: Source) -> dict[Pattern, dict[str, int]]:
+        header = read_header(source, self.file)
+        starts: dict[Pattern, dict[str, int]] = defaultdict(dict)
+        for (name, entry), pattern in zip(header.entries.items(), patterns_of(header.entries), strict=True):
+            if name not in self.without:
+                starts[pattern][name] = header.data_start + entry.data_offsets[0]
+        return starts
+
+    def read_into(
+        self, source: Source, tensor: Tensor, start: int, buffer: memoryview, advance: Advance | None
+    ) -> None:
+        source.read_into(self.file, tensor.start + start, buffer, advance)
 
 
 _ENTRIES = msgspec.json.Decoder(dict[str, Entry])
@@ -121,12 +132,14 @@ def _summary(file: str, header: Header, without: frozenset[str]) -> Shard:
     entries = header.entries
     offsets = list(chain.from_iterable(map(attrgetter("data_offsets"), entries.values())))
     starts, stops = offsets[::2], offsets[1::2]
-    dtypes, shapes = (map(attrgetter(field), entries.values()) for field in ("dtype", "shape"))
+    dtypes = map(attrgetter("dtype"), entries.values())
+    shapes = map(attrgetter("shape"), entries.values())
     patterns = Counter(zip(fold_all(entries), dtypes, shapes, map(sub, stops, starts), strict=True))
     problems = tuple(_check(file, header, patterns, starts, stops))
     if without:
         patterns -= Counter(patterns_of({name: entries[name] for name in without}))
-    return Shard(file, header.file_size, patterns, array("q", list(map(hash, entries))), problems, without)
+    name_hashes = array("q", list(map(hash, entries)))
+    return Shard(file, header.file_size, patterns, name_hashes=name_hashes, problems=problems, without=without)
 
 
 def patterns_of(entries: dict[str, Entry]) -> list[Pattern]:
@@ -145,17 +158,23 @@ def _check(
         return Problem(kind, file, f"{file} {text}", hint, tuple(tensors), fatal)
 
     kinds = {pattern[1:] for pattern in patterns}
-    if unknown := {dtype for dtype, _, _ in kinds} - DTYPE_BITS.keys():
+    unknown = {dtype for dtype, _, _ in kinds} - DTYPE_BITS.keys()
+    if unknown:
         names = [name for name, entry in entries.items() if entry.dtype in unknown]
         text = f"holds {counted(len(names), 'tensor')} of unknown dtype {', '.join(sorted(unknown)):.60}"
         yield problem("unknown_dtype", text, "a newer ffn-inspect may know it", names, fatal=False)
-    if wrong := {kind for kind in kinds if not _size_fits(*kind)}:
+    wrong = {kind for kind in kinds if not _size_fits(*kind)}
+    if wrong:
         found = {name: p[1:] for name, p in zip(entries, patterns_of(entries), strict=True) if p[1:] in wrong}
         name, (dtype, shape, nbytes) = next(iter(found.items()))
         text = f"has an inconsistent header: {name} is {dtype} {list(shape)}, but its offsets span {nbytes:,} bytes"
         yield problem("inconsistent_header", text, _WRITE_AGAIN, found)
         return
-    if not _tiles(starts, stops) and not _tiles(starts := sorted(starts), stops := sorted(stops)):
+    is_tiled = _tiles(starts, stops)
+    if not is_tiled:  # a header need not list its tensors in the order of their bytes
+        starts, stops = sorted(starts), sorted(stops)
+        is_tiled = _tiles(starts, stops)
+    if not is_tiled:
         start, expected = next(pair for pair in zip(starts, [0, *stops], strict=False) if pair[0] != pair[1])
         names = [name for name, entry in entries.items() if entry.data_offsets[0] == start]
         fault = "overlaps another tensor" if start < expected else f"follows a gap of {start - expected:,} bytes"
@@ -173,7 +192,9 @@ def _check(
 
 
 def _size_fits(dtype: str, shape: tuple[int, ...], nbytes: int) -> bool:
-    return math.prod(shape) * DTYPE_BITS[dtype] == nbytes * 8 if dtype in DTYPE_BITS else nbytes >= 0
+    if dtype not in DTYPE_BITS:
+        return nbytes >= 0
+    return math.prod(shape) * DTYPE_BITS[dtype] == nbytes * 8
 
 
 def _tiles(starts: list[int], stops: list[int]) -> bool:

@@ -63,8 +63,10 @@ def read_index(source: Source, file: str) -> dict[str, str]:
 
 
 def names_by_file(weight_map: dict[str, str], files: set[str]) -> dict[str, tuple[str, ...]]:
+    if not files:
+        return {}
     groups = defaultdict(list)
-    for name, file in weight_map.items() if files else ():
+    for name, file in weight_map.items():
         if file in files:
             groups[file].append(name)
     return {file: tuple(groups[file]) for file in sorted(groups)}
@@ -80,10 +82,12 @@ def compare(source: Source, index: str, weight_map: dict[str, str], shards: Sequ
         places = [weight_map.pop(name, None) for name in names]
         if set(places) == {shard.file}:
             continue
-        if unindexed := tuple(name for name, place in zip(names, places, strict=True) if place is None):
+        unindexed = tuple(name for name, place in zip(names, places, strict=True) if place is None)
+        if unindexed:
             message = f"{shard.file} holds {counted(len(unindexed), 'tensor')} that the index does not name"
             yield Problem("unindexed_tensors", shard.file, message, REBUILD, unindexed)
-        if moved := tuple(name for name, place in zip(names, places, strict=True) if place not in (None, shard.file)):
+        moved = tuple(name for name, place in zip(names, places, strict=True) if place not in (None, shard.file))
+        if moved:
             message = f"{shard.file} holds {counted(len(moved), 'tensor')} that the index places in another shard"
             yield Problem("misplaced_tensors", shard.file, message, REBUILD, moved)
     for file, absent in names_by_file(weight_map, readable).items():

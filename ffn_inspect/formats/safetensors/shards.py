@@ -75,13 +75,17 @@ class ShardReader:
         self.problems += choice.problems
         if not choice.index:
             return self._without_repeats(self._read_files(choice.files), {})
-        if not self._thorough and (shards := self._read_by_name(choice.index)):
-            return shards
+        if not self._thorough:
+            shards = self._read_by_name(choice.index)
+            if shards:
+                return shards
         try:
             weight_map = self._read_index(choice.index)
         except UnreadableError as error:
             self.problems.append(error.problem)
-            return self._read_choice(choose_without_index(self._source, choice.index)) if self._thorough else []
+            if not self._thorough:
+                return []
+            return self._read_choice(choose_without_index(self._source, stale=choice.index))
         self.problems += index_encoding_problems(self._source, choice.index)
         return self._read_indexed(choice.index, weight_map)
 
@@ -95,7 +99,8 @@ class ShardReader:
 
         That spares fetching and parsing an index that can be 60 MB.
         """
-        if (total := total_size_if_large(self._source, index)) is None:
+        total = total_size_if_large(self._source, index)
+        if total is None:
             return []
         shards = self._read_files([file for file in weight_files(self._source) if set_name(file) == set_name(index)])
         found = sum(pattern[3] * count for shard in shards for pattern, count in shard.patterns.items())
@@ -114,7 +119,8 @@ class ShardReader:
         present = sorted(file for file in named - escaping if self._source.exists(file))
         for file, names in names_by_file(weight_map, escaping).items():
             message = f"{index} names a shard outside the model's folder: {file}"
-            self.problems.append(Problem("escaping_shard", index, message, "do not trust this checkpoint", names, True))
+            hint = "do not trust this checkpoint"
+            self.problems.append(Problem("escaping_shard", index, message, hint, names, fatal=True))
         if not present and not escaping and any(set_name(f) == set_name(index) for f in weight_files(self._source)):
             choice = choose_without_index(self._source, index)
             message = (
@@ -127,7 +133,9 @@ class ShardReader:
         for file, names in names_by_file(weight_map, named - escaping - set(present)).items():
             message = f"{file} is missing; the index places {counted(len(names), 'tensor')} in it"
             # With no shard at all, the config still gives an honest answer.
-            self.problems.append(Problem("missing_shard", file, message, "fetch this shard", names, bool(present)))
+            self.problems.append(
+                Problem("missing_shard", file, message, "fetch this shard", names, fatal=bool(present))
+            )
         shards = self._without_repeats(self._read_files(present), weight_map)
         if self._thorough:
             self.problems += compare(self._source, index, weight_map, shards)
@@ -164,9 +172,8 @@ class ShardReader:
                 Problem("duplicate_tensors", file, message, "remove the unwanted copies", tuple(names))
             )
         if repeats:
-            self.notes.append(
-                f"counted once: {counted(len(set().union(*dropped.values())), 'tensor')} in several shards"
-            )
+            repeated = set().union(*dropped.values())
+            self.notes.append(f"counted once: {counted(len(repeated), 'tensor')} in several shards")
         return [
             read_shard(self._source, s.file, frozenset(dropped[s.file])) if s.file in dropped else s for s in shards
         ]
