@@ -1,6 +1,7 @@
 """The Hub path, against a real HTTP server on loopback."""
 
 import json
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
@@ -222,7 +223,8 @@ def test_a_large_read_goes_in_parts_that_survive_cuts_and_expiry(hub, tmp_path, 
 @pytest.fixture
 def clock(monkeypatch):
     """Waits between tries take no time, and add to `now`."""
-    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    start = int(time.monotonic()) + 1  # after any wait that a thread of an earlier test has begun
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: start + clock.now)
     clock.sleep = lambda seconds: setattr(clock, "now", clock.now + seconds)
     monkeypatch.setattr(retries, "time", clock)
     return clock

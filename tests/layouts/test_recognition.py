@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.errors import InspectError
+from fixtures import written
 from fixtures.checkpoints import write_checkpoint
 from fixtures.quantized import LAYOUTS
 
@@ -61,6 +63,9 @@ def test_experts_that_differ_keep_their_own_scales(tmp_path):
 
 
 SPARSE = {"compressed": ("BF16", (16, 32)), "bitmask": ("U8", (16, 8)), "shape": ("I64", (2, 1))}
+MARLIN_24 = {"weight_packed": ("I32", (2, 32)), "scale_packed": ("F16", (1, 16)), "meta": ("I16", (2, 32))}
+LUT_B = {"weight_packed": ("U8", (16, 24)), "weight_codebook": ("F8_E4M3", (2, 1, 8))}
+STACKED_FP8 = {"weight": ("F8_E4M3", (4, 64, 16)), "weight_scale": ("F32", (4, 16))}
 AWQ = {"qweight": ("I32", (64, 2)), "qzeros": ("I32", (1, 2)), "scales": ("F16", (1, 16))}
 
 
@@ -74,6 +79,10 @@ AWQ = {"qweight": ("I32", (64, 2)), "qzeros": ("I32", (1, 2)), "scales": ("F16",
         ("hqq", {"W_q": ("U8", (8, 64)), "scale": ("F16", (16, 1)), "nbits": ("I32", ())}, "HQQ"),
         ("paroquant", AWQ | {"theta": ("F16", (8, 32)), "pairs": ("I16", (8, 64))}, "ParoQuant"),
         ("compressed-tensors", SPARSE, "compressed-tensors sparse-24-bitmask"),
+        ("compressed-tensors", SPARSE | {"row_offsets": ("I64", (16,))}, "compressed-tensors sparse-bitmask"),
+        ("compressed-tensors", MARLIN_24, "compressed-tensors marlin-24"),
+        ("compressed-tensors", LUT_B, "compressed-tensors lut-b"),
+        ("modelopt", STACKED_FP8, "ModelOpt FP8 stacked experts"),
     ],
 )
 def test_another_packing_is_one_weight_that_names_it(tmp_path, method, tensors, packing):
@@ -85,6 +94,31 @@ def test_another_packing_is_one_weight_that_names_it(tmp_path, method, tensors, 
     assert (len(checkpoint.weights), weight.count, len(weight.companions)) == (2, 2, len(tensors) - 1)
     assert packing in weight.fault
     assert "not known" in checkpoint.notes[0]
+
+
+def test_llm_awq_is_not_taken_for_autoawq(tmp_path):
+    scheme = {"quant_method": "awq", "backend": "llm-awq", "version": "gemv", "bits": 4, "group_size": 128}
+    tensors = {"up.qweight": ("I16", (4, 128)), "up.scales": ("F16", (8, 16)), "up.scaled_zeros": ("F16", (8, 16))}
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": scheme}, tensors))
+    (weight,) = checkpoint.weights
+    assert (weight.name, weight.layout, weight.packing) == ("up.weight", "unknown", "awq (gemv)")
+    with pytest.raises(InspectError, match="gemv"):
+        dequantize(checkpoint.read_weight(weight))
+
+
+@pytest.mark.parametrize(("name", "packing"), [("hqq-4bit", "HQQ"), ("quanto-int4", "optimum-quanto")])
+def test_show_names_a_packing_that_no_config_declares(cli, name, packing):
+    folder = Path(written.__file__).parent / name
+    assert open_checkpoint(folder).quantization is None
+    assert f"packed as {packing}" in cli("show", folder).out
+
+
+def test_showing_an_unquantized_checkpoint_imports_no_layout():
+    folder = Path(written.__file__).parent / "source-llama"
+    command = [sys.executable, "-X", "importtime", "-m", "ffn_inspect", "show", folder]
+    imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    assert "layouts.scheme" in imported
+    assert [name for name in ("layouts.table", "layouts.gptq", "layouts.known_keys") if name in imported] == []
 
 
 def test_opening_a_quantized_checkpoint_imports_no_numpy(tmp_path):
