@@ -9,7 +9,7 @@ from typing import Any
 
 from ffn_inspect.activations.results import Activations
 from ffn_inspect.activations.text import SAMPLE, read_pieces, windows
-from ffn_inspect.compute.process import TURN
+from ffn_inspect.compute.model_code.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.config import has_own_code, size_of
 from ffn_inspect.detect.inspection import Inspection
@@ -61,7 +61,7 @@ def measure_activations(
 
         from ffn_inspect.activations.loading import download, load_model, load_tokenizer, refuse_oversized
         from ffn_inspect.activations.run import run_windows, text_method
-        from ffn_inspect.compute.model_code import model_code, sealed
+        from ffn_inspect.compute.model_code.classes import model_code, sealed
 
         model_class, config = model_code(checkpoint, trust_remote_code)
         if not hasattr(config, "thinker_config"):

@@ -20,9 +20,9 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import StoredMatrix, open_weight
 from ffn_inspect.compute.dequantize import to_torch
-from ffn_inspect.compute.limits import TooLargeError, bounded_building
-from ffn_inspect.compute.model_code import on_meta, quietly, refuse_huge_config, sealed
-from ffn_inspect.compute.process import replaced
+from ffn_inspect.compute.model_code.classes import on_meta, quietly, refuse_huge_config, sealed
+from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.names import bias_name
 from ffn_inspect.errors import InspectError

@@ -12,7 +12,7 @@ from ffn_inspect.activations.results import FfnActivity, Layer, Unexamined
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.activations.watch import Watcher, ffns_in_memory, is_convolutional
 from ffn_inspect.compute.device import true_float32
-from ffn_inspect.compute.model_code import sealed
+from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.wording import counted

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
 from ffn_inspect.checkpoint.projection import Projection
-from ffn_inspect.compute.products import Product, Products
+from ffn_inspect.compute.model_code.products import Product, Products
 from ffn_inspect.detect import detect
 from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.layer_ffn import LayerFfn

@@ -1,1 +1,1 @@
-"""Computation on real weights. torch starts here."""
+"""An FFN's arithmetic on real weights: its forward pass, its router and their sum."""

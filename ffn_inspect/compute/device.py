@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ffn_inspect.compute.process import TURN
+from ffn_inspect.compute.model_code.process import TURN
 from ffn_inspect.errors import InspectError
 from ffn_inspect.wording import counted
 

@@ -8,17 +8,17 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from ffn_inspect.compute.process import TURN
+from ffn_inspect.compute.model_code.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.errors import InspectError, require_verify_extra
 from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.threads import read_ahead
-from ffn_inspect.verify import vectors
 from ffn_inspect.verify.plan import Job, all_cases, chosen, named, not_covered
 from ffn_inspect.verify.reading import interruptible, read_case
-from ffn_inspect.verify.replacing import refuse_to_overwrite
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
+from ffn_inspect.verify.vectors import file_format
+from ffn_inspect.verify.vectors.replacing import refuse_to_overwrite
 
 _CASES_AHEAD = 2
 
@@ -55,7 +55,7 @@ def verify_model(
     export, against = (None if file is None else Path(file) for file in (export, against))
     if export:
         refuse_to_overwrite(export)
-    answered = vectors.answered(against) if against else {}
+    answered = file_format.answered(against) if against else {}
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     inspection.checkpoint.require_resolved()
     possible = all_cases(inspection, spec)
@@ -68,7 +68,7 @@ def verify_model(
     ):
         # The weights arrive while torch is imported, and the first become float32 while transformers is.
         from ffn_inspect.compute.device import choose_device
-        from ffn_inspect.verify.layer import Layer
+        from ffn_inspect.verify.loaded_case import Layer
 
         place = choose_device(device)
         layers_at_hand = map(partial(Layer, inspection.checkpoint, place, progress), raws)
@@ -76,7 +76,7 @@ def verify_model(
             from ffn_inspect.verify.run import run
 
             verification = run(inspection, job, place, chain(first, layers_at_hand), progress)
-    unanswered = [name for name, fields in answered.items() if not vectors.has_answers(fields)]
+    unanswered = [name for name, fields in answered.items() if not file_format.has_answers(fields)]
     left = (
         *(f"{name}, for which the engine gave no output" for name in unanswered),
         *not_covered(inspection, possible, cases),

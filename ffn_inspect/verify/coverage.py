@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.verify.layer import Layer
+from ffn_inspect.verify.loaded_case import Layer
 from ffn_inspect.verify.plan import Case
 from ffn_inspect.verify.results import Coverage
 

@@ -12,7 +12,7 @@ from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms.spec import Spec
 from ffn_inspect.verify.results import Precision
-from ffn_inspect.verify.vectors import Fields
+from ffn_inspect.verify.vectors.file_format import Fields
 from ffn_inspect.wording import counted, ranges
 
 

@@ -13,17 +13,17 @@ from ffn_inspect.compute.device import device_title, true_float32
 from ffn_inspect.detect.catalog import measured
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.progress import Progress
-from ffn_inspect.verify.answers import Answers
-from ffn_inspect.verify.cases import verify_case
 from ffn_inspect.verify.coverage import CoverageCount
-from ffn_inspect.verify.engine import judge_engine
-from ffn_inspect.verify.export import provenance, vectors_of
-from ffn_inspect.verify.layer import Layer
+from ffn_inspect.verify.engines.answers import Answers
+from ffn_inspect.verify.engines.judge_engine import judge_engine
+from ffn_inspect.verify.judging.case import verify_case
+from ffn_inspect.verify.loaded_case import Layer
 from ffn_inspect.verify.plan import Case, Job
-from ffn_inspect.verify.reference import Reference
-from ffn_inspect.verify.replacing import write_export
+from ffn_inspect.verify.references.whole_model import Reference
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification
-from ffn_inspect.verify.vectors import has_answers, read_fields
+from ffn_inspect.verify.vectors.export import provenance, vectors_of
+from ffn_inspect.verify.vectors.file_format import has_answers, read_fields
+from ffn_inspect.verify.vectors.replacing import write_export
 
 
 def run(

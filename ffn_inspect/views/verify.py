@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from ffn_inspect.groups import by_key
 from ffn_inspect.verify.results import Status, Verdict, Verification, worst
-from ffn_inspect.verify.vectors import USAGE
+from ffn_inspect.verify.vectors.file_format import USAGE
 from ffn_inspect.views.document import (
     Block,
     Document,

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.activations import ACT2CLS, ACT2FN
 
-from ffn_inspect.compute.identify import identify
+from ffn_inspect.compute.probing.identify import identify
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form, activation_named
 from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS, hidden, learned_activation, relative_error, split_fused
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from ffn_inspect.compute.extras import NO_EXTRAS
 from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import probes_routed_like, router_probes, steadiest
-from ffn_inspect.compute.probes import SCALES, Ruler, errors_by_scale, noise, probes_for, ruler_for
+from ffn_inspect.compute.probing.mixture_probes import probes_routed_like, router_probes, steadiest
+from ffn_inspect.compute.probing.probes import SCALES, Ruler, errors_by_scale, noise, probes_for, ruler_for
 from ffn_inspect.detect.routing.rule import Mixture, Routing
 
 SEEDS = st.integers(10, 1000)

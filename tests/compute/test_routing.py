@@ -9,8 +9,8 @@ from transformers.models.nemotron_h.modeling_nemotron_h import NemotronHMoE
 from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
 from ffn_inspect.compute.mixture import choose, combined, routed_output
+from ffn_inspect.compute.probing.routing_mistakes import agrees, identify_routing, routing_mistakes
 from ffn_inspect.compute.routing import Choice, margins, route
-from ffn_inspect.compute.routing_mistakes import agrees, identify_routing, routing_mistakes
 from ffn_inspect.detect.routing.rule import Mixture, Routing
 from ffn_inspect.errors import InspectError
 

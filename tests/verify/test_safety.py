@@ -15,9 +15,9 @@ from transformers import dynamic_module_utils
 from transformers.integrations import hub_kernels
 
 from ffn_inspect import InspectError, measure_activations, verify_model
-from ffn_inspect.compute import limits
-from ffn_inspect.compute.model_code import sealed
-from ffn_inspect.verify.skeleton import _for_ffns_only
+from ffn_inspect.compute.model_code import limits
+from ffn_inspect.compute.model_code.classes import sealed
+from ffn_inspect.verify.references.skeleton import _for_ffns_only
 from fixtures.hub_fixture import hub  # noqa: F401
 from fixtures.readers import with_tokenizer
 

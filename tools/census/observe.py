@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffn_inspect.compute.identify import identify
-from ffn_inspect.compute.isolate import Reached, run_isolated
-from ffn_inspect.compute.products import Product, Products
+from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
+from ffn_inspect.compute.model_code.products import Product, Products
+from ffn_inspect.compute.probing.identify import identify
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import hidden, split_fused
 from fixtures.tiny import build

@@ -10,8 +10,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from ffn_inspect.compute.probing.routing_mistakes import identify_routing
 from ffn_inspect.compute.routing import Choice
-from ffn_inspect.compute.routing_mistakes import identify_routing
 from ffn_inspect.detect.config import Config, Scope
 from ffn_inspect.detect.routing.rule import Routing
 from fixtures.tiny import build, parse

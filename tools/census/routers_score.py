@@ -15,8 +15,8 @@ from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.compute import mixture as moe
 from ffn_inspect.compute.dequantize import dequantize
 from ffn_inspect.compute.forward import forward, to_device
+from ffn_inspect.compute.probing.routing_mistakes import agrees
 from ffn_inspect.compute.routing import Choice, margins
-from ffn_inspect.compute.routing_mistakes import agrees
 from ffn_inspect.detect import detect
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Config, dotted, part_of
 from ffn_inspect.detect.inspection import Inspection

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ffn_inspect.compute.isolate import Reached, run_isolated
-from ffn_inspect.compute.products import Product, Products
+from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
+from ffn_inspect.compute.model_code.products import Product, Products
 from ffn_inspect.detect.names import matrix_name
 from tools.census.observe import TOKENS
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import Parts, logits_of
-from ffn_inspect.compute.probes import TOKENS, Ruler, castable, gain_of, noise
+from ffn_inspect.compute.probing.probes import TOKENS, Ruler, castable, gain_of, noise
 from ffn_inspect.compute.routing import margins, route
 from ffn_inspect.detect.routing.rule import Mixture
 

@@ -6,12 +6,12 @@ from typing import Any
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.probes import probes_for
-from ffn_inspect.compute.rivals import Trial, Variant, difference
+from ffn_inspect.compute.probing.probes import probes_for
+from ffn_inspect.compute.probing.rivals import Trial, Variant, difference
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import Form
-from ffn_inspect.verify.judging import ALL_ZERO, Observed, form_behind, judge_form, largest
-from ffn_inspect.verify.layer import Layer, Operands
+from ffn_inspect.verify.judging.outputs import ALL_ZERO, Observed, form_behind, judge_form, largest
+from ffn_inspect.verify.loaded_case import Layer, Operands
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, worst
 from ffn_inspect.wording import ranges
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from ffn_inspect.compute.mixture_probes import Tokens
+from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.errors import InspectError
-from ffn_inspect.verify.layer import Layer
+from ffn_inspect.verify.loaded_case import Layer
 from ffn_inspect.verify.results import Precision
 
 MOST_TOKENS = 4096

@@ -10,14 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ffn_inspect.compute.mixture import Parts, choose, combined, routed_output, shared_output
-from ffn_inspect.compute.mixture_probes import Tokens
-from ffn_inspect.compute.rivals import Trial, Variant
+from ffn_inspect.compute.probing.mixture_probes import Tokens
+from ffn_inspect.compute.probing.rivals import Trial, Variant
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.forms import Form
-from ffn_inspect.verify.judging import CHANNELS
-from ffn_inspect.verify.layer import Layer, Operands
-from ffn_inspect.verify.router import mistaken_choices
+from ffn_inspect.verify.judging.outputs import CHANNELS
+from ffn_inspect.verify.judging.router import mistaken_choices
+from ffn_inspect.verify.loaded_case import Layer, Operands
 
 
 class Branches(NamedTuple):

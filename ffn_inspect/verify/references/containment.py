@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ffn_inspect.compute.model_code import sealed
+from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.results import UnconfirmedError
 

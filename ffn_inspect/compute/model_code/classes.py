@@ -15,9 +15,9 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging as bars
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.compute.code_gate import READ_THEN_TRUST, code_gate
-from ffn_inspect.compute.limits import refuse_huge_counts
-from ffn_inspect.compute.process import TURN, ThreadFlag, muted, replaced
+from ffn_inspect.compute.model_code.code_gate import READ_THEN_TRUST, code_gate
+from ffn_inspect.compute.model_code.limits import refuse_huge_counts
+from ffn_inspect.compute.model_code.process import TURN, ThreadFlag, muted, replaced
 from ffn_inspect.detect.config import has_own_code, model_type_of, part_of, scopes
 from ffn_inspect.errors import InspectError
 

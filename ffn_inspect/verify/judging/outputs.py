@@ -8,9 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.identify import identify
-from ffn_inspect.compute.probes import errors_by_scale
-from ffn_inspect.compute.rivals import Trial, Variant, difference
+from ffn_inspect.compute.probing.identify import identify
+from ffn_inspect.compute.probing.probes import errors_by_scale
+from ffn_inspect.compute.probing.rivals import Trial, Variant, difference
 from ffn_inspect.forms import Form
 from ffn_inspect.verify.results import TOLERANCES, Rival, Verdict
 

@@ -14,9 +14,9 @@ from ffn_inspect.checkpoint.matrices import stored_of
 from ffn_inspect.compute.extras import Extras, load_extras
 from ffn_inspect.compute.forward import Matrices, to_device
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
-from ffn_inspect.compute.probes import Ruler, gain_of, probes_for, ruler_for
-from ffn_inspect.compute.rivals import Trial, Variant, rivals_of
+from ffn_inspect.compute.probing.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
+from ffn_inspect.compute.probing.probes import Ruler, gain_of, probes_for, ruler_for
+from ffn_inspect.compute.probing.rivals import Trial, Variant, rivals_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from ffn_inspect.compute.isolate import Reached, run_isolated
-from ffn_inspect.verify.containment import Guard, contained, not_loaded
-from ffn_inspect.verify.layer import Operands
-from ffn_inspect.verify.reference import Reference
+from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
+from ffn_inspect.verify.loaded_case import Operands
+from ffn_inspect.verify.references.containment import Guard, contained, not_loaded
+from ffn_inspect.verify.references.whole_model import Reference
 from ffn_inspect.verify.results import UnconfirmedError
 
 

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import Parts, choose, logits_of, with_expert_scale
-from ffn_inspect.compute.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
 from ffn_inspect.compute.routing import Choice
-from ffn_inspect.compute.routing_mistakes import identify_routing, routing_mistakes
 from ffn_inspect.detect.routing.rule import Mixture
-from ffn_inspect.verify.judging import weigh_rivals
+from ffn_inspect.verify.judging.outputs import weigh_rivals
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict
 
 # How far each precision may move a logit, relative to its size.

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
-from ffn_inspect.compute.mixture_probes import Tokens, decisive, summing_errors
-from ffn_inspect.compute.rivals import Variant
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, summing_errors
+from ffn_inspect.compute.probing.rivals import Variant
+from ffn_inspect.compute.probing.routing_mistakes import SCALED_TWICE, UNSCALED
 from ffn_inspect.compute.routing import Choice
-from ffn_inspect.compute.routing_mistakes import SCALED_TWICE, UNSCALED
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.verify.blocks import described, located, of_all_experts, of_unexplained, unconfirmed, verify_block
-from ffn_inspect.verify.judging import Observed, judge
-from ffn_inspect.verify.layer import Layer, Operands
-from ffn_inspect.verify.recomputed import recompute
-from ffn_inspect.verify.reference import Reference
-from ffn_inspect.verify.reference_ffn import ReferenceFfn
-from ffn_inspect.verify.reference_mixture import ReferenceExperts, ReferenceMixture
+from ffn_inspect.verify.judging.ffn import described, located, of_all_experts, of_unexplained, unconfirmed, verify_block
+from ffn_inspect.verify.judging.outputs import Observed, judge
+from ffn_inspect.verify.judging.router import ROUNDING, judge_router, spread
+from ffn_inspect.verify.loaded_case import Layer, Operands
+from ffn_inspect.verify.recompute import recompute
+from ffn_inspect.verify.references.ffn_module import ReferenceFfn
+from ffn_inspect.verify.references.mixture_module import ReferenceExperts, ReferenceMixture
+from ffn_inspect.verify.references.whole_model import Reference
 from ffn_inspect.verify.results import Part, UnconfirmedError, Verdict
-from ffn_inspect.verify.router import ROUNDING, judge_router, spread
 
 _EXPERTS_WITHOUT_A_ROUTER = 2
 

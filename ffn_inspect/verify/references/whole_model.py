@@ -18,9 +18,9 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import has_own_code, model_type_of, part_of, scopes
-from ffn_inspect.verify.containment import contained
+from ffn_inspect.verify.references.containment import contained
+from ffn_inspect.verify.references.skeleton import skeletons
 from ffn_inspect.verify.results import UnconfirmedError
-from ffn_inspect.verify.skeleton import skeletons
 
 _USE_THE_FLAG = "--trust-remote-code runs the repository's own code"
 _ONLY_A_PART = "own code can be the reference only if the top of the config names it, and here only a part does"

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.compute.process import replaced
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.errors import InspectError
 
 _REPEATED_PARTS = (

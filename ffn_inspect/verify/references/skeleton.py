@@ -13,13 +13,13 @@ import transformers
 from torch import nn
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.compute.limits import TooLargeError, bounded_building
-from ffn_inspect.compute.model_code import model_code, on_meta
-from ffn_inspect.compute.process import replaced
+from ffn_inspect.compute.model_code.classes import model_code, on_meta
+from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.errors import InspectError
-from ffn_inspect.verify.containment import contained
+from ffn_inspect.verify.references.containment import contained
+from ffn_inspect.verify.references.stand_ins import with_stand_ins
 from ffn_inspect.verify.results import UnconfirmedError
-from ffn_inspect.verify.stand_ins import with_stand_ins
 
 _MOST_OTHER_HEADS = 4
 # Methods of `PreTrainedModel`, and what they return instead of running.

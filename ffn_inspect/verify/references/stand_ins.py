@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import dynamic_module_utils
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
-from ffn_inspect.compute.process import replaced
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.errors import InspectError
 
 Result = TypeVar("Result")

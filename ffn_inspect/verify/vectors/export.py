@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.verify.layer import Layer
-from ffn_inspect.verify.recomputed import recompute
+from ffn_inspect.verify.loaded_case import Layer
+from ffn_inspect.verify.recompute import recompute
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, worst
-from ffn_inspect.verify.vectors import EXPECTED, marked
+from ffn_inspect.verify.vectors.file_format import EXPECTED, marked
 
 
 def vectors_of(layer: Layer, verdicts: list[Verdict]) -> dict[str, Tensor]:

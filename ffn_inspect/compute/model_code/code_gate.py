@@ -13,7 +13,7 @@ from transformers.integrations import hub_kernels
 from transformers.models.auto import auto_factory, configuration_auto, tokenization_auto
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
-from ffn_inspect.compute.process import replaced
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.errors import InspectError
 
 READ_THEN_TRUST = "the repository has code of its own: read it, then add --trust-remote-code"

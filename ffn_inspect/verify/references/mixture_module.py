@@ -13,10 +13,10 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from ffn_inspect.compute.mixture_probes import Tokens
-from ffn_inspect.verify.containment import Guard, contained
-from ffn_inspect.verify.layer import Layer, Operands
-from ffn_inspect.verify.reference import Placed, Reference
+from ffn_inspect.compute.probing.mixture_probes import Tokens
+from ffn_inspect.verify.loaded_case import Layer, Operands
+from ffn_inspect.verify.references.containment import Guard, contained
+from ffn_inspect.verify.references.whole_model import Placed, Reference
 from ffn_inspect.verify.results import UnconfirmedError
 
 Answer = Callable[[int, Tensor, Tensor | None], Tensor]

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
-from ffn_inspect.compute.mixture_probes import decisive, summing_errors, weight_errors
-from ffn_inspect.compute.probes import TOKENS
-from ffn_inspect.compute.rivals import difference
+from ffn_inspect.compute.probing.mixture_probes import decisive, summing_errors, weight_errors
+from ffn_inspect.compute.probing.probes import TOKENS
+from ffn_inspect.compute.probing.rivals import difference
 from ffn_inspect.layouts.grids import ceil_div
-from ffn_inspect.verify.answers import Answers
-from ffn_inspect.verify.blocks import described, located, unconfirmed
-from ffn_inspect.verify.judging import Observed, judge, judge_form, largest, search
-from ffn_inspect.verify.layer import Layer
-from ffn_inspect.verify.recomputed import Branches, Mistaken, fields_of, recompute
+from ffn_inspect.verify.engines.answers import Answers
+from ffn_inspect.verify.judging.ffn import described, located, unconfirmed
+from ffn_inspect.verify.judging.outputs import Observed, judge, judge_form, largest, search
+from ffn_inspect.verify.judging.router import ROUNDING, WRONG_EXPERTS, judge_router, spread
+from ffn_inspect.verify.loaded_case import Layer
+from ffn_inspect.verify.recompute import Branches, Mistaken, fields_of, recompute
 from ffn_inspect.verify.results import TOLERANCES, Part, UnconfirmedError, Verdict
-from ffn_inspect.verify.router import ROUNDING, WRONG_EXPERTS, judge_router, spread
 from ffn_inspect.wording import counted
 
 _SAFE_IN_FLOAT16 = 30_000.0  # its largest number is 65,504, and a sum may pass through larger ones than its result

@@ -1,0 +1,1 @@
+"""A port of the model, whose outputs are judged."""

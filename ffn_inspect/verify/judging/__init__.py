@@ -1,0 +1,1 @@
+"""From the outputs of two sides to verdicts."""

@@ -1,0 +1,1 @@
+"""The code that a recomputed FFN is compared with."""

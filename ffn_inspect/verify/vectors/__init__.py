@@ -1,0 +1,1 @@
+"""The file of test vectors, which docs/porting.md describes."""
