@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import Protocol
 
 from msgspec import Struct
 
-from ffn_inspect.formats.tensors import Stored, Tensor
+from ffn_inspect.formats.store import Store
+from ffn_inspect.formats.tensors import Stored
 from ffn_inspect.groups import by_key
-from ffn_inspect.sources.source import Source
 
 _ROLES = {
     suffix: role
@@ -42,25 +41,12 @@ _PACKED_DTYPES = ("U8", "I8", "U32", "I32", "F4", "F6_", "F8_")
 _SMALL_DATA_LIMIT = 4096
 
 
-class StoredTensors(Protocol):
-    """What recognition needs to know of a checkpoint's files."""
-
-    source: Source
-    stored: tuple[Stored, ...]
-
-    def tensors(self, stored: Stored) -> list[Tensor]: ...
-
-    def expert_ids(self, stored: Stored) -> tuple[int, ...]: ...
-
-    def holds(self, tensor: Tensor, stop: int) -> bool: ...
-
-
 class Family(Struct, frozen=True):
     """Experts whose companions differ in shape or dtype give several of one role, the commonest first."""
 
     values: Stored
     companions: dict[str, list[Stored]]
-    store: StoredTensors
+    store: Store
 
     def get(self, role: str) -> Stored | None:
         return self.companions[role][0] if role in self.companions else None
@@ -139,7 +125,7 @@ def is_known_name(stored: Stored) -> bool:
     return stored.name.endswith((*_VALUES["."], "_proj", "_blocks"))
 
 
-def find_families(tensors: Sequence[Stored], store: StoredTensors, is_quantized: bool) -> list[Family]:
+def find_families(tensors: Sequence[Stored], store: Store, is_quantized: bool) -> list[Family]:
     by_name = by_key(tensors, lambda stored: stored.name)
     companions: dict[Stored, dict[str, list[Stored]]] = {}
     claimed = set()

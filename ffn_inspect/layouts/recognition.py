@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ffn_inspect.layouts.families import Family, StoredTensors, find_families, is_packed
+from ffn_inspect.formats.store import Store
+from ffn_inspect.layouts.families import Family, find_families, is_packed
 from ffn_inspect.layouts.grids import Block, ceil_div, fit_block, grid, sized
 from ffn_inspect.layouts.layout import Match, not_read, unknown
 from ffn_inspect.layouts.refused import split_refused
@@ -14,9 +15,7 @@ from ffn_inspect.layouts.transforms import with_scalings
 from ffn_inspect.layouts.weight import Weight
 
 
-def logical_weights(
-    store: StoredTensors, quantization: Quantization | None
-) -> tuple[tuple[Weight, ...], Quantization | None]:
+def logical_weights(store: Store, quantization: Quantization | None) -> tuple[tuple[Weight, ...], Quantization | None]:
     """The weights, and the scheme with those of its keys added to `unexplained` that the tensors do not bear out."""
     scheme = quantization or NO_SCHEME
     refused, tensors = split_refused(store.stored, scheme)

@@ -24,6 +24,7 @@ _PACKINGS = (
     _Packing("optimum-quanto", values="weight._data._data", sign="weight._data._data"),
     _Packing("optimum-quanto", values="weight._data", sign="weight._data"),
     _Packing("HQQ", values="W_q", sign="W_q"),
+    _Packing("llm-awq", values="qweight", sign="scaled_zeros"),
     _Packing("ParoQuant", values="qweight", sign="theta"),
     _Packing("compressed-tensors sparse-bitmask", values="compressed", sign="row_offsets"),
     _Packing("compressed-tensors sparse-24-bitmask", values="compressed", sign="bitmask"),

@@ -13,8 +13,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ffn_inspect.formats.store import Store
 from ffn_inspect.formats.tensors import EXPERT, Stored
-from ffn_inspect.layouts.families import StoredTensors
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import Transform, Weight
 from ffn_inspect.matching import SECONDS_FOR_ALL, Matcher
@@ -128,9 +128,7 @@ class _Matrices:
         return stored
 
 
-def with_rotations(
-    weights: list[Weight], scheme: Quantization, store: StoredTensors
-) -> tuple[list[Weight], tuple[str, ...]]:
+def with_rotations(weights: list[Weight], scheme: Quantization, store: Store) -> tuple[list[Weight], tuple[str, ...]]:
     """The weights with their transforms, and the keys of the scheme that could not be followed."""
     key = scheme.path_of("transform_config")
     try:
@@ -141,9 +139,7 @@ def with_rotations(
         return [replace(weight, unexplained=why) if len(weight.shape) > 1 else weight for weight in weights], (key,)
 
 
-def _apply(
-    weights: list[Weight], config: _Config, store: StoredTensors, key: str
-) -> tuple[list[Weight], tuple[str, ...]]:
+def _apply(weights: list[Weight], config: _Config, store: Store, key: str) -> tuple[list[Weight], tuple[str, ...]]:
     deadline = time.process_time() + SECONDS_FOR_ALL
     rules = [
         _Rule(name, group, application, deadline)
@@ -178,7 +174,7 @@ def _apply(
     return result, tuple(f"{key}.config_groups.{name}" for name in dict.fromkeys(doubted))
 
 
-def _modules_of(weight: Weight, store: StoredTensors) -> list[str]:
+def _modules_of(weight: Weight, store: Store) -> list[str]:
     module = weight.name.removesuffix(".weight")
     numbers = store.expert_ids(weight.values) if weight.per_expert else ()
     return [module.replace(EXPERT, str(number)) for number in numbers] or [module]

@@ -7,13 +7,11 @@ from msgspec.structs import replace
 
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.tensors import RawTensor
-from ffn_inspect.layouts.dtypes import Floats, array, floats, is_float, limits, rounded
+from ffn_inspect.layouts.dtypes import Floats, array, floats
 from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.layouts.registry import layout_of
 from ffn_inspect.layouts.rows import Rows
 from ffn_inspect.layouts.weight import RawTransform, RawWeight
-
-__all__ = ["Floats", "dequantized", "effective", "effective_bias", "floats", "is_float", "limits", "rounded"]
 
 
 def dequantized(raw: RawWeight, start: int = 0, stop: int | None = None) -> Floats:

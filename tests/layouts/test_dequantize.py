@@ -6,7 +6,8 @@ from torch.testing import assert_close
 from ffn_inspect.checkpoint import RawTensor, open_checkpoint
 from ffn_inspect.compute.dequantize import TORCH_DTYPES, dequantize
 from ffn_inspect.errors import InspectError
-from ffn_inspect.layouts.values import dequantized, floats, limits, rounded
+from ffn_inspect.layouts.dtypes import floats, limits, rounded
+from ffn_inspect.layouts.values import dequantized
 from fixtures.checkpoints import write_checkpoint
 from fixtures.quantized import LAYOUTS, gptq, pack, quantize_checkpoint
 

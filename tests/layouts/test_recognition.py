@@ -65,6 +65,7 @@ def test_experts_that_differ_keep_their_own_scales(tmp_path):
 SPARSE = {"compressed": ("BF16", (16, 32)), "bitmask": ("U8", (16, 8)), "shape": ("I64", (2, 1))}
 MARLIN_24 = {"weight_packed": ("I32", (2, 32)), "scale_packed": ("F16", (1, 16)), "meta": ("I16", (2, 32))}
 LUT_B = {"weight_packed": ("U8", (16, 24)), "weight_codebook": ("F8_E4M3", (2, 1, 8))}
+LLM_AWQ = {"qweight": ("I16", (4, 64)), "scales": ("F16", (8, 16)), "scaled_zeros": ("F16", (8, 16))}
 STACKED_FP8 = {"weight": ("F8_E4M3", (4, 64, 16)), "weight_scale": ("F32", (4, 16))}
 AWQ = {"qweight": ("I32", (64, 2)), "qzeros": ("I32", (1, 2)), "scales": ("F16", (1, 16))}
 
@@ -96,13 +97,14 @@ def test_another_packing_is_one_weight_that_names_it(tmp_path, method, tensors, 
     assert "not known" in checkpoint.notes[0]
 
 
-def test_llm_awq_is_not_taken_for_autoawq(tmp_path):
-    scheme = {"quant_method": "awq", "backend": "llm-awq", "version": "gemv", "bits": 4, "group_size": 128}
-    tensors = {"up.qweight": ("I16", (4, 128)), "up.scales": ("F16", (8, 16)), "up.scaled_zeros": ("F16", (8, 16))}
-    checkpoint = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": scheme}, tensors))
+@pytest.mark.parametrize("tensors", [AWQ, LLM_AWQ])
+def test_llm_awq_is_not_taken_for_autoawq(tmp_path, tensors):
+    scheme = {"quant_method": "awq", "backend": "llm-awq", "version": "gemm", "bits": 4, "group_size": 64}
+    stored = {f"up.{suffix}": tensor for suffix, tensor in tensors.items()}
+    checkpoint = open_checkpoint(write_checkpoint(tmp_path, {"quantization_config": scheme}, stored))
     (weight,) = checkpoint.weights
-    assert (weight.name, weight.layout, weight.packing) == ("up.weight", "unknown", "awq (gemv)")
-    with pytest.raises(InspectError, match="gemv"):
+    assert (weight.name, weight.layout, weight.packing) == ("up.weight", "unknown", "llm-awq")
+    with pytest.raises(InspectError, match="llm-awq"):
         dequantize(checkpoint.read_weight(weight))
 
 
