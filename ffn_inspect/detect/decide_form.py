@@ -9,7 +9,7 @@ from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.catalog import entries_for
 from ffn_inspect.detect.config import Config, Scope, dotted, has_own_code, lookup, model_type_of, quoted
 from ffn_inspect.detect.evidence import Decision, Evidence, ignored_key_evidence
-from ffn_inspect.detect.form_keys import activation_meant, by_catalog, by_rules, ignored_keys
+from ffn_inspect.detect.form_keys import activation_meant, by_catalog, by_rules, constants_vary_by_layer, ignored_keys
 from ffn_inspect.detect.layer_ffn import Role
 from ffn_inspect.forms import Form
 
@@ -39,6 +39,24 @@ def decide_form(architecture: Architecture, question: FormQuestion) -> Decision[
     else:
         decision, further = _as_measured(architecture, question, known), known.doubts
     return replace(decision, doubts=(*decision.doubts, *question.departures, *further))
+
+
+class FormDecider:
+    """Decides once for all the layers that ask the same question."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        self._architecture = architecture
+        self._for_any_layer: dict[tuple[object, ...], Decision[Form]] = {}
+
+    def decide(self, question: FormQuestion) -> Decision[Form]:
+        known = question.known  # it holds dicts, so it cannot be a key itself
+        key = id(known), question.scope, question.stack, question.role, question.gated, question.departures
+        if key in self._for_any_layer:
+            return self._for_any_layer[key]
+        decision = decide_form(self._architecture, question)
+        if not constants_vary_by_layer(self._architecture.config, question.scope, known.site if known else None):
+            self._for_any_layer[key] = decision
+        return decision
 
 
 def form_fields(decision: Decision[Form]) -> dict[str, Any]:

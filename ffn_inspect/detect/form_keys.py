@@ -130,6 +130,14 @@ def by_rules(config: Config, scope: Scope, stack: str, role: str, gated: bool, l
     return replace(decision, doubts=(*decision.doubts, doubt))
 
 
+def constants_vary_by_layer(config: Config, scope: Scope, site: Site | None) -> bool:
+    """A list of constants is the only way in which a config gives its layers different forms."""
+    keys = [dotted(scope, key) for usual in (*_CONSTANT_KEYS.values(), *_LIMIT_LISTS.values()) for key in usual]
+    if site:
+        keys += [key for setting in site.constants.values() for key in setting.keys]
+    return any(isinstance(lookup(config, key), list) for key in keys)
+
+
 def _usual_constants(config: Config, scope: Scope, role: str, activation: str, spelling: str) -> dict[str, Setting]:
     def declared(keys: tuple[str, ...]) -> Setting | None:
         key = ruling_key(config, tuple(dotted(scope, key) for key in keys))

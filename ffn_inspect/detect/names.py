@@ -39,7 +39,7 @@ CONVENTIONS = (
 )
 
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
-_WRAPPER = re.compile(r"(\.linear|\.base_layer)?\.weight$")
+_WEIGHT_ENDINGS = (".linear.weight", ".base_layer.weight", ".weight")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
 _OTHER_PART = re.compile(r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze)|merger|_embed\.#")
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
@@ -53,7 +53,10 @@ _TOWERS = {
 
 def matrix_name(weight_name: str) -> str:
     """The name of a matrix whether it is a module's `weight` or a bare parameter."""
-    return _WRAPPER.sub("", weight_name)
+    for ending in _WEIGHT_ENDINGS:
+        if weight_name.endswith(ending):
+            return weight_name.removesuffix(ending)
+    return weight_name
 
 
 def bias_name(weight_name: str) -> str:

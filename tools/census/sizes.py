@@ -157,14 +157,16 @@ def _surprises(config: Config, changes: dict[str, Any], rows: dict[str, Sizes]) 
 
 
 def _wrong(row: Sizes, config: Config, base: Built, built: Built | None) -> set[str]:
-    said = list(sized_layers(Reader(config, base.site.scope, row), (), may_be_empty=False))
+    said = list(sized_layers(Reader(config, base.site.scope, row), (), may_be_empty=False, one_by_one=False))
     if built is None:
         return {"presence"} if said else set()
     if built.is_staged:  # each layer now has several
         return {"layers"}
-    wrong = set() if {sized.layer for sized in said} in ({None}, set(built.layers)) else {"layers"}
+    layers = {layer for sized in said for layer in sized.layers}
+    is_unplaced = bool(said) and not layers
+    wrong = set() if is_unplaced or layers == set(built.layers) else {"layers"}
     for sized in said:
-        for ffn in (ffn for layer, ffn in built.layers.items() if sized.layer in (None, layer)):
+        for ffn in (ffn for layer, ffn in built.layers.items() if is_unplaced or layer in sized.layers):
             fields = ("hidden_size", "intermediate_size", "experts", "biases")
             wrong |= {field for field in fields if getattr(sized, field) not in (None, getattr(ffn, field))}
     return wrong

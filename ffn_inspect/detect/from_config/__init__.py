@@ -11,7 +11,7 @@ from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, part_of, quoted, t
 from ffn_inspect.detect.decide_form import FormQuestion, decide_form, form_fields
 from ffn_inspect.detect.evidence import Decision, Evidence, Origin, Origins
 from ffn_inspect.detect.extras import configured_extras
-from ffn_inspect.detect.form_keys import by_rules
+from ffn_inspect.detect.form_keys import by_rules, constants_vary_by_layer
 from ffn_inspect.detect.from_config.layer_sizes import Sized, sized_layers
 from ffn_inspect.detect.from_config.layers import declared_depth
 from ffn_inspect.detect.from_config.places import Place, places_of
@@ -39,8 +39,10 @@ def declared_ffns(architecture: Architecture) -> tuple[Declared, ...]:
     """One entry for each set of layers that share everything else."""
     groups: dict[tuple[object, ...], tuple[Declared, list[int]]] = {}
     places = places_of(architecture)
-    for count, entry in enumerate(each for place in places for each in _each_layer(architecture, place, places)):
-        if count == MOST_FFNS:
+    count = 0
+    for entry in (each for place in places for each in _entries_at(architecture, place, places)):
+        count += len(entry.layers) or 1
+        if count > MOST_FFNS:
             raise InspectError(f"the config declares more than {MOST_FFNS:,} FFNs, which is the limit")
         key = entry.likeness, entry.origins.hidden_size, entry.origins.intermediate_size
         groups.setdefault(key, (entry, []))[1].extend(entry.layers)
@@ -50,11 +52,13 @@ def declared_ffns(architecture: Architecture) -> tuple[Declared, ...]:
     return tuple(with_lone_shared_as_dense(entries))
 
 
-def _each_layer(architecture: Architecture, place: Place, places: list[Place]) -> Iterator[Declared]:
+def _entries_at(architecture: Architecture, place: Place, places: list[Place]) -> Iterator[Declared]:
     reader = Reader(architecture.config, place.scope, place.row)
     depth, _ = declared_depth(reader)
+    site = place.known.site if place.known else None
+    may_differ = constants_vary_by_layer(architecture.config, place.scope, site) or bool(site and site.sparsity)
     sized = None
-    for sized in sized_layers(reader, place.top, may_be_empty=place.role == "shared_experts"):
+    for sized in sized_layers(reader, place.top, may_be_empty=place.role == "shared_experts", one_by_one=may_differ):
         yield _describe(architecture, place, sized, depth, place.stack, sounds_like_mtp(place.stack))
     has_mtp_sites = any(sounds_like_mtp(other.stack) for other in places)
     if sized and depth and not has_mtp_sites and _is_in_mtp_layers(reader, sized, depth):
@@ -64,7 +68,7 @@ def _each_layer(architecture: Architecture, place: Place, places: list[Place]) -
 def _is_in_mtp_layers(reader: Reader, last: Sized, depth: int) -> bool:
     if reader.get("moe_layers_enum"):  # it names every sparse layer, and those that follow the last are not among them
         return reader.row.on == "dense"
-    return last.layer == depth - 1
+    return depth - 1 in last.layers
 
 
 def _mtp_layers(
@@ -82,7 +86,7 @@ def _mtp_layers(
     apart = next((entry.mtp_stack for entry in entries if entry.mtp_stack), usual)
     stack, first = (apart, 0) if apart else (place.stack, depth)
     for layer in range(first, first + count):
-        yield _describe(architecture, place, replace(last, layer=layer, origins=origins), depth, stack, mtp=True)
+        yield _describe(architecture, place, replace(last, layers=(layer,), origins=origins), depth, stack, mtp=True)
 
 
 def _has_full_matrices(architecture: Architecture, place: Place) -> bool:
@@ -95,21 +99,21 @@ def _describe(
     architecture: Architecture, place: Place, sized: Sized, depth: int | None, stack: str, mtp: bool
 ) -> Declared:
     site = place.known.site if place.known else None
-    origins = sized.origins
+    origins, layer = sized.origins, min(sized.layers, default=0)
     if not place.is_catalogued:
         origins = origins | {"biases": Origin()}
     if not place.is_catalogued or (place.known and place.known.overridden):
         origins = {field: replace(origin, certain=False) for field, origin in origins.items()}
     guesses = [origin.doubt for origin in origins.values() if origin.text and origin.doubt]
     is_in_stages = NUMBER in place.module and place.role == "dense"
-    if sized.layer is None and not is_in_stages:
+    if not sized.layers and not is_in_stages:
         guesses.append("it may be that no layer has this FFN")
     if site and not place.is_catalogued:
         guesses.append("the sizes are read by what their keys usually mean")
     gaps = [
         f"no {_TITLES[field]}: {origin.doubt}" for field, origin in origins.items() if origin.doubt and not origin.text
     ]
-    decision = _decide_form(architecture, place, sized.layer or 0, tuple(dict.fromkeys(guesses)))
+    decision = _decide_form(architecture, place, layer, tuple(dict.fromkeys(guesses)))
     sizes = [_size_evidence(field, origin) for field, origin in origins.items() if _is_telling(field, origin)]
     fields = form_fields(decision)
     fields["doubts"] += tuple(gaps)  # a size that is not known says nothing against the form, so the basis stands
@@ -119,7 +123,7 @@ def _describe(
         module=place.module,
         tower=tower_of(architecture.config, place.scope, stack),
         scope=place.scope,
-        layers=() if sized.layer is None else (sized.layer,),
+        layers=sized.layers,
         role=place.role,
         mtp=mtp,
         hidden_size=sized.hidden_size,
@@ -128,7 +132,7 @@ def _describe(
         fused=site.fused if site else None,
         is_countable=_has_full_matrices(architecture, place),
         biases=sized.biases,
-        extras=configured_extras(decision.value, site, architecture.config, sized.layer or 0),
+        extras=configured_extras(decision.value, site, architecture.config, layer),
         evidence=(*decision.evidence, *sizes),
         depth=depth,
         site=site,

@@ -1,4 +1,4 @@
-"""The sizes of one site in each of its layers."""
+"""The sizes of one site in its layers."""
 
 import math
 from collections.abc import Iterator
@@ -14,12 +14,13 @@ from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE, Reader, joi
 
 _LATENT_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
 SWITCHES = (*_LATENT_KEYS, "use_double_wide_mlp", "block_configs")
+_BY_LAYER_KEYS = ("per_layer_config", "use_double_wide_mlp", "block_configs")
 
 Size = tuple[int | None, Origin]
 
 
 class Sized(Struct, frozen=True):
-    layer: int | None  # `None` if the layers are not known
+    layers: tuple[int, ...]  # empty if they are not known
     hidden_size: int | None
     intermediate_size: int | None
     experts: int | None
@@ -27,19 +28,30 @@ class Sized(Struct, frozen=True):
     origins: dict[Field, Origin]
 
 
-def sized_layers(reader: Reader, top: Scope, may_be_empty: bool) -> Iterator[Sized]:
-    """`top` leads to the config of the model that the row was made for. A shared expert `may_be_empty`."""
+def sized_layers(reader: Reader, top: Scope, *, may_be_empty: bool, one_by_one: bool) -> Iterator[Sized]:
+    """All layers at once, unless their sizes can differ or they are wanted `one_by_one`.
+
+    `top` leads to the config of the model that the row was made for. A shared expert `may_be_empty`.
+    """
     row = reader.row
     if _unmet(reader, top, row.present_if):
         return
-    layers, origin = declared_layers(reader)
-    unmet = {field: key for field, conditions in row.assumes.items() if (key := _unmet(reader, top, conditions))}
-    untested = {
-        field: Origin(keys=(key,), doubt=f"{quoted(reader.config, key)} changes it") for field, key in unmet.items()
-    }
-    biases = () if "biases" in unmet or _unmet(reader, top, row.biased_if) else row.biases
-    common: dict[Field, Origin] = {"layers": origin, "biases": _bias_origin(reader, top)}
-    for layer in (None,) if layers is None or "layers" in unmet else layers:
+    layers, layers_origin = declared_layers(reader)
+    untested: dict[Field, Origin] = {}
+    for field, conditions in row.assumes.items():
+        if key := _unmet(reader, top, conditions):
+            untested[field] = Origin(keys=(key,), doubt=f"{quoted(reader.config, key)} changes it")
+    biases = () if "biases" in untested or _unmet(reader, top, row.biased_if) else row.biases
+    common: dict[Field, Origin] = {"layers": layers_origin, "biases": _bias_origin(reader, top)}
+    groups: list[tuple[int, ...]]
+    if layers is None or "layers" in untested:
+        groups = [()]
+    elif one_by_one or not layers or _sizes_vary_by_layer(reader):
+        groups = [(layer,) for layer in layers]
+    else:
+        groups = [layers]
+    for group in groups:
+        layer = group[0] if group else None
         width = _width(reader, layer)
         if width is None or (may_be_empty and _is_nothing(reader, width)):
             continue
@@ -48,12 +60,25 @@ def sized_layers(reader: Reader, top: Scope, may_be_empty: bool) -> Iterator[Siz
             sizes["experts"] = reader.size(row.experts, layer)
         if any(value == 0 and origin.default for value, origin in sizes.values()):
             continue
-        sizes = {field: _usable(reader, size, layer) for field, size in sizes.items() if field not in unmet}
+        sizes = {field: _usable(reader, size, layer) for field, size in sizes.items() if field not in untested}
         values = {field: value for field, (value, _) in sizes.items()}
-        origins = common | {field: origin for field, (_, origin) in sizes.items()} | untested
         yield Sized(
-            layer, values.get("hidden_size"), values.get("intermediate_size"), values.get("experts"), biases, origins
+            layers=group,
+            hidden_size=values.get("hidden_size"),
+            intermediate_size=values.get("intermediate_size"),
+            experts=values.get("experts"),
+            biases=biases,
+            origins=common | {field: origin for field, (_, origin) in sizes.items()} | untested,
         )
+
+
+def _sizes_vary_by_layer(reader: Reader) -> bool:
+    row = reader.row
+    products = (row.intermediate_size, row.experts or "", *row.defaults.values())
+    keys = [key for product in products for key in product.split(" * ")]
+    keys += [alias for aliases in row.aliases.values() for alias in aliases]
+    has_list = any(isinstance(reader.get(key), list) for key in keys)
+    return has_list or any(reader.get(key) is not None for key in _BY_LAYER_KEYS)
 
 
 def _unmet(reader: Reader, top: Scope, conditions: Conditions) -> str | None:

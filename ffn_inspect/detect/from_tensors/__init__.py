@@ -14,7 +14,7 @@ from ffn_inspect.detect.config import (
     size_of,
     tower_of,
 )
-from ffn_inspect.detect.decide_form import FormQuestion, decide_form, form_fields
+from ffn_inspect.detect.decide_form import FormDecider, FormQuestion, form_fields
 from ffn_inspect.detect.evidence import Evidence
 from ffn_inspect.detect.extras import Tensors, find_extras
 from ffn_inspect.detect.from_tensors.finder import Found, find_blocks
@@ -42,11 +42,14 @@ def stored_ffns(
         for known in sites:
             closest[known.site.at] = min(distance, closest.get(known.site.at, distance))
     ffns = []
+    forms = FormDecider(architecture)
     for pattern, blocks in by_pattern.items():
         distance, sites = nearest[pattern]
         is_guess = bool(sites) and (distance > closest[sites[0].site.at] or _is_ambiguous(sites))
         position = layer_position([found.path for found in blocks])
-        ffns += [_describe(found, position, neighbours, architecture, sites, is_guess) for found in blocks]
+        ffns += [
+            _describe(found, position, neighbours, architecture.config, forms, sites, is_guess) for found in blocks
+        ]
     _refuse_too_many_experts(ffns)
     return with_lone_shared_as_dense(ffns)
 
@@ -69,11 +72,12 @@ def _describe(
     found: Found,
     position: int,
     neighbours: Neighbours,
-    architecture: Architecture,
+    config: Config,
+    forms: FormDecider,
     sites: list[Known],
     is_guess: bool,
 ) -> LayerFfn:
-    words, config = found.path.split("."), architecture.config
+    words = found.path.split(".")
     stack, layer = ".".join(words[:position]), int(words[position])
     module = without_expert(".".join(words[position + 1 :]))
     known, reading = _best_reading(found, sites, config, neighbours.under(".".join(words[: position + 1])))
@@ -96,7 +100,7 @@ def _describe(
         gated=reading.gate is not None or reading.is_fused,
         departures=tuple(_doubts(found, reading, known, fused, is_guess)),
     )
-    decision = decide_form(architecture, question)
+    decision = forms.decide(question)
     projections = reading.projections
     own = {weight.name for p in projections.values() for weight in (p.weight, p.bias) if weight}
     beside = {w.name[len(found.path) + 1 :]: w for w in neighbours.under(found.path) if w.name not in own}
