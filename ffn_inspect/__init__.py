@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from ffn_inspect.errors import InspectError
     from ffn_inspect.forms import Form
     from ffn_inspect.params import count_params
-    from ffn_inspect.params.sizes import equal_budget_width
+    from ffn_inspect.params.ffn_sizes import equal_budget_width
     from ffn_inspect.verify import verify_model
 
 # Each name loads on first use, so that reading headers never waits for torch.
@@ -23,7 +23,7 @@ _HOMES = {
     "check_model": "checks",
     "count_params": "params",
     "diff_models": "diff",
-    "equal_budget_width": "params.sizes",
+    "equal_budget_width": "params.ffn_sizes",
     "inspect_model": "detect",
     "measure_activations": "activations",
     "verify_model": "verify",

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Entry, Setting, Site, entries_for
 from ffn_inspect.detect.catalog.sizes import sizes_for
+from ffn_inspect.detect.catalog.special_cases import HEEDING_OLD_DICTS, t5_is_gated
 from ffn_inspect.detect.config import (
     MOST_SCOPES,
     Config,
@@ -26,8 +27,6 @@ from ffn_inspect.detect.config import (
 from ffn_inspect.detect.names import NUMBER, tower_named
 
 _BACKBONE = ("backbone_config",)
-# In these, a `text_config_dict` that is not null replaces the whole `text_config`, and so for the other towers.
-_HEEDING_OLD_DICTS = ("altclip", "chinese_clip", "clip", "clipseg", "flava", "groupvit", "metaclip_2", "xclip")
 
 
 class Known(Struct, frozen=True):
@@ -64,7 +63,8 @@ def architecture_of(config: Config) -> Architecture:
     known = _sites_within(config, (), overridden=False) or _known_towers(config)
     if not any(k.site.scope[:1] == _BACKBONE for k in known):  # the census saw one without FFNs, such as a ResNet
         known += _under("backbone", _sites_within(config, _BACKBONE, has_own_code(config)))
-    if is_flat := "text_config" not in config and any(k.site.scope == ("text_config",) for k in known):
+    is_flat = "text_config" not in config and any(k.site.scope == ("text_config",) for k in known)
+    if is_flat:
         config = config | {"text_config": config}
     known = [k for k in known if all(_is_set_to(config, key, value) for key, value in k.site.when.items())]
     switched = {k.site.at for k in known if k.site.when}
@@ -81,18 +81,12 @@ def _known_towers(config: Config) -> list[Known]:
 
 
 def _is_set_to(config: Config, key: str, wanted: Any) -> bool:
-    value = _switch(config, key)
+    value = lookup(config, key)
+    if value is None and key.endswith("is_gated_act"):
+        value = t5_is_gated(config, key)
     if isinstance(wanted, bool) and value is not None:
         return bool(value) == wanted  # as Python reads it, to which the string "false" is true
     return bool(value == wanted)
-
-
-def _switch(config: Config, key: str) -> Any:
-    value = lookup(config, key)
-    if value is None and key.endswith("is_gated_act"):  # T5 derives it, and only newer configs store it
-        projection = lookup(config, key.replace("is_gated_act", "feed_forward_proj"))
-        return projection.startswith("gated") if isinstance(projection, str) else None
-    return value
 
 
 def _sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]:
@@ -111,7 +105,7 @@ def _sites_within(config: Config, scope: Scope, overridden: bool) -> list[Known]
     swapped: set[Scope] = set()
     for entry, own_site in ((each, site) for each in entries for site in each.sites):
         site = _rescoped(own_site, (), scope)
-        if site.scope != scope and model_type in _HEEDING_OLD_DICTS and _has_old_dict(config, site.scope):
+        if site.scope != scope and model_type in HEEDING_OLD_DICTS and _has_old_dict(config, site.scope):
             site = _rescoped(site, site.scope, _old_dict(site.scope))
         towers = [(site.scope[: len(scope) + 1], site.outer_type), (site.scope, site.scope_type)]
         free = [(tower, part_of(config, tower), kind) for tower, kind in towers if kind]

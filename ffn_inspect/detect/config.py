@@ -72,7 +72,11 @@ def is_number(value: Any) -> bool:
 
 def first_size(config: Config, keys: Iterable[str]) -> tuple[str, int] | None:
     """The first of these keys that holds a positive integer, and that integer."""
-    return next(((key, n) for key in keys if type(n := lookup(config, key)) is int and is_number(n) and n > 0), None)
+    for key in keys:
+        value = lookup(config, key)
+        if type(value) is int and is_number(value) and value > 0:
+            return key, value
+    return None
 
 
 def size_of(config: Config, keys: Iterable[str]) -> int | None:

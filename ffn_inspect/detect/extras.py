@@ -9,6 +9,7 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.checkpoint.projection import Projection
 from ffn_inspect.detect.catalog import Site
+from ffn_inspect.detect.catalog.special_cases import AFTER_DOWN, gemma3n_sparsity
 from ffn_inspect.detect.config import LAYER_COUNT_KEYS, Config, is_number, lookup, part_of, size_of
 from ffn_inspect.detect.form_keys import setting_value
 from ffn_inspect.detect.layer_ffn import Extra
@@ -18,15 +19,10 @@ from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 _NORM = re.compile(r"norm|(^|[._])(ln|grn)($|[._])")
 _BOUND = r"\.(input|output)_(min|max)$"
 _NORM_TITLES = {"rms": "RMSNorm on h", "layer": "LayerNorm on h", "l2": "L2 norm on h", "other": "of its own kind"}
-_AFTER_DOWN = {
-    "post_expert_norm": "a norm on each expert's output",
-    "expert_output_norm": "a norm on each expert's output",
-    "receptance": "a sigmoid gate on the output",
-}
 
 
 class Tensors(Struct, frozen=True):
-    """What is stored of an FFN."""
+    """What is stored of an FFN. Without any of it, the extras are those that the catalog and the config tell of."""
 
     projections: dict[str, Projection] = {}
     beside: dict[str, Weight] = {}  # the other weights of its module, by their names within it
@@ -41,11 +37,6 @@ class Tensors(Struct, frozen=True):
         up, down = self.projections["up"], self.projections["down"]
         widths = {down.inputs, up.outputs} - {down.outputs}
         return {name: weight for name, weight in self.beside.items() if widths & set(weight.shape)}
-
-
-def configured_extras(form: Form, site: Site | None, config: Config, layer: int) -> tuple[Extra, ...]:
-    """Those that the catalog and the config tell of. Others show only in tensors."""
-    return find_extras(Tensors(), form, site, config, layer)
 
 
 def find_extras(tensors: Tensors, form: Form, site: Site | None, config: Config, layer: int) -> tuple[Extra, ...]:
@@ -93,7 +84,7 @@ def _from_weights(tensors: Tensors, form: Form, site: Site | None) -> Iterator[E
     if beside:
         # Where routed and shared experts lie in one module, the names of the shared ones' tensors all begin alike.
         is_shared = tensors.projections["up"].weight.name.rpartition(".")[2].startswith("shared_")
-        for word, text in _AFTER_DOWN.items():
+        for word, text in AFTER_DOWN.items():
             if after := _named(beside, f"^shared_{word}" if is_shared else f"^{word}"):
                 yield Extra("after_down", text, weights=after)
 
@@ -121,9 +112,8 @@ def _from_config(site: Site, config: Config, layer: int) -> Iterator[Extra]:
         case [gate, down] if is_number(gate) and is_number(down) and (gate, down) != (1, 1):
             yield Extra("multiplier", f"multipliers: g × {gate:g}, output × {down:g}", {"gate": gate, "down": down})
     shares = site.sparsity and lookup(config, site.sparsity)
-    if site.sparsity and shares is None:  # Gemma 3n, whose 35 layers are a default too, derives it from the depth
-        depth = size_of(part_of(config, site.scope), LAYER_COUNT_KEYS) or 35
-        shares = 0.95 if layer < 10 < depth else 0.0
+    if site.sparsity and shares is None:
+        shares = gemma3n_sparsity(layer, size_of(part_of(config, site.scope), LAYER_COUNT_KEYS))
     share = shares[layer] if isinstance(shares, list) and layer < len(shares) else shares
     if isinstance(share, float) and 0 < share < 1:
         yield Extra("sparsity", f"sparsity: a Gaussian cut-off zeroes {share:.0%} of g", {"share": share})

@@ -107,7 +107,7 @@ class Form(Struct, frozen=True):
 
     @property
     def constants(self) -> dict[str, float | str]:
-        return {name: value for name in CONSTANTS if (value := getattr(self, name)) is not None}
+        return {name: getattr(self, name) for name in CONSTANTS if getattr(self, name) is not None}
 
     @property
     def spec(self) -> str:
@@ -118,26 +118,33 @@ class Form(Struct, frozen=True):
 
     @property
     def formula(self) -> str:
+        product = f"h = {' · '.join(self.factors)}"
+        return f"{product}, {self.clamped_gate}" if self.clamped_gate else product
+
+    @property
+    def factors(self) -> list[str]:
+        """Those whose product is `h`: the gate's, if there is a gate, then the up projection's."""
         if self.gated is None:
-            return "h = ?"
-        if not self.gated:
-            return f"h = {self.activation or '?'}(u)"
-        clamped_gate = f", g′ = min(g, {_number(self.limit)})" if self.limit and self._names_clamped_gate else ""
-        return f"h = {self._gate_factor} · {self._up_factor}{clamped_gate}"
+            return ["?"]
+        return [self._gate_factor, self._up_factor] if self.gated else [f"{self.activation or '?'}(u)"]
+
+    @property
+    def clamped_gate(self) -> str:
+        """The definition of `g′`, where the gate's factor would otherwise clamp `g` twice. Else it is empty."""
+        uses_gate_twice = self.alpha is not None or self.beta is not None
+        if self.gated and self.limit and self.clamp == "before" and uses_gate_twice:
+            return f"g′ = min(g, {_number(self.limit)})"
+        return ""
 
     @property
     def _needs_activation(self) -> bool:
         return self.activation is not None and self.name in ("plain", "geglu", "gated", "unknown")
 
     @property
-    def _names_clamped_gate(self) -> bool:
-        return self.clamp == "before" and (self.alpha is not None or self.beta is not None)
-
-    @property
     def _gate_factor(self) -> str:
         g = "g"
         if self.limit and self.clamp == "before":
-            g = "g′" if self._names_clamped_gate else f"min(g, {_number(self.limit)})"
+            g = "g′" if self.clamped_gate else f"min(g, {_number(self.limit)})"
         if self.beta is not None:
             factor = f"{_number(self.beta)}·tanh({g}/{_number(self.beta)})·σ({g})"
         elif self.alpha is not None:

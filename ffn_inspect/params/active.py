@@ -4,10 +4,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from ffn_inspect.detect.inspection import Ffn, Inspection
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.groups import by_key
+from ffn_inspect.params.ffn_sizes import matrix_size
 from ffn_inspect.params.parts import Placed
 from ffn_inspect.params.report import Step
-from ffn_inspect.params.sizes import matrix_size
 from ffn_inspect.wording import short_count
 
 # Besides the token embeddings, some models keep tables far larger than all that a token computes with.
@@ -17,11 +19,13 @@ _HEAD = re.compile(r"(^|\.)(lm_head|head|output|embed_out|proj_out)\.weight$")
 
 def active_steps(counted: Sequence[Placed], inspection: Inspection) -> tuple[Step, ...] | None:
     """What a token leaves idle, or `None` if that is not known for some experts."""
-    choices = _choices(inspection.ffns)
+    choices = _choices(inspection.layer_ffns)
     routed: Counter[tuple[int, int]] = Counter()
     for placed in counted:
         if placed.part == "routed_experts":
-            if placed.ffn is None or (choice := choices.get(_place(placed.ffn, placed.layer))) is None:
+            ffn = placed.ffn
+            choice = choices.get((ffn.stack, ffn.module, ffn.layer)) if ffn else None
+            if choice is None:
                 return None
             routed[choice] += placed.size
     steps = [
@@ -36,7 +40,8 @@ def active_steps(counted: Sequence[Placed], inspection: Inspection) -> tuple[Ste
 def text_only(counted: Sequence[Placed], inspection: Inspection) -> int | None:
     """The active count as some publishers give it: of the text tower, and without a table that is only looked up."""
     text = [placed for placed in counted if placed.tower == "text"]
-    if not text or (idle := active_steps(text, inspection)) is None:
+    idle = active_steps(text, inspection) if text else None
+    if idle is None:
         return None
     outside = [placed for placed in text if placed.layer is None and placed.part == "embeddings"]
     heads = {placed.weight.shape for placed in outside if _HEAD.search(placed.pattern)}
@@ -47,15 +52,18 @@ def text_only(counted: Sequence[Placed], inspection: Inspection) -> int | None:
 def ffn_flops(inspection: Inspection) -> int | None:
     """Two operations for each weight of the matrices that a token meets in the main tower, each stored layer once."""
     ffns = [ffn for ffn in inspection.ffns if not ffn.mtp and ffn.tower == inspection.ffns[0].tower]
-    choices, weights = _choices(ffns), 0
+    choices = _choices(inspection.layer_ffns)
+    weights = 0
     for ffn in ffns:
-        if (size := matrix_size(ffn)) is None:
+        size = matrix_size(ffn)
+        if size is None:
             return None
         for layer in ffn.layers:
-            choice = choices.get(_place(ffn, layer)) if ffn.role == "routed_experts" else (1, 1)
+            choice = choices.get((ffn.stack, ffn.module, layer)) if ffn.role == "routed_experts" else (1, 1)
             if choice is None:
                 return None
-            weights += size * (ffn.experts or 1) * choice[0] // choice[1]
+            used, of = choice
+            weights += size * (ffn.experts or 1) * used // of
     layers = {(ffn.stack, layer) for ffn in ffns for layer in ffn.layers}
     for mixture in inspection.mixtures:
         if (mixture.stack, mixture.layer) in layers:
@@ -63,19 +71,11 @@ def ffn_flops(inspection: Inspection) -> int | None:
     return 2 * weights or None
 
 
-Place = tuple[str, str, int | None]
-
-
-def _place(ffn: Ffn, layer: int | None) -> Place:
-    return ffn.stack, ffn.module, layer
-
-
-def _choices(ffns: Sequence[Ffn]) -> dict[Place, tuple[int, int]]:
-    """How many experts a token uses, and of how many. Experts of one layer that differ in width are several entries."""
-    choices: dict[Place, tuple[int, int]] = {}
-    for ffn in ffns:
-        if ffn.role == "routed_experts" and ffn.experts and ffn.experts_per_token:
-            for layer in ffn.layers:
-                experts = ffn.experts + choices.get(_place(ffn, layer), (0, 0))[1]
-                choices[_place(ffn, layer)] = min(ffn.experts_per_token, experts), experts
+def _choices(ffns: Sequence[LayerFfn]) -> dict[tuple[str, str, int], tuple[int, int]]:
+    """By stack, module and layer: how many experts a token uses, and of how many, whatever their widths."""
+    choices = {}
+    routed = (ffn for ffn in ffns if ffn.role == "routed_experts" and ffn.experts and ffn.experts_per_token)
+    for place, alike in by_key(routed, lambda ffn: (ffn.stack, ffn.module, ffn.layer)).items():
+        experts = sum(ffn.experts or 0 for ffn in alike)
+        choices[place] = min(alike[0].experts_per_token or 0, experts), experts
     return choices

@@ -8,11 +8,11 @@ from ffn_inspect.checkpoint import Weight, is_bookkeeping
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
+from ffn_inspect.params.ffn_sizes import entry_size
+from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
-from ffn_inspect.params.reconcile import bytes_of, reconciliation
+from ffn_inspect.params.reconciliation import bytes_of, reconciliation
 from ffn_inspect.params.report import CountBasis, Layer, Params
-from ffn_inspect.params.sizes import entry_size
-from ffn_inspect.params.standing import standings, unstored
 
 _MATRIX = re.compile(r"weight|proj|experts|mlp\.(?!gate\.)")
 
@@ -25,23 +25,25 @@ def count(inspection: Inspection) -> Params:
 def _from_headers(inspection: Inspection) -> Params:
     checkpoint = inspection.checkpoint
     weights = list(placed_weights(inspection))
-    by_standing = defaultdict(list)
-    for placed, standing in zip(weights, standings(weights, checkpoint.config), strict=True):
-        by_standing[standing].append(placed)
-    counted, further = by_standing["parameter"], by_standing["mtp"]
-    computed = dict(() if checkpoint.partial else unstored(weights, checkpoint.config))
+    by_kind = defaultdict(list)
+    for placed, kind in zip(weights, parameter_kinds(weights, checkpoint.config), strict=True):
+        by_kind[kind].append(placed)
+    counted, further = by_kind["parameter"], by_kind["mtp"]
+    computed = {} if checkpoint.partial else dict(unstored(weights, checkpoint.config))
     amounts: list[tuple[str, Part, int]] = [(p.tower, p.part, p.size) for p in counted]
     amounts += [(weights[0].tower, "embeddings", size) for size in computed.values()]
     parts, towers = _by_part_and_tower(amounts)
     total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
     basis: CountBasis = "one_shard" if checkpoint.partial else "headers"
-    steps = tuple(reconciliation(by_standing, computed))
+    steps = tuple(reconciliation(by_kind, computed))
     if opaque := next((placed.weight for placed in weights if _hides_its_size(placed.weight)), None):
         note = f"there is no parameter count, as the logical size of {opaque.name} ({opaque.values.dtype}) is not known"
         return Params(inspection=inspection, basis=basis, reconciliation=steps[:1], notes=(note,))
     idle = None if checkpoint.partial else active_steps(counted, inspection)
     active = None if idle is None else total + sum(step.count for step in idle)
-    notes = ["the number of experts that a token meets is not known, nor is the active count"]
+    notes = []
+    if idle is None and not checkpoint.partial:
+        notes.append("the number of experts that a token meets is not known, nor is the active count")
     return Params(
         inspection=inspection,
         basis=basis,
@@ -57,14 +59,14 @@ def _from_headers(inspection: Inspection) -> Params:
         active_text=active and text_only(counted, inspection),
         ffn_flops=None if checkpoint.partial else ffn_flops(inspection),
         bits_per_weight=8 * sum(bytes_of(p.weight) for p in counted) / stored_total if stored_total else None,
-        notes=tuple(notes if idle is None and not checkpoint.partial else ()),
+        notes=tuple(notes),
     )
 
 
 def _hides_its_size(weight: Weight) -> bool:
     """Whether it is packed in a way that is not known. Integers that are named like no matrix are masks or indices."""
     if weight.layout or len(weight.shape) < 2 or not is_packed(weight.values):
-        return weight.layout == "unknown"
+        return weight.has_unknown_packing
     return not is_bookkeeping(weight.name) and _MATRIX.search(weight.name) is not None
 
 

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.config import tower_of
-from ffn_inspect.detect.inspection import Ffn, Inspection, Stack
+from ffn_inspect.detect.inspection import Inspection, Stack
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import NUMBER, pattern_of, sounds_like_mtp, tower_named
 
 Part = Literal[
@@ -33,10 +34,10 @@ class Placed(Struct, frozen=True):
     stack: str | None  # what comes before its layer number, if it has one
     layer: int | None
     mtp: bool
-    ffn: Ffn | None  # the entry whose block it belongs to
+    ffn: LayerFfn | None  # the one that it computes
 
 
-class _Kind(Struct, frozen=True):
+class _Pattern(Struct, frozen=True):
     """What all weights of one pattern share."""
 
     part: Part
@@ -46,29 +47,40 @@ class _Kind(Struct, frozen=True):
 
 
 def placed_weights(inspection: Inspection) -> Iterator[Placed]:
-    owners = {id(weight): ffn for ffn in inspection.ffns for block in ffn.blocks for weight in block.weights}
-    serving: dict[int, Part] = {
-        id(weight): "latent" if role.startswith("latent") else "routers"
+    # Experts of one name can differ in shape, and then belong to different records or to none.
+    owners = {(weight.name, weight.shape): ffn for ffn in inspection.layer_ffns for weight in ffn.weights}
+    serving: dict[str, Part] = {
+        weight.name: "latent" if role.startswith("latent") else "routers"
         for mixture in inspection.mixtures
         for role, weight in mixture.weights.items()
     }
     stacks = {stack.name: stack for stack in inspection.stacks}
     towers = _Towers(inspection)
-    kinds: dict[str, _Kind] = {}
+    patterns: dict[str, _Pattern] = {}
     for weight in inspection.checkpoint.weights:
         pattern = pattern_of(weight.name)
-        if (kind := kinds.get(pattern)) is None:
-            kind = kinds[pattern] = _kind(weight, pattern, towers.of(pattern))
-        name, layer = _layer(weight.name, kind.numbers, stacks)
-        stack, ffn = stacks.get(name or ""), owners.get(id(weight))
-        part = ffn.role if ffn else serving.get(id(weight), kind.part)
-        mtp = kind.mtp or (stack is not None and layer in stack.mtp_layers)
-        yield Placed(weight, weight.elements, pattern, part, (stack or kind).tower, name, layer, mtp, ffn)
+        if pattern not in patterns:
+            patterns[pattern] = _read_pattern(weight, pattern, towers.of(pattern))
+        usual = patterns[pattern]
+        stack_name, layer = _layer(weight.name, usual.numbers, stacks)
+        stack = stacks.get(stack_name or "")
+        ffn = owners.get((weight.name, weight.shape))
+        yield Placed(
+            weight=weight,
+            size=weight.elements,
+            pattern=pattern,
+            part=ffn.role if ffn else serving.get(weight.name, usual.part),
+            tower=stack.tower if stack else usual.tower,
+            stack=stack_name,
+            layer=layer,
+            mtp=usual.mtp or (stack is not None and layer in stack.mtp_layers),
+            ffn=ffn,
+        )
 
 
-def _kind(weight: Weight, pattern: str, tower: str) -> _Kind:
+def _read_pattern(weight: Weight, pattern: str, tower: str) -> _Pattern:
     numbers = tuple(at for at, word in enumerate(pattern.split(".")) if word == NUMBER)
-    return _Kind(_part_named(pattern.lower(), weight), tower, sounds_like_mtp(pattern), numbers)
+    return _Pattern(_part_named(pattern.lower(), weight), tower, sounds_like_mtp(pattern), numbers)
 
 
 def _part_named(pattern: str, weight: Weight) -> Part:
@@ -94,7 +106,8 @@ class _Towers:
         """The tower that it names, or that of the stack whose name begins most like its own."""
         if len(self._present) > 1 and _BRIDGE.search(pattern):
             return "other"
-        if (named := tower_named(pattern)) and (named in self._present or not self._present):
+        named = tower_named(pattern)
+        if named and (named in self._present or not self._present):
             return named
         nearest = [self._by_prefix[prefix] for prefix in _prefixes(pattern) if prefix in self._by_prefix]
         return nearest[-1] if nearest else self._main
@@ -110,6 +123,7 @@ def _layer(name: str, numbers: tuple[int, ...], stacks: dict[str, Stack]) -> tup
         return None, None
     words = name.split(".")
     for at in reversed(numbers):
-        if (prefix := ".".join(words[:at])) in stacks:
+        prefix = ".".join(words[:at])
+        if prefix in stacks:
             break
     return (None, None) if words[at] == NUMBER else (prefix, int(words[at]))

@@ -5,8 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.params.ffn_sizes import Budget, budgets
 from ffn_inspect.params.parts import Part
-from ffn_inspect.params.sizes import Budget, budgets
 
 CountBasis = Literal["headers", "one_shard", "config"]
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ffn_inspect.params.sizes import equal_budget_width
+from ffn_inspect.params.ffn_sizes import equal_budget_width
 from ffn_inspect.views.document import Document, Paragraph, Section, Span, Table, quiet, strong
 
 

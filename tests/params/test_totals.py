@@ -9,7 +9,7 @@ from msgspec.json import encode
 from safetensors.torch import load_file, save_file
 
 from ffn_inspect import count_params
-from ffn_inspect.params.facts import facts_for
+from ffn_inspect.detect.catalog.parameters import facts_for
 from fixtures.checkpoints import dtype_name, write_checkpoint
 from fixtures.quantized import LAYOUTS, quantize_checkpoint
 from fixtures.tiny import build, parse, tiny_config

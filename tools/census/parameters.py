@@ -9,12 +9,12 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from ffn_inspect.detect.catalog.parameters import Buffers, Fact, Parameters, Tied, Unstored, Unused
 from ffn_inspect.detect.config import Config, dotted, scopes
 from ffn_inspect.detect.names import NUMBER, pattern_of
 from ffn_inspect.formats.folding import fold
 from ffn_inspect.layouts.families import is_bookkeeping
-from ffn_inspect.params.facts import Buffers, Fact, Parameters, Tied, Unstored, Unused
-from ffn_inspect.params.standing import TIE_KEY, is_buffer_by_rules
+from ffn_inspect.params.parameter_kinds import TIE_KEY, is_buffer_by_rules
 from fixtures.checkpoints import dtype_name
 from fixtures.tiny import build, tiny_config
 from tools.census.trials import DELETED, changed

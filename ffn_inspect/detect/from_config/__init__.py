@@ -10,7 +10,7 @@ from ffn_inspect.detect.catalog.sizes import Field
 from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, part_of, quoted, tower_of
 from ffn_inspect.detect.decide_form import FormQuestion, decide_form, form_fields
 from ffn_inspect.detect.evidence import Decision, Evidence, Origin, Origins
-from ffn_inspect.detect.extras import configured_extras
+from ffn_inspect.detect.extras import Tensors, find_extras
 from ffn_inspect.detect.form_keys import by_rules, constants_vary_by_layer
 from ffn_inspect.detect.from_config.layer_sizes import Sized, sized_layers
 from ffn_inspect.detect.from_config.layers import declared_depth
@@ -132,7 +132,7 @@ def _describe(
         fused=site.fused if site else None,
         is_countable=_has_full_matrices(architecture, place),
         biases=sized.biases,
-        extras=configured_extras(decision.value, site, architecture.config, layer),
+        extras=find_extras(Tensors(), decision.value, site, architecture.config, layer),
         evidence=(*decision.evidence, *sizes),
         depth=depth,
         site=site,

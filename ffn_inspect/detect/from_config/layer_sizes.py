@@ -1,12 +1,12 @@
 """The sizes of one site in its layers."""
 
-import math
 from collections.abc import Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog.sizes import Conditions, Field
+from ffn_inspect.detect.catalog.special_cases import lfm2_width, nemotron_nas_width
 from ffn_inspect.detect.config import Scope, dotted, is_number, lookup, quoted
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.layers import declared_depth, declared_layers
@@ -109,8 +109,9 @@ def _usable(reader: Reader, size: Size, layer: int | None) -> Size:
     if value == 0:
         return unknown(f"{origin.text} is not a usable size", origin.keys, "unusable")
     overrides = reader.get(f"per_layer_config.{layer}")
-    if isinstance(overrides, dict) and (keys := [key for key in overrides if reader.path(key) in origin.keys]):
-        return unknown(f"{reader.path('per_layer_config')} changes {keys[0]} in some layers", origin.keys)
+    for key in overrides if isinstance(overrides, dict) else ():
+        if reader.path(key) in origin.keys:
+            return unknown(f"{reader.path('per_layer_config')} changes {key} in some layers", origin.keys)
     return size
 
 
@@ -127,14 +128,12 @@ def _width(reader: Reader, layer: int | None) -> Size | None:
     if "block_configs" in reader.row.switches and layer is not None and reader.get("block_configs") is not None:
         return _searched_width(reader, layer)
     width, origin = reader.size(reader.row.intermediate_size, layer)
-    if (
-        width
-        and "block_auto_adjust_ff_dim" in reader.row.switches
-        and reader.get("block_auto_adjust_ff_dim") is not False
-    ):
+    adjusts = "block_auto_adjust_ff_dim" in reader.row.switches and reader.get("block_auto_adjust_ff_dim") is not False
+    if width and adjusts:
         return _adjusted_width(reader, width, origin)
     if width and reader.row.experts is None and reader.get("use_double_wide_mlp") is True:
-        (depth, _), (sharing, _) = declared_depth(reader), reader.size("num_kv_shared_layers")
+        depth, _ = declared_depth(reader)
+        sharing, _ = reader.size("num_kv_shared_layers")
         if depth is None or layer is None or sharing is None or sharing >= depth:
             return unknown("use_double_wide_mlp doubles it in layers that are not known", origin.keys)
         if layer >= depth - sharing:
@@ -144,16 +143,15 @@ def _width(reader: Reader, layer: int | None) -> Size | None:
 
 
 def _adjusted_width(reader: Reader, width: int, origin: Origin) -> Size:
-    """LFM2 declares a plain FFN's width, takes two thirds of it, and rounds up."""
-    (multiple, rounding), multiplier = reader.size("block_multiple_of"), reader.get("block_ffn_dim_multiplier")
-    if not multiple or multiplier not in (None, 1):
+    multiple, rounding = reader.size("block_multiple_of")
+    if not multiple or reader.get("block_ffn_dim_multiplier") not in (None, 1):
         return unknown("block_auto_adjust_ff_dim changes it by keys that are not understood", origin.keys)
     origin = joined([replace(origin, text=f"2/3 of {origin.text}"), rounding], ", rounded up by ")
-    return math.ceil(2 * width // 3 / multiple) * multiple, origin
+    return lfm2_width(width, multiple), origin
 
 
 def _searched_width(reader: Reader, layer: int) -> Size | None:
-    """Nemotron-NAS gives each layer a multiplier `m`, for a width of 2/3·m·hidden rounded up to a multiple of 256."""
+    """`block_configs` gives each layer a width, a multiplier, or no FFN."""
     blocks, path = reader.get("block_configs"), reader.path("block_configs")
     hidden_size, _ = reader.size(reader.row.hidden_size)
     ffn = lookup(blocks[layer], "ffn") if isinstance(blocks, list) and layer < len(blocks) else None
@@ -163,6 +161,6 @@ def _searched_width(reader: Reader, layer: int) -> Size | None:
         case {"intermediate_size": int(width)} if 0 < width < LARGEST_SIZE:
             return width, Origin(f"{path} has it by layer", (path,), certain=True)
         case {"ffn_mult": multiplier} if hidden_size and is_number(multiplier) and 0 < multiplier < 1000:
-            width = math.ceil(int(2 * multiplier * hidden_size / 3) / 256) * 256
+            width = nemotron_nas_width(multiplier, hidden_size)
             return width, Origin(f"ffn_mult {multiplier:g} in {path}", (path,), certain=True)
     return unknown(f"{path} gives no usable width for some layers", (path,), "unusable")

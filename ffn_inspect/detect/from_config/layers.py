@@ -61,7 +61,8 @@ def declared_layers(reader: Reader) -> tuple[tuple[int, ...] | None, Origin]:
 
 def declared_depth(reader: Reader) -> tuple[int | None, Origin]:
     key = _first_declared(reader, KIND_LISTS)
-    if not reader.row.depth and key and isinstance(kinds := reader.get(key), list | str):
+    kinds = reader.get(key) if key else None
+    if not reader.row.depth and key and isinstance(kinds, list | str):
         depth, origin = len(kinds) or None, reader.said(key)
     else:
         depth, origin = reader.size(reader.row.depth)
@@ -82,7 +83,8 @@ def _kinds(reader: Reader, depth: int) -> tuple[list[str | None] | None, Origin]
         kinds = [_KINDS.get(str(name)) for name in names[:depth]]
         return _unusable(reader, key) if key == "mlp_layer_types" and None in kinds else (kinds, reader.said(key))
     if key := _first_declared(reader, SPARSE_LISTS):
-        if (sparse := _numbers(reader.get(key))) is None:
+        sparse = _numbers(reader.get(key))
+        if sparse is None:
             return _unusable(reader, key)
         return ["sparse" if layer in sparse else "dense" for layer in range(depth)], reader.said(key)
     return _filtered(reader, depth)

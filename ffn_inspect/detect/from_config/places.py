@@ -32,18 +32,16 @@ class Place(Struct, frozen=True):
     top: Scope = ()  # where the config of the site's model type lies
 
     @property
+    def at(self) -> str:
+        return self.known.site.at if self.known else self.row.at
+
+    @property
     def stack(self) -> str:
-        return _located(self)[0]
+        return self.at.partition(f".{NUMBER}")[0]
 
     @property
     def module(self) -> str:
-        return _located(self)[1]
-
-
-def _located(place: Place) -> tuple[str, str]:
-    at = place.known.site.at if place.known else place.row.at
-    stack, _, module = at.partition(f".{NUMBER}")
-    return stack, place.row.module or without_expert(module.removeprefix("."))
+        return self.row.module or without_expert(self.at.partition(f".{NUMBER}")[2].removeprefix("."))
 
 
 def places_of(architecture: Architecture) -> list[Place]:
@@ -69,7 +67,8 @@ def _is_built(config: Config, known: Known) -> bool:
     classes, at = str(config.get("architectures")), known.site.at
     if known.site.resaved or not isinstance(lookup(config, known.site.scope), dict):
         return False
-    if (loader := loader_named(config)) and site_name(known.site) in loader.lacks and not known.overridden:
+    loader = loader_named(config)
+    if loader and site_name(known.site) in loader.lacks and not known.overridden:
         return False
     if re.search("Encoder(Model)?'", classes) and re.search(r"(^|\.)decoder\.", at):
         return False
@@ -86,11 +85,13 @@ def _at_site(architecture: Architecture, known: Known) -> Iterator[Place]:
         role = role_of(f"{row.at}.{site.up}", int(row.experts is not None))
         was_flat = architecture.is_flat and site.scope == ("text_config",)
         is_catalogued = row.flat or not was_flat
-        if (known.overridden or not is_catalogued) and (usual := usual_sizes(part, site.at, role)):
+        usual = usual_sizes(part, site.at, role) if known.overridden or not is_catalogued else None
+        if usual:
             row = _with_declared_keys(row, usual, part)
         yield Place(known, site.scope, role, row, is_catalogued, top)
     role = role_of(f"{site.at}.{site.up}", int("expert" in site.at))
-    if not rows and (usual := usual_sizes(part, site.at, role)):
+    usual = None if rows else usual_sizes(part, site.at, role)
+    if usual:
         # Stages do not have the config's own sizes, and nor does a site that the census found no row for.
         if site.at.count(NUMBER) > 1 or sizes_for(known.model_type):
             usual = replace(usual, hidden_size="", intermediate_size="", depth="")
@@ -123,7 +124,8 @@ def _with_declared_keys(row: Sizes, usual: Sizes, part: Config) -> Sizes:
 def _is_a_tower(config: Config, scope: Scope) -> bool:
     """Projectors and wrappers have sizes too, but no layers. A pure state-space model has both, but no FFN."""
     part = part_of(config, scope)
-    row, is_state_space = usual_sizes(part, "", "dense"), "state_size" in part and "num_attention_heads" not in part
+    row = usual_sizes(part, "", "dense")
+    is_state_space = "state_size" in part and "num_attention_heads" not in part
     return bool(row and row.depth and (row.hidden_size or row.intermediate_size)) and not is_state_space
 
 

@@ -45,7 +45,8 @@ def usual_sizes(part: Config, at: str, role: Role) -> Sizes | None:
     side = "decoder" if "decoder" in at else "encoder"
     hidden_size = declared((*HIDDEN_SIZE_KEYS, "vt_hidden_size"))
     width = declared((f"{side}_ffn_dim", *WIDTH_KEYS))
-    if not width and hidden_size and (ratio := declared(_RATIO_KEYS)):
+    ratio = declared(_RATIO_KEYS)
+    if not width and hidden_size and ratio:
         width = f"{ratio} * {hidden_size}"
     experts = declared(EXPERT_COUNT_KEYS) if part.get("use_moe", part.get("enable_moe_block")) is not False else ""
     width = declared(("dense_intermediate_size",) if role == "dense" else _EXPERT_WIDTH_KEYS) or width
@@ -62,11 +63,12 @@ def usual_sizes(part: Config, at: str, role: Role) -> Sizes | None:
         intermediate_size=width,
         experts=experts if role == "routed_experts" else None,
         depth=declared((f"{side}_layers", f"num_{side}_layers", *LAYER_COUNT_KEYS, "vt_num_hidden_layers")),
-        on="all" if not is_mixed else "dense" if role == "dense" else "sparse",
+        on="dense" if role == "dense" else "sparse",
         layer_keys=layer_keys,
         defaults={} if layer_keys else {"first_k_dense_replace": "0"},
     )
-    return row if role == "dense" or layer_keys else replace(row, on="all")
+    is_in_all_layers = not is_mixed or (role != "dense" and not layer_keys)
+    return replace(row, on="all") if is_in_all_layers else row
 
 
 def _applies(key: str, value: object, side: str) -> bool:
@@ -77,10 +79,12 @@ def _applies(key: str, value: object, side: str) -> bool:
 
 def gate_key(part: Config) -> tuple[bool | None, str | None]:
     """Whether a key says that there is a gate, and which. The name of an activation says nothing either way."""
-    if key := next((key for key in _GATE_SWITCHES if isinstance(part.get(key), bool)), None):
-        return part[key], key
+    for switch in _GATE_SWITCHES:
+        if isinstance(part.get(switch), bool):
+            return part[switch], switch
     key = ruling_key(part, ACTIVATION_KEYS)
-    if key and isinstance(name := lookup(part, key), str):
+    name = lookup(part, key) if key else None
+    if isinstance(name, str):
         if "glu" in name.lower() or name.startswith("gated") or name == "situ":
             return True, key
         if key == "feed_forward_proj":

@@ -109,7 +109,8 @@ def _by_name(matrices: _Matrices, architecture: Architecture) -> Iterator[Found]
             path = name.removesuffix(f".{names.down}")
             if f"{path}.{names.up}" not in matrices.free or not is_numbered(path):
                 continue
-            if (pattern := pattern_of(path)) not in sites_at:
+            pattern = pattern_of(path)
+            if pattern not in sites_at:
                 sites_at[pattern] = architecture.nearest(pattern)[1]
             site = next((known.site for known in sites_at[pattern] if known.site.names == names), None)
             if site is None and (names not in CONVENTIONS or _leaves_out_a_gate(matrices, path, pattern, names)):
@@ -146,14 +147,16 @@ def _by_shape(matrices: _Matrices) -> Iterator[Found]:
     """Modules that are called an FFN and hold two or three matrices with names of their own."""
     for path, inside in matrices.in_module.items():
         members = [name for name in inside if f"{path}.{name}" in matrices.free and not _BYSTANDER.search(name)]
-        if len(members) not in (2, 3) or not sounds_like_ffn(pattern := pattern_of(path)):
+        if len(members) not in (2, 3):
+            continue
+        pattern = pattern_of(path)
+        if not sounds_like_ffn(pattern):
             continue
         if any(f"{path}.{name}" in matrices.packed and not _BYSTANDER.search(name) for name in inside):
             continue
-        orders = [
-            Names(None, *o) if len(o) == 2 else Names(*o) for o in permutations(sorted(members, key=_reading_order))
-        ]
-        for names in orders[:1] if len(members) == 2 else orders:
+        members.sort(key=_reading_order)
+        orders = [Names(None, *members)] if len(members) == 2 else [Names(*order) for order in permutations(members)]
+        for names in orders:
             is_named = names.gate is None or ("gate" in names.gate and "gate" not in names.up)
             blocks = (Found(path, pattern, names, found, is_named) for found in matrices.blocks_at(path, names))
             if plausible := list(filter(_is_plausible, blocks)):

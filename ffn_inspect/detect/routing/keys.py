@@ -48,19 +48,25 @@ def varies_by_layer(part: Config) -> bool:
 
 def for_layer(part: Config, layer: int) -> Config:
     """The part as one layer sees it."""
+    seen = dict(part)
+    for key in USUAL_KEYS["top_k"]:
+        values = part.get(key)
+        if isinstance(values, list) and layer < len(values):
+            seen[key] = values[layer]
     overrides = part_of(part, ("per_layer_config",))
     # Layer numbers are padded with zeros, to a width that depends on the largest.
-    own = next((overrides[key] for width in range(1, 5) if (key := str(layer).zfill(width)) in overrides), None)
-    lists = {key: value for key in USUAL_KEYS["top_k"] if isinstance(value := part.get(key), list)}
-    listed = {key: values[layer] for key, values in lists.items() if layer < len(values)}
-    return part | listed | (own if isinstance(own, dict) else {})
+    for number in (str(layer).zfill(width) for width in range(1, 5)):
+        if number in overrides:
+            return seen | part_of(overrides, (number,))
+    return seen
 
 
 def hashing_key(part: Config, layer: int, default_layers: int) -> tuple[bool, str | None]:
     """Whether the config has this layer routed by token id, and the key that says so."""
-    if isinstance(kinds := part.get("mlp_layer_types"), list):
+    kinds = part.get("mlp_layer_types")
+    if isinstance(kinds, list):
         return kinds[layer : layer + 1] == ["hash_moe"], "mlp_layer_types"
     for key in ("num_hash_layers", "n_hash_layers"):
-        if type(count := part.get(key)) is int:
-            return layer < count, key
+        if type(part.get(key)) is int:
+            return layer < part[key], key
     return layer < default_layers, None

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.catalog.special_cases import OUTPUT_NORM_MODULE
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.evidence import key_evidence
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
@@ -60,9 +61,8 @@ class _MixtureFinder:
         layer_path = f"{first.stack}.{first.layer}"
         parts = self._parts(layer_path)
         decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
-        # That norm is stored beside the module that applies it.
         if decision.row and decision.row.output_norm:
-            for norm in self._neighbours.under(f"{layer_path}.post_mlp_layernorm")[:1]:
+            for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
                 parts["output_norm"] = norm
         experts = sum(ffn.experts or 0 for ffn in in_layer) or None
         mixture = _mixture(first, experts, f"{layer_path}.{self._module}".rstrip("."), decision, self._part, parts)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cache
 
 from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.catalog.special_cases import DEEPSEEK_IMAGE_BIAS, KOLIBRI_BIAS_MODULE
 from ffn_inspect.detect.layer_ffn import Description
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.rule import Routing
@@ -26,7 +27,6 @@ _ROLES = {
     "output_bias": r"bias",
     "output_norm": r"post_mlp_layernorm\.weight",
 }
-_FOR_IMAGES = "gate.bias_vl"  # takes the selection bias's place for image tokens, and so plays no part in text
 
 
 def module_of(ffn: Description) -> str:
@@ -36,11 +36,12 @@ def module_of(ffn: Description) -> str:
 
 def find_parts(layer_path: str, module: str, neighbours: Neighbours, claimed: set[str]) -> dict[str, Weight]:
     parts: dict[str, Weight] = {}
-    # Kolibri stores its selection bias under `moe`, and the rest under `mlp`.
-    for path in dict.fromkeys([f"{layer_path}.{module}".rstrip("."), f"{layer_path}.moe"]):
+    for path in dict.fromkeys([f"{layer_path}.{module}".rstrip("."), f"{layer_path}.{KOLIBRI_BIAS_MODULE}"]):
         for weight in neighbours.under(path):
+            if weight.name in claimed:
+                continue
             name = weight.name[len(path) + 1 :]
-            if weight.name not in claimed and (role := _role(name, len(weight.shape), path != layer_path)):
+            if role := _role(name, axes=len(weight.shape), in_own_module=path != layer_path):
                 parts[name if role in parts else role] = weight
     return parts
 
@@ -50,8 +51,9 @@ def _role(name: str, axes: int, in_own_module: bool) -> str | None:
     """`None` for what is no part of the mixture, and for stray matrices, which have to show as unrecognised."""
     if not in_own_module and not name.startswith(("gate.", "router.")):
         return None
-    if role := next((role for role, pattern in _ROLES.items() if re.fullmatch(pattern, name)), None):
-        return role
+    for role, pattern in _ROLES.items():
+        if re.fullmatch(pattern, name):
+            return role
     if name.startswith(("gate.", "router.")) or re.search(r"(^|_)expert_\w*norm", name):
         return name
     return None if axes > 1 or "*" in name or "_proj" in name else name
@@ -61,9 +63,10 @@ def faults_of_rule(routing: Routing, experts: int | None) -> Iterator[str]:
     """Why no router over so many experts can follow this rule."""
     if experts is None or routing.top_k is None:
         return
+    eligible = experts // routing.groups * routing.groups_kept
     if experts % routing.groups or (routing.group_score == "top2_sum" and experts < 2 * routing.groups):
         yield f"{experts} experts cannot form {routing.groups} groups"
-    elif routing.top_k > (eligible := experts // routing.groups * routing.groups_kept):
+    elif routing.top_k > eligible:
         yield f"{routing.top_k} experts are to be chosen from {eligible}"
 
 
@@ -94,4 +97,4 @@ def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | N
 
 
 def unmodelled(parts: dict[str, Weight]) -> list[str]:
-    return [name for name in parts if name not in _ROLES and name != _FOR_IMAGES]
+    return [name for name in parts if name not in _ROLES and name != DEEPSEEK_IMAGE_BIAS]

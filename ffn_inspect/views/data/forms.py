@@ -3,7 +3,7 @@
 from typing import Any
 
 from ffn_inspect.forms import ACTIVATIONS, GATED_FORMS, TITLES
-from ffn_inspect.params.sizes import equal_budget_width
+from ffn_inspect.params.ffn_sizes import equal_budget_width
 from ffn_inspect.views.data.json_lines import json_line
 from ffn_inspect.views.forms import FORMS, Listed
 

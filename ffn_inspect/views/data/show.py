@@ -8,7 +8,7 @@ from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.detect.parallel import USUAL_SIZES, splits_evenly
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.params import Params
-from ffn_inspect.params.sizes import entry_size
+from ffn_inspect.params.ffn_sizes import entry_size
 from ffn_inspect.views.data.json_lines import json_line
 from ffn_inspect.views.facts import router_rules, why_no_ffn
 

@@ -7,7 +7,7 @@ from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.detect.parallel import USUAL_SIZES, scale_spans, splits_evenly
 from ffn_inspect.groups import by_key
-from ffn_inspect.params.sizes import entry_size
+from ffn_inspect.params.ffn_sizes import entry_size
 from ffn_inspect.views.document import (
     Block,
     Curves,
@@ -36,8 +36,6 @@ _FUSED = {
 _MOST_ROWS = 3  # of one role in one stack; more are folded into a range and a list by layer
 _MOST_STAGES = 4  # stacks whose names differ only in a number; more share a row
 _MOST_CURVES = 4
-
-Place = tuple[str, str]
 
 
 def basis_span(basis: str) -> Span:
@@ -73,7 +71,9 @@ def _family(ffn: Ffn) -> Hashable:
     return ffn.form.title, ffn.form.gated, ffn.form.clamp, tuple(ffn.form.constants), ffn.basis
 
 
-def _table(family: list[Ffn], places: dict[Place, str], varying: list[str]) -> tuple[Table, list[tuple[str, str]]]:
+def _table(
+    family: list[Ffn], places: dict[tuple[str, str], str], varying: list[str]
+) -> tuple[Table, list[tuple[str, str]]]:
     """The table, and the lists by layer that its folded rows need."""
     rows: list[list[str]] = []
     lists: list[tuple[str, str]] = []
@@ -96,13 +96,13 @@ def _form_and_sizes(ffn: Ffn) -> Hashable:
     return ffn.form, ffn.hidden_size, ffn.intermediate_size, experts_text([ffn])
 
 
-def _place(ffn: Ffn) -> Place:
+def _place(ffn: Ffn) -> tuple[str, str]:
     return ffn.stack, ffn.module
 
 
-def _place_names(ffns: Sequence[Ffn]) -> dict[Place, str]:
+def _place_names(ffns: Sequence[Ffn]) -> dict[tuple[str, str], str]:
     """Tower, stack and module, each only where it tells FFNs apart."""
-    names: dict[Place, str] = {}
+    names: dict[tuple[str, str], str] = {}
     has_towers = len({ffn.tower for ffn in ffns}) > 1
     for tower in by_key(ffns, lambda ffn: (ffn.tower, ffn.mtp)).values():
         stacks = short_stack_names(tower)

@@ -18,8 +18,7 @@ def diagrams(ffns: Sequence[Ffn]) -> Iterator[Diagram]:
         ffn = max(alike, key=lambda ffn: len(ffn.layers))
         title = f"{role_word(ffn)}, {experts_text([ffn])} experts" if ffn.experts else role_word(ffn)
         caption = f"{layer_names(ffn.layers)} of {ffn.stack}" if ffn.layers else ffn.stack
-        product, _, clamp = ffn.form.formula.removeprefix("h = ").partition(", g′")
-        yield Diagram(title, caption, ffn, factors=product.split(" · "), clamp=f"g′{clamp}" if clamp else "")
+        yield Diagram(title, caption, ffn, factors=ffn.form.factors, clamp=ffn.form.clamped_gate)
 
 
 def layer_map(inspection: Inspection, stack: Stack) -> LayerMap:

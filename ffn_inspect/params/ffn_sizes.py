@@ -62,10 +62,21 @@ class Budget(Struct, frozen=True):
 def budgets(ffns: Iterable[Ffn]) -> list[Budget]:
     found = []
     for ffn in ffns:
-        d, width, size = ffn.hidden_size, ffn.intermediate_size, matrix_size(ffn)
-        if d and width and size and not ffn.mtp:
-            used = ffn.experts_per_token if ffn.role == "routed_experts" else ffn.experts or 1
-            gated = bool(ffn.form.gated or ffn.fused or any(block.gate for block in ffn.blocks))
-            share, equal = size / (8 * d**2), equal_budget_width(d, gated=gated)
-            found.append(Budget(ffn.tower, ffn.role, d, width, width / d, share, used and used * share, equal))
+        hidden_size, width, size = ffn.hidden_size, ffn.intermediate_size, matrix_size(ffn)
+        if not (hidden_size and width and size) or ffn.mtp:
+            continue
+        used = ffn.experts_per_token if ffn.role == "routed_experts" else ffn.experts or 1
+        gated = bool(ffn.form.gated or ffn.fused or any(block.gate for block in ffn.blocks))
+        of_plain = size / (8 * hidden_size**2)
+        budget = Budget(
+            tower=ffn.tower,
+            role=ffn.role,
+            hidden_size=hidden_size,
+            intermediate_size=width,
+            width_ratio=width / hidden_size,
+            of_plain=of_plain,
+            of_plain_per_token=used * of_plain if used else None,
+            equal_budget_width=equal_budget_width(hidden_size, gated=gated),
+        )
+        found.append(budget)
     return list(dict.fromkeys(found))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from ffn_inspect.checkpoint import is_bookkeeping
+from ffn_inspect.detect.catalog.parameters import Buffers, Fact, Parameters, Tied, Unstored, Unused, facts_for
 from ffn_inspect.detect.config import (
     Config,
     Scope,
@@ -18,10 +19,9 @@ from ffn_inspect.detect.config import (
     size_of,
 )
 from ffn_inspect.detect.names import tower_named
-from ffn_inspect.params.facts import Buffers, Fact, Parameters, Tied, Unstored, Unused, facts_for
 from ffn_inspect.params.parts import Placed
 
-Standing = Literal["parameter", "mtp", "tied", "buffer", "bookkeeping", "unused"]
+ParameterKind = Literal["parameter", "mtp", "tied", "buffer", "bookkeeping", "unused"]
 
 TIE_KEY = "tie_word_embeddings"
 # Most of these are no longer saved, but published files still hold them.
@@ -39,7 +39,7 @@ def is_buffer_by_rules(pattern: str, shape: tuple[int, ...], dtype: str) -> bool
     return is_causal_mask or dtype in _INDEX_DTYPES or f".{pattern}".endswith(_BUFFERS)
 
 
-def standings(weights: Sequence[Placed], config: Config) -> list[Standing]:
+def parameter_kinds(weights: Sequence[Placed], config: Config) -> list[ParameterKind]:
     facts = list(_facts(config))
     buffers = _endings([name for _, fact in facts if isinstance(fact, Buffers) for name in fact.names])
     parameters = _endings([name for _, fact in facts if isinstance(fact, Parameters) for name in fact.names])
@@ -51,7 +51,7 @@ def standings(weights: Sequence[Placed], config: Config) -> list[Standing]:
     ]
     copies = set(_tied_copies([placed for placed in weights if placed.layer is None and not placed.mtp], facts, config))
 
-    def standing_of(placed: Placed) -> Standing:
+    def kind_of(placed: Placed) -> ParameterKind:
         weight, dotted = placed.weight, f".{placed.pattern}"
         if not weight.layout and not dotted.endswith(parameters):
             if is_bookkeeping(weight.name):
@@ -66,11 +66,12 @@ def standings(weights: Sequence[Placed], config: Config) -> list[Standing]:
             return "tied"
         return "unused" if any(expression.search(weight.name) for expression in unused) else "parameter"
 
-    known: dict[tuple[str, bool, str], Standing] = {}
+    known: dict[tuple[str, bool, str], ParameterKind] = {}
     found = []
     for placed in weights:
-        if (key := (placed.pattern, placed.mtp, placed.weight.values.dtype)) not in known:
-            known[key] = standing_of(placed)
+        key = placed.pattern, placed.mtp, placed.weight.values.dtype
+        if key not in known:
+            known[key] = kind_of(placed)
         found.append(known[key])
     return found
 
@@ -80,7 +81,7 @@ def unstored(weights: Sequence[Placed], config: Config) -> Iterator[tuple[str, i
     for scope, fact in _facts(config):
         if isinstance(fact, Unstored):
             module = f".{fact.name.partition('.')[0]}."
-            beside = {name for placed in weights if module in (name := f".{placed.pattern}")}
+            beside = {f".{placed.pattern}" for placed in weights if module in f".{placed.pattern}"}
             size = math.prod(size_of(part_of(config, scope), [key]) or 0 for key in fact.shape)
             if size and beside and not any(name.endswith(f".{fact.name}") for name in beside):
                 yield fact.name, size
@@ -125,8 +126,9 @@ def _tied_names(tie: Tied, config: Config, scope: Scope) -> tuple[str, ...]:
         return tuple(name for name in tie.names if not (has_own_head and name in _HEADS))
     if scope and config.get(TIE_KEY) is False:
         return ()
-    said = [value for key in tie.keys if isinstance(value := lookup(part, key), bool)]
-    return tie.names if (any(said) if said else tie.default) else ()
+    said = [lookup(part, key) for key in tie.keys if isinstance(lookup(part, key), bool)]
+    is_tied = any(said) if said else tie.default
+    return tie.names if is_tied else ()
 
 
 def _copies(candidates: list[list[Placed]]) -> Iterator[str]:
@@ -137,5 +139,6 @@ def _copies(candidates: list[list[Placed]]) -> Iterator[str]:
     for group in present[1:]:
         alike = [p.weight.name for p in group if p.weight.shape in kept.values() and p.weight.name not in seen]
         if alike:
-            seen.add(name := min(alike, key=len))
+            name = min(alike, key=len)
+            seen.add(name)
             yield name

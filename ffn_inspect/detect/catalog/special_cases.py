@@ -1,0 +1,52 @@
+"""What single model families do their own way, and no row of the catalog's tables can say.
+
+Each case names the code that it was read in. That is transformers 5.27.1's, unless it says otherwise.
+"""
+
+import math
+
+from ffn_inspect.detect.config import Config, lookup
+
+# configuration_clip.py and its copies: a `text_config_dict` that is not null replaces the whole `text_config`, and so
+# for the other towers.
+HEEDING_OLD_DICTS = ("altclip", "chinese_clip", "clip", "clipseg", "flava", "groupvit", "metaclip_2", "xclip")
+
+# modeling_granitemoehybrid.py: the dense FFN has this name, whether or not there are experts to share a layer with.
+GRANITE_DENSE_MODULE = "shared_mlp"
+
+# Kolibri's checkpoints store the selection bias under this module, and the rest of the mixture under `mlp`.
+KOLIBRI_BIAS_MODULE = "moe"
+
+# DeepSeek-V4.1's checkpoints: it takes the selection bias's place for image tokens, and so plays no part in text.
+DEEPSEEK_IMAGE_BIAS = "gate.bias_vl"
+
+# Of the routers whose row has `output_norm`: that norm is stored beside the module that applies it.
+OUTPUT_NORM_MODULE = "post_mlp_layernorm"
+
+# Modules within an FFN that act on its output, and what each does.
+AFTER_DOWN = {
+    "post_expert_norm": "a norm on each expert's output",  # modeling_muse_spark.py
+    "expert_output_norm": "a norm on each expert's output",  # Ergo's name for it on disk
+    "receptance": "a sigmoid gate on the output",  # modeling_rwkv.py
+}
+
+
+def t5_is_gated(config: Config, key: str) -> bool | None:
+    """configuration_t5.py derives `is_gated_act`, whose path is `key`, and only newer configs store it."""
+    projection = lookup(config, key.replace("is_gated_act", "feed_forward_proj"))
+    return projection.startswith("gated") if isinstance(projection, str) else None
+
+
+def gemma3n_sparsity(layer: int, depth: int | None) -> float:
+    """configuration_gemma3n.py, without a pattern: ten layers are sparse if there are more (35 by default)."""
+    return 0.95 if layer < 10 < (depth or 35) else 0.0
+
+
+def lfm2_width(declared: int, multiple: int) -> int:
+    """modeling_lfm2.py takes two thirds of a plain FFN's width, and rounds up."""
+    return math.ceil(2 * declared // 3 / multiple) * multiple
+
+
+def nemotron_nas_width(multiplier: float, hidden_size: int) -> int:
+    """Nemotron-NAS, whose source written.toml names: 2/3·multiplier·hidden, rounded up to a multiple of 256."""
+    return math.ceil(int(2 * multiplier * hidden_size / 3) / 256) * 256
