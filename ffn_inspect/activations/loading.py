@@ -72,7 +72,8 @@ def refuse_oversized(checkpoint: Checkpoint, model_class: Any, config: Any, trus
         return
     values = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
     stored = sum(weight.elements for weight in checkpoint.weights)
-    if values > (most := (1 + _SPARE_SHARE) * stored + _SPARE_VALUES):
+    most = (1 + _SPARE_SHARE) * stored + _SPARE_VALUES
+    if values > most:
         raise TooLargeError(
             f"the config describes {short_count(values)} values, but {checkpoint.name} holds {short_count(stored)}; "
             f"the limit is {short_count(most)}",
@@ -184,5 +185,7 @@ def _refuse_dropped(inspection: Inspection, dropped: set[str]) -> None:
         for item in ffn.unexplained:
             if item.weight and ".".join(item.weight.name.split(".")[-2:]) in endings:
                 raise InspectError(f"{ffn.path} would run without a part of it: {item.text}")
-        if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint):
-            raise InspectError(doubt)
+        experts = ffn.down.expert_numbers(inspection.checkpoint) if ffn.zero_biases else []
+        for expert in [*experts] or [None]:
+            if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint, expert):
+                raise InspectError(doubt)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from msgspec import Struct
 
-from ffn_inspect.activations.results import FfnActivity, Layer, Unexamined
+from ffn_inspect.activations.results import FfnActivity, Unexamined
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.activations.watch import Watcher, ffns_in_memory, is_convolutional
 from ffn_inspect.compute.device import true_float32
 from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.errors import InspectError
+from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
 # These pad their input on the right to whole attention blocks, whatever they are given.
@@ -49,11 +50,7 @@ def run_windows(
     if not ran:
         reasons = "; ".join(dict.fromkeys(part.reason for part in unexamined))
         raise InspectError(f"none of the FFNs of {name} could be examined: {reasons}")
-    layers: dict[int, list[Layer]] = defaultdict(list)
-    for tally in ran:
-        layers[id(tally.ffn)].append(tally.result(tally.ffn.role == "routed_experts" and not _runs_all(tally, tokens)))
-    ffns = {id(tally.ffn): tally.ffn for tally in ran}
-    activity = tuple(_activity(ffn, layers[key]) for key, ffn in ffns.items())
+    activity = tuple(_activity(alike, tokens) for alike in by_key(ran, lambda tally: tally.ffn.likeness).values())
     return Measured(tokens, activity, unexamined, tuple(_notes(model, stored, ran, tokens)))
 
 
@@ -103,7 +100,9 @@ def _runs_all(tally: Tally, tokens: int) -> bool:
     return is_sparse and min(tally.expert_tokens) == tokens
 
 
-def _activity(ffn: Ffn, layers: list[Layer]) -> FfnActivity:
+def _activity(alike: list[Tally], tokens: int) -> FfnActivity:
+    ffn = alike[0].ffn
+    is_routed = ffn.role == "routed_experts"
     return FfnActivity(
         stack=ffn.stack,
         module=ffn.module,
@@ -112,7 +111,7 @@ def _activity(ffn: Ffn, layers: list[Layer]) -> FfnActivity:
         hidden_size=ffn.hidden_size,
         intermediate_size=ffn.intermediate_size,
         experts=ffn.experts,
-        layers=tuple(layers),
+        layers=tuple(tally.result(has_load=is_routed and not _runs_all(tally, tokens)) for tally in alike),
     )
 
 
@@ -122,14 +121,14 @@ def _not_reached(tallies: list[Tally]) -> Iterator[Unexamined]:
         if not any(tally.expert_tokens):
             ffn = tally.ffn
             what = f"the {ffn.tower} tower" if ffn.tower in ("vision", "audio") else "them"
-            reason = "they are convolutions" if is_convolutional(tally.block) else f"text does not reach {what}"
-            layers[ffn.stack, ffn.module, ffn.role, reason].add(tally.block.layer)
+            reason = "they are convolutions" if is_convolutional(ffn) else f"text does not reach {what}"
+            layers[ffn.stack, ffn.module, ffn.role, reason].add(ffn.layer)
     for (stack, module, role, reason), numbers in layers.items():
         yield Unexamined(stack, module, tuple(sorted(numbers)), role, reason)
 
 
 def _not_loaded(stored: tuple[Ffn, ...], tallies: list[Tally]) -> Iterator[Unexamined]:
-    """The blocks on disk that have no counterpart in memory. Names differ between the two, so sizes decide."""
+    """The FFNs on disk that have no counterpart in memory. Names differ between the two, so sizes decide."""
     loaded = Counter((tally.ffn.mtp, tally.ffn.hidden_size, tally.ffn.intermediate_size) for tally in tallies)
     for ffn in stored:
         key = ffn.mtp, ffn.hidden_size, ffn.intermediate_size
@@ -144,6 +143,11 @@ def _notes(model: Any, stored: Inspection, ran: list[Tally], tokens: int) -> Ite
         yield "the decoder was given the encoder's text as its target"
     if stored.checkpoint.quantization:
         yield "the weights were dequantized, and activations were not quantized"
+    if any(weight.transforms for weight in stored.checkpoint.weights):
+        yield (
+            "the scheme's run-time transforms were folded into the weights, so the figures are of values outside them: "
+            "h is the activation's output, before any rotation or scale on its way into the down projection"
+        )
     if any(_runs_all(tally, tokens) for tally in ran):
         yield "the code runs every expert on every token, so the figures cover them all and the load is not known"
     if stored.unrecognised:

@@ -1,4 +1,4 @@
-"""Running totals for one FFN block. They stay on the device, and their size does not depend on the text."""
+"""Running totals for one FFN. They stay on the device, and their size does not depend on the text."""
 
 import math
 
@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ffn_inspect.activations.results import FP8_MAX, NEAR_ZERO, Layer, Peaks
-from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 from ffn_inspect.forms.formulas import activate, hidden
@@ -20,16 +19,16 @@ _AGREEMENT = 0.03  # well above bfloat16's rounding, and far below what a misrea
 
 
 class Tally:
-    def __init__(self, ffn: Ffn, block: LayerFfn, limit: float | None, device: torch.device) -> None:
-        self.ffn, self.block, self.limit = ffn, block, limit
+    def __init__(self, ffn: LayerFfn, limit: float | None, device: torch.device) -> None:
+        self.ffn, self.limit = ffn, limit
         self.expert_tokens = [0] * (ffn.experts or 1)
-        self.fired = torch.zeros(len(self.expert_tokens), block.down.inputs, dtype=torch.bool, device=device)
+        self.fired = torch.zeros(len(self.expert_tokens), ffn.down.inputs, dtype=torch.bool, device=device)
         self.counts: dict[str, Tensor] = {}
         self.peaks: dict[str, Tensor] = {}
         self.sees_inputs: bool | None = None  # whether `g` and `u` are what the activation receives
 
     def add(self, expert: int, x: Tensor, g: Tensor | None, u: Tensor, h: Tensor, y: Tensor) -> None:
-        """Count some tokens: the block's input `x`, its gate and up, `h`, and its output `y`."""
+        """Count some tokens: the FFN's input `x`, its gate and up, `h`, and its output `y`."""
         if self.sees_inputs is None:
             self.sees_inputs = self._explains(g, u, h)
         self.expert_tokens[expert] += len(h)
@@ -41,7 +40,8 @@ class Tally:
             self._count("non_finite", ~values.isfinite())
             self._peak(name, values)
         self._peak("input", x)
-        firing = (u if g is None else g) > 0 if self._fires_by_sign else size > 0
+        activated = u if g is None else g
+        firing = activated > 0 if self._fires_by_sign else size > 0
         self._count("firing", firing)
         self.fired[expert] |= firing.any(0)
         if self.sees_inputs:
@@ -52,7 +52,8 @@ class Tally:
         self._peak("up", u)
         if g is not None:
             self._peak("gate", g)
-        if (saturated := _saturated(form, u if g is None else g, u)) is not None:
+        saturated = _saturated(form, u if g is None else g, u)
+        if saturated is not None:
             self._count("saturated", saturated)
         if form.limit is not None:
             self._count("clamped", _clamped(form, g, u, form.limit))
@@ -61,7 +62,7 @@ class Tally:
 
     def _explains(self, g: Tensor | None, u: Tensor, h: Tensor) -> bool:
         """Whether the form leads from `g` and `u` to the model's own `h`, up to a factor such as a routing weight."""
-        form, kinds = self.ffn.form, {extra.kind for extra in self.block.extras}
+        form, kinds = self.ffn.form, {extra.kind for extra in self.ffn.extras}
         if form.activation is None or u.shape != h.shape or kinds & {"convolution", "adapter"}:
             return False
         if kinds & {"norm", "sparsity"} or form.activation in LEARNED_ACTIVATIONS:
@@ -72,7 +73,7 @@ class Tally:
 
     @property
     def _fires_by_sign(self) -> bool:
-        has_cut_off = any(extra.kind == "sparsity" for extra in self.block.extras)
+        has_cut_off = self.ffn.extra("sparsity") is not None
         return bool(self.sees_inputs) and self.ffn.form.activation not in _WITHOUT_OFF_SIDE and not has_cut_off
 
     def _count(self, name: str, found: Tensor) -> None:
@@ -88,8 +89,8 @@ class Tally:
         peak = {name: float(value) for name, value in self.peaks.items()}
         channels = width * sum(count > 0 for count in self.expert_tokens)
         return Layer(
-            layer=self.block.layer,
-            path=self.block.path,
+            layer=self.ffn.layer,
+            path=self.ffn.path,
             tokens=tokens,
             zero=share["zero"],
             near_zero=share["near_zero"],

@@ -16,24 +16,23 @@ from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
 from ffn_inspect.checkpoint.projection import Projection
 from ffn_inspect.compute.model_code.products import Product, Products
 from ffn_inspect.detect import detect
-from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.formats.folding import expert_number, fold
 from ffn_inspect.forms.formulas import split_fused
 
 
-def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[Ffn, ...]:
+def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[LayerFfn, ...]:
     """Detection on the model's own parameters, whose names and layouts often differ from those on disk."""
     counts: dict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
     for name, parameter in model.named_parameters():
         counts[fold(name), tuple(parameter.shape)] += 1
     weights = tuple(Weight(name, shape, Stored(name, "F32", shape, 0, n)) for (name, shape), n in counts.items())
-    return detect(replace(checkpoint, weights=weights, quantization=None)).ffns
+    return detect(replace(checkpoint, weights=weights, quantization=None)).layer_ffns
 
 
-def is_convolutional(block: LayerFfn) -> bool:
+def is_convolutional(ffn: LayerFfn) -> bool:
     """Whether its projections see several positions, so that `h` comes with padding around it."""
-    return any(extra.kind == "convolution" and not extra.weights for extra in block.extras)
+    return any(extra.kind == "convolution" and not extra.weights for extra in ffn.extras)
 
 
 class _Place(Struct, frozen=True):
@@ -46,23 +45,23 @@ class _Place(Struct, frozen=True):
 
 
 class Watcher:
-    def __init__(self, model: nn.Module, ffns: tuple[Ffn, ...], limit: float | None) -> None:
+    def __init__(self, model: nn.Module, ffns: tuple[LayerFfn, ...], limit: float | None) -> None:
         self.parameters = dict(model.named_parameters())
         device = next(model.parameters()).device
-        self.tallies = [Tally(ffn, block, limit, device) for ffn in ffns for block in ffn.blocks]
+        self.tallies = [Tally(ffn, limit, device) for ffn in ffns if ffn.is_stored]
         by_weight = {
             (projection.weight.name, projection.weight.shape): (tally, role, projection)
             for tally in self.tallies
-            if not is_convolutional(tally.block)
-            for role, projection in tally.block.projections.items()
+            if not is_convolutional(tally.ffn)
+            for role, projection in tally.ffn.projections.items()
         }
-        self.places = {
-            name: _Place(*by_weight[key], expert_number(name, key[0]))
-            for name, parameter in self.parameters.items()
-            if (key := (fold(name), tuple(parameter.shape))) in by_weight
-        }
-        # A product is traced to its parameter and expert by address, but loading may leave views of a fused tensor.
-        for parameter in map(self.parameters.__getitem__, self.places):
+        self.places: dict[str, _Place] = {}
+        for name, parameter in self.parameters.items():
+            key = fold(name), tuple(parameter.shape)
+            if key not in by_weight:
+                continue
+            self.places[name] = _Place(*by_weight[key], expert_number(name, key[0]))
+            # A product is traced to its parameter and expert by address, but loading may leave views of a fused tensor.
             if parameter.untyped_storage().nbytes() > parameter.nbytes or not parameter.is_contiguous():
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         self.products = Products(model, self._see, self.places)
@@ -96,14 +95,14 @@ class Watcher:
         return biases[expert if len(biases) > 1 else 0]
 
     def _finish(self, tally: Tally, expert: int, seen: dict[str, Tensor], batched: bool) -> None:
-        if not tally.block.projections.keys() <= seen.keys():
+        if not tally.ffn.projections.keys() <= seen.keys():
             return
         if batched:  # Llama 4 gives every expert every token, and zeroes those that were not routed to it
             routed = seen["x"].any(-1)
             seen = {name: values[routed] for name, values in seen.items()}
         if tally.ffn.fused:
             seen["gate"], seen["up"] = split_fused(seen["up"], tally.ffn.fused)
-        for extra in tally.block.extras:
+        for extra in tally.ffn.extras:
             factors: dict[str, Any] = extra.values if extra.kind == "multiplier" else {}
             for role, factor in factors.items():
                 scale = self.parameters[extra.weights[role].name] if role in extra.weights else torch.tensor(1.0)

@@ -6,18 +6,16 @@ from itertools import chain
 from os import PathLike
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from ffn_inspect.compute.model_code.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.errors import InspectError, require_verify_extra
 from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.threads import read_ahead
-from ffn_inspect.verify.plan import Job, all_cases, chosen, named, not_covered
+from ffn_inspect.verify.plan import Job, all_cases, chosen, named
 from ffn_inspect.verify.reading import interruptible, read_case
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
-from ffn_inspect.verify.vectors import file_format
+from ffn_inspect.verify.vectors.file_format import AnswerFile
 from ffn_inspect.verify.vectors.replacing import refuse_to_overwrite
 
 _CASES_AHEAD = 2
@@ -52,15 +50,24 @@ def verify_model(
     if precision and (not against or precision not in TOLERANCES):
         raise InspectError(f"--precision goes with --against, and is one of {', '.join(TOLERANCES)}")
     spec = None if claim is None else parse_spec(claim)
-    export, against = (None if file is None else Path(file) for file in (export, against))
-    if export:
-        refuse_to_overwrite(export)
-    answered = file_format.answered(against) if against else {}
+    target = None if export is None else Path(export)
+    if target:
+        refuse_to_overwrite(target)
+    engine = None if against is None else AnswerFile(Path(against))
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     inspection.checkpoint.require_resolved()
     possible = all_cases(inspection, spec)
-    cases = named(possible, answered) if answered else chosen(possible, layers, all_layers)
-    job = Job(cases, possible, all_experts, trust_remote_code, export, against, answered, precision)
+    cases = named(possible, engine.names) if engine and engine.names else chosen(possible, layers, all_layers)
+    job = Job(
+        cases=cases,
+        possible=possible,
+        is_of_whole_model=not (layers or against),
+        all_experts=all_experts,
+        trust_remote_code=trust_remote_code,
+        export=target,
+        engine=engine,
+        precision=precision,
+    )
     with (
         interruptible(progress) as watch,
         read_ahead(lambda case: read_case(inspection.checkpoint, case, watch), cases, _CASES_AHEAD) as raws,
@@ -68,20 +75,11 @@ def verify_model(
     ):
         # The weights arrive while torch is imported, and the first become float32 while transformers is.
         from ffn_inspect.compute.device import choose_device
-        from ffn_inspect.verify.loaded_case import Layer
+        from ffn_inspect.verify.loaded_case import LoadedCase
 
         place = choose_device(device)
-        layers_at_hand = map(partial(Layer, inspection.checkpoint, place, progress), raws)
-        with read_ahead(next, [layers_at_hand], 1) as first:
+        loaded_cases = map(partial(LoadedCase, inspection.checkpoint, place, progress), raws)
+        with read_ahead(next, [loaded_cases], 1) as first:
             from ffn_inspect.verify.run import run
 
-            verification = run(inspection, job, place, chain(first, layers_at_hand), progress)
-    unanswered = [name for name, fields in answered.items() if not file_format.has_answers(fields)]
-    left = (
-        *(f"{name}, for which the engine gave no output" for name in unanswered),
-        *not_covered(inspection, possible, cases),
-    )
-    # Such tensors lie where an FFN should be, so the model as a whole cannot be said to be verified.
-    has_unformed = bool(inspection.unformed) and not (layers or against)
-    is_complete = verification.is_complete and not unanswered and not has_unformed
-    return replace(verification, not_covered=left, is_complete=is_complete)
+            return run(inspection, job, place, chain(first, loaded_cases), progress)

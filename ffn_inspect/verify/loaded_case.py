@@ -1,8 +1,8 @@
 """A case's numbers on the device: our side of every comparison."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from functools import cache, cached_property
 
 import torch
 from msgspec import Struct
@@ -16,35 +16,34 @@ from ffn_inspect.compute.forward import Matrices, to_device
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probing.probes import Ruler, gain_of, probes_for, ruler_for
-from ffn_inspect.compute.probing.rivals import Trial, Variant, rivals_of
+from ffn_inspect.compute.probing.rivals import Trial
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
+from ffn_inspect.layouts.values import dequantized
 from ffn_inspect.progress import Progress
 from ffn_inspect.threads import read_ahead
 from ffn_inspect.verify.reading import Parts, RawCase, read_parts
-from ffn_inspect.verify.results import UnconfirmedError
+from ffn_inspect.verify.results import UnconfirmedError, or_unconfirmed
 
 _EXPERTS_AHEAD = 4
 _EXPERTS_KEPT = 16  # as bytes, so that a second use needs no second download
 
 
-class Operands(Struct, frozen=True):
+class LoadedFfn(Struct, frozen=True):
     """One FFN or one expert. `tensors` are the same numbers as they are stored, for a reference to read its own way."""
 
     ffn: LayerFfn
     matrices: Matrices
     extras: Extras
     tensors: dict[str, Tensor]
+    untransformed: Callable[[], Matrices]  # as an engine would have them that knew nothing of a scheme's transforms
     expert: int | None = None
 
     def on(self, x: Tensor) -> Trial:
-        return Trial(self.matrices, self.extras, x)
-
-    def rivals(self, form: Form) -> dict[str, Variant]:
-        return rivals_of(form, self.ffn.fused, bool(self.ffn.biases))
+        return Trial(self.matrices, self.extras, x, self.untransformed)
 
     def can_compute(self, form: Form) -> bool:
         has_activation = form.activation in FIXED_ACTIVATIONS or form.beta is not None
@@ -52,18 +51,18 @@ class Operands(Struct, frozen=True):
         return (has_activation or is_learned) and not (form.gated and self.matrices.gate is None)
 
 
-class Layer:
+class LoadedCase:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: Progress, raw: RawCase) -> None:
         self.checkpoint, self.case, self.device, self.progress = checkpoint, raw.case, device, progress
         self.experts_read: set[int] = set()
         self._raw = raw
-        self._blocks: dict[str, Operands] = {}
+        self._ffns: dict[str, LoadedFfn] = {}
         self._raw_experts: dict[int, Parts] = {}
         self._identified: dict[str, Form] = {}
-        self._last_expert: Operands | None = None
+        self._last_expert: LoadedFfn | None = None
         for ffn in raw.case.ffns if raw.parts else ():
-            with suppress(UnconfirmedError):  # it is raised again where the block is needed
-                self.block(ffn)
+            with suppress(UnconfirmedError):  # it is raised again where the FFN is needed
+                self.ffn(ffn)
 
     def form(self, ffn: LayerFfn) -> Form:
         """The form under test."""
@@ -71,7 +70,7 @@ class Layer:
             return self.case.claim.resolve(ffn.form)
         return self._identified.get(ffn.down.weight.name, ffn.form)
 
-    def computable_form(self, operands: Operands) -> Form:
+    def computable_form(self, operands: LoadedFfn) -> Form:
         if not operands.can_compute(form := self.form(operands.ffn)):
             raise UnconfirmedError(f"{form.spec} cannot be computed from these weights")
         return form
@@ -82,27 +81,27 @@ class Layer:
             raise UnconfirmedError(item.text)
         for extra in self.case.ffn.extras:
             if extra.kind == "convolution":
-                raise UnconfirmedError(f"test vectors are single tokens, and this block has {extra.text}")
+                raise UnconfirmedError(f"test vectors are single tokens, and this FFN has {extra.text}")
 
     def adopt(self, ffn: LayerFfn, identified: Form) -> None:
         self._identified[ffn.down.weight.name] = identified
 
-    def ruler(self, operands: Operands) -> Ruler:
+    def ruler(self, operands: LoadedFfn) -> Ruler:
         return ruler_for(operands.matrices, operands.extras, (self.form(operands.ffn), operands.ffn.form))
 
-    def block(self, ffn: LayerFfn) -> Operands:
+    def ffn(self, ffn: LayerFfn) -> LoadedFfn:
         key = ffn.down.weight.name
         if key not in self._raw.parts:
             why = ffn.extras[0].text if ffn.extras else "it is a stack of several experts"
             raise UnconfirmedError(f"this FFN cannot be recomputed: {why}")
-        if key not in self._blocks:
-            self._blocks[key] = self._operands(ffn, self._raw.parts[key], None)
-        return self._blocks[key]
+        if key not in self._ffns:
+            self._ffns[key] = self._load(ffn, self._raw.parts[key], None)
+        return self._ffns[key]
 
-    def expert(self, number: int) -> Operands:
+    def expert(self, number: int) -> LoadedFfn:
         return self._expert(number, self._read_expert(number))
 
-    def experts(self, numbers: Sequence[int]) -> Generator[Operands]:
+    def experts(self, numbers: Sequence[int]) -> Generator[LoadedFfn]:
         """One at a time, so that memory does not grow with their number."""
         with read_ahead(self._read_expert, numbers, _EXPERTS_AHEAD) as raws:
             for done, (number, raw) in enumerate(zip(numbers, raws, strict=True), 1):
@@ -112,13 +111,11 @@ class Layer:
     @property
     def weights_read(self) -> list[Weight]:
         """In whole or, for routed experts, in part."""
-        if self.case.unexplained:
-            return []
-        blocks = [ffn for ffn in self.case.ffns if ffn.down.weight.name in self._raw.parts]
+        ffns = [ffn for ffn in self.case.ffns if ffn.down.weight.name in self._raw.parts]
         if self.experts_read:
-            blocks.append(self.case.ffn)
+            ffns.append(self.case.ffn)
         others = [raw.weight for raw in self._raw.others.values()]
-        return [*others, *(weight for block in blocks for weight in block.weights)]
+        return [*others, *(weight for ffn in ffns for weight in (*ffn.weights, *ffn.zero_biases))]
 
     @cached_property
     def expert_numbers(self) -> Sequence[int]:
@@ -128,7 +125,7 @@ class Layer:
     def parts(self) -> dict[str, Tensor]:
         """The mixture's weights by role."""
         weights = self.case.ffn.mixture.weights if self.case.ffn.mixture else {}
-        with _or_unconfirmed():
+        with or_unconfirmed():
             parts = {role: self._other(weight) for role, weight in weights.items() if not weight.per_expert}
         return {role: values.long() if role == "hash_table" else values for role, values in parts.items()}
 
@@ -138,12 +135,9 @@ class Layer:
         latent = self.parts.get("latent_down")
         return self.case.ffn.up.inputs if latent is None else latent.shape[-1]
 
+    @cached_property
     def routable(self) -> Mixture:
         """The mixture, if its router can be recomputed."""
-        return self._routable
-
-    @cached_property
-    def _routable(self) -> Mixture:
         mixture, count = self.case.ffn.mixture, len(self.expert_numbers)
         if mixture is None or "router" not in self.parts:
             raise UnconfirmedError((mixture and mixture.obstacle) or "no router was found beside the experts")
@@ -164,10 +158,12 @@ class Layer:
 
     def whole(self) -> Mixture:
         """The mixture, if all of it can be recomputed."""
-        mixture = self.routable()
-        after_down = [e.text for s in self.case.ffns for e in s.extras if e.kind == "after_down"]
-        if obstacle := mixture.obstacle or next((f"it has {text}" for text in after_down), None):
-            raise UnconfirmedError(obstacle)
+        mixture = self.routable
+        if mixture.obstacle:
+            raise UnconfirmedError(mixture.obstacle)
+        for ffn in self.case.ffns:
+            if after_down := ffn.extra("after_down"):
+                raise UnconfirmedError(f"it has {after_down.text}")
         if len(self.case.ffn.shared) > 1:
             raise UnconfirmedError("it has several sets of shared experts")
         return mixture
@@ -180,32 +176,30 @@ class Layer:
 
     @cached_property
     def router_probes(self) -> Tokens:
-        return router_probes(self.routable(), self.parts, self.width)
+        return router_probes(self.routable, self.parts, self.width)
 
     @cached_property
     def probes(self) -> Tokens:
         """For the case as a whole. They are the same in every run."""
         if self.case.is_routed:
-            return probes_routed_like(self.routable(), self.parts, self._seed, self.mixture_ruler)
-        operands = self.block(self.case.ffn)
+            return probes_routed_like(self.routable, self.parts, self._seed, self.mixture_ruler)
+        operands = self.ffn(self.case.ffn)
         return Tokens(probes_for(operands.matrices, self.ruler(operands)))
 
     @cached_property
     def mixture_ruler(self) -> Ruler:
         ruler = self.ruler(self.leading_expert())
-        return (
-            replace(ruler, gain=ruler.gain * gain_of(self.parts["latent_down"]))
-            if "latent_down" in self.parts
-            else ruler
-        )
+        if "latent_down" in self.parts:
+            return replace(ruler, gain=ruler.gain * gain_of(self.parts["latent_down"]))
+        return ruler
 
-    def leading_expert(self) -> Operands:
+    def leading_expert(self) -> LoadedFfn:
         """The first of those that the mixture's probes go to."""
-        return self.expert(int(choose(self.routable(), self.parts, *self._seed).experts.min()))
+        return self.expert(int(choose(self.routable, self.parts, *self._seed).experts.min()))
 
     @cached_property
     def _seed(self) -> Tokens:
-        return steadiest(self.routable(), self.parts, self.router_probes)
+        return steadiest(self.routable, self.parts, self.router_probes)
 
     def _read_expert(self, number: int) -> Parts:
         raw = self._raw_experts.get(number) or read_parts(self.checkpoint, self.case.ffn, number)
@@ -214,29 +208,22 @@ class Layer:
             self._raw_experts[number] = raw
         return raw
 
-    def _expert(self, number: int, raw: Parts) -> Operands:
+    def _expert(self, number: int, raw: Parts) -> LoadedFfn:
         if self._last_expert is None or self._last_expert.expert != number:
-            self._last_expert = self._operands(self.case.ffn, raw, number)
+            self._last_expert = self._load(self.case.ffn, raw, number)
         return self._last_expert
 
-    def _operands(self, ffn: LayerFfn, parts: Parts, expert: int | None) -> Operands:
-        with _or_unconfirmed():
+    def _load(self, ffn: LayerFfn, parts: Parts, expert: int | None) -> LoadedFfn:
+        with or_unconfirmed():
             if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
                 raise UnconfirmedError(doubt)
             matrices, tensors = to_device(parts, self.device)
             for stored in stored_of(parts.values()):
                 stored.forget_values()
             extras = load_extras(ffn.extras, lambda weight: tensors.setdefault(weight.name, self._other(weight)))
-            return Operands(ffn, matrices, extras, tensors, expert)
+        device = self.device  # a closure over `self` would keep the case in memory until the next collection
+        untransformed = cache(lambda: to_device(parts, device, lambda stored: dequantized(stored.raw()))[0])
+        return LoadedFfn(ffn, matrices, extras, tensors, untransformed, expert)
 
     def _other(self, weight: Weight) -> Tensor:
         return torch.from_numpy(self._raw.others[weight.name].whole()).to(self.device)
-
-
-@contextmanager
-def _or_unconfirmed() -> Iterator[None]:
-    """One block that we cannot recompute must not hide the verdicts on the others."""
-    try:
-        yield
-    except InspectError as error:
-        raise UnconfirmedError(error.message) from error

@@ -1,4 +1,4 @@
-"""Which blocks of a model to verify."""
+"""Which FFNs of a model to verify."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator
@@ -11,8 +11,9 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms.spec import Spec
-from ffn_inspect.verify.results import Precision
-from ffn_inspect.verify.vectors.file_format import Fields
+from ffn_inspect.groups import by_key
+from ffn_inspect.verify.engines import Engine
+from ffn_inspect.verify.results import Part, Precision, Verdict
 from ffn_inspect.wording import counted, ranges
 
 
@@ -35,6 +36,14 @@ class Case(Struct, frozen=True):
     def unexplained(self) -> list[Unexplained]:
         return [item for ffn in self.ffns for item in ffn.unexplained]
 
+    def is_claim_refuted_by(self, verdict: Verdict) -> bool:
+        return self.claim is not None and any(ffn.form.spec == verdict.fits for ffn in self.ffns)
+
+    def located(self, verdict: Verdict, part: Part) -> Verdict:
+        stack, layer = self.ffn.stack, self.ffn.layer
+        module = self.name.removeprefix(f"{stack}.{layer}")
+        return replace(verdict, name=self.name, stack=stack, layer=layer, module=module, part=part)
+
     @property
     def kind(self) -> Hashable:
         ffns = [(ffn.likeness, ffn.is_stored and ffn.down.weight.layout) for ffn in self.ffns]
@@ -42,14 +51,14 @@ class Case(Struct, frozen=True):
         return *ffns, mixture and (mixture.routing, *mixture.weights)
 
 
-class Job(Struct, frozen=True):
+class Job(Struct, frozen=True, kw_only=True):
     cases: list[Case]
     possible: list[Case]  # all that the model has
+    is_of_whole_model: bool  # if so, tensors that lie where an FFN should be keep it from being verified
     all_experts: bool
     trust_remote_code: bool
     export: Path | None
-    against: Path | None
-    answered: dict[str, Fields]  # what `against` has for each case
+    engine: Engine | None
     precision: Precision | None
 
 
@@ -90,7 +99,7 @@ def chosen(cases: list[Case], layers: Collection[int], all_layers: bool) -> list
             raise InspectError(f"there is no FFN in layer {min(absent)}", f"the layers with one are {ranges(present)}")
         return [case for case in cases if case.ffn.layer in layers]
     cases = [case for case in cases if not case.ffn.mtp] or cases
-    return cases if all_layers else list(_first_of_each_kind(cases).values())
+    return cases if all_layers else [alike[0] for alike in by_key(cases, lambda case: case.kind).values()]
 
 
 def named(cases: list[Case], names: Collection[str]) -> list[Case]:
@@ -110,12 +119,6 @@ def not_covered(inspection: Inspection, cases: list[Case], done: list[Case]) -> 
         left[case.ffn.stack, why].append(case.ffn.layer)
     for (stack, why), layers in left.items():
         yield f"{stack} {ranges(layers, most=3)} ({why})"
-    if unrecognised := inspection.ownerless:
+    unrecognised = inspection.ownerless
+    if unrecognised:
         yield f"{counted(len(unrecognised), 'tensor')} named like part of an FFN, such as {unrecognised[0].name}"
-
-
-def _first_of_each_kind(cases: list[Case]) -> dict[Hashable, Case]:
-    firsts: dict[Hashable, Case] = {}
-    for case in cases:
-        firsts.setdefault(case.kind, case)
-    return firsts

@@ -1,12 +1,16 @@
 """What a verification finds."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ffn_inspect.compute.probing.mistakes import Mistake
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
+from ffn_inspect.forms import Form
 from ffn_inspect.wording import counted
 
 Status = Literal["verified", "mismatch", "unconfirmed"]
@@ -21,16 +25,26 @@ class UnconfirmedError(InspectError):
     """One comparison cannot be made. Its message becomes the `reason` of a verdict; it never reaches a caller."""
 
 
+@contextmanager
+def or_unconfirmed() -> Iterator[None]:
+    """One FFN that we cannot recompute must not hide the verdicts on the others."""
+    try:
+        yield
+    except InspectError as error:
+        raise UnconfirmedError(error.message) from error
+
+
 class Rival(Struct, frozen=True):
-    name: str
+    name: str  # the text of `mistake`
     error: float  # at the scale where it is largest
     refuted: bool
+    mistake: Mistake
 
 
 class Verdict(Struct, frozen=True, kw_only=True):
     """One part of one layer, set against a reference or an engine."""
 
-    name: str = ""  # the path of the block, or of the mixture that it is part of
+    name: str = ""  # the path of the FFN, or of the mixture that it is part of
     stack: str = ""
     layer: int = 0
     part: Part = "dense"
@@ -43,11 +57,28 @@ class Verdict(Struct, frozen=True, kw_only=True):
     tolerance: float = TOLERANCES["float32"]
     errors: dict[float, float] = {}  # by scale
     rivals: tuple[Rival, ...] = ()
-    mistake: str | None = None  # how the other side departs from `form`
+    cause: Mistake | None = None  # how the other side departs from `form`
     fits: str | None = None  # the SPEC that the other side computes
     experts: tuple[int, ...] = ()  # those that took part
     expert_count: int | None = None
     notes: tuple[str, ...] = ()
+    module: str = ""  # `name` from after the layer number
+    tested: Form | None = None  # `form` as a value, if it is a SPEC
+
+    @property
+    def mistake(self) -> str | None:
+        return self.cause.text if self.cause else None
+
+    @property
+    def is_unexplained_mismatch(self) -> bool:
+        return self.status == "mismatch" and self.cause is None
+
+    def unconfirmed(self, reason: str | None) -> "Verdict":
+        return replace(self, status="unconfirmed", reason=reason)
+
+
+def unconfirmed(reason: str | UnconfirmedError) -> Verdict:
+    return Verdict(status="unconfirmed", reason=str(reason))
 
 
 class Coverage(Struct, frozen=True, kw_only=True):
@@ -89,4 +120,6 @@ class Verification(Struct, frozen=True, kw_only=True):
 
 def worst(statuses: Iterable[Status]) -> Status:
     found = set(statuses)
-    return "mismatch" if "mismatch" in found else "verified" if found == {"verified"} else "unconfirmed"
+    if "mismatch" in found:
+        return "mismatch"
+    return "verified" if found == {"verified"} else "unconfirmed"

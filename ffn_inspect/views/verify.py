@@ -3,6 +3,10 @@
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
+from msgspec.structs import replace
+
+from ffn_inspect.compute.probing.mistakes import Kind, Mistake
+from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 from ffn_inspect.verify.results import Status, Verdict, Verification, worst
 from ffn_inspect.verify.vectors.file_format import USAGE
@@ -31,6 +35,11 @@ _PARTS = {
     "shared_experts": "shared experts",
     "routed_sum": "routed sum",
     "sum": "whole block",
+}
+_FAMILIES = {
+    Kind.ACTIVATION: "activation {}",
+    Kind.CLAMP_MISPLACED: "clamp misplaced {}",
+    Kind.INTERLEAVING: "interleaving misread",
 }
 
 Alike = list[Verdict]
@@ -69,7 +78,7 @@ def _status(verification: Verification, export: str | None) -> Section:
 
 
 def _sections(verdicts: Sequence[Verdict], is_engine: bool) -> Iterator[Section]:
-    """A case is the verdicts on one block. Cases that came out the same share a section."""
+    """A case is the verdicts on one FFN or mixture. Cases that came out the same share a section."""
     all_cases = by_key(verdicts, lambda verdict: verdict.name).values()
     for cases in by_key(all_cases, lambda case: tuple(map(_outcome, case))).values():
         first = cases[0]
@@ -84,28 +93,25 @@ def _sections(verdicts: Sequence[Verdict], is_engine: bool) -> Iterator[Section]
 
 
 def _outcome(verdict: Verdict) -> Hashable:
-    module = verdict.name.removeprefix(f"{verdict.stack}.{verdict.layer}")
-    return (
-        verdict.stack,
-        module,
-        verdict.part,
-        verdict.status,
-        verdict.form,
-        verdict.reason,
-        verdict.mistake,
-        verdict.against,
-    )
+    place = verdict.stack, verdict.module, verdict.part
+    return place, verdict.status, verdict.form, verdict.reason, verdict.cause, verdict.against
 
 
 def _formulas(case: list[Verdict]) -> Iterator[Paragraph]:
-    with_forms = [verdict for verdict in case if verdict.formula or verdict.part == "router"]
+    with_forms = [verdict for verdict in case if verdict.tested or verdict.part == "router"]
     for verdict, *_ in by_key(with_forms, lambda verdict: verdict.form).values():
-        if verdict.formula:
-            without_constants = str(verdict.form).partition(",")[0]
+        if verdict.tested:
             origin = "" if verdict.origin == "detected" else quiet(f"  {verdict.origin}")
-            yield Paragraph((strong(without_constants, "accent"), "  ", verdict.formula, origin))
+            yield Paragraph(
+                (strong(_without_constants(verdict.tested), "accent"), "  ", verdict.tested.formula, origin)
+            )
         elif verdict.form:
             yield Paragraph((strong("router", "accent"), "  ", verdict.form))
+
+
+def _without_constants(form: Form) -> str:
+    bare = Form(form.gated, form.activation)
+    return bare.spec if bare.name == form.name else form.name
 
 
 def _errors(parts: list[Alike]) -> Iterator[Table]:
@@ -163,28 +169,31 @@ def _rivals(parts: list[Alike], is_engine: bool) -> Iterator[Row]:
     if any(alike[0].status == "mismatch" for alike in parts):
         return
     rivals = [rival for alike in parts for verdict in alike for rival in verdict.rivals]
-    refuted = list(dict.fromkeys(rival.name for rival in rivals if rival.refuted))
+    refuted = list(dict.fromkeys(rival.mistake for rival in rivals if rival.refuted))
     if refuted:
         yield quiet("refuted"), counted(len(refuted), "known mistake") if is_engine else _listed(refuted)
-    hidden = list(dict.fromkeys(rival.name for rival in rivals if rival.name not in refuted))
+    hidden = list(dict.fromkeys(rival.mistake for rival in rivals if rival.mistake not in refuted))
     if hidden:
         # A mistake that is hidden on both branches need not be named for each.
-        hidden = [name for name in hidden if name.rpartition(", in the ")[0] not in hidden]
+        hidden = [mistake for mistake in hidden if not (mistake.branch and replace(mistake, branch=None) in hidden)]
         yield Span("cannot reveal" if is_engine else "not told apart", "doubt"), _listed(hidden)
 
 
-def _listed(names: list[str]) -> str:
-    """`activations relu, gelu; clamp missing`"""
-    families: dict[str, list[str]] = {}
-    for name in names:
-        family, _, member = name.partition(": ")
-        members = families.setdefault(family, [])
-        if member and not family.startswith("interleaving"):
-            members.append(member)
-    return "; ".join(
-        f"{family.replace('wrong activation', 'activation')} {', '.join(members)}".strip()
-        for family, members in families.items()
-    )
+def _listed(mistakes: list[Mistake]) -> str:
+    """`activation relu, gelu; clamp missing`"""
+    phrases = []
+    for first, *others in by_key(mistakes, _family).values():
+        if first.kind in _FAMILIES and not first.also:
+            details = ", ".join(mistake.detail for mistake in (first, *others))
+            branch = f", in the {first.branch} experts" if first.branch else ""
+            phrases.append(_FAMILIES[first.kind].format(details) + branch)
+        else:
+            phrases.append(first.text)
+    return "; ".join(phrases)
+
+
+def _family(mistake: Mistake) -> Hashable:
+    return (mistake.kind, mistake.branch) if mistake.kind in _FAMILIES and not mistake.also else mistake
 
 
 def _coverage(parts: list[Alike]) -> Iterator[Row]:

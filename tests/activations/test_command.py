@@ -85,11 +85,11 @@ def test_nan_is_a_finding(cli, reader, text):
 
 
 def test_situ_saturates_where_a_soft_cap_is_nearly_reached(tiny):
-    (ffn,) = inspect_model(tiny("llama")).ffns
+    ffn = inspect_model(tiny("llama")).layer_ffns[0]
     ffn = replace(ffn, form=Form(True, "situ", beta=4.0, linear_beta=25.0))
     g, u = 40 * torch.randn(2, 9, ffn.intermediate_size, generator=torch.Generator().manual_seed(0))
     h = 4 * torch.tanh(g / 4) * torch.sigmoid(g) * 25 * torch.tanh(u / 25)
-    tally = Tally(ffn, ffn.blocks[0], None, torch.device("cpu"))
+    tally = Tally(ffn, None, torch.device("cpu"))
     tally.add(0, h, g, u, h, h)
     expected = (torch.tanh(g / 4) > 0.99) | (torch.tanh(u / 25).abs() > 0.99)
     assert tally.result(has_load=False).saturated == pytest.approx(expected.float().mean().item())

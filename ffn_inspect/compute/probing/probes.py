@@ -13,6 +13,7 @@ from torch import Tensor
 from ffn_inspect.compute.extras import Extras
 from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.forms import Form
+from ffn_inspect.groups import by_key
 
 SCALES = (0.1, 1.0, 3.0, 10.0, 40.0)  # standard deviations of `g`, or of `u` where there is no gate
 TOKENS = 25  # five at each scale; a square number, so that they can pass for an image
@@ -20,7 +21,7 @@ _ROWS_SAMPLED = 256
 
 
 class Ruler(Struct, frozen=True):
-    """Relates the size of a block's input to the scale of its pre-activations."""
+    """Relates the size of an FFN's input to the scale of its pre-activations."""
 
     gain: float
     scales: tuple[float, ...] = SCALES
@@ -69,12 +70,11 @@ def castable(x: Tensor) -> Tensor:
 def errors_by_scale(found: Tensor, expected: Tensor, scales: list[float]) -> dict[float, float]:
     """Relative L2 error of the tokens at each scale. One at which both sides are zero says nothing, and is absent."""
     found, expected = found.double(), expected.double()
-    squares = torch.stack([(found - expected).square().sum(-1), expected.square().sum(-1)], -1).tolist()
+    misses, sizes = (found - expected).square().sum(-1).tolist(), expected.square().sum(-1).tolist()
     errors = {}
-    for scale in sorted(set(scales)):
-        wrong, whole = map(
-            sum, zip(*(pair for pair, at in zip(squares, scales, strict=True) if at == scale), strict=True)
-        )
+    for scale, tokens in sorted(by_key(range(len(scales)), scales.__getitem__).items()):
+        wrong = sum(misses[token] for token in tokens)
+        whole = sum(sizes[token] for token in tokens)
         if wrong or whole:
             errors[scale] = math.sqrt(wrong / whole) if whole and math.isfinite(wrong + whole) else math.inf
     return errors

@@ -1,7 +1,6 @@
-"""The wrong ways to compute a block that a right answer must be told from, and their outputs."""
+"""The wrong ways to compute an FFN that a right answer must be told from, and their outputs."""
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
 
 import torch
 from msgspec import Struct
@@ -10,45 +9,42 @@ from torch import Tensor
 
 from ffn_inspect.compute.extras import Extras
 from ffn_inspect.compute.forward import Matrices, narrow, widen
+from ffn_inspect.compute.probing.mistakes import Kind, Mistake
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import hidden, split_fused
 
 _USUAL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
 _USUAL_LIMIT = 10.0
 
-Slip = Literal[
-    "gate and up swapped",
-    "interleaving misread: alternating rows taken as halves",
-    "interleaving misread: halves taken as alternating rows",
-    "clamp misplaced: on the gate alone",
-    "clamp misplaced: on up alone",
-    "clamp misplaced: on both sides of the gate",
-    "biases left out",
-]
+_SWAPPED = Mistake(Kind.SWAPPED)
+_ROWS_AS_HALVES = Mistake(Kind.INTERLEAVING, "alternating rows taken as halves")
+_HALVES_AS_ROWS = Mistake(Kind.INTERLEAVING, "halves taken as alternating rows")
+_GATE_CLAMPED = Mistake(Kind.CLAMP_MISPLACED, "on the gate alone")
+_UP_CLAMPED = Mistake(Kind.CLAMP_MISPLACED, "on up alone")
+_GATE_CLAMPED_TWICE = Mistake(Kind.CLAMP_MISPLACED, "on both sides of the gate")
+_NO_BIASES = Mistake(Kind.BIASES)
+_NO_TRANSFORMS = Mistake(Kind.TRANSFORMS)
 
 
 class Variant(Struct, frozen=True):
-    """A form, and perhaps a slip that no form can express."""
+    """A form, and perhaps a slip: a mistake that no form can express."""
 
     form: Form
-    slip: Slip | None = None
+    slip: Mistake | None = None
 
 
-def rivals_of(form: Form, fused: str | None, has_biases: bool) -> dict[str, Variant]:
-    """By the name of the mistake."""
-    slips: list[Slip] = ["biases left out"] * has_biases
+def rivals_of(ffn: LayerFfn, form: Form, *, of_engine: bool = False) -> dict[Mistake, Variant]:
+    """A reference is given matrices with their transforms folded in, so only an engine can skip those."""
+    slips = []
+    if ffn.biases:
+        slips.append(_NO_BIASES)
     if form.gated:
-        slips.append("gate and up swapped")
-        if fused == "interleaved":
-            slips.append("interleaving misread: alternating rows taken as halves")
-        else:
-            slips.append("interleaving misread: halves taken as alternating rows")
+        slips += [_SWAPPED, _ROWS_AS_HALVES if ffn.fused == "interleaved" else _HALVES_AS_ROWS]
     if form.limit:
-        slips += [
-            "clamp misplaced: on the gate alone",
-            "clamp misplaced: on up alone",
-            "clamp misplaced: on both sides of the gate",
-        ]
+        slips += [_GATE_CLAMPED, _UP_CLAMPED, _GATE_CLAMPED_TWICE]
+    if of_engine and ffn.extra("transform"):
+        slips.append(_NO_TRANSFORMS)
     forms = {difference(form, other): Variant(other) for other in _neighbours(form) if other != form}
     return forms | {slip: Variant(form, slip) for slip in slips}
 
@@ -66,62 +62,72 @@ def _neighbours(form: Form) -> Iterator[Form]:
         yield replace(form, limit=_USUAL_LIMIT, clamp="before")
 
 
-def difference(right: Form, wrong: Form) -> str:
+def difference(right: Form, wrong: Form) -> Mistake:
     """The mistake of computing one form for another."""
     if right.gated != wrong.gated:
-        return "gate added" if wrong.gated else "gate ignored"
-    found = []
+        return Mistake(Kind.GATE, "added" if wrong.gated else "ignored")
+    first, *others = _differences(right, wrong)
+    return replace(first, also=tuple(others))
+
+
+def _differences(right: Form, wrong: Form) -> Iterator[Mistake]:
     if right.activation != wrong.activation:
-        found.append(f"wrong activation: {wrong.activation}")
+        yield Mistake(Kind.ACTIVATION, str(wrong.activation))
     else:
         changed = [c for c in ("alpha", "up_offset", "beta", "linear_beta") if getattr(right, c) != getattr(wrong, c)]
-        if lost := [constant for constant in changed if getattr(wrong, constant) is None]:
-            found.append(f"{' and '.join(lost)} missing")
-        found += [f"wrong {constant}: {getattr(wrong, constant):g}" for constant in changed if constant not in lost]
-    if right.limit != wrong.limit:
-        what = "wrong limit:" if right.limit else "clamp added at"
-        found.append(f"{what} {wrong.limit:g}" if wrong.limit else "clamp missing")
-    if right.limit and wrong.limit and right.clamp != wrong.clamp:
-        found.append(f"clamp misplaced: {wrong.clamp} the activation")
-    return ", ".join(found)
+        lost = [constant for constant in changed if getattr(wrong, constant) is None]
+        if lost:
+            yield Mistake(Kind.CONSTANT_MISSING, " and ".join(lost))
+        yield from (Mistake(Kind.CONSTANT, f"{c}: {getattr(wrong, c):g}") for c in changed if c not in lost)
+    if right.limit and wrong.limit:
+        if right.limit != wrong.limit:
+            yield Mistake(Kind.CONSTANT, f"limit: {wrong.limit:g}")
+        if right.clamp != wrong.clamp:
+            yield Mistake(Kind.CLAMP_MISPLACED, f"{wrong.clamp} the activation")
+    elif right.limit:
+        yield Mistake(Kind.CONSTANT_MISSING, "clamp")
+    elif wrong.limit:
+        yield Mistake(Kind.CLAMP_ADDED, f"{wrong.limit:g}")
 
 
 class Trial:
-    """One block on one set of tokens. All variants share the widening products."""
+    """One FFN on one set of tokens. All variants share the widening products."""
 
-    def __init__(self, matrices: Matrices, extras: Extras, x: Tensor) -> None:
-        self.matrices, self.extras, self.x = matrices, extras, x
+    def __init__(self, matrices: Matrices, extras: Extras, x: Tensor, untransformed: Callable[[], Matrices]) -> None:
+        self.matrices, self.extras, self.x, self.untransformed = matrices, extras, x, untransformed
         self.gate, self.up = widen(matrices, x, extras)
 
     def hidden(self, variant: Variant) -> Tensor:
         form, gate, up = variant.form, self.gate, self.up
-        if variant.slip == "biases left out":
-            gate, up = widen(replace(self.matrices, gate_bias=None, up_bias=None), self.x, self.extras)
+        if variant.slip in (_NO_BIASES, _NO_TRANSFORMS):
+            gate, up = widen(self._matrices(variant), self.x, self.extras)
         elif variant.slip and gate is not None:
             form, gate, up = _slipped(variant.slip, form, gate, up)
         return hidden(form, gate if form.gated else None, up, self.extras.learned)
 
     def output(self, variant: Variant, channels: int | None = None) -> Tensor:
         """A few `channels` of the output tell a rival as well as all do, at a fraction of the cost."""
-        bias = None if variant.slip == "biases left out" else self.matrices.down_bias
-        few = replace(
-            self.matrices, down=self.matrices.down[:channels], down_bias=None if bias is None else bias[:channels]
-        )
+        matrices = self._matrices(variant)
+        bias = None if matrices.down_bias is None else matrices.down_bias[:channels]
+        few = replace(matrices, down=matrices.down[:channels], down_bias=bias)
         return narrow(few, self.hidden(variant), self.extras)
 
+    def _matrices(self, variant: Variant) -> Matrices:
+        if variant.slip == _NO_BIASES:
+            return replace(self.matrices, gate_bias=None, up_bias=None, down_bias=None)
+        return self.untransformed() if variant.slip == _NO_TRANSFORMS else self.matrices
 
-def _slipped(slip: Slip, form: Form, gate: Tensor, up: Tensor) -> tuple[Form, Tensor, Tensor]:
+
+def _slipped(slip: Mistake, form: Form, gate: Tensor, up: Tensor) -> tuple[Form, Tensor, Tensor]:
     limit, unclamped = form.limit or torch.inf, replace(form, limit=None, clamp=None)
-    match slip:
-        case "gate and up swapped":
-            return form, up, gate
-        case "interleaving misread: alternating rows taken as halves":
-            return form, *split_fused(torch.stack([gate, up], -1).flatten(-2), "gate_first")
-        case "interleaving misread: halves taken as alternating rows":
-            return form, *split_fused(torch.cat([gate, up], -1), "interleaved")
-        case "clamp misplaced: on the gate alone":
-            return unclamped, gate.clamp(max=limit), up
-        case "clamp misplaced: on up alone":
-            return unclamped, gate, up.clamp(-limit, limit)
-        case _:
-            return form, gate.clamp(min=-limit), up
+    if slip == _SWAPPED:
+        return form, up, gate
+    if slip == _ROWS_AS_HALVES:
+        return form, *split_fused(torch.stack([gate, up], -1).flatten(-2), "gate_first")
+    if slip == _HALVES_AS_ROWS:
+        return form, *split_fused(torch.cat([gate, up], -1), "interleaved")
+    if slip == _GATE_CLAMPED:
+        return unclamped, gate.clamp(max=limit), up
+    if slip == _UP_CLAMPED:
+        return unclamped, gate, up.clamp(-limit, limit)
+    return form, gate.clamp(min=-limit), up

@@ -1,4 +1,4 @@
-"""An engine's tensors for one block, checked for shape and type."""
+"""An engine's tensors for one case, checked for shape and type."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.errors import InspectError
-from ffn_inspect.verify.loaded_case import Layer
+from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.results import Precision
 
 MOST_TOKENS = 4096
@@ -16,11 +16,11 @@ _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
 
 class Answers:
-    def __init__(self, layer: Layer, fields: dict[str, Tensor], precision: Precision | None) -> None:
-        self._name = layer.case.name
+    def __init__(self, loaded: LoadedCase, fields: dict[str, Tensor], precision: Precision | None) -> None:
+        self._name = loaded.case.name
         allowed = ["input", "output"]
-        if layer.case.is_routed:
-            allowed = [field for field in fields if field != "shared" or layer.case.ffn.shared]
+        if loaded.case.is_routed:
+            allowed = [field for field in fields if field != "shared" or loaded.case.ffn.shared]
         for field, values in fields.items():
             if field not in allowed:
                 raise self._invalid(field, "is about a part that this block does not have")
@@ -29,7 +29,7 @@ class Answers:
             if field not in _WHOLE_NUMBERS and values.dtype not in _FLOATS:
                 raise self._invalid(field, "must be float64, float32, float16 or bfloat16")
         self.fields = {
-            field: values.to(layer.device, torch.long if field in _WHOLE_NUMBERS else torch.float32)
+            field: values.to(loaded.device, torch.long if field in _WHOLE_NUMBERS else torch.float32)
             for field, values in fields.items()
         }
         numbers = [self.fields[field] for field in (*_OUTPUTS, "router_weights") if field in fields]
@@ -42,18 +42,19 @@ class Answers:
     def outputs(self, tokens: Tokens) -> dict[str, Tensor]:
         return {field: self._rows(field, *tokens.x.shape) for field in _OUTPUTS if field in self.fields}
 
-    def tokens(self, layer: Layer, prefix: str = "") -> Tokens:
-        """Those in the file, or else the ones that an export has."""
+    def tokens(self, loaded: LoadedCase, prefix: str = "") -> Tokens:
+        """The engine's own, or else the ones that an export has."""
         if f"{prefix}input" not in self.fields:
-            return layer.router_probes if prefix else layer.probes
-        if not 0 < (count := self.fields[f"{prefix}input"].shape[:-1].numel()) <= MOST_TOKENS:
+            return loaded.router_probes if prefix else loaded.probes
+        count = self.fields[f"{prefix}input"].shape[:-1].numel()
+        if not 0 < count <= MOST_TOKENS:
             raise self._invalid(f"{prefix}input", f"must hold from 1 to {MOST_TOKENS:,} tokens")
-        x = self._rows(f"{prefix}input", count, layer.width)
+        x = self._rows(f"{prefix}input", count, loaded.width)
         if not x.isfinite().all():
             raise self._invalid(f"{prefix}input", "is not finite")
-        if "hash_table" not in layer.parts:
+        if "hash_table" not in loaded.parts:
             return Tokens(x)
-        ids, vocabulary = self.fields.get(f"{prefix}token_ids"), len(layer.parts["hash_table"])
+        ids, vocabulary = self.fields.get(f"{prefix}token_ids"), len(loaded.parts["hash_table"])
         if ids is None or ids.numel() != len(x) or not 0 <= ids.min() <= ids.max() < vocabulary:
             raise self._invalid(f"{prefix}token_ids", f"must give each token an id from 0 to {vocabulary - 1}")
         return Tokens(x, ids.flatten())

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.probing.identify import identify
+from ffn_inspect.compute.probing.mistakes import Mistake
 from ffn_inspect.compute.probing.probes import errors_by_scale
 from ffn_inspect.compute.probing.rivals import Trial, Variant, difference
 from ffn_inspect.forms import Form
@@ -18,8 +19,8 @@ CHANNELS = 256  # of the output, on which rivals are tried
 _MOST_EXCUSED = 3e-3  # so that absurd weights cannot make any output pass
 ALL_ZERO = "the output is zero, which any formula would give"
 
-Outputs = Mapping[str, Callable[[], Tensor]]
-"""What each mistake would give, by its name."""
+Outputs = Mapping[Mistake, Callable[[], Tensor]]
+"""What each mistake would give."""
 
 
 class Observed(Struct, frozen=True):
@@ -48,33 +49,41 @@ def judge(observed: Observed, ours: Tensor, rivals: Outputs) -> Verdict:
     if not ours.isfinite().all():
         return replace(verdict, status="unconfirmed", reason="the recomputed output is not finite", errors={})
     if not errors:
-        return replace(verdict, status="unconfirmed", reason=ALL_ZERO)
-    distances = {name: observed.distance(output()) for name, output in rivals.items()}
+        return verdict.unconfirmed(ALL_ZERO)
+    distances = {mistake: observed.distance(output()) for mistake, output in rivals.items()}
     return weigh_rivals(verdict, max(errors.values()), distances)
 
 
-def weigh_rivals(verdict: Verdict, error: float, distances: Mapping[str, float]) -> Verdict:
-    rivals = tuple(Rival(name, distance, distance > verdict.tolerance) for name, distance in distances.items())
+def weigh_rivals(verdict: Verdict, error: float, distances: Mapping[Mistake, float]) -> Verdict:
+    rivals = tuple(Rival(mistake.text, off, off > verdict.tolerance, mistake) for mistake, off in distances.items())
     verdict = replace(verdict, rivals=rivals)
     if error > verdict.tolerance:
         closest = min(rivals, key=lambda rival: rival.error, default=None)
-        explains = closest is not None and not closest.refuted and closest.error < error / 2
-        return replace(verdict, status="mismatch", mistake=closest.name if closest and explains else None)
+        if closest and not closest.refuted and closest.error < error / 2:
+            return replace(verdict, status="mismatch", cause=closest.mistake)
+        return replace(verdict, status="mismatch")
     if 4 * sum(rival.refuted for rival in rivals) < len(rivals):
-        return replace(verdict, status="unconfirmed", reason="most wrong formulas give the same output here")
+        return verdict.unconfirmed("most wrong formulas give the same output here")
     return verdict
 
 
-def judge_form(observed: Observed, trial: Trial, form: Form, rivals: Mapping[str, Variant]) -> Verdict:
-    outputs = {name: partial(trial.output, variant, CHANNELS) for name, variant in rivals.items()}
+def judge_form(observed: Observed, trial: Trial, form: Form, rivals: Mapping[Mistake, Variant]) -> Verdict:
+    outputs = {mistake: partial(trial.output, variant, CHANNELS) for mistake, variant in rivals.items()}
     verdict = judge(observed, trial.output(Variant(form)), outputs)
     if verdict.status != "mismatch":
         return verdict
     # A fault may lie in channels that the rivals were not tried on.
-    if verdict.mistake and observed.distance(trial.output(rival := rivals[verdict.mistake])) <= observed.tolerance:
+    rival = rivals[verdict.cause] if verdict.cause else None
+    if rival and observed.distance(trial.output(rival)) <= observed.tolerance:
         return replace(verdict, fits=None if rival.slip else rival.form.spec)
-    fit = form_behind(observed, trial, form)
-    return replace(verdict, mistake=difference(form, fit), fits=fit.spec) if fit else replace(verdict, mistake=None)
+    return explained_by(form_behind(observed, trial, form), verdict, form)
+
+
+def explained_by(fit: Form | None, verdict: Verdict, form: Form) -> Verdict:
+    """A mismatch with `form`, given the form that the other side was found to compute."""
+    if fit is None or fit == form:
+        return replace(verdict, cause=None)
+    return replace(verdict, cause=difference(form, fit), fits=fit.spec)
 
 
 def form_behind(observed: Observed, trial: Trial, hint: Form) -> Form | None:

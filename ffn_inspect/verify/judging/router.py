@@ -7,16 +7,17 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import Parts, choose, logits_of, with_expert_scale
+from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
 from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.verify.judging.outputs import weigh_rivals
-from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict
+from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict, unconfirmed
 
 # How far each precision may move a logit, relative to its size.
 ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
-WRONG_EXPERTS = "wrong experts"  # where no mistake tells why
+ALL_TIED = "the router's scores tie, or are not finite, for every token"
 _ORDINARY_LOGIT = 3.0
 _SHARE_EXPLAINED = 0.9  # a mistaken rule has ties of its own, so it need not explain every token
 
@@ -27,22 +28,19 @@ def judge_router(
     """`observed` is [tokens, experts]: each expert's weight, 0 unless it was chosen."""
     kept = decisive(mixture, parts, tokens.x, ROUNDING[precision])
     if not kept.any():
-        return Verdict(status="unconfirmed", reason="the router's scores tie, or are not finite, for every token")
+        return unconfirmed(ALL_TIED)
     tokens, observed, tolerance = tokens.only(kept), observed[kept], TOLERANCES[precision]
     ours = choose(mixture, parts, *tokens)
     # A logit's absolute error, which grows with its size, becomes a weight's relative error.
     slack = (logits_of(mixture, parts, tokens.x).abs().amax(-1) / _ORDINARY_LOGIT).clamp(min=1)
     errors = _errors(ours, observed, slack)
-    mistakes = {
-        name: _errors(choice, observed, slack) for name, choice in mistaken_choices(mixture, parts, tokens).items()
-    }
-    is_right = bool(errors.max() <= tolerance)
-    distances = {
-        name: float(found.max() if is_right else found.quantile(_SHARE_EXPLAINED, interpolation="higher"))
-        for name, found in mistakes.items()
-        # Where few tokens are wrong, a rival must explain those too.
-        if is_right or found[errors > tolerance].median() <= tolerance
-    }
+    distances = {}
+    for mistake, choice in mistaken_choices(mixture, parts, tokens).items():
+        found = _errors(choice, observed, slack)
+        if errors.max() <= tolerance:
+            distances[mistake] = float(found.max())
+        elif found[errors > tolerance].median() <= tolerance:  # where few tokens are wrong, it must explain those too
+            distances[mistake] = float(found.quantile(_SHARE_EXPLAINED, interpolation="higher"))
     verdict = Verdict(
         status="verified",
         tolerance=tolerance,
@@ -56,16 +54,17 @@ def judge_router(
         return verdict
     elsewhere = int(((spread(ours, observed.shape[1]) != 0) != (observed != 0)).any(-1).sum())
     reason = f"{elsewhere} of {len(errors)} tokens go to other experts" if elsewhere else "the weights differ"
-    mistake = verdict.mistake or _other_rule(mixture, parts, tokens, observed, tolerance)
-    return replace(verdict, reason=reason, mistake=mistake or (WRONG_EXPERTS if elsewhere else None))
+    cause = verdict.cause or _other_rule(mixture, parts, tokens, observed, tolerance)
+    if elsewhere and not cause:
+        cause = Mistake(Kind.OTHER_EXPERTS)
+    return replace(verdict, reason=reason, cause=cause)
 
 
-def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[str, Choice]:
+def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
     hashed = None if tokens.ids is None else parts["hash_table"][tokens.ids]
-    mistakes = routing_mistakes(
-        mixture.routing, logits_of(mixture, parts, tokens.x), parts.get("selection_bias"), hashed
-    )
-    return {name: with_expert_scale(parts, choice) for name, choice in mistakes.items()}
+    logits = logits_of(mixture, parts, tokens.x)
+    mistakes = routing_mistakes(mixture.routing, logits, parts.get("selection_bias"), hashed)
+    return {Mistake(Kind.MIXTURE, name): with_expert_scale(parts, choice) for name, choice in mistakes.items()}
 
 
 def spread(choice: Choice, experts: int) -> Tensor:
@@ -81,11 +80,11 @@ def _errors(choice: Choice, observed: Tensor, slack: Tensor) -> Tensor:
     return torch.where(((expected != 0) != (observed != 0)).any(-1), errors.clamp(min=1), errors)
 
 
-def _other_rule(mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor, tolerance: float) -> str | None:
+def _other_rule(mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor, tolerance: float) -> Mistake | None:
     top_k = int((observed != 0).sum(-1).max())
     if not top_k or not observed.isfinite().all():
         return None
     experts = observed.abs().topk(top_k).indices
     logits, choice = logits_of(mixture, parts, tokens.x), Choice(experts, observed.gather(-1, experts))
     rule = identify_routing(mixture.routing, logits, parts.get("selection_bias"), choice, tolerance)
-    return f"another rule: {rule.text}" if rule and rule != mixture.routing.simplified() else None
+    return Mistake(Kind.OTHER_RULE, rule.text) if rule and rule != mixture.routing.simplified() else None

@@ -10,21 +10,21 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
-from ffn_inspect.verify.loaded_case import Operands
+from ffn_inspect.verify.loaded_case import LoadedFfn
 from ffn_inspect.verify.references.containment import Guard, contained, not_loaded
-from ffn_inspect.verify.references.whole_model import Reference
+from ffn_inspect.verify.references.whole_model import WholeModel
 from ffn_inspect.verify.results import UnconfirmedError
 
 
-class ReferenceFfn:
+class FfnModule:
     """The probes replace the inputs of the widening projections. Only a factor before those is part of the FFN.
 
     The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's.
     """
 
-    def __init__(self, reference: Reference, operands: Operands) -> None:
-        ffn, tensors = operands.ffn, operands.tensors
-        self.placed = reference.load(tensors)
+    def __init__(self, model: WholeModel, operands: LoadedFfn) -> None:
+        ffn, tensors = operands.ffn, _as_the_model_has_them(operands)
+        self.placed = model.load(tensors)
         self.module = self.placed.owner
 
         bounds = {key: w for extra in ffn.extras if extra.kind == "clipping" for key, w in extra.weights.items()}
@@ -33,7 +33,7 @@ class ReferenceFfn:
             """Loading a projection again shows where it went. One that clips is a module around its matrix."""
             matrices = [projection.weight for role, projection in ffn.projections.items() if role in roles]
             own_bounds = [weight for key, weight in bounds.items() if key.partition(".")[0] in roles]
-            placed = reference.load({w.name: tensors[w.name] for w in matrices + own_bounds}, beside=self.placed)
+            placed = model.load({w.name: tensors[w.name] for w in matrices + own_bounds}, beside=self.placed)
             return [module for module in placed.holders if not any(module in o.children() for o in placed.holders)]
 
         self._widening, self._down = modules_of("gate", "up"), modules_of("down")[0]
@@ -41,7 +41,7 @@ class ReferenceFfn:
         self.title = type(self.module).__name__
         self._is_whole = not any(weight.is_meta for weight in self.module.state_dict().values())
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         try:
             return self._output(x)
         except UnconfirmedError:
@@ -59,9 +59,9 @@ class ReferenceFfn:
                 return returned.reshape(x.shape)
             if narrowed is None:
                 raise UnconfirmedError(f"the output of {type(self.module).__name__}'s FFN cannot be seen")
-            is_altered = returned is not None and returned.shape == narrowed.shape and not returned.equal(narrowed)
-            if is_altered and returned is not None and _same(self._run(x, -x)[1], returned):
-                narrowed = returned
+            if returned is not None and returned.shape == narrowed.shape and not returned.equal(narrowed):
+                has_residual = not _same(self._run(x, -x)[1], returned)
+                narrowed = narrowed if has_residual else returned
             return (narrowed.movedim(1, -1) if isinstance(self._down, _ConvNd) else narrowed).reshape(x.shape)
 
     def _run(self, x: Tensor, outer_input: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -103,7 +103,8 @@ class ReferenceFfn:
                     hooks.enter_context(module.register_forward_pre_hook(feed))
                 hooks.enter_context(self._down.register_forward_hook(take))
             for module in self.module.modules():
-                if (weights := list(module.parameters())) and all(weight.is_meta for weight in weights):
+                weights = list(module.parameters())
+                if weights and all(weight.is_meta for weight in weights):
                     hooks.enter_context(module.register_forward_pre_hook(refuse))
             failure = run_isolated(self.module, set(self.placed.holders), outer_input, attempt, self._layer)
         if failure := seen.get("refusal", failure):
@@ -111,15 +112,22 @@ class ReferenceFfn:
         return seen.get("narrowed"), seen.get("returned")
 
 
+def _as_the_model_has_them(operands: LoadedFfn) -> dict[str, Tensor]:
+    """A quantizer that makes GPT-2's `Conv1D` a `Linear` stores its matrix the other way round."""
+    ffn, tensors = operands.ffn, dict(operands.tensors)
+    for role, projection in ffn.projections.items():
+        is_conv1d = ffn.site and ("down" if role == "down" else "up") in ffn.site.transposed
+        if is_conv1d and not ffn.is_loaded_transposed(role):
+            tensors[projection.weight.name] = tensors[projection.weight.name].T
+    return tensors
+
+
 def _laid_out(x: Tensor, projection: nn.Module, like: Tensor) -> Tensor:
     if isinstance(projection, _ConvNd):
         side = math.isqrt(len(x))
         return x.T.reshape(1, -1, *{1: (len(x),), 2: (side, side), 3: (1, side, side)}[len(projection.kernel_size)])
-    return (
-        x.reshape(like.shape).clone()
-        if like.numel() == x.numel() and like.shape[-1] == x.shape[-1]
-        else x[None].clone()
-    )
+    is_alike = like.numel() == x.numel() and like.shape[-1] == x.shape[-1]
+    return x.reshape(like.shape).clone() if is_alike else x[None].clone()
 
 
 def _factor(arrived: Tensor, given: Tensor) -> float:

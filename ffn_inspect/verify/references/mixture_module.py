@@ -5,8 +5,10 @@ been run on that, with their answers.
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
 from typing import Any
 from unittest.mock import patch
 
@@ -14,26 +16,36 @@ import torch
 from torch import Tensor, nn
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
-from ffn_inspect.verify.loaded_case import Layer, Operands
+from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.references import Answer, Runnable
 from ffn_inspect.verify.references.containment import Guard, contained
-from ffn_inspect.verify.references.whole_model import Placed, Reference
+from ffn_inspect.verify.references.whole_model import Placed, WholeModel
 from ffn_inspect.verify.results import UnconfirmedError
 
-Answer = Callable[[int, Tensor, Tensor | None], Tensor]
-"""Stands in for an expert: given its number, its inputs and, if the experts' module applies them, their weights."""
-
 _TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
+# llm-compressor gives each expert a module, and mlx-lm stacks each projection by itself.
+_SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.\d+|switch_mlp)\.(?P<role>gate|up|down)_proj\.weight")
 
 
-class ReferenceExperts:
+class _Experts:
     """Experts come in three shapes: a module each, a stack that is told the router's choice, or one that is not."""
 
-    def __init__(self, reference: Reference, layer: Layer, first: Operands) -> None:
-        self._reference, self.count = reference, len(layer.expert_numbers)
-        self.placed = reference.load(first.tensors, self.count)
+    def __init__(self, whole: WholeModel, loaded: LoadedCase, first: LoadedFfn) -> None:
+        self._whole, self.count = whole, len(loaded.expert_numbers)
+        self._joins = False
+        try:
+            self.placed = whole.load(first.tensors, self.count)
+        except UnconfirmedError:
+            joined = _joined(first.tensors) if loaded.checkpoint.quantization else None
+            if not joined:
+                raise
+            self.placed = whole.load(joined, self.count)
+            if not getattr(self.placed.owner, "is_concatenated", True):
+                raise
+            self._joins = whole.has_joined_experts = True
         self._held = first.expert
         # Where the layer as a whole is not recomputed, a norm after each expert is no part of the comparison.
-        self._skips_norm = not layer.can_recompute_whole
+        self._skips_norm = not loaded.can_recompute_whole
         model, path = self.placed.model, self.placed.path
         outer = path.rpartition(".")[0]
         self.is_modular = isinstance(model.get_submodule(outer), nn.ModuleList | nn.ModuleDict) and "expert" in outer
@@ -43,15 +55,15 @@ class ReferenceExperts:
         self.is_told = not self.is_modular and len(arguments) >= 3
         if not self.is_modular and not self.path.endswith("experts"):
             raise UnconfirmedError(f"the experts of {type(self.module).__name__} cannot be run apart from its router")
+        self.title = type(self.placed.owner if self.is_modular else self.module).__name__
 
-    @property
-    def title(self) -> str:
-        return type(self.placed.owner if self.is_modular else self.module).__name__
-
-    def run(self, expert: Operands, x: Tensor, weights: Tensor | None = None) -> Tensor:
+    def hold(self, expert: LoadedFfn) -> None:
         if expert.expert != self._held:
             self.placed.free()
-            self.placed, self._held = self._reference.load(expert.tensors, self.count, self.placed), expert.expert
+            tensors = _joined(expert.tensors) if self._joins else expert.tensors
+            self.placed, self._held = self._whole.load(tensors, self.count, self.placed), expert.expert
+
+    def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         module = self.placed.owner if self.is_modular else self.module
         with contained(f"running {self.title}"), ExitStack() as stand_ins:
             for name, child in module.named_children() if self._skips_norm else ():
@@ -90,24 +102,61 @@ class ReferenceExperts:
             yield
 
 
-class ReferenceMixture:
-    def __init__(self, reference: Reference, layer: Layer, experts: ReferenceExperts, shared: list[nn.Module]) -> None:
-        mixture = layer.routable()
-        self._experts, self._shared, self._width = experts, shared, layer.case.ffn.down.outputs
-        self._parts: dict[str, Placed] = {}
-        for role, values in layer.parts.items():
+def _joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One expert as a stack of the shape that transformers keeps in memory; nothing if its names are others."""
+    matches = [_SPLIT_EXPERT.fullmatch(name) for name in tensors]
+    by_role = {match["role"]: tensors[match.string] for match in matches if match}
+    if not matches[0] or len(by_role) != 3 or len(tensors) != 3:
+        return {}
+    gate, up, down = (by_role[role].flatten(0, -2)[None] for role in ("gate", "up", "down"))
+    path = f"{matches[0]['mixture']}.experts"
+    return {f"{path}.gate_up_proj": torch.cat([gate, up], 1), f"{path}.down_proj": down}
+
+
+class MixtureModule:
+    """Each part is loaded when it is first needed, so that experts can be compared where their router cannot."""
+
+    def __init__(self, whole: WholeModel, loaded: LoadedCase, shared: list[nn.Module]) -> None:
+        self._whole, self._loaded, self._shared = whole, loaded, shared
+        self._width = loaded.case.ffn.down.outputs
+        self._loaded_experts: _Experts | None = None
+
+    def expert(self, expert: LoadedFfn) -> Runnable:
+        experts = self._loaded_experts = self._loaded_experts or _Experts(self._whole, self._loaded, expert)
+        experts.hold(expert)
+        return experts
+
+    @property
+    def _experts(self) -> _Experts:
+        if self._loaded_experts is None:
+            self._loaded_experts = _Experts(self._whole, self._loaded, self._loaded.leading_expert())
+        return self._loaded_experts
+
+    @cached_property
+    def _parts(self) -> dict[str, Placed]:
+        weights, beside = self._loaded.routable.weights, self._experts.placed
+        parts = {}
+        for role, values in self._loaded.parts.items():
             try:
-                self._parts[role] = reference.load({mixture.weights[role].name: values}, beside=experts.placed)
+                parts[role] = self._whole.load({weights[role].name: values}, beside=beside)
             except UnconfirmedError:
-                if not mixture.weights[role].name.endswith(f".{role}"):  # one without a role may well be unused
+                if not weights[role].name.endswith(f".{role}"):  # one without a role may well be unused
                     raise
-        both = self._parts["router"] + experts.placed
-        self.module = both.owner
-        # Gemma 4's router and experts lie in the decoder layer, with no module around just the two.
-        self._is_loose = both.path.endswith(f".{mixture.layer}") and "Layer" in type(self.module).__name__
+        return parts
+
+    @cached_property
+    def _is_loose(self) -> bool:
+        """Gemma 4's router and experts lie in the decoder layer, with no module around just the two."""
+        both = self._parts["router"] + self._experts.placed
+        return both.path.endswith(f".{self._loaded.case.ffn.layer}") and "Layer" in type(both.owner).__name__
+
+    @cached_property
+    def module(self) -> nn.Module:
+        router = self._parts["router"]
+        around = (router + self._experts.placed).owner
         if self._is_loose:
-            children = self.module.children()
-            self.module = next(child for child in children if self._parts["router"].owner in child.modules())
+            return next(child for child in around.children() if router.owner in child.modules())
+        return around
 
     @property
     def title(self) -> str:
@@ -126,7 +175,6 @@ class ReferenceMixture:
                 return self._call(tokens)
 
     def expert_weights(self, tokens: Tokens) -> Tensor:
-        """[tokens, experts]: the weight that the module gives each expert, which is 0 unless it is chosen."""
         if self._experts.is_modular:
             firsts = range(0, self._experts.count, self._width)
             return torch.cat([self._weights_in_the_sum(tokens, first) for first in firsts], -1)

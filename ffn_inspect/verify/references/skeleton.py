@@ -16,10 +16,9 @@ from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.compute.model_code.classes import model_code, on_meta
 from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building
 from ffn_inspect.compute.model_code.process import replaced
-from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.references.containment import contained
 from ffn_inspect.verify.references.stand_ins import with_stand_ins
-from ffn_inspect.verify.results import UnconfirmedError
+from ffn_inspect.verify.results import UnconfirmedError, or_unconfirmed
 
 _MOST_OTHER_HEADS = 4
 # Methods of `PreTrainedModel`, and what they return instead of running.
@@ -30,23 +29,10 @@ _SKIPPED_STEPS: dict[str, object] = {
 }
 
 
-def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collection[int]) -> Iterator[Any]:
+def transformers_skeletons(checkpoint: Checkpoint) -> Iterator[Any]:
     """The model as the class that the config names, or else as each that it may mean, the likeliest first."""
-    load = partial(model_code, checkpoint, trust_remote_code)
-    try:
-        likeliest, config = with_stand_ins(load) if trust_remote_code else load()
-    except InspectError as error:
-        raise UnconfirmedError(error.message) from error
-    if trust_remote_code:
-        with contained(f"building {likeliest.__name__}", trust_remote_code), bounded_building(checkpoint):
-            try:
-                with _for_ffns_only(likeliest, layers):
-                    model = on_meta(likeliest, config)
-            except AttributeError:  # it looked into a layer that was left empty
-                with _for_ffns_only(likeliest, None):
-                    model = on_meta(likeliest, config)
-        yield model
-        return
+    with or_unconfirmed():
+        likeliest, config = model_code(checkpoint, trust_remote_code=False)
     failures, built = [], False
     for model_class in _classes(likeliest, config):
         try:
@@ -61,6 +47,19 @@ def skeletons(checkpoint: Checkpoint, trust_remote_code: bool, layers: Collectio
             yield model
     if not built:
         raise failures[0]
+
+
+def own_skeletons(checkpoint: Checkpoint, layers: Collection[int]) -> Iterator[Any]:
+    with or_unconfirmed():
+        model_class, config = with_stand_ins(partial(model_code, checkpoint, trust_remote_code=True))
+    with contained(f"building {model_class.__name__}", trust_remote_code=True), bounded_building(checkpoint):
+        try:
+            with _for_ffns_only(model_class, layers):
+                model = on_meta(model_class, config)
+        except AttributeError:  # it looked into a layer that was left empty
+            with _for_ffns_only(model_class, None):
+                model = on_meta(model_class, config)
+    yield model
 
 
 def _classes(likeliest: Any, config: Any) -> Iterator[Any]:
@@ -99,8 +98,10 @@ def _for_ffns_only(model_class: type, layers: Collection[int] | None) -> Iterato
     def if_needed(construct: Callable[..., None]) -> Callable[..., None]:
         def maybe_construct(*args: Any, **kwargs: Any) -> None:
             index = inspect.signature(construct).bind(*args, **kwargs).arguments.get("layer_idx")
-            is_needed = index is None or layers is None or index in layers
-            construct(*args, **kwargs) if is_needed else nn.Module.__init__(args[0])
+            if index is None or layers is None or index in layers:
+                construct(*args, **kwargs)
+            else:
+                nn.Module.__init__(args[0])
 
         return maybe_construct
 

@@ -1,11 +1,11 @@
-"""The model's own code, holding only the weights that it is given.
+"""A whole model that holds only the weights that it is given.
 
-Tensors go in under their stored names and through transformers' own renamings and conversions, so nothing that we
-detected about gate, up, order or orientation can reach the reference.
+Tensors go in under their stored names and through transformers' own renamings and conversions. Detection chooses
+them, but what it found about gate, up and their order does not reach the model.
 """
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,14 +16,8 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
-from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.detect.config import has_own_code, model_type_of, part_of, scopes
 from ffn_inspect.verify.references.containment import contained
-from ffn_inspect.verify.references.skeleton import skeletons
 from ffn_inspect.verify.results import UnconfirmedError
-
-_USE_THE_FLAG = "--trust-remote-code runs the repository's own code"
-_ONLY_A_PART = "own code can be the reference only if the top of the config names it, and here only a part does"
 
 
 class Placed(Struct, frozen=True):
@@ -56,47 +50,17 @@ class Placed(Struct, frozen=True):
             _put(self.model, name, _get(self.model, name).to("meta"))
 
 
-class Reference:
-    """`title` says whose code it is. `doubt` is why that may not be the code that the model was made with."""
-
-    def __init__(
-        self, checkpoint: Checkpoint, layers: Collection[int], device: torch.device, trust_remote_code: bool
-    ) -> None:
-        config = checkpoint.config
-        brings_code = any(has_own_code(part_of(config, scope)) for scope in scopes(config))
+class WholeModel:
+    def __init__(self, skeletons: Iterator[Any], device: torch.device, advice: str | None = None) -> None:
+        """`skeletons` are the models that the config may mean. `advice` follows the reason why none takes a tensor."""
         self.device = device
-        self.is_own_code = trust_remote_code and has_own_code(config)
-        self.is_namesake = brings_code and not self.is_own_code
-        self._advice = _USE_THE_FLAG if has_own_code(config) else _ONLY_A_PART
-        self._checkpoint = checkpoint
-        self._skeletons = skeletons(checkpoint, self.is_own_code, layers)
-        self._models: list[Any] = []
+        self.models: list[Any] = []
+        self.was_loaded = self.has_joined_experts = False
+        self._skeletons, self._advice = skeletons, advice
         self._rules: dict[int, Any] = {}
         self._failure: UnconfirmedError | None = None
         self._placed: list[Placed] = []
         self._shrunk: set[tuple[int, str]] = set()
-        self.was_loaded = False
-
-    @property
-    def title(self) -> str:
-        if not self.is_own_code:
-            return f"transformers {transformers.__version__}"
-        commit = self._checkpoint.revision
-        return "the repository's own code" + (f" at {commit[:7]}" if commit else "")
-
-    @property
-    def doubt(self) -> str:
-        model_type = model_type_of(self._checkpoint.config)
-        return f"the config points at its own code, which may differ from transformers' {model_type}; {self._advice}"
-
-    @property
-    def is_the_only_code(self) -> bool:
-        """Whether transformers has the very class that the config names, and the repository has no code to differ."""
-        targets = [str(target) for target in part_of(self._checkpoint.config, ("auto_map",)).values()]
-        is_elsewhere = any("--" in target for target in targets)
-        if is_elsewhere or any(file.endswith(".py") for file in self._checkpoint.source.list_files()):
-            return False
-        return any(type(model).__name__ == target.rpartition(".")[2] for model in self._models for target in targets)
 
     def load(self, tensors: Mapping[str, Tensor], of_experts: int = 1, beside: Placed | None = None) -> Placed:
         """Give tensors to the first model class that has a place for each.
@@ -107,24 +71,25 @@ class Reference:
         for model in [beside.model] if beside else self._candidates():
             try:
                 with contained("loading the weights into the reference"):
-                    self._placed.append(placed := self._load(model, tensors, of_experts))
+                    placed = self._load(model, tensors, of_experts)
             except UnconfirmedError as error:
                 refusal = refusal or error
             else:
+                self._placed.append(placed)
                 self.was_loaded = True
                 return placed
         reason = refusal or self._failure
-        raise UnconfirmedError(f"{reason}; {self._advice}" if self.is_namesake else str(reason))
+        raise UnconfirmedError(f"{reason}; {self._advice}" if self._advice else str(reason))
 
     def free(self) -> None:
         while self._placed:
             self._placed.pop().free()
 
     def _candidates(self) -> Iterator[Any]:
-        yield from self._models
+        yield from self.models
         try:
             for model in self._skeletons:
-                self._models.append(model)
+                self.models.append(model)
                 yield model
         except UnconfirmedError as error:
             self._failure = error
@@ -166,9 +131,8 @@ def _compute_buffers(placed: Placed, device: torch.device) -> None:
                 setattr(module, name, torch.full_like(getattr(module, name).float(), torch.nan, device=device))
             words = path.split(".")
             around: list[Any] = [model.get_submodule(".".join(words[:depth])) for depth in range(len(words))]
-            next(outer for outer in around[::-1] if isinstance(outer, transformers.PreTrainedModel))._init_weights(
-                module
-            )
+            models = [outer for outer in around if isinstance(outer, transformers.PreTrainedModel)]
+            models[-1]._init_weights(module)
 
 
 def _get(model: nn.Module, name: str) -> Tensor:

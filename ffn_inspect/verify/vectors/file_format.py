@@ -13,6 +13,8 @@ from ffn_inspect.wording import short_bytes
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from ffn_inspect.verify.loaded_case import LoadedCase
+
 FORMAT, VERSION = "ffn-inspect-vectors", "1"
 QUESTIONS = ("input", "token_ids", "router_input", "router_token_ids")
 ANSWERS = ("output", "routed", "shared", "router_experts", "router_weights")
@@ -20,7 +22,7 @@ EXPECTED = "expected_"
 USAGE = "Run your FFN NAME on each NAME.input, add the result as NAME.output, and pass that file to verify --against."
 
 Fields = dict[str, str]
-"""For one block, the name in the file of each question and answer that it has."""
+"""For one FFN, the name in the file of each question and answer that it has."""
 
 _LARGEST_FILE = 2_000_000_000
 
@@ -29,45 +31,62 @@ def marked(expected: "Tensor") -> "Tensor":
     """With the last bit of every number but zero set, which is how an expected output is told from an engine's."""
     import torch
 
-    return (
-        (expected.view(torch.int32) | (expected != 0)).view(torch.float32) if expected.is_floating_point() else expected
-    )
+    if not expected.is_floating_point():
+        return expected
+    return (expected.view(torch.int32) | (expected != 0)).view(torch.float32)
 
 
-def answered(path: Path) -> dict[str, Fields]:
-    """The blocks that an engine's file is about. This needs no torch."""
+class AnswerFile:
+    """An engine that ran elsewhere, and saved its outputs."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.names = _answered(path)
+
+    def answers(self, loaded: "LoadedCase") -> dict[str, "Tensor"]:
+        fields = self.names[loaded.case.name]
+        if not _has_answers(fields):
+            return {}
+        try:
+            with safe_open(self._path, "pt") as file:
+                return {field: file.get_tensor(name) for field, name in fields.items()}
+        except (OSError, SafetensorError) as error:
+            raise InspectError(f"cannot read {self._path}: {error}") from error
+
+
+def _answered(path: Path) -> dict[str, Fields]:
     names, metadata = header(path)
-    if metadata.get("format") == FORMAT and (version := metadata.get("format_version")) != VERSION:
-        raise InspectError(
-            f"{path} has format version {version}, and this release reads {VERSION}", "upgrade ffn-inspect"
-        )
+    version = metadata.get("format_version")
+    if metadata.get("format") == FORMAT and version != VERSION:
+        message = f"{path} has format version {version}, and this release reads {VERSION}"
+        raise InspectError(message, "upgrade ffn-inspect")
     if (size := path.stat().st_size) > _LARGEST_FILE:
         raise InspectError(f"{path} is {short_bytes(size)}; the limit is {short_bytes(_LARGEST_FILE)}")
     keys: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
-        block, _, field = name.rpartition(".")
-        keys[block][field] = name
+        ffn, _, field = name.rpartition(".")
+        keys[ffn][field] = name
     with safe_open(path, "numpy") as file:
-        blocks = {block: fields for block, stored in keys.items() if (fields := _fields(file, stored))}
-    if not any(map(has_answers, blocks.values())):
+        ffns = {ffn: fields for ffn, stored in keys.items() if (fields := _fields(file, stored))}
+    if not any(map(_has_answers, ffns.values())):
         hint = "for each NAME.input that --export wrote, save your engine's result as NAME.output"
         raise InspectError(f"{path} holds no outputs of an engine", hint)
-    for block, fields in blocks.items():
-        if len(missing := {"router_experts", "router_weights"} - fields.keys()) == 1:
-            raise InspectError(
-                f"{path} lacks {block}.{missing.pop()}", "give the router's experts and weights, or neither"
-            )
-    return blocks
+    for ffn, fields in ffns.items():
+        missing = {"router_experts", "router_weights"} - fields.keys()
+        if len(missing) == 1:
+            hint = "give the router's experts and weights, or neither"
+            raise InspectError(f"{path} lacks {ffn}.{missing.pop()}", hint)
+    return ffns
 
 
-def has_answers(fields: Fields) -> bool:
+def _has_answers(fields: Fields) -> bool:
     return not fields.keys().isdisjoint(ANSWERS)
 
 
 def _fields(file: Any, stored: Fields) -> Fields:
     """An engine may also have written over the expected outputs, in a copy of the export."""
     fields = {field: name for field, name in stored.items() if field in (*QUESTIONS, *ANSWERS)}
-    if has_answers(fields):
+    if _has_answers(fields):
         return fields
     expected = {field: stored[EXPECTED + field] for field in ANSWERS if EXPECTED + field in stored}
     experts = expected.pop("router_experts", None)
@@ -80,14 +99,6 @@ def _is_marked(file: Any, name: str) -> bool:
         return False
     values = file.get_tensor(name).astype("float32")
     return bool(values.any() and (values[values != 0].view("int32") & 1).all())
-
-
-def read_fields(path: Path, fields: Fields) -> dict[str, "Tensor"]:
-    try:
-        with safe_open(path, "pt") as file:
-            return {field: file.get_tensor(name) for field, name in fields.items()}
-    except (OSError, SafetensorError) as error:
-        raise InspectError(f"cannot read {path}: {error}") from error
 
 
 def header(path: Path) -> tuple[list[str], dict[str, str]]:

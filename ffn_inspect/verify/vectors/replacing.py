@@ -13,13 +13,13 @@ from safetensors import deserialize, safe_open
 from ffn_inspect.errors import InspectError
 from ffn_inspect.files import write_whole
 from ffn_inspect.verify.results import TOLERANCES
-from ffn_inspect.verify.vectors import file_format
+from ffn_inspect.verify.vectors.file_format import ANSWERS, EXPECTED, FORMAT, QUESTIONS, USAGE, VERSION, header, marked
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _DIGEST = "digest"
-_OWN_FIELDS = (*file_format.QUESTIONS, *(file_format.EXPECTED + answer for answer in file_format.ANSWERS))
+_OWN_FIELDS = (*QUESTIONS, *(EXPECTED + answer for answer in ANSWERS))
 _LOADED_AS_WEIGHTS = re.compile(r"(model|consolidated|adapter_model|diffusion_pytorch_model)([.-].*)?\.safetensors.*")
 _WAY_OUT = "choose another name, or remove it"
 
@@ -35,10 +35,10 @@ def refuse_to_overwrite(path: Path) -> None:
     if path.is_symlink():
         raise InspectError(f"{path} is a symbolic link", "give the file's own path, or another name")
     try:
-        names, metadata = file_format.header(path)
+        names, metadata = header(path)
     except InspectError:
         names, metadata = [], {}
-    if metadata.get("format") != file_format.FORMAT:
+    if metadata.get("format") != FORMAT:
         raise InspectError(f"{path} exists and is not an earlier export", _WAY_OUT)
     has_additions = any(name.rpartition(".")[2] not in _OWN_FIELDS for name in names)
     if has_additions or (_DIGEST in metadata and metadata[_DIGEST] != _digest(path.read_bytes(), metadata)):
@@ -49,12 +49,7 @@ def write_export(path: Path, tensors: Mapping[str, "Tensor"], provenance: Mappin
     from safetensors.torch import save
 
     copies = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    metadata = {
-        "format": file_format.FORMAT,
-        "format_version": file_format.VERSION,
-        "usage": file_format.USAGE,
-        **provenance,
-    }
+    metadata = {"format": FORMAT, "format_version": VERSION, "usage": USAGE, **provenance}
     content = save(copies, metadata | {_DIGEST: _digest(save(copies), metadata)})
     refuse_to_overwrite(path)  # again, as the file may have appeared or changed during the run
     if path.exists() and not _has_digest_or_is_repeated(path, copies, metadata):
@@ -74,7 +69,7 @@ def _digest(content: bytes, metadata: Mapping[str, str]) -> str:
 
 def _has_digest_or_is_repeated(path: Path, tensors: Mapping[str, "Tensor"], metadata: Mapping[str, str]) -> bool:
     """An export without a digest may go only if the new one holds all that it does."""
-    names, old_metadata = file_format.header(path)
+    names, old_metadata = header(path)
     if _DIGEST in old_metadata:
         return True
     if not (old_metadata.keys() <= metadata.keys() and set(names) <= tensors.keys()):
@@ -86,8 +81,8 @@ def _has_digest_or_is_repeated(path: Path, tensors: Mapping[str, "Tensor"], meta
 def _is_repeated(name: str, old: "Tensor", new: "Tensor") -> bool:
     if (old.dtype, old.shape) != (new.dtype, new.shape):
         return False
-    if name.endswith(file_format.QUESTIONS) or not old.is_floating_point():
+    if name.endswith(QUESTIONS) or not old.is_floating_point():
         return old.equal(new)
     # Another machine rounds differently. So does a correct engine, but its outputs lack the mark.
     is_close = (old - new).norm(dim=-1) <= TOLERANCES["float32"] * new.norm(dim=-1)
-    return bool(is_close.all()) and file_format.marked(old).equal(old)
+    return bool(is_close.all()) and marked(old).equal(old)

@@ -28,4 +28,6 @@ def verify_json(verification: Verification) -> str:
 
 def _entry(verdict: Verdict) -> dict[str, Any]:
     errors = [{"scale": scale, "error": error} for scale, error in verdict.errors.items()]
-    return asdict(verdict) | {"errors": errors}
+    rivals = [{"name": rival.name, "error": rival.error, "refuted": rival.refuted} for rival in verdict.rivals]
+    fields = {key: value for key, value in asdict(verdict).items() if key not in ("cause", "module", "tested")}
+    return fields | {"errors": errors, "rivals": rivals, "mistake": verdict.mistake}
