@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.architecture import Architecture
-from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn
+from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn, Unexplained
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.rule import Mixture
@@ -22,6 +22,7 @@ class Ffn(Description, frozen=True, kw_only=True):
     layers: tuple[int, ...]  # empty if a config does not say which
     extras: tuple[str, ...] = ()
     evidence: tuple[str, ...] = ()
+    unexplained: tuple[Unexplained, ...] = ()  # one of each name; its `weight` is that of the first layer to have it
     blocks: tuple[LayerFfn, ...] = ()  # one for each of `layers`; none if no matrices could be read
 
 
@@ -104,12 +105,14 @@ def entries_of(ffns: Sequence[LayerFfn]) -> tuple[Ffn, ...]:
     entries = []
     for alike in by_key(ffns, lambda ffn: ffn.likeness).values():
         first = alike[0]
+        unexplained = by_key((item for ffn in alike for item in ffn.unexplained), lambda item: item.name)
         entries.append(
             Ffn(
                 **first.description(),
                 layers=tuple(ffn.layer for ffn in alike if ffn.is_placed),
                 extras=tuple(extra.text for extra in first.extras),
                 evidence=tuple(evidence.text for evidence in first.evidence),
+                unexplained=tuple(items[0] for items in unexplained.values()),
                 blocks=tuple(ffn for ffn in alike if ffn.is_stored),
             )
         )

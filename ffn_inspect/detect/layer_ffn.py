@@ -166,8 +166,10 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
     def inner_weights(self) -> list[Weight]:
         """All that it owns, but for `input_norm` and `outside`."""
         of_mixture = self.mixture.weights.values() if self.mixture else ()
-        unexplained = [item.weight for item in self.unexplained if item.weight]
-        return [*self.weights, *of_mixture, *self.zero_biases, *unexplained]
+        weights = [*self.weights, *of_mixture, *self.zero_biases]
+        if not self.unexplained:
+            return weights
+        return list(dict.fromkeys([*weights, *(item.weight for item in self.unexplained if item.weight)]))
 
     def extra(self, kind: ExtraKind) -> Extra | None:
         return next((extra for extra in self.extras if extra.kind == kind), None)

@@ -8,8 +8,21 @@ from msgspec.structs import replace
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.catalog import Site
+from ffn_inspect.detect.decide_form import FormQuestion, decide_form, form_fields
+from ffn_inspect.detect.evidence import Evidence
 from ffn_inspect.detect.layer_ffn import Declared, Extra, LayerFfn
-from ffn_inspect.detect.names import NUMBER, pattern_of, side_of, without_expert
+from ffn_inspect.detect.names import (
+    CONVENTIONS,
+    NUMBER,
+    Names,
+    matrix_name,
+    pattern_of,
+    side_of,
+    sounds_like_ffn,
+    tower_named,
+    without_expert,
+)
+from ffn_inspect.detect.roles import role_of
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts import layout_of
 
@@ -48,13 +61,65 @@ def in_unknown_packing(
     taken = {ffn.path for ffn in stored}
     found = {}
     for path, site in _sites_of(packed, architecture):
-        words = path.split(".")
-        position = pattern_of(path).split(".").index(NUMBER)
-        stack, layer = ".".join(words[:position]), int(words[position])
+        stack, layer, _ = _split_at_layer(path)
         own_path = without_expert(path)
         if own_path not in taken and (site.at, layer) in entries:
             found[own_path] = _unstored(entries[site.at, layer], stack, layer, own_path)
+    without_site = [entry for entry in declared if not entry.site and not entry.mtp]
+    for path, names in _conventional_names(packed, checkpoint.weights).items():
+        if path not in taken and path not in found and (ffn := _by_names(path, names, without_site, architecture)):
+            found[path] = ffn
     return list(found.values())
+
+
+def _split_at_layer(path: str) -> tuple[str, int, str]:
+    """The stack, the layer and the module."""
+    words = path.split(".")
+    position = pattern_of(path).split(".").index(NUMBER)
+    return ".".join(words[:position]), int(words[position]), ".".join(words[position + 1 :])
+
+
+def _conventional_names(packed: list[Weight], weights: Iterable[Weight]) -> dict[str, Names]:
+    """By path, the modules that are called an FFN, hold a packed matrix, and have a usual set of names."""
+    stored = {matrix_name(weight.name) for weight in weights}
+    found = {}
+    for path in dict.fromkeys(matrix_name(weight.name).rpartition(".")[0] for weight in packed):
+        if not sounds_like_ffn(pattern_of(path)):
+            continue
+        for names in CONVENTIONS:  # those with a gate come first
+            if all(f"{path}.{name}" in stored for name in (names.gate, names.up, names.down) if name):
+                found[without_expert(path)] = names
+                break
+    return found
+
+
+def _by_names(path: str, names: Names, declared: list[Declared], architecture: Architecture) -> LayerFfn | None:
+    """The one FFN that the config of an unknown type can mean here. The names may show a gate that no key does."""
+    stack, layer, module = _split_at_layer(path)
+    role = role_of(module, int("expert" in module))
+    entries = [
+        entry
+        for entry in declared
+        if entry.role == role
+        and layer in entry.layers
+        and entry.tower == (tower_named(stack) or "text")
+        and side_of(entry.stack) in (None, side_of(stack))
+    ]
+    if len(entries) != 1:
+        return None
+    ffn = replace(_unstored(entries[0], stack, layer, path), module=module)
+    if not names.gate and "gate" not in names.up:  # only shapes could tell whether that matrix is fused
+        return ffn
+    departures = ["the sizes are read by what their keys usually mean"]
+    if not names.gate:
+        departures.append(f"the order of gate and up within {names.up} is not known")
+    question = FormQuestion(
+        known=None, scope=ffn.scope, stack=stack, role=role, layer=layer, gated=True, departures=tuple(departures)
+    )
+    decision = decide_form(architecture, question)
+    gating = Evidence("shapes", f"gated: a matrix is called {names.gate or names.up}")
+    evidence = dict.fromkeys((gating, *decision.evidence, *ffn.evidence))
+    return replace(ffn, **form_fields(decision), evidence=tuple(evidence))
 
 
 def _sites_of(weights: Iterable[Weight], architecture: Architecture) -> Iterator[tuple[str, Site]]:

@@ -1,4 +1,4 @@
-"""How many parameters a model has, where they are, and how many a token meets. Nothing here reads a weight."""
+"""How many parameters a model has, where they are, and how many a token meets."""
 
 from os import PathLike
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ffn_inspect.checkpoint import Weight, is_bookkeeping
 from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.ffn_sizes import entry_size
@@ -13,6 +14,7 @@ from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
 from ffn_inspect.params.reconciliation import bytes_of, reconciliation
 from ffn_inspect.params.report import CountBasis, Layer, Params
+from ffn_inspect.params.zero_biases import zero_biases_elsewhere, zero_biases_in_ffns
 
 _MATRIX = re.compile(r"weight|proj|experts|mlp\.(?!gate\.)")
 
@@ -25,8 +27,15 @@ def count(inspection: Inspection) -> Params:
 def _from_headers(inspection: Inspection) -> Params:
     checkpoint = inspection.checkpoint
     weights = list(placed_weights(inspection))
+    notes = []
+    zero_biases = zero_biases_in_ffns(inspection)
+    if zero_biases:
+        try:
+            zero_biases |= zero_biases_elsewhere(inspection)
+        except InspectError:
+            notes.append("the biases outside the FFNs could not be read, so any that the quantizer added are counted")
     by_kind = defaultdict(list)
-    for placed, kind in zip(weights, parameter_kinds(weights, checkpoint.config), strict=True):
+    for placed, kind in zip(weights, parameter_kinds(weights, checkpoint.config, zero_biases), strict=True):
         by_kind[kind].append(placed)
     counted, further = by_kind["parameter"], by_kind["mtp"]
     computed = {} if checkpoint.partial else dict(unstored(weights, checkpoint.config))
@@ -41,7 +50,6 @@ def _from_headers(inspection: Inspection) -> Params:
         return Params(inspection=inspection, basis=basis, reconciliation=steps[:1], notes=(note,))
     idle = None if checkpoint.partial else active_steps(counted, inspection)
     active = None if idle is None else total + sum(step.count for step in idle)
-    notes = []
     if idle is None and not checkpoint.partial:
         notes.append("the number of experts that a token meets is not known, nor is the active count")
     return Params(

@@ -1,12 +1,14 @@
 """What follows from the sizes of an FFN: its parameters, and how they compare with a plain FFN's."""
 
+import math
 from collections.abc import Iterable
 
 from msgspec import Struct
 
 from ffn_inspect.detect.inspection import Ffn
-from ffn_inspect.detect.layer_ffn import Role
+from ffn_inspect.detect.layer_ffn import LayerFfn, Role
 from ffn_inspect.errors import InspectError
+from ffn_inspect.groups import by_key
 from ffn_inspect.layouts.grids import ceil_div
 
 
@@ -36,7 +38,7 @@ def matrix_size(ffn: Ffn) -> int | None:
 def entry_size(ffn: Ffn) -> int | None:
     """The parameters of all layers and experts of an entry."""
     if ffn.blocks:
-        return sum(weight.elements for block in ffn.blocks for weight in block.weights)
+        return sum(map(_stored_size, ffn.blocks))
     size = matrix_size(ffn)
     if size is None or not ffn.layers or (ffn.role == "routed_experts" and not ffn.experts):
         return None
@@ -44,6 +46,17 @@ def entry_size(ffn: Ffn) -> int | None:
     if ffn.fused and "up" in ffn.biases and "gate" not in ffn.biases:
         biases += ffn.intermediate_size or 0
     return (size + biases) * (ffn.experts or 1) * len(ffn.layers)
+
+
+def _stored_size(ffn: LayerFfn) -> int:
+    if not ffn.experts or not ffn.down.weight.per_expert:
+        return sum(weight.elements for weight in ffn.weights)
+    size = 0
+    for variants in by_key(ffn.weights, lambda weight: weight.name).values():
+        # Experts of several widths have down biases of one length, which are one weight that each record refers to.
+        members = min(sum(weight.count for weight in variants), ffn.experts)
+        size += math.prod(variants[0].shape) * members
+    return size
 
 
 class Budget(Struct, frozen=True):

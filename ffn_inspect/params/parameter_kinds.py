@@ -39,7 +39,7 @@ def is_buffer_by_rules(pattern: str, shape: tuple[int, ...], dtype: str) -> bool
     return is_causal_mask or dtype in _INDEX_DTYPES or f".{pattern}".endswith(_BUFFERS)
 
 
-def parameter_kinds(weights: Sequence[Placed], config: Config) -> list[ParameterKind]:
+def parameter_kinds(weights: Sequence[Placed], config: Config, zero_biases: set[str]) -> list[ParameterKind]:
     facts = list(_facts(config))
     buffers = _endings([name for _, fact in facts if isinstance(fact, Buffers) for name in fact.names])
     parameters = _endings([name for _, fact in facts if isinstance(fact, Parameters) for name in fact.names])
@@ -72,7 +72,7 @@ def parameter_kinds(weights: Sequence[Placed], config: Config) -> list[Parameter
         key = placed.pattern, placed.mtp, placed.weight.values.dtype
         if key not in known:
             known[key] = kind_of(placed)
-        found.append(known[key])
+        found.append("bookkeeping" if placed.weight.name in zero_biases else known[key])
     return found
 
 

@@ -14,6 +14,7 @@ from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.decide_rule import RuleDecision, decide_rule
 from ffn_inspect.detect.routing.keys import for_layer, hashing_key, meaning, varies_by_layer
 from ffn_inspect.detect.routing.parts import (
+    ROUTER_MODULES,
     fault_of_router,
     faults_of_parts,
     faults_of_rule,
@@ -128,7 +129,12 @@ def _mixture(
         obstacles = list(faults_of_rule(routing, experts))
         if ffn.is_stored:
             obstacles += faults_of_parts(routing, parts, experts)
-    decision = replace(decision, value=routing, doubts=(*decision.doubts, *obstacles))
+    catalogued = row.unmodelled if row else ()
+    strays = [name for name in unmodelled(parts) if name not in catalogued]
+    doubts = [*decision.doubts, *obstacles]
+    if routing.is_known and any(name.startswith(ROUTER_MODULES) for name in strays):
+        doubts.append("the router holds an unexplained tensor")
+    decision = replace(decision, value=routing, doubts=tuple(doubts))
     obstacles += [f"the part that {parts[name].name} plays is not modelled" for name in unmodelled(parts)]
     obstacles += [f"{extra.text} is not modelled" for extra in ffn.extras if extra.kind == "after_down"]
     if experts != ffn.experts:
@@ -136,7 +142,6 @@ def _mixture(
     eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
     if eps is None and parts.keys() & _NORMED_PARTS:
         obstacles.append("the config does not tell the epsilon of the layer's norm")
-    catalogued = row.unmodelled if row else ()
     return Mixture(
         stack=ffn.stack,
         layer=ffn.layer,
@@ -146,7 +151,7 @@ def _mixture(
         evidence=decision.evidence,
         doubts=decision.doubts,
         weights=parts,
-        strays=tuple(parts[name] for name in unmodelled(parts) if name not in catalogued),
+        strays=tuple(parts[name] for name in strays),
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,
         obstacle=next(iter(obstacles), None),

@@ -10,6 +10,7 @@ from ffn_inspect.detect.layer_ffn import Description
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.rule import Routing
 
+ROUTER_MODULES = ("gate.", "router.")
 _ROLES = {
     "router": r"(gate|router)(\.(gate|layer|wg|proj|classifier|linear))?\.weight|gate_(kernel|weight)",
     "router_bias": r"router(\.classifier)?\.bias",
@@ -49,12 +50,12 @@ def find_parts(layer_path: str, module: str, neighbours: Neighbours, claimed: se
 @cache
 def _role(name: str, axes: int, in_own_module: bool) -> str | None:
     """`None` for what is no part of the mixture, and for stray matrices, which have to show as unrecognised."""
-    if not in_own_module and not name.startswith(("gate.", "router.")):
+    if not in_own_module and not name.startswith(ROUTER_MODULES):
         return None
     for role, pattern in _ROLES.items():
         if re.fullmatch(pattern, name):
             return role
-    if name.startswith(("gate.", "router.")) or re.search(r"(^|_)expert_\w*norm", name):
+    if name.startswith(ROUTER_MODULES) or re.search(r"(^|_)expert_\w*norm", name):
         return name
     return None if axes > 1 or "*" in name or "_proj" in name else name
 

@@ -67,6 +67,7 @@ def _entry(ffn: Ffn, rules: list[tuple[Mixture, list[int]]]) -> dict[str, Any]:
         "basis": ffn.basis,
         "evidence": (*ffn.evidence, *ffn.doubts),
         "doubts": ffn.doubts,
+        "unexplained": [{"kind": item.kind, "name": item.name} for item in ffn.unexplained],
         "spec": ffn.form.spec,
         "gated": ffn.form.gated,
         "tower": ffn.tower,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ffn_inspect.detect.inspection import Inspection, Stack
+from ffn_inspect.detect.inspection import Ffn, Inspection, Stack
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.groups import by_key
@@ -26,6 +26,7 @@ from ffn_inspect.views.show.pictures import layer_map
 from ffn_inspect.wording import counted, ranges
 
 _MOST_LISTED = 4
+_MOST_UNEXPLAINED = 8  # of one entry
 
 
 def model_document(report: Params) -> Document:
@@ -39,7 +40,10 @@ def model_document(report: Params) -> Document:
     body += [
         *_router(inspection),
         *_claims(strong("Evidence"), claims(inspection.ffns, lambda ffn: ffn.evidence)),
-        *_claims(strong("Doubts", "doubt"), claims(inspection.ffns, lambda ffn: ffn.doubts)),
+        *_claims(strong("Doubts", "doubt"), claims(inspection.ffns, _other_doubts)),
+        *_claims(
+            strong("Unexplained", "doubt"), claims(inspection.ffns, _unexplained), "may change what the FFN computes"
+        ),
         *_unrecognised(inspection),
         *notes_sections([*inspection.notes, *report.notes]),
     ]
@@ -77,15 +81,33 @@ def _router(inspection: Inspection) -> Iterator[Section]:
     yield Section("Router", [Labelled(rows)], asides=[basis_span(basis) for basis in bases])
 
 
-def _claims(title: Span, rows: list[tuple[str, str]]) -> Iterator[Section]:
+def _claims(title: Span, rows: list[tuple[str, str]], *asides: str) -> Iterator[Section]:
     if any(who for who, _ in rows):
         rows = [(who or "all", what) for who, what in rows]
     if rows:
-        yield Section(title, [Labelled(rows)])
+        yield Section(title, [Labelled(rows)], asides)
+
+
+def _other_doubts(ffn: Ffn) -> list[str]:
+    unexplained = {item.text for item in ffn.unexplained}
+    return [doubt for doubt in ffn.doubts if doubt not in unexplained]
+
+
+def _unexplained(ffn: Ffn) -> Iterator[str]:
+    for item in ffn.unexplained[:_MOST_UNEXPLAINED]:
+        if item.kind == "packing":
+            yield item.text
+        elif item.weight and len(item.weight.shape) > 1:
+            yield f"{item.name} {list(item.weight.shape)}"
+        else:
+            yield item.name
+    unlisted = len(ffn.unexplained) - _MOST_UNEXPLAINED
+    if unlisted > 0:
+        yield f"and {counted(unlisted, 'other')}"
 
 
 def _unrecognised(inspection: Inspection) -> Iterator[Section]:
-    groups = list(by_key(inspection.unrecognised, lambda weight: pattern_of(weight.name)).values())
+    groups = list(by_key(inspection.ownerless, lambda weight: pattern_of(weight.name)).values())
     if not groups:
         return
     blocks = []

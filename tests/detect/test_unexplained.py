@@ -1,0 +1,132 @@
+"""Nothing under an FFN's path is passed over: it is understood, or it is named and lowers the basis."""
+
+import json
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from ffn_inspect import inspect_model
+from fixtures.checkpoints import write_checkpoint
+from fixtures.written import Written
+
+REFUSED = {
+    "torchao-int8": "torchao",
+    "torchao-fp8": "torchao",
+    "quanto-int4": "quanto",
+    "quanto-int8": "quanto",
+    "hqq-4bit": "HQQ",
+    "llmcompressor-legacy-sparse24": "sparse",
+    "modelopt-gpt_oss-nvfp4": "ModelOpt",
+}
+WORDS = ["act", "scales", "weight", "bias", "norm", "alpha", "mix", "gate", "extra", "scale", "proj"]
+
+
+def with_tensors(source, target, added):
+    checkpoint = inspect_model(source).checkpoint
+    tensors = {t.name: (t.dtype, t.shape) for weight in checkpoint.weights for t in checkpoint.tensors(weight.values)}
+    return write_checkpoint(
+        target, checkpoint.config, tensors | {name: ("F32", shape) for name, shape in added.items()}
+    )
+
+
+def with_config(source, target, **values):
+    shutil.copytree(source, target, dirs_exist_ok=True)
+    config = json.loads((source / "config.json").read_text())
+    (target / "config.json").write_text(json.dumps(config | values))
+    return target
+
+
+def sizes(entries):
+    fields = ("role", "layers", "gated", "hidden_size", "intermediate_size", "experts")
+    return [[entry[field] for field in fields] for entry in entries]
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "shape", "router_basis"),
+    [
+        ("source-llama", "mlp.mixer.weight", (64, 64), None),
+        ("source-qwen3_moe", "mlp.gain", (64,), "catalog"),
+        ("source-qwen3_moe", "mlp.gate.temperature", (1,), "inferred"),
+    ],
+)
+def test_a_stray_tensor_is_named_once_and_lowers_the_basis(cli, tmp_path, source, name, shape, router_basis):
+    folder = with_tensors(Written(source).folder, tmp_path, {f"model.layers.0.{name}": shape})
+    [entry] = cli("show", folder, "--json").json["ffns"]
+    assert (entry["basis"], entry["unexplained"]) == ("inferred", [{"kind": "tensor", "name": name}])
+    assert (entry["router"] or {}).get("basis") == router_basis
+    assert cli("show", folder).out.count(name) == 1
+
+
+def test_an_unknown_key_of_the_scheme_is_named_once(cli, tmp_path):
+    source = Written("gptqmodel-symmetric").folder
+    scheme = json.loads((source / "config.json").read_text())["quantization_config"]
+    folder = with_config(source, tmp_path, quantization_config=scheme | {"shuffle_rows": True})
+    [entry] = cli("show", folder, "--json").json["ffns"]
+    assert (entry["basis"], [item["kind"] for item in entry["unexplained"]]) == ("inferred", ["scheme"])
+    assert cli("show", folder).out.count("shuffle_rows") == 1
+
+
+def test_a_tensor_of_ffns_of_several_widths_is_named_once(cli, tiny):
+    assert cli("show", tiny("levit")).out.count("linear_up.batch_norm.running_mean") == 1
+
+
+@pytest.mark.parametrize("model_type", ["zaya", "inkling_text", "muse_spark_text", "ernie4_5_vl_moe"])
+def test_a_router_that_is_not_recomputed_leaves_the_experts_explained(tiny, tmp_path, model_type):
+    inspection = inspect_model(tiny(model_type))
+    assert [ffn.unexplained for ffn in inspection.layer_ffns if ffn.unexplained] == []
+    assert all(mixture.obstacle for mixture in inspection.mixtures)
+    stray = f"{inspection.mixtures[0].path}.gate.stray"
+    altered = inspect_model(with_tensors(tiny(model_type), tmp_path, {stray: (1,)}))
+    assert {item.weight.name for ffn in altered.layer_ffns for item in ffn.unexplained} == {stray}
+
+
+@pytest.mark.parametrize(
+    ("name", "word"), [("autoawq-gpt_neox", "scale"), ("llmcompressor-spinquant-r4-w4a16", "hadamard")]
+)
+def test_what_a_quantizer_is_known_to_add_is_an_extra(cli, name, word):
+    [entry] = cli("show", Written(name).folder, "--json").json["ffns"]
+    assert (entry["basis"], entry["unexplained"]) == ("catalog", [])
+    assert word in " ".join(entry["extras"]).lower()
+
+
+@pytest.mark.parametrize("is_renamed", [False, True])
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_packing_that_is_not_read_shows_the_ffns_of_the_config(cli, tmp_path, name, is_renamed):
+    folder = Written(name).folder
+    if is_renamed:
+        folder = with_config(folder, tmp_path, model_type="novel", architectures=["NovelForCausalLM"])
+    shown = cli("show", folder, "--json").json
+    assert sizes(shown["ffns"]) == sizes(cli("show", Written(name).source.folder, "--json").json["ffns"])
+    assert {entry["basis"] for entry in shown["ffns"]} == {"inferred"}
+    assert REFUSED[name] in " ".join(shown["ffns"][0]["doubts"])
+    assert shown["params"]["total"] is None
+    assert "%" not in cli("show", folder).out
+
+
+@pytest.mark.parametrize("source", ["llama", "gpt2", "gpt_neox", "qwen3_moe", "granitemoe", "gpt_oss"])
+def test_every_tensor_under_an_ffn_has_one_owner(tmp_path, source):
+    folder = Written(f"source-{source}").folder
+    [original] = inspect_model(folder).layer_ffns
+    path = original.mixture.path if original.mixture else original.path
+    places = [path, original.path, original.up.weight.name.removesuffix(".weight").replace("*", "0")]
+    chance = random.Random(source)
+    for trial in range(40):
+        added = {}
+        for number in range(chance.randint(1, 12)):
+            words = [
+                chance.choice(places),
+                f"{chance.choice(WORDS)}{number}",
+                *chance.sample(WORDS, chance.randint(0, 2)),
+            ]
+            added[".".join(words)] = chance.choices([1, 3, 32, 64, 128], k=chance.randint(0, 3))
+        inspection = inspect_model(with_tensors(folder, tmp_path / str(trial), added))
+        owners = Counter(
+            weight.name
+            for ffn in inspection.layer_ffns
+            for weight in (*ffn.inner_weights, *ffn.outside, *ffn.input_norm)
+        )
+        under = {weight.name for weight in inspection.checkpoint.weights if weight.name.startswith(f"{path}.")}
+        assert {name: owners[name] for name in under} == dict.fromkeys(under, 1), added
+        assert "catalog" not in {ffn.basis for ffn in inspection.layer_ffns}, added
