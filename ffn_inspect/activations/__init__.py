@@ -44,7 +44,8 @@ def measure_activations(
             raise InspectError(f"--{name} must be a positive number")
     file = SAMPLE if text is None else Path(text)
     pieces = read_pieces(file)
-    if (first := next(filter(str.strip, pieces), None)) is None:
+    first = next(filter(str.strip, pieces), None)
+    if first is None:
         raise InspectError(f"{text} has no text")
     stored = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     checkpoint = stored.checkpoint

@@ -166,7 +166,8 @@ def load_model(
     progress("loading the weights", len(tensors), len(tensors))
     _refuse_dropped(inspection, {fold(name) for name in info["unexpected_keys"]})
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
-    if random := sorted(name for name in unloaded if not _HEAD.search(name)):
+    random = sorted(name for name in unloaded if not _HEAD.search(name))
+    if random:
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""
         raise InspectError(
             f"{model_class.__name__} would run with random values in {random[0]}{more}: "

@@ -26,9 +26,13 @@ def logits_of(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
 
 
 def choose(mixture: Mixture, parts: Parts, x: Tensor, token_ids: Tensor | None = None) -> Choice:
-    hashed_experts = parts["hash_table"][token_ids] if "hash_table" in parts and token_ids is not None else None
-    choice = route(mixture.routing, logits_of(mixture, parts, x), parts.get("selection_bias"), hashed_experts)
+    hashed = hashed_experts(parts, token_ids)
+    choice = route(mixture.routing, logits_of(mixture, parts, x), parts.get("selection_bias"), hashed)
     return with_expert_scale(parts, choice)
+
+
+def hashed_experts(parts: Parts, token_ids: Tensor | None) -> Tensor | None:
+    return parts["hash_table"][token_ids] if "hash_table" in parts and token_ids is not None else None
 
 
 def with_expert_scale(parts: Parts, choice: Choice) -> Choice:

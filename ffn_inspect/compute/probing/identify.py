@@ -104,7 +104,8 @@ def _rounded(distance: Distance, form: Form, tolerance: float) -> Fit:
     """People choose round constants, so report the fewest digits that still fit."""
     for digits in range(1, 6):
         rounded = {name: float(f"{getattr(form, name):.{digits}g}") for name in _SEARCHED if name in form.constants}
-        fit = Fit(candidate := replace(form, **rounded), distance(candidate))
+        candidate = replace(form, **rounded)
+        fit = Fit(candidate, distance(candidate))
         if fit.error <= tolerance:
             break
     return fit

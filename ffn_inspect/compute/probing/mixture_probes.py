@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import Parts, logits_of
+from ffn_inspect.compute.mixture import Parts, hashed_experts, logits_of
 from ffn_inspect.compute.probing.probes import TOKENS, Ruler, castable, gain_of, noise
 from ffn_inspect.compute.routing import margins, route
 from ffn_inspect.detect.routing.rule import Mixture
@@ -78,10 +78,13 @@ def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tens
 
 def weight_errors(mixture: Mixture, parts: Parts, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     """[tokens]: the relative error of the experts' weights if the router and its logits are rounded to `dtype`."""
-    hashed = None if tokens.ids is None else parts["hash_table"][tokens.ids]
 
     def weights(logits: Tensor) -> Tensor:
-        return route(mixture.routing, logits, parts.get("selection_bias"), hashed).by_expert().weights
+        return (
+            route(mixture.routing, logits, parts.get("selection_bias"), hashed_experts(parts, tokens.ids))
+            .by_expert()
+            .weights
+        )
 
     exact = weights(logits_of(mixture, parts, tokens.x))
     coarse = logits_of(mixture, {**parts, "router": parts["router"].to(dtype).float()}, tokens.x)

@@ -86,7 +86,8 @@ def routing_mistakes(
     if routing.selection_bias and selection_bias is not None:
         biased = scores_of(routing, logits) + selection_bias.flatten()
         mistakes["selection bias used in the weights"] = weigh(routing, biased, experts)
-        if not (rounded := selection_bias.bfloat16().to(selection_bias.dtype)).equal(selection_bias):
+        rounded = selection_bias.bfloat16().to(selection_bias.dtype)
+        if not rounded.equal(selection_bias):
             mistakes["selection bias rounded to bfloat16"] = route(routing, logits, rounded)
     return mistakes
 

@@ -55,7 +55,8 @@ class Mistaken:
         return found | (self._around_the_shared() if shared else {})
 
     def _around_the_shared(self) -> Candidates:
-        (routed, shared), scale = self.right, self.mixture.routing.scale
+        routed, shared = self.right
+        scale = self.mixture.routing.scale
         if shared is None:
             return {}
         found = {

@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import Parts, choose, logits_of, with_expert_scale
+from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of, with_expert_scale
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
 from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
@@ -61,7 +61,7 @@ def judge_router(
 
 
 def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
-    hashed = None if tokens.ids is None else parts["hash_table"][tokens.ids]
+    hashed = hashed_experts(parts, tokens.ids)
     logits = logits_of(mixture, parts, tokens.x)
     mistakes = routing_mistakes(mixture.routing, logits, parts.get("selection_bias"), hashed)
     return {Mistake(Kind.MIXTURE, name): with_expert_scale(parts, choice) for name, choice in mistakes.items()}

@@ -41,7 +41,8 @@ class Guard(TorchFunctionMode):
         if getattr(func, "__name__", "") == "__get__":  # a shape or a dtype
             return func(*args, **kwargs)
         tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        if unloaded := [tensor for tensor in tensors if tensor.is_meta]:
+        unloaded = [tensor for tensor in tensors if tensor.is_meta]
+        if unloaded:
             if self.is_strict:
                 raise not_loaded(self.module, unloaded[0])
             args, kwargs = tree_map_only(Tensor, self._filled, (args, kwargs))

@@ -122,9 +122,10 @@ class MixtureModule:
         self._loaded_experts: _Experts | None = None
 
     def expert(self, expert: LoadedFfn) -> Runnable:
-        experts = self._loaded_experts = self._loaded_experts or _Experts(self._whole, self._loaded, expert)
-        experts.hold(expert)
-        return experts
+        if self._loaded_experts is None:
+            self._loaded_experts = _Experts(self._whole, self._loaded, expert)
+        self._loaded_experts.hold(expert)
+        return self._loaded_experts
 
     @property
     def _experts(self) -> _Experts:

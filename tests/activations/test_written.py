@@ -1,0 +1,51 @@
+"""Checkpoints that real quantizers wrote run as their own libraries run them."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ffn_inspect import InspectError, inspect_model, measure_activations
+from ffn_inspect.activations.loading import load_model
+from ffn_inspect.compute.model_code.classes import model_code
+from ffn_inspect.progress import no_progress
+from fixtures.readers import with_tokenizer
+from fixtures.written import Written, names
+
+TRANSFORMED = ["autoawq-gpt_neox", *names("*-spinquant-*"), *names("*-quip-*")]
+
+
+@pytest.mark.parametrize("name", TRANSFORMED)
+def test_the_model_gives_the_tools_logits(name):
+    written = Written(name)
+    inspection, expected = inspect_model(written.folder), written.expected()
+    model = load_model(inspection, *model_code(inspection.checkpoint, False), torch.float32, False, no_progress)
+    with torch.no_grad():
+        logits = model(torch.from_numpy(expected["tokens"]).long()[None]).logits[0]
+    theirs = torch.from_numpy(expected["logits"])
+    assert (logits - theirs).norm() < 0.01 * theirs.norm()  # AutoAWQ computes in 16 bits
+
+
+@pytest.fixture
+def letters(tmp_path):
+    """The fixtures' vocabulary is small, and these bytes have low ids."""
+    (tmp_path / "letters.txt").write_text("1+2=3,4-1=3;")
+    return tmp_path / "letters.txt"
+
+
+def test_a_note_gives_the_basis_of_the_peaks(letters, tmp_path):
+    folder = with_tokenizer(Written("llmcompressor-spinquant-r4-w4a16").folder, tmp_path / "model")
+    assert any("before any rotation" in note for note in measure_activations(folder, text=letters).notes)
+
+
+def test_gptq_biases_run_only_if_they_are_zero(letters, tmp_path):
+    folder = with_tokenizer(Written("gptqmodel-symmetric").folder, tmp_path / "model")
+    without = measure_activations(folder, text=letters).ffns
+    tensors = {name: values.clone() for name, values in load_file(folder / "model.safetensors").items()}
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors[name.replace(".scales", ".bias")] = torch.zeros_like(tensors[name][0])
+    save_file(tensors, folder / "model.safetensors")
+    assert measure_activations(folder, text=letters).ffns == without
+    tensors["model.layers.0.mlp.up_proj.bias"][0] = 1
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(InspectError, match="bias is not zero"):
+        measure_activations(folder, text=letters)
