@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from os import PathLike
 
 from ffn_inspect.checkpoint import open_checkpoint
-from ffn_inspect.checks import demands, experts, files, keys, loadable, quantization, shapes, stacks, tensors, values  # noqa: F401 (they register)
+from ffn_inspect.checks import rules as _rules  # noqa: F401 (they register)
+from ffn_inspect.checks.context import Context, Options
 from ffn_inspect.checks.expectations import (
     Expectations,
     expectations_of,
@@ -16,7 +17,7 @@ from ffn_inspect.checks.findings import CheckResult, Finding, Skip
 from ffn_inspect.checks.registry import RULES, Rule, selected
 from ffn_inspect.checks.running import run_rules
 from ffn_inspect.checks.settings import parse_layers
-from ffn_inspect.checks.subject import Subject
+from ffn_inspect.detect import detect
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
@@ -62,14 +63,15 @@ def check_model(
     rules += [rule for rule in unless_ignored if asked.get(rule.code) and rule not in rules]
     checkpoint = open_checkpoint(model, revision=revision, subfolder=subfolder, tolerant=True, progress=progress)
     checkpoint.require_resolved()
-    subject = Subject(
-        checkpoint, weights=weights, layers=spans, tp=devices, specs=specs, expectations=expectations, progress=progress
+    options = Options(
+        reads_values=weights, layers=spans, tp=devices, specs=specs, expectations=expectations, progress=progress
     )
-    result = run_rules(subject, rules, strict)
+    context = Context(detect(checkpoint), options)
+    result = run_rules(context, rules, strict)
     if write_expect is not None and result.status == "passed":
-        if subject.has_unknown_losses or subject.lost_layers:
+        if context.gaps.has_unknown_losses or context.gaps.lost_layers:
             raise InspectError(f"only a part of {checkpoint.name} was read, so it cannot be pinned", "give its folder")
-        write_expectations(expectations_of(subject.inspection), write_expect)
+        write_expectations(expectations_of(context.inspection), write_expect)
     return result
 
 

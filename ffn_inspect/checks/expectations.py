@@ -64,9 +64,9 @@ def expectations_of(inspection: Inspection) -> Expectations:
 
 
 def _pinned(ffn: Ffn) -> PinnedFfn:
-    sizes = ffn.hidden_size, ffn.intermediate_size, ffn.experts, ffn.experts_per_token
-    place = printable(ffn.stack), printable(ffn.module), ffn.layers
-    return PinnedFfn(*place, ffn.role, ffn.form.spec, *sizes, ffn.fused, ffn.biases, ffn.mtp)
+    fields = {name: getattr(ffn, name) for name in PinnedFfn.__struct_fields__}
+    fields.update(stack=printable(ffn.stack), module=printable(ffn.module), form=ffn.form.spec)
+    return PinnedFfn(**fields)
 
 
 def read_expectations(path: str | PathLike[str]) -> Expectations:

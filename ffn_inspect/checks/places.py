@@ -1,8 +1,10 @@
-"""Many tensors in few words."""
+"""Where tensors lie, and many of them in few words."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import NUMBER, pattern_of
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import ranges
@@ -12,8 +14,8 @@ _PROJECTION = re.compile(r"(?<=\.)(\w{1,20}_proj|w[123])(?=\.|$)")
 
 def compact(names: Iterable[str]) -> list[str]:
     """One name for each pattern, such as `model.layers.{0-2, 5}.mlp.{gate_proj, up_proj}.weight`."""
-    numbered = [_with_numbers(pattern, members) for pattern, members in by_key(names, pattern_of).items()]
-    return [_with_siblings(*sides, members) for sides, members in by_key(numbered, _around_projection).items()]
+    merged = [_with_numbers(pattern, members) for pattern, members in by_key(names, pattern_of).items()]
+    return [_with_siblings(*sides, members) for sides, members in by_key(merged, _around_projection).items()]
 
 
 def _around_projection(name: str) -> tuple[str, str]:
@@ -35,9 +37,22 @@ def some(words: Iterable[str], most: int = 3, between: str = ", ") -> str:
     return between.join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
-def experts_named(ids: Iterable[int]) -> str:
+def numbered(noun: str, ids: Iterable[int]) -> str:
+    """`expert 3`, `layers 0-2, 5`."""
     numbers = set(ids)
-    return f"expert{'s' * (len(numbers) > 1)} {ranges(numbers)}"
+    return f"{noun}s {ranges(numbers)}" if len(numbers) > 1 else f"{noun} {ranges(numbers)}"
+
+
+def paths(ffns: Iterable[LayerFfn]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(ffn.path for ffn in ffns))
+
+
+def names_of(weights: Iterable[Weight]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(weight.name for weight in weights))
+
+
+def lies_in(name: str, layers: Collection[str]) -> bool:
+    return bool(layers) and any(name[: dot.start()] in layers for dot in re.finditer(r"(?<=\d)\.", name[:1000]))
 
 
 def layers_of(name: str) -> list[str]:

@@ -6,8 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Severity, Skip
-from ffn_inspect.checks.subject import Subject
 from ffn_inspect.errors import InspectError
 
 Need = Literal["config", "files", "ffns", "layers", "values", "tp", "expect_form", "expect"]
@@ -17,7 +17,7 @@ Need = Literal["config", "files", "ffns", "layers", "values", "tp", "expect_form
 """
 
 Outcomes = Iterable[Finding | Skip]
-Test = Callable[[Subject], Outcomes]
+Test = Callable[[Context], Outcomes]
 
 
 class Rule(Struct, frozen=True):

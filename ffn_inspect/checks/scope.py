@@ -2,27 +2,31 @@
 
 from collections.abc import Iterator, Sequence
 
+from ffn_inspect.checks.context import Context
+from ffn_inspect.checks.places import some
 from ffn_inspect.checks.registry import Rule
-from ffn_inspect.checks.subject import Subject
 from ffn_inspect.wording import counted
 
 
-def scope_of(subject: Subject, ran: Sequence[Rule], left_out: int) -> str:
+def scope_of(context: Context, ran: Sequence[Rule], left_out: int) -> str:
     """`left_out` counts the rules that the user did not select."""
-    clauses = [*_headers(subject, ran), *_values(subject, ran)]
+    clauses = [*_headers(context, ran), *_values(context, ran)]
+    unexplained = [item.name for ffn in context.inspection.layer_ffns for item in ffn.unexplained]
+    if unexplained:
+        clauses.append(f"unexplained: {some(unexplained, 2)}")
     if left_out:
         clauses.append(f"{counted(left_out, 'rule')} not selected")
     return "; ".join(clauses)
 
 
-def _headers(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
+def _headers(context: Context, ran: Sequence[Rule]) -> Iterator[str]:
     needs = {need for rule in ran if "values" not in rule.needs for need in rule.needs}
     covered, of_ffns = [], []
     if "files" in needs:
         covered.append("the files")
     if "config" in needs:
         of_ffns.append("config keys")
-    if needs - {"files", "config"} and subject.ffn_weights:
+    if needs - {"files", "config"} and context.ffn_weights:
         of_ffns.append("shapes")
     if of_ffns:
         covered.append(f"only the FFNs' {' and '.join(of_ffns)}")
@@ -30,12 +34,12 @@ def _headers(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
         yield f"covers {' and '.join(covered)}"
 
 
-def _values(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
+def _values(context: Context, ran: Sequence[Rule]) -> Iterator[str]:
     rules = [rule for rule in ran if "values" in rule.needs]
     if not rules:
         yield "no values were read"
         return
-    scan = subject.scan
+    scan = context.scan
     others = scan.other_tensors if any("ffns" not in rule.needs for rule in rules) else 0
     of_ffns = f"covers the values of {counted(scan.ffn_tensors, 'FFN tensor')}"
     if not others:
@@ -44,5 +48,5 @@ def _values(subject: Subject, ran: Sequence[Rule]) -> Iterator[str]:
         yield f"{of_ffns}, and only NaN and infinity in {counted(others, 'other tensor')}"
     else:
         yield f"covers only NaN and infinity in {counted(others, 'tensor')}"
-    if rest := sum(stored.count for stored in subject.checkpoint.stored) - scan.ffn_tensors - others:
+    if rest := sum(stored.count for stored in context.checkpoint.stored) - scan.ffn_tensors - others:
         yield f"the values of {counted(rest, 'tensor')} were not checked"

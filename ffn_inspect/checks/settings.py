@@ -47,7 +47,12 @@ def parse_layers(text: str) -> list[range]:
     spans = []
     for part in text.split(","):
         found = re.fullmatch(r"\s*([0-9]{1,9})(?:(-)([0-9]{0,9}))?\s*", part)
-        span = found and range(int(found[1]), int(found[3] or 10**9 if found[2] else found[1]) + 1)
+        span = range(0)
+        if found:
+            first, dash, last = found.groups()
+            if not last:
+                last = 10**9 if dash else first
+            span = range(int(first), int(last) + 1)
         if not span:
             raise InspectError(f"cannot use {text!r} as layers", "write numbers and ranges, such as 0-15,40,60-")
         spans.append(span)

@@ -14,6 +14,8 @@ def read_small_file(path: Path) -> bytes:
         raise ValueError("it is a device")
     with open(path, "rb", opener=_open_pipe if path.is_fifo() else None) as stream:
         content = stream.read(_SIZE_LIMIT + 1)
+    if not content and path.is_fifo():
+        raise ValueError("it is a pipe, and nothing was written to it")
     if len(content) > _SIZE_LIMIT:
         raise ValueError(f"it is larger than {short_bytes(_SIZE_LIMIT)}")
     return content

@@ -152,6 +152,8 @@ def test_devices_and_idle_pipes_are_refused(tmp_path, check):
         for option in ("expect", "write_expect"):
             with pytest.raises(InspectError):
                 check(moe(), **{option: tmp_path / name})
+    with pytest.raises(InspectError, match="nothing was written"):
+        check(moe(), expect=tmp_path / "pipe.toml")
 
 
 @pytest.mark.parametrize(("is_endless", "code"), [(False, 0), (True, 2)])

@@ -127,12 +127,51 @@ def test_what_transformers_cannot_load_fails(model_type, tmp_path):
         ("llama", "LlamaModel"),
         ("llava", "LlavaModel"),
         ("kyutai_speech_to_text", "KyutaiSpeechToTextModel"),
+        ("prophetnet", "ProphetNetDecoder"),
+        ("nemo_speechlm", "Nemotron3_5TranscribeModel"),
     ],
 )
 def test_other_classes_pass(model_type, name, tmp_path, clean):
     with torch.no_grad():
         getattr(transformers, name)(tiny.parse(tiny.tiny_config(model_type))).save_pretrained(tmp_path)
     clean(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "dropped", "keys", "code"),
+    [
+        ("t5", "decoder.", {}, "FFN220"),
+        ("llava", "vision_tower.", {}, "FFN220"),
+        ("gpt_oss", "router.bias", {}, "FFN224"),
+        ("qwen2_moe", "shared_expert_gate", {}, "FFN224"),
+        ("llama", None, {"hidden_act": "prelu"}, "FFN216"),
+        ("llama", None, {"hidden_act": "xielu"}, "FFN216"),
+        ("llama", None, {"rms_norm_eps": "1e-5"}, "FFN304"),
+        ("llama", None, {"quantization_config": {}}, "FFN304"),
+        ("mixtral", None, {"router_jitter_noise": None}, "FFN304"),
+        ("llava", None, {"text_config.rms_norm_eps": "1e-5"}, "FFN304"),
+        ("qwen4_text", None, {"hidden_act": "gelu", "output_gate_type": None}, "FFN304"),
+    ],
+)
+def test_missing_parts_and_refused_keys(model_type, dropped, keys, code, tmp_path, only):
+    cls = type(tiny.save(model_type, tmp_path))
+    config, file = json.loads((tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
+    for key, value in keys.items():
+        set_path(config, key, value)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    kept = {name: tensor.clone() for name, tensor in load_file(file).items() if not dropped or dropped not in name}
+    save_file(kept, file, {"format": "pt"})
+    assert not loads(cls, tmp_path)
+    only(tmp_path, code, "error")
+
+
+def test_a_tower_without_its_config(tmp_path, only):
+    tiny.save("llava", tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["vision_config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    finding = only(tmp_path, "FFN202", "error", "without vision_config")
+    assert finding.expected == transformers.AutoConfig.from_pretrained(tmp_path).vision_config.hidden_size
 
 
 def test_activation_names_are_those_of_transformers():

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ffn_inspect import InspectError
-from ffn_inspect.checks import streaming
-from ffn_inspect.checks.magnitudes import FORMATS, summarise
+from ffn_inspect.checks.values import streaming
+from ffn_inspect.checks.values.magnitudes import FORMATS, summarise
 from fixtures.small_models import Model, deepseek, filled, fp8, llama, moe, normal, nvfp4
 
 UP, STACK = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.experts.gate_up_proj"

@@ -3,7 +3,7 @@
 import copy
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -34,6 +34,7 @@ from ffn_inspect.detect.from_config import declared_ffns
 from ffn_inspect.detect.from_config.usual_keys import WIDTH_KEYS
 from ffn_inspect.detect.layer_ffn import Declared
 from ffn_inspect.detect.names import NUMBER
+from ffn_inspect.groups import by_key
 from fixtures.shrink import set_path
 from fixtures.tiny import model_class, parse, tiny_config
 
@@ -42,6 +43,7 @@ FILE = "loading.json"
 _SAMPLES: dict[Kind, Any] = {"null": None, "bool": True, "int": 1, "float": 1.0, "str": "x", "list": [], "dict": {}}
 _USUAL_KEYS = (*ACTIVATION_KEYS, *HIDDEN_SIZE_KEYS, *WIDTH_KEYS, *LAYER_COUNT_KEYS, *EXPERT_COUNT_KEYS)
 _ROUTER = re.compile(r"#\..*\b(gate|router)\b")
+_MIXTURE_PARTS = {"router_bias": ".router.bias", "shared_gate": ".shared_expert_gate.weight"}
 
 
 def measure(model_type: str) -> list[Loading]:
@@ -70,6 +72,9 @@ def measure(model_type: str) -> list[Loading]:
             kinds=kinds,
             unbuildable={key: refused for key, refused in trials.items() if refused},
             exact=tuple(key for key in activation_keys if _is_exact(config, key)),
+            other_kinds=_other_kinds(config, usual.config, kinds),
+            default_sizes=dict(_default_sizes(config, usual.config)),
+            mixture_parts=_mixture_parts(config, usual),
         )
     ]
 
@@ -240,6 +245,68 @@ def _kinds(config: PreTrainedConfig, path: str) -> tuple[Kind, ...]:
             validators[0](sample)  # the first is that of the annotation
             allowed.append(kind)
     return tuple(allowed) if kind_of(vars(part).get(key)) in allowed else ()
+
+
+def _own_fields(config: PreTrainedConfig, scope: Scope) -> Iterator[str]:
+    """Those of the class and of its fixed parts. A free tower has a row of its own."""
+    for key in config.__dataclass_fields__:
+        part = vars(config).get(key)
+        if isinstance(part, PreTrainedConfig):
+            if config.sub_configs.get(key) not in (None, AutoConfig, PreTrainedConfig):
+                yield from _own_fields(part, (*scope, key))
+        elif key not in PreTrainedConfig.__dataclass_fields__:
+            yield dotted(scope, key)
+
+
+def _is_heeded(config: Config, key: str) -> bool:
+    """Moshi overwrites some keys of a part before that part's class sees them."""
+    changed = copy.deepcopy(config)
+    try:
+        set_path(changed, key, object())
+        parse(changed)
+    except Exception:
+        return True
+    return False
+
+
+def _other_kinds(config: Config, parsed: PreTrainedConfig, ffn_keys: Collection[str]) -> dict[str, str]:
+    keys = [key for key in _own_fields(parsed, ()) if key not in ffn_keys and _is_heeded(config, key)]
+    by_kinds = by_key(keys, lambda key: _kinds(parsed, key))
+    return {" ".join(kinds): " ".join(alike) for kinds, alike in by_kinds.items() if 0 < len(kinds) < len(_SAMPLES)}
+
+
+def _default_sizes(config: Config, parsed: PreTrainedConfig) -> Iterator[tuple[str, int]]:
+    for tower, _ in _free_towers(parsed, ()):
+        if tower in config:
+            with suppress(Exception):  # a tower that has no default is not judged
+                without = parse({key: value for key, value in config.items() if key != tower})
+                yield tower, int(getattr(without, tower).hidden_size)
+
+
+def _mixture_parts(config: Config, usual: PreTrainedModel) -> tuple[str, ...]:
+    roles = _roles_in(usual)
+    for key, value in _switches(config, ()) if roles else ():
+        changed = copy.deepcopy(config)
+        set_path(changed, key, value)
+        with suppress(Exception):  # what cannot be built cannot be saved either
+            roles &= _roles_in(_build(type(usual), changed))
+    return tuple(sorted(roles))
+
+
+def _roles_in(model: PreTrainedModel) -> set[str]:
+    """Those that each of its mixtures has."""
+    names = model.state_dict()
+    modules = {name.partition(".experts.")[0] for name in names if ".experts." in name}
+    return {role for role, part in _MIXTURE_PARTS.items() if modules and all(m + part in names for m in modules)}
+
+
+def _switches(config: Config, scope: Scope) -> Iterator[tuple[str, object]]:
+    """Each key that may turn a bias or the shared experts off, with the value that would."""
+    for key, value in config.items():
+        if isinstance(value, dict):
+            yield from _switches(value, (*scope, key))
+        elif isinstance(value, int) and re.search("bias|shared|router|gate", key):
+            yield dotted(scope, key), not value if isinstance(value, bool) else 0
 
 
 def _builds_with(config: Config, key: str, value: object) -> bool:

@@ -1,4 +1,4 @@
-"""What transformers accepts as it loads a model type: the names of FFN tensors, and the values of FFN keys.
+"""What transformers accepts as it loads a model type: the names of FFN tensors, and the values of its keys.
 
 `loading.json` is measured by `python -m tools.census`.
 """
@@ -81,6 +81,13 @@ class Loading(Row, frozen=True, kw_only=True):
     kinds: dict[str, tuple[Kind, ...]] = {}  # the JSON values that the config class lets each key hold
     unbuildable: dict[str, tuple[Kind, ...]] = {}  # those that it lets through, and that the FFN cannot be built from
     exact: tuple[str, ...] = ()  # the activation keys that are looked up in `ACT2FN` as they are spelt
+    other_kinds: dict[str, str] = {}  # as `kinds`, for the other keys outside `towers`: `{"null int": "a b"}`
+    default_sizes: dict[str, int] = {}  # the hidden size that each of `towers` gets if the config leaves it out
+    mixture_parts: tuple[str, ...] = ()  # the roles beside the router that no switch of the config removes
+
+    @property
+    def kinds_of_other_keys(self) -> dict[str, list[str]]:
+        return {key: kinds.split() for kinds, keys in self.other_kinds.items() for key in keys.split()}
 
 
 @cache

@@ -1,10 +1,14 @@
 """The largest magnitude in a run of stored numbers, from their bits. Nothing is converted to float but the answer."""
 
 import math
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+
+from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, is_float
 
 _PARTS = 8  # a run is looked at in so many parts, to see long stretches of zeros
 _SHORTEST_PART = 32
@@ -13,37 +17,33 @@ _SHORTEST_PART = 32
 class Format(Struct, frozen=True):
     """A floating-point format. Without its sign, a larger code is a larger number, and the non-finite come last."""
 
-    size: int
-    mantissa: int
-    bias: int
+    dtype: np.dtype[Any]
     largest: int  # the code of the largest finite number
     has_infinity: bool = False
-    signed: bool = True
+    signed: bool = False
     nan_for_minus_zero: bool = False
 
     @property
-    def is_float(self) -> bool:
-        return self.bias > 0
+    def size(self) -> int:
+        return self.dtype.itemsize
 
     def value(self, code: int) -> float:
-        exponent, fraction = divmod(code, 1 << self.mantissa)
-        return math.ldexp(fraction / (1 << self.mantissa) + bool(exponent), max(exponent, 1) - self.bias)
+        """E8M0 has no zero, but its smallest number is what a zeroed byte reads as."""
+        return float(np.frombuffer(code.to_bytes(self.size, "little"), self.dtype)[0]) if code else 0.0
 
 
-FORMATS = {
-    "F64": Format(8, 52, 1023, 0x7FEF_FFFF_FFFF_FFFF, has_infinity=True),
-    "F32": Format(4, 23, 127, 0x7F7F_FFFF, has_infinity=True),
-    "C64": Format(4, 23, 127, 0x7F7F_FFFF, has_infinity=True),
-    "BF16": Format(2, 7, 127, 0x7F7F, has_infinity=True),
-    "F16": Format(2, 10, 15, 0x7BFF, has_infinity=True),
-    "F8_E5M2": Format(1, 2, 15, 0x7B, has_infinity=True),
-    "F8_E4M3": Format(1, 3, 7, 0x7E),
-    "F8_E5M2FNUZ": Format(1, 2, 16, 0x7F, nan_for_minus_zero=True),
-    "F8_E4M3FNUZ": Format(1, 3, 8, 0x7F, nan_for_minus_zero=True),
-    "F8_E8M0": Format(1, 0, 127, 0xFE, signed=False),  # it has no zero, but 2⁻¹²⁷ is what a zeroed byte reads as
-}
+def _format_of(dtype: np.dtype[Any]) -> Format:
+    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+    codes = f"<u{dtype.itemsize}"
+    largest = int(np.array(limits.max, dtype).view(codes))
+    beyond, minus_zero = np.array([largest + 1, 1 << (limits.bits - 1)], codes).view(dtype).astype(np.float64)
+    return Format(dtype, largest, math.isinf(beyond), float(limits.min) < 0, math.isnan(minus_zero))
+
+
+FORMATS = {name: _format_of(dtype) for name, dtype in NUMPY_DTYPES.items() if is_float(name)}
+FORMATS["C64"] = FORMATS["F32"]
 # Integers and packed codes: all that their bytes can show is whether they are zero.
-CODES = Format(1, 0, 0, 0xFF, signed=False)
+CODES = Format(np.dtype(np.uint8), largest=0xFF)
 
 
 class Summary(Struct, frozen=True):

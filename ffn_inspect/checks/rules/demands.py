@@ -1,14 +1,16 @@
 """Rules that hold a model to what the user expects of it."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import product
 
 from msgspec.structs import asdict, replace
 
+from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.expectations import Expectations, PinnedFfn, expectations_of
 from ffn_inspect.checks.findings import Finding, Skip
-from ffn_inspect.checks.places import some, where
+from ffn_inspect.checks.places import lies_in, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
-from ffn_inspect.checks.subject import Subject, lies_in
 from ffn_inspect.detect.inspection import Ffn
 from ffn_inspect.detect.parallel import USUAL_SIZES, scale_spans, splits_evenly
 from ffn_inspect.groups import by_key
@@ -16,20 +18,23 @@ from ffn_inspect.groups import by_key
 _PIN_AGAIN = "if the change is meant, write the file again with --write-expect"
 
 
-def _places(ffn: Ffn | PinnedFfn) -> list[str]:
-    return [f"{ffn.stack}.{layer}.{ffn.module}".rstrip(".") for layer in ffn.layers] or [ffn.stack]
+def _places(*ffns: Ffn | PinnedFfn) -> tuple[str, ...]:
+    places = []
+    for ffn in ffns:
+        places += [f"{ffn.stack}.{layer}.{ffn.module}".rstrip(".") for layer in ffn.layers] or [ffn.stack]
+    return tuple(places)
 
 
-def _believable(subject: Subject) -> list[Ffn]:
-    ffns = subject.inspection.ffns
-    return [ffn for ffn in ffns if not all(lies_in(f"{place}.", subject.obscured) for place in _places(ffn))]
+def _believable(context: Context) -> list[Ffn]:
+    ffns = context.inspection.ffns
+    return [ffn for ffn in ffns if not all(lies_in(f"{place}.", context.gaps.obscured) for place in _places(ffn))]
 
 
 @rule("FFN601", "error", "expect_form")
-def unexpected_form(subject: Subject) -> Outcomes:
+def unexpected_form(context: Context) -> Outcomes:
     """With `--expect-form`: an FFN of the text model has none of the given forms, or a given form is found nowhere.
     A form that cannot be told is no pass, and gives exit code 2."""
-    ffns, specs = _believable(subject), subject.specs
+    ffns, specs = _believable(context), context.options.specs
     expected = " or ".join(spec.text for spec in specs)
     held = [ffn for ffn in ffns if ffn.tower == "text"] or ffns
     others = [ffn for ffn in ffns if not any(spec.matches(ffn.form) for spec in specs)]
@@ -37,12 +42,13 @@ def unexpected_form(subject: Subject) -> Outcomes:
     wrong = [ffn for ffn in others if ffn in held and ffn.form.name != "unknown"]
     hint = "`ffn-inspect show` gives the evidence"
     for found, alike in by_key(wrong, lambda ffn: ffn.form.spec).items():
-        places = tuple(place for ffn in alike for place in _places(ffn))
+        places = _places(*alike)
         keys = tuple({ffn.activation_key: None for ffn in alike if ffn.activation_key})
-        yield Finding(f"{where(places)} is {found}, not {expected}", hint, None, places, (), keys, expected, found)
+        message = f"{where(places)} is {found}, not {expected}"
+        yield Finding(message, hint, tensors=places, keys=keys, expected=expected, found=found)
     if unknown or not ffns:
         why = f": {unknown[0].doubts[0]}" if unknown and unknown[0].doubts else ""
-        place = where(place for ffn in unknown for place in _places(ffn))
+        place = where(_places(*unknown))
         yield Skip(f"the form of {place} is unknown{why}" if ffns else "no FFN was found", decisive=True)
     elif not wrong and (absent := [spec.text for spec in specs if not any(spec.matches(ffn.form) for ffn in ffns)]):
         found = some(ffn.form.spec for ffn in ffns)
@@ -52,19 +58,19 @@ def unexpected_form(subject: Subject) -> Outcomes:
 
 
 @rule("FFN602", "error", "expect")
-def drift(subject: Subject) -> Outcomes:
+def drift(context: Context) -> Outcomes:
     """With `--expect`: a form, a size or a count differs from the expectation file."""
-    if not (expected := subject.expectations):
+    if not (expected := context.options.expectations):
         return
-    if subject.lost_layers or subject.has_unknown_losses or not subject.checkpoint.weights:
+    if context.gaps.lost_layers or context.gaps.has_unknown_losses or not context.checkpoint.weights:
         yield Skip("not all of the model's tensors could be read", decisive=True)
         return
-    changes = list(_changes(expected, expectations_of(subject.inspection)))
+    changes = list(_changes(expected, expectations_of(context.inspection)))
     if changes:
         lines = [f"{what}: expected {before}, found {after}" for what, before, after, _ in changes]
         places = tuple(dict.fromkeys(place for *_, places in changes for place in places))
         _, before, after, _ = changes[0]
-        yield Finding(some(lines, 12, "; "), _PIN_AGAIN, None, places, expected=before, found=after)
+        yield Finding(some(lines, 12, "; "), _PIN_AGAIN, tensors=places, expected=before, found=after)
 
 
 def _changes(expected: Expectations, found: Expectations) -> Iterator[tuple[str, str, str, list[str]]]:
@@ -98,28 +104,31 @@ def _described(ffns: list[PinnedFfn]) -> str:
 def _shown(value: object) -> str:
     if isinstance(value, tuple):
         value = ", ".join(value) or None
-    return f"{value:,}" if type(value) is int else "none" if value is None else str(value)
+    if type(value) is int:
+        return f"{value:,}"
+    return "none" if value is None else str(value)
 
 
 @rule("FFN603", "error", "tp")
-def uneven_split(subject: Subject) -> Outcomes:
+def uneven_split(context: Context) -> Outcomes:
     """With `--tp N`: an FFN's width does not divide over N devices in whole scale blocks. Some engines pad it, and
     expert parallelism avoids it. It is a warning in vision and audio towers, which are often copied, not split."""
-    ffns = [ffn for ffn in _believable(subject) if ffn.intermediate_size]
-    if not ffns or len(ffns) < len(_believable(subject)):
-        yield Skip("the width of an FFN is not known" if subject.inspection.ffns else "no FFN was found", decisive=True)
-    for devices in subject.tp:
-        for is_text, uneven in by_key(
-            (f for f in ffns if not splits_evenly(f, devices)), lambda f: f.tower == "text"
-        ).items():
-            is_main = is_text or all(ffn.tower != "text" for ffn in ffns)
-            towers = [ffn for ffn in ffns if (ffn.tower == "text") == is_text]
-            working = [str(size) for size in USUAL_SIZES if all(splits_evenly(ffn, size) for ffn in towers)]
-            by_reason = by_key(uneven, lambda ffn: _why_uneven(ffn, devices))  # noqa: B023 (it is called at once)
-            parts = (f"{where(p for ffn in alike for p in _places(ffn))}: {why}" for why, alike in by_reason.items())
-            places = tuple(place for ffn in uneven for place in _places(ffn))
-            hint = f"these sizes work: {', '.join(working)}; some engines pad, or can split by expert"
-            yield Finding(some(parts, between="; "), hint, None, places, severity=None if is_main else "warning")
+    ffns = [ffn for ffn in _believable(context) if ffn.intermediate_size]
+    if not ffns or len(ffns) < len(_believable(context)):
+        yield Skip("the width of an FFN is not known" if context.inspection.ffns else "no FFN was found", decisive=True)
+    by_tower = by_key(ffns, lambda ffn: ffn.tower == "text")
+    for devices, (is_text, towers) in product(context.options.tp, by_tower.items()):
+        uneven = [ffn for ffn in towers if not splits_evenly(ffn, devices)]
+        if not uneven:
+            continue
+        by_reason = by_key(uneven, partial(_why_uneven, devices=devices))
+        parts = (f"{where(_places(*alike))}: {why}" for why, alike in by_reason.items())
+        working = [str(size) for size in USUAL_SIZES if all(splits_evenly(ffn, size) for ffn in towers)]
+        hint = f"these sizes work: {', '.join(working)}; some engines pad, or can split by expert"
+        is_main = is_text or len(by_tower) == 1
+        yield Finding(
+            some(parts, between="; "), hint, tensors=_places(*uneven), severity=None if is_main else "warning"
+        )
 
 
 def _why_uneven(ffn: Ffn, devices: int) -> str:

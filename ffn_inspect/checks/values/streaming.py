@@ -8,7 +8,7 @@ from threading import Event, Lock
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Source
-from ffn_inspect.checks.magnitudes import Format, Summary, summarise
+from ffn_inspect.checks.values.magnitudes import Format, Summary, summarise
 from ffn_inspect.sources.source import Advance
 
 # A local read should stay in the processor's cache; a remote one should be worth its round trip.
