@@ -9,6 +9,8 @@ from msgspec import Struct
 from ffn_inspect.checks.expectations import Expectations
 from ffn_inspect.checks.gaps import Gaps
 from ffn_inspect.checks.places import lies_in
+from ffn_inspect.detect.architecture import Known
+from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms.spec import Spec
@@ -48,5 +50,9 @@ class Context:
 
         return scan_weights(self.inspection, self.options.layers, self.options.progress)
 
+    def known_at(self, site: Site | None) -> Known | None:
+        return next((known for known in self.inspection.architecture.known if known.site == site), None)
+
     def has_own_code(self, ffn: LayerFfn) -> bool:
-        return any(known.overridden for known in self.inspection.architecture.known if known.site == ffn.site)
+        known = self.known_at(ffn.site)
+        return bool(known and known.overridden)

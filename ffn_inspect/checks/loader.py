@@ -45,7 +45,7 @@ def is_measured(context: Context, site: Site | None) -> bool:
     """Whether the loaders know this site. A tower of another type than was measured may bring renamings along."""
     model_type = model_type_of(context.config)
     loading = loading_for(model_type)
-    known = next((known for known in context.inspection.architecture.known if known.site == site), None)
+    known = context.known_at(site)
     if not loading or not known or known.overridden or site_name(known.site) not in loading.sites:
         return False
     if known.model_type == model_type:
@@ -96,10 +96,11 @@ def _is_loaded(context: Context, loader: Loader, ffn: LayerFfn, site: Site, modu
     if not (context.checkpoint.quantization or is_misnamed):
         return False
     number = ffn.path.removeprefix(f"{ffn.stack}.").partition(".")[0]
-    return loads_site(loader, site, f"{ffn.stack}.{number}{site.at.partition(NUMBER)[2]}")
+    return bool(parameter_of(loader, site, f"{ffn.stack}.{number}{site.at.partition(NUMBER)[2]}"))
 
 
-def loads_site(loader: Loader, site: Site, path: str) -> bool:
-    """Whether it has a parameter for the site's down projection, if the FFN is stored at this path or pattern."""
+def parameter_of(loader: Loader, site: Site, path: str) -> str | None:
+    """The one that the site's down projection fills, if the FFN is stored at this path or pattern."""
     down = f"{path.replace(NUMBER, '0')}.{site.down}"
-    return any(destination(loader, down + suffix, loader.downs) for suffix in (".weight", "", ".linear.weight"))
+    found = (destination(loader, down + suffix, loader.downs) for suffix in (".weight", "", ".linear.weight"))
+    return next(filter(None, found), None)

@@ -14,8 +14,8 @@ from ffn_inspect.checks.places import lies_in, numbered, paths, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.keys import expert_counts
 from ffn_inspect.checks.rules.mismatches import against, not_declared
-from ffn_inspect.checks.special_cases import idle_experts, spare_router_rows
 from ffn_inspect.detect.catalog.loading import loading_for
+from ffn_inspect.detect.catalog.special_cases import idle_experts, spare_router_rows
 from ffn_inspect.detect.config import part_of
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.layer_ffn import LayerFfn
@@ -156,7 +156,7 @@ def _misshapen_parts(context: Context, ffns: list[LayerFfn]) -> Iterator[tuple[W
 
 def _fixed_parts(context: Context, ffn: LayerFfn) -> tuple[str, ...]:
     """The roles that transformers builds for this FFN's model type, whatever the config says."""
-    known = next((known for known in context.inspection.architecture.known if known.site == ffn.site), None)
+    known = context.known_at(ffn.site)
     loading = loading_for(known.model_type) if known and not known.overridden and not ffn.mtp else None
     return loading.mixture_parts if loading else ()
 

@@ -13,7 +13,7 @@ from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.ignore_lists import Patterns
 from ffn_inspect.checks.places import names_of, numbered, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
-from ffn_inspect.checks.special_cases import is_kept_in_float32
+from ffn_inspect.detect.catalog.special_cases import is_kept_in_float32
 from ffn_inspect.detect.config import lookup, part_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.groups import by_key

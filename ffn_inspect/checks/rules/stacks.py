@@ -6,13 +6,13 @@ from msgspec.structs import replace
 
 from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Skip
-from ffn_inspect.checks.loader import is_for_mlx, is_measured, loads_site
+from ffn_inspect.checks.loader import destination, is_for_mlx, is_measured, parameter_of
 from ffn_inspect.checks.places import lies_in, numbered, paths, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.experts import expert_layout
 from ffn_inspect.checks.rules.mismatches import WRONG_SOURCE, against, not_declared
-from ffn_inspect.checks.special_cases import predicts_further
 from ffn_inspect.detect.catalog.loading import loader_named
+from ffn_inspect.detect.catalog.special_cases import predicts_further
 from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, first_size, lookup, part_of, quoted, scopes
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.layers import MOST_LAYERS
@@ -39,7 +39,7 @@ def layer_mismatch(context: Context) -> Outcomes:
     towers = {ffn.tower for ffn in undeclared}
     absent = [entry for entry in vacant if entry.origins.layers.certain and entry.layers and entry.tower not in towers]
     if context.ffns:
-        absent = [entry for entry in absent if _is_built(context, entry) is not False]
+        absent = [entry for entry in absent if _is_unfilled(context, entry) is not False]
     if absent and not context.gaps.unsettled:
         yield _absent_stacks(context, absent)
     if unsure := [entry.stack for entry in vacant if entry.site and entry not in absent]:
@@ -48,18 +48,20 @@ def layer_mismatch(context: Context) -> Outcomes:
     yield from not_declared([*undeclared, *unknown], "layers")
 
 
-def _is_built(context: Context, entry: Declared) -> bool | None:
-    """Whether the class that the config names loads these FFNs, if that is known."""
+def _is_unfilled(context: Context, entry: Declared) -> bool | None:
+    """Whether the class that the config names has these FFNs and no weights for them, if that is known."""
     loader = loader_named(context.config)
     if not loader or not entry.site or not is_measured(context, entry.site) or is_for_mlx(context.checkpoint):
         return None
-    return loads_site(loader, entry.site, entry.site.at)
+    # Several names on disk can lead to one parameter.
+    filled = {destination(loader, ffn.down.weight.name, loader.downs) for ffn in context.stored_ffns}
+    return parameter_of(loader, entry.site, entry.site.at) not in {None, *filled}
 
 
 def _absent_stacks(context: Context, absent: list[Declared]) -> Finding:
     places = tuple(_path(entry.stack, layer, entry) for entry in absent for layer in entry.layers)
     lacks_text = any(entry.tower == "text" for entry in absent) and all(ffn.tower != "text" for ffn in context.ffns)
-    is_sure = not context.ffns or lacks_text or any(_is_built(context, entry) for entry in absent)
+    is_sure = not context.ffns or lacks_text or any(_is_unfilled(context, entry) for entry in absent)
     message = f"the config declares FFNs at {where(places)}, but none is stored"
     hint = f"{WRONG_SOURCE}, unless only a part of the model was meant to be saved"
     keys = absent[0].origins.layers.keys

@@ -9,7 +9,7 @@ from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.checks.places import lies_in, names_of, paths, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.mismatches import WRONG_SOURCE
-from ffn_inspect.checks.special_cases import is_kept_in_float32
+from ffn_inspect.detect.catalog.special_cases import is_kept_in_float32
 from ffn_inspect.detect.names import matrix_name, pattern_of
 from ffn_inspect.groups import by_key
 

@@ -5,7 +5,8 @@ Each case names the code that it was read in. That is transformers 5.27.1's, unl
 
 import math
 
-from ffn_inspect.detect.config import Config, lookup
+from ffn_inspect.checkpoint import Checkpoint, Weight
+from ffn_inspect.detect.config import Config, lookup, model_type_of, size_of
 
 # configuration_clip.py and its copies: a `text_config_dict` that is not null replaces the whole `text_config`, and so
 # for the other towers.
@@ -50,3 +51,30 @@ def lfm2_width(declared: int, multiple: int) -> int:
 def nemotron_nas_width(multiplier: float, hidden_size: int) -> int:
     """Nemotron-NAS, whose source written.toml names: 2/3·multiplier·hidden, rounded up to a multiple of 256."""
     return math.ceil(int(2 * multiplier * hidden_size / 3) / 256) * 256
+
+
+def idle_experts(part: Config) -> int:
+    """LongCat routes to experts that do nothing, and some releases of transformers save a matrix for each."""
+    return size_of(part, ("zero_expert_num",)) or 0
+
+
+def spare_router_rows(part: Config) -> set[int]:
+    """How many rows a router may have beyond the routed experts. Inkling also routes to its shared ones."""
+    return {0, idle_experts(part), size_of(part, ("n_shared_experts",)) or 0}
+
+
+def is_kept_in_float32(weight: Weight) -> bool:
+    """transformers neither casts nor quantizes the down projection of the T5 family."""
+    return weight.name.endswith(".wo.weight") and weight.values.dtype == "F32"
+
+
+def predicts_further(checkpoint: Checkpoint, layer_path: str) -> bool:
+    """DeepSeek's kind of multi-token-prediction layer, which loaders pass over whether or not it is declared."""
+    return any(weight.name.startswith(f"{layer_path}.eh_proj") for weight in checkpoint.weights)
+
+
+def refuses_activation(part: Config) -> bool:
+    """configuration_qwen4.py: without `output_gate_type`, `hidden_act` also gates the linear attention."""
+    if model_type_of(part) not in ("qwen4_text", "qwen4_moe_text", "qwen4_exp_text") or part.get("output_gate_type"):
+        return False
+    return part.get("hidden_act", "silu") not in ("silu", "sigmoid")
