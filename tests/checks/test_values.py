@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ffn_inspect import InspectError
 from ffn_inspect.checks.values import streaming
-from ffn_inspect.checks.values.magnitudes import FORMATS, summarise
+from ffn_inspect.checks.values.magnitudes import format_of, summarise
 from fixtures.small_models import Model, deepseek, filled, fp8, llama, moe, normal, nvfp4
 
 UP, STACK = "model.layers.1.mlp.up_proj.weight", "model.layers.1.mlp.experts.gate_up_proj"
@@ -28,7 +28,7 @@ DTYPES = {
 
 def assert_as_torch_reads(data, dtype):
     values = torch.frombuffer(bytearray(data), dtype=DTYPES[dtype]).double()
-    summary = summarise(memoryview(data), FORMATS[dtype])
+    summary = summarise(memoryview(data), format_of(dtype))
     peak = values.nan_to_num(0, 0, 0).abs().max().item()
     peak = 0 if dtype == "F8_E8M0" and peak == 2**-127 else peak
     assert summary.negative_infinities == values.isneginf().sum()

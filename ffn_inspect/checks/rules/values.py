@@ -102,15 +102,17 @@ def fragile_selection_bias(context: Context) -> Outcomes:
 
 
 def _distinct_biases(context: Context) -> Iterable[tuple[str, tuple[int, int]]]:
-    import numpy as np
-
-    from ffn_inspect.layouts.dtypes import rounded
-
     checkpoint, scan = context.checkpoint, context.scan
     names = {weight.name for weight in scan.weights} - scan.unread
     biases = [w for m in context.inspection.mixtures if (w := m.weights.get("selection_bias")) and w.name in names]
     biases = [bias for bias in biases if bias.values.dtype == "F32" and 0 < bias.elements <= _MOST_BIASES]
     tensors = [tensor for bias in biases for tensor in checkpoint.tensors(bias.values)]
+    if not tensors:
+        return
+    import numpy as np
+
+    from ffn_inspect.layouts.dtypes import rounded
+
     for tensor, data in zip(tensors, checkpoint.source.map(checkpoint.read, tensors), strict=True):
         values = np.frombuffer(data, np.float32)
         yield tensor.name, (len(np.unique(values)), len(np.unique(rounded(values, "BF16"))))

@@ -1,49 +1,66 @@
 """The largest magnitude in a run of stored numbers, from their bits. Nothing is converted to float but the answer."""
 
 import math
+from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
-
-from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, is_float
 
 _PARTS = 8  # a run is looked at in so many parts, to see long stretches of zeros
 _SHORTEST_PART = 32
+_NATIVE = {"F16": "float16", "F32": "float32", "C64": "float32", "F64": "float64"}
 
 
 class Format(Struct, frozen=True):
     """A floating-point format. Without its sign, a larger code is a larger number, and the non-finite come last."""
 
-    dtype: np.dtype[Any]
+    size: int
+    dtype: np.dtype[Any]  # of which a code is the leading bytes
     largest: int  # the code of the largest finite number
     has_infinity: bool = False
     signed: bool = False
     nan_for_minus_zero: bool = False
 
-    @property
-    def size(self) -> int:
-        return self.dtype.itemsize
-
     def value(self, code: int) -> float:
         """E8M0 has no zero, but its smallest number is what a zeroed byte reads as."""
-        return float(np.frombuffer(code.to_bytes(self.size, "little"), self.dtype)[0]) if code else 0.0
+        data = code.to_bytes(self.size, "little").rjust(self.dtype.itemsize, b"\0")
+        return float(np.frombuffer(data, self.dtype)[0]) if code else 0.0
 
 
-def _format_of(dtype: np.dtype[Any]) -> Format:
-    limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+# Integers and packed codes: all that their bytes can show is whether they are zero.
+CODES = Format(size=1, dtype=np.dtype(np.uint8), largest=0xFF)
+
+
+@cache
+def format_of(name: str) -> Format:
+    """Importing ml_dtypes takes as long as scanning gigabytes, so it waits for an 8-bit float."""
+    if name == "BF16":
+        return replace(format_of("F32"), size=2, largest=format_of("F32").largest >> 16)
+    if name in _NATIVE:
+        limits = np.finfo(_NATIVE[name])
+    elif name.startswith("F8"):
+        import ml_dtypes
+
+        from ffn_inspect.layouts.dtypes import NUMPY_DTYPES
+
+        limits = ml_dtypes.finfo(NUMPY_DTYPES[name])  # type: ignore[no-untyped-call]
+    else:
+        return CODES
+    dtype = np.dtype(limits.dtype)
     codes = f"<u{dtype.itemsize}"
     largest = int(np.array(limits.max, dtype).view(codes))
-    beyond, minus_zero = np.array([largest + 1, 1 << (limits.bits - 1)], codes).view(dtype).astype(np.float64)
-    return Format(dtype, largest, math.isinf(beyond), float(limits.min) < 0, math.isnan(minus_zero))
-
-
-FORMATS = {name: _format_of(dtype) for name, dtype in NUMPY_DTYPES.items() if is_float(name)}
-FORMATS["C64"] = FORMATS["F32"]
-# Integers and packed codes: all that their bytes can show is whether they are zero.
-CODES = Format(np.dtype(np.uint8), largest=0xFF)
+    beyond, minus_zero = np.array([largest + 1, 1 << (limits.bits - 1)], codes).view(dtype)
+    return Format(
+        size=dtype.itemsize,
+        dtype=dtype,
+        largest=largest,
+        has_infinity=math.isinf(beyond),
+        signed=float(limits.min) < 0,
+        nan_for_minus_zero=math.isnan(minus_zero),
+    )
 
 
 class Summary(Struct, frozen=True):

@@ -9,7 +9,7 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import DTYPE_BITS, Stored, Tensor, Weight
 from ffn_inspect.checks.places import layers_of
 from ffn_inspect.checks.values.infinities import is_mask_or_bound, may_hold_negative_infinity
-from ffn_inspect.checks.values.magnitudes import CODES, FORMATS, Format, Summary
+from ffn_inspect.checks.values.magnitudes import CODES, Format, Summary, format_of
 from ffn_inspect.checks.values.streaming import Range, summarise_ranges
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
@@ -129,7 +129,7 @@ def _members(weight: Weight, role: str) -> Iterator[_Part]:
 
 def _format(weight: Weight, stored: Stored, role: str) -> Format | None:
     dtype = held_dtype(weight, role, stored.dtype)
-    return FORMATS.get(dtype, CODES) if dtype in DTYPE_BITS else None
+    return format_of(dtype) if dtype in DTYPE_BITS else None
 
 
 def _ffn_parts(weight: Weight, role: str) -> Iterator[_Part]:
