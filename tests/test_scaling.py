@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from ffn_inspect import InspectError, check_model, count_params, diff_models, inspect_model, verify_model
-from ffn_inspect.formats import store
+from ffn_inspect.formats.safetensors import header
 from fixtures.checkpoints import write_checkpoint
 from fixtures.small_models import EXPERT_WIDTH, EXPERTS, HIDDEN, ffn, moe
 from fixtures.work import superlinear_lines
@@ -35,10 +35,10 @@ def test_experts_of_many_widths_cost_in_proportion(cli, tmp_path, command):
 
 def test_diff_parses_each_header_a_fixed_number_of_times(tmp_path, monkeypatch):
     folder = moe(layers=1, num_experts=EXPERTS).save(tmp_path, shards=30)
-    parsed, read_header = [], store.read_header
-    monkeypatch.setattr(store, "read_header", lambda source, file: parsed.append(file) or read_header(source, file))
+    parsed, read_header = [], header.read_header
+    monkeypatch.setattr(header, "read_header", lambda source, file: parsed.append(file) or read_header(source, file))
     assert diff_models(folder, folder).status == "same"
-    assert max(map(parsed.count, parsed)) == 2  # once for each side
+    assert max(map(parsed.count, parsed)) == 4  # each side, to open it and to find its tensors
 
 
 def test_a_plain_expert_of_twice_the_width_is_not_taken_for_a_fused_one(tmp_path):

@@ -21,7 +21,7 @@ _NUMPY = SimpleNamespace(
     erf=lambda x: numpy.fromiter(map(math.erf, x.ravel().tolist()), x.dtype, x.size).reshape(x.shape),
     expm1=numpy.expm1,
     maximum=numpy.maximum,
-    sigmoid=lambda x: numpy.exp(-numpy.logaddexp(0, -x)),
+    sigmoid=lambda x: 1 / (1 + numpy.exp(-x.clip(min=-80))),  # below that, exp overflows in float32
     softplus=lambda x: numpy.logaddexp(0, x),
     tanh=numpy.tanh,
     where=numpy.where,

@@ -69,7 +69,7 @@ def quantization_text(inspection: Inspection) -> str:
     """The layouts that the tensors have or, without any, the one that the config declares."""
     checkpoint = inspection.checkpoint
     if checkpoint.weights:
-        return " + ".join(sorted({weight.layout for weight in checkpoint.weights if weight.layout}))
+        return " + ".join(sorted({weight.packing or weight.layout for weight in checkpoint.weights if weight.layout}))
     return checkpoint.quantization.method if checkpoint.quantization else ""
 
 

@@ -4,21 +4,22 @@ import math
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from msgspec import Struct
-from msgspec.structs import replace
 from numpy.typing import NDArray
+
+from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, is_float
 
 _PARTS = 8  # a run is looked at in so many parts, to see long stretches of zeros
 _SHORTEST_PART = 32
-_NATIVE = {"F16": "float16", "F32": "float32", "C64": "float32", "F64": "float64"}
 
 
 class Format(Struct, frozen=True):
     """A floating-point format. Without its sign, a larger code is a larger number, and the non-finite come last."""
 
     size: int
-    dtype: np.dtype[Any]  # of which a code is the leading bytes
+    dtype: np.dtype[Any]
     largest: int  # the code of the largest finite number
     has_infinity: bool = False
     signed: bool = False
@@ -26,7 +27,7 @@ class Format(Struct, frozen=True):
 
     def value(self, code: int) -> float:
         """E8M0 has no zero, but its smallest number is what a zeroed byte reads as."""
-        data = code.to_bytes(self.size, "little").rjust(self.dtype.itemsize, b"\0")
+        data = code.to_bytes(self.size, "little")
         return float(np.frombuffer(data, self.dtype)[0]) if code else 0.0
 
 
@@ -36,19 +37,11 @@ CODES = Format(size=1, dtype=np.dtype(np.uint8), largest=0xFF)
 
 @cache
 def format_of(name: str) -> Format:
-    """Importing ml_dtypes takes as long as scanning gigabytes, so it waits for an 8-bit float."""
-    if name == "BF16":
-        return replace(format_of("F32"), size=2, largest=format_of("F32").largest >> 16)
-    if name in _NATIVE:
-        limits = np.finfo(_NATIVE[name])
-    elif name.startswith("F8"):
-        import ml_dtypes
-
-        from ffn_inspect.layouts.dtypes import NUMPY_DTYPES
-
-        limits = ml_dtypes.finfo(NUMPY_DTYPES[name])  # type: ignore[no-untyped-call]
-    else:
+    if name == "C64":
+        return format_of("F32")
+    if not is_float(name):
         return CODES
+    limits = ml_dtypes.finfo(NUMPY_DTYPES[name])  # type: ignore[no-untyped-call]
     dtype = np.dtype(limits.dtype)
     codes = f"<u{dtype.itemsize}"
     largest = int(np.array(limits.max, dtype).view(codes))
