@@ -41,6 +41,7 @@ AWQ = Layout(
     name="awq",
     methods=("awq",),
     decode=decode,
+    roles=("scale", "zero"),
     rounding=calibrated_rounding,
     has_many_widths=True,
     has_transposed_scales=True,

@@ -83,6 +83,7 @@ def _layout(name: str, error: float) -> Layout:
         name=name,
         methods=("bitsandbytes",),
         decode=decode,
+        roles=("scale", "codebook", "nested_scale", "nested_codebook", "state"),
         rounding=lambda weight: Rounding(of_peak=error),
         is_flat=True,
         makes_conv1d_linear=True,

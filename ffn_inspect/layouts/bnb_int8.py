@@ -36,6 +36,7 @@ BNB_INT8 = Layout(
     name="bnb_int8",
     methods=("bitsandbytes",),
     decode=decode,
+    roles=("scale", "format"),
     rounding=integer_rounding,
     block=(1, 0),
     makes_conv1d_linear=True,

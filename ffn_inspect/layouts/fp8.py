@@ -1,4 +1,4 @@
-"""8-bit floats `[N, K]`, with a scale for each block, each row or the whole matrix, or with none."""
+"""8-bit floats `[N, K]`, with a scale for each block, row or matrix, or with none. A few have zero points."""
 
 from typing import TYPE_CHECKING
 
@@ -21,17 +21,23 @@ def recognise(family: Family, scheme: Quantization) -> Match | None:
 
 def decode(rows: "Rows") -> "Floats":
     values = rows.floats()
+    if rows.has("zero"):
+        rows.add(values, -rows.per_block("zero"))
     if rows.weight.block:
         rows.multiply(values, rows.per_block("scale"))
     return values
 
 
 def rounding(weight: Weight) -> Rounding:
-    """The part that follows the peak comes only from the smallest step."""
-    has_two_mantissa_bits = weight.values.dtype.startswith("F8_E5M2")
-    return Rounding(of_value=0.053 if has_two_mantissa_bits else 0.0265, of_peak=3e-6)
+    """The part that follows the peak comes from the smallest step, and from a zero point, which moves every value."""
+    of_value = 0.053 if weight.values.dtype.startswith("F8_E5M2") else 0.0265
+    return Rounding(of_value=of_value, of_peak=of_value / 3 if weight.companion("zero") else 3e-6)
 
 
 FP8 = Layout(
-    name="fp8", methods=("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"), decode=decode, rounding=rounding
+    name="fp8",
+    methods=("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"),
+    decode=decode,
+    roles=("scale", "zero", "group_index"),
+    rounding=rounding,
 )

@@ -82,6 +82,7 @@ GPTQ = Layout(
     name="gptq",
     methods=("gptq",),
     decode=decode,
+    roles=("scale", "zero", "group_index"),
     rounding=calibrated_rounding,
     has_many_widths=True,
     has_transposed_scales=True,

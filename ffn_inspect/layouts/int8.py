@@ -34,4 +34,10 @@ def decode(rows: "Rows") -> "Floats":
     return rows.multiply(values, rows.per_block("scale"))
 
 
-INT8 = Layout(name="int8", methods=("modelopt", "compressed-tensors"), decode=decode, rounding=calibrated_rounding)
+INT8 = Layout(
+    name="int8",
+    methods=("modelopt", "compressed-tensors"),
+    decode=decode,
+    roles=("scale", "zero", "group_index"),
+    rounding=calibrated_rounding,
+)

@@ -43,7 +43,7 @@ _AUTO_ROUND_MODULE |= {"data_type": _values("int int_sym int_asym float fp fp16 
 _AUTO_ROUND = _AUTO_ROUND_MODULE | _keys("""
     amp batch_size enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters lr
     low_gpu_mem_usage minmax_lr nsamples quant_block_list seqlen supported_types to_quant_block_names
-    block_name_to_quantize modules_in_block_to_quantize dataset backend
+    block_name_to_quantize modules_in_block_to_quantize dataset backend model_free
 """)
 _AUTO_ROUND |= {"extra_config": _every(_AUTO_ROUND_MODULE), "regex_config": _every(_AUTO_ROUND_MODULE)}
 _AUTO_ROUND_PACKINGS = _values(

@@ -30,6 +30,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     methods: tuple[str, ...]  # the values of `quant_method` that write it
     decode: "Callable[[Rows], Floats]"
     rounding: Callable[[Weight], Rounding]
+    roles: tuple[str, ...] = ("scale",)  # of the companions that its values depend on; any other is unexplained
     block: Block | None = None  # if the layout itself fixes it
     has_many_widths: bool = False  # so that its title gives the bits
     has_transposed_scales: bool = False  # `[G, N]`
@@ -62,7 +63,7 @@ def calibrated_rounding(weight: Weight) -> Rounding:
     return integer_rounding(weight, may_be_calibrated=True)
 
 
-PLAIN = Layout(name="", methods=(), decode=lambda rows: rows.floats(), rounding=lambda weight: Rounding())
+PLAIN = Layout(name="", methods=(), roles=(), decode=lambda rows: rows.floats(), rounding=lambda weight: Rounding())
 UNKNOWN_PACKING = Layout(name=UNKNOWN, methods=(), decode=PLAIN.decode, rounding=PLAIN.rounding)
 
 

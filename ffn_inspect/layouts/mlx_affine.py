@@ -39,4 +39,11 @@ def decode(rows: "Rows") -> "Floats":
     return rows.add(values, rows.per_block("offset"))
 
 
-MLX_AFFINE = Layout(name="mlx_affine", methods=("mlx",), decode=decode, rounding=integer_rounding, has_many_widths=True)
+MLX_AFFINE = Layout(
+    name="mlx_affine",
+    methods=("mlx",),
+    decode=decode,
+    roles=("scale", "offset"),
+    rounding=integer_rounding,
+    has_many_widths=True,
+)

@@ -32,6 +32,7 @@ MXFP4 = Layout(
     name="mxfp4",
     methods=("fp8", "mxfp4", "modelopt", "compressed-tensors", "mlx"),
     decode=decode,
+    roles=("scale", "group_index"),
     rounding=lambda weight: Rounding(of_peak=0.055),
     block=(1, 32),
 )

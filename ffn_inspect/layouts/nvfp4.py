@@ -31,6 +31,7 @@ NVFP4 = Layout(
     name="nvfp4",
     methods=("fp8", "modelopt", "compressed-tensors", "mlx"),
     decode=decode,
+    roles=("scale", "global_scale", "group_index"),
     rounding=lambda weight: Rounding(of_peak=0.046),
     block=(1, 16),
     scale_bytes="F8_E4M3",

@@ -58,6 +58,7 @@ PACKED_INT = Layout(
     name="packed_int",
     methods=("compressed-tensors",),
     decode=decode,
+    roles=("scale", "zero", "group_index"),
     rounding=calibrated_rounding,
     has_many_widths=True,
 )

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from ffn_inspect.formats.store import Store
-from ffn_inspect.layouts.families import Family, find_families, is_packed
+from ffn_inspect.layouts.families import UNUSED_ROLES, Family, find_families, is_packed
 from ffn_inspect.layouts.grids import Block, ceil_div, fit_block, grid, sized
-from ffn_inspect.layouts.layout import Match, not_read, unknown
+from ffn_inspect.layouts.layout import PLAIN, Layout, Match, not_read, unknown
 from ffn_inspect.layouts.refused import split_refused
 from ffn_inspect.layouts.scheme import NO_SCHEME, Quantization
 from ffn_inspect.layouts.transforms import with_scalings
@@ -39,7 +39,9 @@ def _weight(family: Family, scheme: Quantization) -> Weight:
     roles = tuple(role for role, group in family.companions.items() for _ in group)
     match = _match(family, scheme)
     if not match:
-        return Weight(values.name, values.shape, values, companions=companions, roles=roles)
+        return Weight(
+            values.name, values.shape, values, companions=companions, roles=roles, unexplained=_unused(family, PLAIN)
+        )
     block, fault = (None, match.fault) if match.fault else _fit(family, match, scheme)
     if fault and scheme.names_unknown_packing and not match.packing:
         match = not_read(values.shape, scheme.title)
@@ -60,7 +62,21 @@ def _weight(family: Family, scheme: Quantization) -> Weight:
         lacks=next((role for role in match.needs if family.count(role) < values.count), None),
         divisors=tuple(_divisors(family, scheme)),
         packing=match.packing,
+        unexplained=None if fault else _unused(family, match.layout),
     )
+
+
+def _unused(family: Family, layout: Layout) -> str | None:
+    """A companion that would change the values in another layout, or a second of one role, cannot be passed over."""
+    for role, group in family.companions.items():
+        if role in UNUSED_ROLES or role == "shape":
+            continue
+        suffixes = list(dict.fromkeys(stored.name.rpartition(".")[2] for stored in group))
+        if role not in layout.roles:
+            return f"has a {suffixes[0]}, which is unexplained beside {layout.name or family.values.dtype} values"
+        if len(suffixes) > 1:
+            return f"has both a {suffixes[0]} and a {suffixes[1]}, and it is not known which applies"
+    return None
 
 
 def _divisors(family: Family, scheme: Quantization) -> Iterator[str]:

@@ -50,7 +50,7 @@ class Weight(Struct, frozen=True):
     divisors: tuple[str, ...] = ()  # the roles of the scales that its values are divided by, not multiplied
     packing: str | None = None  # with the layout `unknown`, its name if that is known: `torchao`, `HQQ`
     transforms: tuple[Transform, ...] = ()  # on each side, in the order in which they are applied
-    unexplained: str | None = None  # a transform of it that cannot be applied, to follow its name in a sentence
+    unexplained: str | None = None  # a transform or companion that cannot be applied, to follow its name in a sentence
 
     def with_companion(self, stored: Stored, role: str) -> "Weight":
         return replace(self, companions=(*self.companions, stored), roles=(*self.roles, role))

@@ -6,6 +6,9 @@ import shutil
 from collections import Counter
 
 import pytest
+import torch
+from safetensors.torch import load_file as load_tensors
+from safetensors.torch import save_file as save_tensors
 
 from ffn_inspect import inspect_model
 from fixtures.checkpoints import write_checkpoint
@@ -130,3 +133,29 @@ def test_every_tensor_under_an_ffn_has_one_owner(tmp_path, source):
         under = {weight.name for weight in inspection.checkpoint.weights if weight.name.startswith(f"{path}.")}
         assert {name: owners[name] for name in under} == dict.fromkeys(under, 1), added
         assert "catalog" not in {ffn.basis for ffn in inspection.layer_ffns}, added
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [
+        ("llmcompressor-fp8-dynamic", "biases"),
+        ("llmcompressor-fp8-dynamic", "weight_scale_inv"),
+        ("llmcompressor-w4a16", "weight_scale_2"),
+        ("gptqmodel-symmetric", "biases"),
+        ("autoawq-gemm", "g_idx"),
+        ("bitsandbytes-nf4", "weight_scale_2"),
+        ("mlx-4bit", "g_idx"),
+        ("source-llama", "weight_scale_inv"),
+    ],
+)
+def test_a_companion_that_the_layout_does_not_use_is_unexplained(name, suffix, cli, tmp_path):
+    folder = shutil.copytree(Written(name).folder, tmp_path / "model")
+    tensors = {key: values.clone() for key, values in load_tensors(folder / "model.safetensors").items()}
+    down = "model.layers.0.mlp.down_proj"
+    scales = tensors.get(f"{down}.weight_scale", tensors.get(f"{down}.scales", torch.ones(64, 1)))
+    extra = {"g_idx": torch.zeros(128, dtype=torch.int32), "weight_scale_2": torch.ones(1)}
+    save_tensors(tensors | {f"{down}.{suffix}": extra.get(suffix, scales.clone())}, folder / "model.safetensors")
+    assert inspect_model(folder).ffns[0].basis == "inferred"
+    for arguments in (["verify", folder], ["diff", Written(name).folder, folder]):
+        result = cli(*arguments)
+        assert result.code == 2 and suffix in result.out + result.err

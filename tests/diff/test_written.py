@@ -12,7 +12,13 @@ from fixtures.written import Written
 
 ROUNDED = [
     *("autoround-gptq", "bitsandbytes-gpt2-nf4", "bitsandbytes-int8", "gptqmodel-fp8", "gptqmodel-zero-points"),
-    *("llmcompressor-fp8-block", "llmcompressor-granitemoe-w4a16", "llmcompressor-nvfp4", "mlx-qwen3_moe-4bit"),
+    *(
+        "llmcompressor-fp8-block",
+        "llmcompressor-fp8-zero-points",
+        "llmcompressor-granitemoe-w4a16",
+        "llmcompressor-nvfp4",
+        "mlx-qwen3_moe-4bit",
+    ),
 ]
 TRANSFORMED = [
     "llmcompressor-quip-biased-unquantized",

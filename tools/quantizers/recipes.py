@@ -56,6 +56,7 @@ RECIPES = {
     "llmcompressor-smoothquant-w8a8": _compressor("llama", {"modifier": "SmoothQuantModifier"}, _rounding("W8A8")),
     "llmcompressor-fp8-static": _compressor("llama", _rounding("FP8")),
     "llmcompressor-fp8-dynamic": _compressor("llama", _rounding("FP8_DYNAMIC")),
+    "llmcompressor-fp8-zero-points": _compressor("llama", _rounding("FP8_DYNAMIC", symmetric=False)),
     "llmcompressor-fp8-block": _compressor("llama", _rounding("FP8_BLOCK", block_structure=[32, 32])),
     "llmcompressor-nvfp4": _compressor("llama", _rounding("NVFP4")),
     "llmcompressor-mxfp4": _compressor("llama", _rounding("MXFP4")),
