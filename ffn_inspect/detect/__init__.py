@@ -5,6 +5,8 @@ from os import PathLike
 from ffn_inspect.checkpoint import Checkpoint, open_checkpoint
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.config import model_type_of
+from ffn_inspect.detect.from_code import read_code
+from ffn_inspect.detect.from_code.answers import with_declared_by_code, with_forms_from_code, with_sites_from_code
 from ffn_inspect.detect.from_config import declared_ffns
 from ffn_inspect.detect.from_tensors import stored_ffns
 from ffn_inspect.detect.inspection import Inspection, entries_of, in_reading_order, stacks_of
@@ -27,16 +29,18 @@ def inspect_model(
 
 
 def detect(checkpoint: Checkpoint) -> Inspection:
-    architecture = architecture_of(checkpoint.config)
+    code = read_code(checkpoint)
+    architecture = with_sites_from_code(architecture_of(checkpoint.config), code)
     neighbours = Neighbours(checkpoint.weights)
-    declared = declared_ffns(architecture)
+    declared = with_declared_by_code(declared_ffns(architecture), code, architecture, checkpoint.weights)
     if checkpoint.weights:
         ffns = stored_ffns(checkpoint.weights, checkpoint.quantization, neighbours, architecture)
+        ffns = with_forms_from_code(ffns, code)
         ffns += in_unknown_packing(checkpoint, ffns, declared, architecture)
         ffns = with_declarations(ffns, declared)
     else:
         ffns = from_config_alone(declared)
-    ffns = with_mixtures(ffns, neighbours, architecture)
+    ffns = with_mixtures(ffns, neighbours, architecture, code.rules)
     ownership = Ownership(checkpoint, ffns, neighbours, architecture)
     ffns = with_unexplained_scheme(ownership.completed(), checkpoint.quantization)
     layer_ffns = in_reading_order(with_shared_experts(ffns))
@@ -49,5 +53,5 @@ def detect(checkpoint: Checkpoint) -> Inspection:
         stacks=stacks_of(layer_ffns, neighbours if checkpoint.weights else None),
         declared=declared,
         unrecognised=ownership.unrecognised,
-        notes=checkpoint.notes,
+        notes=(*checkpoint.notes, *code.notes),
     )

@@ -43,12 +43,15 @@ class Architecture(Struct, frozen=True):
     config: Config  # with a flat config's keys also under `text_config`, where the catalog expects them there
     known: tuple[Known, ...]
     is_flat: bool = False  # whether `text_config` is such a copy
+    from_code: tuple[Known, ...] = ()  # read from the repository's source, under the checkpoint's own names
 
     def nearest(self, pattern: str) -> tuple[int, list[Known]]:
         """The sites that lie where this pattern does, and how many words of their prefix differ.
 
         Prefixes vary with the head that a model was saved with (`bert.encoder.layer`) and with its age.
         """
+        if exact := [known for known in self.from_code if known.site.at == pattern]:
+            return 0, exact
         has_towers = any(known.site.scope for known in self.known)
         candidates = [
             (_distance(pattern, known.site.at), known)

@@ -7,13 +7,14 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.config import Config, quoted
 
-Basis = Literal["catalog", "inferred", "unknown"]
+Basis = Literal["catalog", "code", "inferred", "unknown"]
+SURE: tuple[Basis, ...] = ("catalog", "code")  # the code that computes it has been measured or read
 
 
 class Evidence(Struct, frozen=True):
     """One fact that speaks for an answer."""
 
-    kind: Literal["shapes", "key", "ignored_key", "default", "catalog"]
+    kind: Literal["shapes", "key", "ignored_key", "default", "catalog", "code"]
     text: str
     key: str | None = None  # the config key that it is about, as a dotted path
 
@@ -39,14 +40,16 @@ class Decision(Struct, Generic[Answer], frozen=True):
 
     value: Answer
     evidence: tuple[Evidence, ...] = ()
-    doubts: tuple[str, ...] = ()  # any of them forfeits `catalog`
+    doubts: tuple[str, ...] = ()  # any of them forfeits `catalog` and `code`
     key: str | None = None  # the config key that decided it, if one did
 
     @property
     def basis(self) -> Basis:
         if not self.value.is_known:
             return "unknown"
-        return "inferred" if self.doubts else "catalog"
+        if self.doubts:
+            return "inferred"
+        return "code" if any(evidence.kind == "code" for evidence in self.evidence) else "catalog"
 
 
 Fault = Literal["unusable", "conflicting"]

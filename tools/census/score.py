@@ -53,7 +53,7 @@ def score(model_type: str) -> dict[str, Outcome]:
 
 
 def _compare(checkpoint: Checkpoint, config: dict[str, Any], trials: Trials, resaved: bool = False) -> Outcome:
-    truth = dict(_observed(trials, resaved, {weight.name for weight in checkpoint.weights}))
+    truth = dict(observed_on_disk(trials, resaved, {weight.name for weight in checkpoint.weights}))
     faults, catalog_was_wrong, catalog_unconfirmed = [], False, False
     for ffn in detect(replace(checkpoint, config=config)).ffns:
         for block in ffn.blocks:
@@ -69,7 +69,7 @@ def _compare(checkpoint: Checkpoint, config: dict[str, Any], trials: Trials, res
     return Outcome(faults + [f"{name}: missed" for name, _ in truth], catalog_was_wrong, catalog_unconfirmed)
 
 
-def _observed(trials: Trials, resaved: bool, stored: set[str]) -> Iterator[tuple[Any, Any]]:
+def observed_on_disk(trials: Trials, resaved: bool, stored: set[str]) -> Iterator[tuple[Any, Any]]:
     disk = Disk(trials.model, resaved, stored)
     for seen in trials.observed:
         layout = disk.layout(seen)

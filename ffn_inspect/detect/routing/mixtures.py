@@ -8,7 +8,7 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.catalog.special_cases import OUTPUT_NORM_MODULE
 from ffn_inspect.detect.config import Config, part_of
-from ffn_inspect.detect.evidence import key_evidence
+from ffn_inspect.detect.evidence import Decision, key_evidence
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.decide_rule import RuleDecision, decide_rule
@@ -21,13 +21,16 @@ from ffn_inspect.detect.routing.parts import (
     module_of,
     unmodelled,
 )
-from ffn_inspect.detect.routing.rule import Mixture
+from ffn_inspect.detect.routing.rule import Mixture, Routing
 from ffn_inspect.groups import by_key
 
 _NORMED_PARTS = {"router_scale", "latent_norm", "output_norm"}
 
 
-def with_mixtures(ffns: Sequence[LayerFfn], neighbours: Neighbours, architecture: Architecture) -> list[LayerFfn]:
+def with_mixtures(
+    ffns: Sequence[LayerFfn], neighbours: Neighbours, architecture: Architecture, from_code: dict[str, Decision[Routing]]
+) -> list[LayerFfn]:
+    """`from_code` has the rules that were read from the repository's source, by the path of the experts."""
     routed = [ffn for ffn in ffns if ffn.role == "routed_experts"]
     if not routed:
         return list(ffns)
@@ -37,7 +40,7 @@ def with_mixtures(ffns: Sequence[LayerFfn], neighbours: Neighbours, architecture
         finder = _MixtureFinder(alike[0], neighbours, claimed, architecture)
         # Experts of several widths are several records, around which there is one mixture.
         for in_layer in by_key(alike, lambda ffn: ffn.layer).values():
-            found += finder.completed(in_layer)
+            found += finder.completed(in_layer, from_code.get(in_layer[0].path))
     return found
 
 
@@ -54,13 +57,16 @@ class _MixtureFinder:
         self._by_config = decide_rule(architecture, first, self._part, has_bias=None)
         self._decisions: dict[bool | None, RuleDecision] = {}
 
-    def completed(self, in_layer: list[LayerFfn]) -> list[LayerFfn]:
+    def completed(self, in_layer: list[LayerFfn], read: Decision[Routing] | None) -> list[LayerFfn]:
         first = in_layer[0]
         if not first.is_placed:
             return [replace(ffn, experts_per_token=self._by_config.value.top_k) for ffn in in_layer]
         layer_path = f"{first.stack}.{first.layer}"
         parts = self._parts(layer_path)
-        decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
+        if read:
+            decision = RuleDecision(read.value, read.evidence, read.doubts)
+        else:
+            decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
         if decision.row and decision.row.output_norm:
             for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
                 parts["output_norm"] = norm

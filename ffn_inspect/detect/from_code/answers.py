@@ -1,0 +1,196 @@
+"""Put what the code says in the place of what the catalog and the usual keys would."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.architecture import Architecture, Known
+from ffn_inspect.detect.catalog import Setting, Site
+from ffn_inspect.detect.config import Config, Scope, all_scopes, quoted, scope_for, tower_of
+from ffn_inspect.detect.decide_form import form_fields
+from ffn_inspect.detect.evidence import Evidence, Origin, Origins
+from ffn_inspect.detect.from_code.found import Code, CodeFfn, Shape, Size
+from ffn_inspect.detect.layer_ffn import Declared, Extra, LayerFfn
+from ffn_inspect.detect.names import (
+    layer_position,
+    matrix_name,
+    pattern_of,
+    serves_something_else,
+    sounds_like_ffn,
+    sounds_like_mtp,
+    without_expert,
+)
+from ffn_inspect.detect.roles import role_of, with_lone_shared_as_dense
+from ffn_inspect.groups import by_key
+
+_SIDES: tuple[Literal["up", "down"], ...] = ("up", "down")
+
+
+def with_sites_from_code(architecture: Architecture, code: Code) -> Architecture:
+    """So that the tensors are found by the names that the code gives them."""
+    known = [
+        Known(_site(architecture.config, ffn, shape), "the model's code", shape.built_at, overridden=True)
+        for (ffn, shape), *_ in by_key(_ffns(code), lambda pair: _kind_of(*pair)).values()
+    ]
+    return replace(architecture, from_code=tuple(known))
+
+
+def _kind_of(ffn: CodeFfn, shape: Shape) -> tuple[object, ...]:
+    return pattern_of(ffn.path), ffn.names, shape.fused, shape.transposed
+
+
+def _ffns(code: Code) -> Iterator[tuple[CodeFfn, Shape]]:
+    """Adapters, squeeze-and-excite blocks and small heads are built like FFNs too, but do not widen."""
+    for ffn in code.ffns.values():
+        pattern, shape, form = pattern_of(ffn.path), ffn.shape, ffn.decision.value
+        if shape and (form.gated or form.activation != "linear"):
+            widens = shape.width.value > shape.hidden_size.value and not serves_something_else(pattern)
+            if widens or (sounds_like_ffn(pattern) and "adapter" not in pattern):
+                yield ffn, shape
+
+
+def _site(config: Config, ffn: CodeFfn, shape: Shape) -> Site:
+    return Site(
+        at=pattern_of(ffn.path),
+        scope=_scope(config, ffn, shape),
+        gate=ffn.names.gate,
+        up=ffn.names.up,
+        down=ffn.names.down,
+        fused=shape.fused,
+        transposed=tuple(side for side, is_turned in zip(_SIDES, shape.transposed, strict=True) if is_turned),
+        end_to_end=shape.is_end_to_end,
+        activation=Setting(default=ffn.decision.value.activation),
+        norm=ffn.norm,
+    )
+
+
+def _scope(config: Config, ffn: CodeFfn, shape: Shape) -> Scope:
+    """That of the key which gives its hidden size, if one does."""
+    for key in shape.hidden_size.keys:
+        scope = tuple(key.split(".")[:-1])
+        if scope in all_scopes(config):
+            return scope
+    return scope_for(config, ffn.path, shape.hidden_size.value, shape.width.value)
+
+
+def with_forms_from_code(ffns: Sequence[LayerFfn], code: Code) -> list[LayerFfn]:
+    return [_with_form(ffn, code.ffns.get(matrix_name(ffn.down.weight.name))) for ffn in ffns]
+
+
+def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
+    if read is None:
+        return ffn
+    doubts = read.decision.doubts
+    if read.shape and _is_as_built(ffn, read, read.shape):
+        shapes = (evidence for evidence in ffn.evidence if evidence.kind == "shapes")
+        return replace(
+            ffn,
+            **form_fields(read.decision),
+            evidence=(*shapes, *read.decision.evidence),
+            extras=(*ffn.extras, *_extras(read)),
+            fused=read.shape.fused,
+        )
+    if read.shape:
+        doubts = (f"the tensors are not as {read.shape.built_at} builds them",)
+    return replace(ffn, doubts=(*doubts, *ffn.doubts), basis="unknown" if ffn.basis == "unknown" else "inferred")
+
+
+def _is_as_built(ffn: LayerFfn, read: CodeFfn, shape: Shape) -> bool:
+    """Sizes may differ, which is for `check` to report."""
+    stored = [projection and matrix_name(projection.weight.name) for projection in (ffn.gate, ffn.up)]
+    built = [name and f"{read.path}.{name}" for name in (read.names.gate, read.names.up)]
+    is_quantized = ffn.down.weight.layout is not None  # quantizers turn GPT-2's matrices round
+    is_oriented = is_quantized or (ffn.up.transposed, ffn.down.transposed) == shape.transposed
+    return stored == built and is_oriented and bool(ffn.fused) == bool(shape.fused)
+
+
+def _extras(read: CodeFfn) -> tuple[Extra, ...]:
+    if read.output_scale == 1:
+        return ()
+    return (Extra("multiplier", f"multiplier: output × {read.output_scale:g}", {"down": read.output_scale}),)
+
+
+def with_declared_by_code(
+    declared: Sequence[Declared], code: Code, architecture: Architecture, weights: Sequence[Weight]
+) -> tuple[Declared, ...]:
+    """The code's own account of each stack that it was followed through. The usual keys speak for the other towers."""
+    sites = {(known.site.at, known.site.names): known.site for known in architecture.from_code}
+    stored = {pattern_of(matrix_name(weight.name)) for weight in weights} if code.ffns else set()
+    unread = [*code.gaps, *(ffn.down for ffn in code.ffns.values() if not ffn.shape)]
+    gaps = {pattern for pattern in map(pattern_of, unread) if _may_be_ffn(pattern)}
+    entries: list[Declared] = []
+    for pattern, alike in by_key(_ffns(code), lambda pair: pattern_of(pair[0].path)).items():
+        stack = pattern.partition("#")[0]
+        is_stored = any(name.startswith(stack) for name in stored)
+        if is_stored or not (weights or any(gap.startswith(stack) for gap in gaps)):
+            position = layer_position([ffn.path for ffn, _ in alike])
+            entries += _declared(architecture.config, alike, position, sites)
+    depths = {stack: 1 + max(max(e.layers) for e in own) for stack, own in by_key(entries, lambda e: e.stack).items()}
+    entries = [replace(entry, depth=depths[entry.stack]) for entry in with_lone_shared_as_dense(entries)]
+    covered = {(entry.tower, entry.mtp) for entry in entries}
+    has_every_tower = bool(entries) and not gaps and not any(gap.endswith("?") for gap in code.gaps if _is_tower(gap))
+    others = [d for d in declared if (d.tower, d.mtp) not in covered and (d.mtp or not has_every_tower)]
+    return (*entries, *others)
+
+
+def _may_be_ffn(pattern: str) -> bool:
+    """A matrix or an unknown module that is named like one, and is no router."""
+    module = pattern.removesuffix(".weight").removesuffix(".?")
+    last = module.rpartition(".")[2]
+    return sounds_like_ffn(module) and not any(word in last for word in ("gate", "wg", "norm", "drop", "act"))
+
+
+def _is_tower(gap: str) -> bool:
+    return "#" not in pattern_of(gap) and any(w in gap for w in ("model", "tower", "encoder", "vis", "layers", "blocks"))
+
+
+def _declared(
+    config: Config, ffns: list[tuple[CodeFfn, Shape]], position: int, sites: dict[tuple[str, object], Site]
+) -> Iterator[Declared]:
+    def likeness(pair: tuple[CodeFfn, Shape]) -> tuple[object, ...]:
+        ffn, shape = pair
+        words = ffn.path.split(".")
+        return *words[:position], "", *words[position + 1 :], ffn.names, shape, ffn.decision, ffn.output_scale
+
+    for alike in by_key(ffns, likeness).values():
+        ffn, shape = alike[0]
+        words, site = ffn.path.split("."), sites[pattern_of(ffn.path), ffn.names]
+        stack, module = ".".join(words[:position]), without_expert(".".join(words[position + 1 :]))
+        experts = shape.experts and shape.experts.value
+        built = Origin(f"as {shape.built_at} builds it")
+        origins = Origins(
+            hidden_size=_origin(config, shape.hidden_size, shape),
+            intermediate_size=_origin(config, shape.width, shape),
+            experts=_origin(config, shape.experts, shape) if shape.experts else Origin(),
+            layers=built,
+            biases=built,
+        )
+        yield Declared(
+            **form_fields(ffn.decision),
+            stack=stack,
+            module=module,
+            tower=tower_of(config, site.scope, stack),
+            scope=site.scope,
+            layers=tuple(int(each.path.split(".")[position]) for each, _ in alike),
+            role=role_of(f"{module}.{ffn.names.up}", experts),
+            mtp=sounds_like_mtp(ffn.path),
+            hidden_size=shape.hidden_size.value,
+            intermediate_size=shape.width.value,
+            experts=experts,
+            fused=shape.fused,
+            biases=shape.biases,
+            extras=_extras(ffn),
+            evidence=(*ffn.decision.evidence, Evidence("code", f"width: {origins.intermediate_size.text}")),
+            depth=None,
+            site=site,
+            origins=origins,
+        )
+
+
+def _origin(config: Config, size: Size, shape: Shape) -> Origin:
+    """Certain only if it rests on the config: a default in the source may be one that a loader overrides."""
+    keys = ", ".join(quoted(config, key) for key in size.keys)
+    text = f"as {shape.built_at} builds it" + (f" from {keys}" if keys else "")
+    return Origin(text, size.keys, certain=bool(size.keys))

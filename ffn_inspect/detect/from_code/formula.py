@@ -1,0 +1,246 @@
+"""From the term that a down projection receives, back to the projections that widen: the FFN's form."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.catalog import Norm, Setting
+from ffn_inspect.detect.from_code.identify import MOST_CONSTANTS, identify
+from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, TRANSPOSES, Matrix
+from ffn_inspect.detect.from_code.interpreter.values import Either, Place, Term, Value, is_term, keys_of
+from ffn_inspect.detect.from_code.scalars import FUNCTIONS
+from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
+from ffn_inspect.forms.fusion import Fused, fused_rows
+
+_MOST_WAYS = 32
+_MOST_OPERATIONS = 100
+_ORDERS: tuple[Fused, ...] = ("gate_first", "up_first", "interleaved")
+
+
+class NotFollowedError(Exception):
+    """Its message is a doubt."""
+
+
+class Formula(Struct, frozen=True):
+    form: Form  # without an activation if the function is none that we know
+    gate: Matrix | None
+    up: Matrix
+    fused: Fused | None
+    place: Place  # of the last operation before the down projection
+    norm: Norm | None = None
+    keys: tuple[str, ...] = ()  # of the config, whose values it uses
+    activation_key: str | None = None
+
+    @property
+    def essence(self) -> tuple[object, ...]:
+        return self.form, self.gate and self.gate.parameter, self.up.parameter, self.fused, self.norm
+
+
+class _Input(Struct, frozen=True):
+    """Some outputs of a widening projection."""
+
+    matrix: Matrix
+    channels: range
+    source: Value
+
+
+class _Step(Struct, frozen=True, eq=False):
+    op: str
+    args: tuple[Value, ...]
+    named: dict[str, Value]
+
+
+class _UndecidedError(Exception):
+    def __init__(self, either: Either) -> None:
+        self.either = either
+
+
+def formula_of(downs: list[Term]) -> Formula:
+    """`downs` are all the uses of one down matrix. They have to agree, however each open branch is taken."""
+    first, *others = (formula for down in downs[:_MOST_WAYS] for formula in _each_way(down))
+    if len(downs) > _MOST_WAYS:
+        raise NotFollowedError(f"{downs[0].place} uses the down projection in too many ways to follow")
+    for other in others:
+        if other.essence != first.essence:
+            raise NotFollowedError(f"{first.place} and {other.place} differ, and the config does not tell which is run")
+    return first
+
+
+def _each_way(down: Term) -> Iterator[Formula]:
+    ways: list[dict[int, int]] = [{}]
+    for count, choices in enumerate(ways):
+        if count > _MOST_WAYS:
+            raise NotFollowedError(f"{down.place} is reached in too many ways to follow")
+        try:
+            yield _Way(choices).formula(down)
+        except _UndecidedError as error:
+            ways += [choices | {error.either.choice: at} for at in range(len(error.either.options))]
+
+
+class _Way:
+    """The path to a down projection, with one option taken in each open branch."""
+
+    def __init__(self, choices: dict[int, int]) -> None:
+        self._choices = choices
+        self._steps: dict[tuple[int, range | None], Value] = {}
+        self._inputs: list[_Input] = []
+        self._constants: list[Value] = []
+        self._keys: list[str] = []
+        self._transposes: list[Term] = []
+
+    def formula(self, down: Term) -> Formula:
+        last, norm = self._chosen(down.args[0]), None
+        if is_term(last, "norm"):
+            last, norm = self._chosen(last.args[0]), _norm_of(last)
+        top = self._followed(last, None, down.place)
+        matrices = [down.args[1], *(each.matrix for each in self._inputs)]
+        if self._transposes and not any(matrix.is_convolution for matrix in matrices):
+            raise _not_followed(self._transposes[0])
+        if not self._inputs or len(self._inputs) > 2 or len(set(self._constants)) > MOST_CONSTANTS:
+            raise NotFollowedError(f"{down.place} takes neither one projection nor the product of two")
+        if len({id(each.source) for each in self._inputs}) > 1:
+            raise NotFollowedError(f"at {down.place}, gate and up may have different inputs")
+        if any(len(each.channels) != down.args[1].inputs for each in self._inputs):
+            raise NotFollowedError(f"at {down.place}, the projections do not fit one another")
+        form, gate, up = self._identified(top, last.place)
+        keys = keys_of(*self._constants)
+        formula = Formula(form, None, up.matrix, None, last.place, norm, keys, next(iter(self._keys), None))
+        if gate and gate.matrix.parameter is up.matrix.parameter:
+            return replace(formula, fused=_order(gate, up, last.place))
+        if any(each.channels != range(each.matrix.outputs) for each in self._inputs):
+            raise NotFollowedError(f"{last.place} uses only a part of a projection")
+        return replace(formula, gate=gate and gate.matrix)
+
+    def _identified(self, top: Value, place: Place) -> tuple[Form, _Input | None, _Input]:
+        if len(self._inputs) == 1:
+            if isinstance(top, _Step) and top.op == "activation" and top.args[0] == self._inputs[0]:
+                if top.args[1] in LEARNED_ACTIVATIONS:
+                    return Form(False, top.args[1]), None, self._inputs[0]
+            orders: list[tuple[_Input | None, _Input]] = [(None, self._inputs[0])]
+        else:
+            first, second = self._inputs
+            orders = [(first, second), (second, first)]
+        try:
+            for gate, up in orders:
+                constants = [float(constant) for constant in self._constants]
+                if form := identify(_Function(top, gate, up), gate is not None, constants):
+                    return form, gate, up
+            linear = [order for order in orders if order[0] is None or _Function(top, *order).is_linear_in_up()]
+        except (ArithmeticError, LookupError, TypeError, ValueError):
+            raise NotFollowedError(f"what {place} computes cannot be evaluated") from None
+        if len(linear) != 1:
+            raise NotFollowedError(f"what {place} computes is none of the known forms")
+        return Form(linear[0][0] is not None, None), *linear[0]
+
+    def _chosen(self, value: Value) -> Value:
+        while isinstance(value, Either):
+            if value.choice not in self._choices:
+                raise _UndecidedError(value)
+            value = value.options[min(self._choices[value.choice], len(value.options) - 1)]
+        return value
+
+    def _followed(self, value: Value, channels: range | None, place: Place) -> Value:
+        """A step, an input or a constant. `channels` are those of the value that are used, if not all."""
+        value = self._chosen(value)
+        if value is None or isinstance(value, str | bool):
+            return value
+        if isinstance(value, int | float):
+            if abs(value) < 1e30:
+                self._constants.append(value)
+            return value
+        if not isinstance(value, Term):
+            raise NotFollowedError(f"{place} uses {getattr(value, 'path', 'a value')}, which is not followed")
+        if (id(value), channels) not in self._steps:
+            self._steps[id(value), channels] = None
+            if len(self._steps) > _MOST_OPERATIONS:
+                raise NotFollowedError(f"{place} takes more than {_MOST_OPERATIONS} operations")
+            self._steps[id(value), channels] = self._step(value, channels)
+        return self._steps[id(value), channels]
+
+    def _step(self, term: Term, channels: range | None) -> Value:
+        if projection := self._projection(term):
+            source, matrix = projection.args
+            found = _Input(matrix, channels or range(matrix.outputs), _source(source))
+            same = (each for each in self._inputs if each.matrix.parameter is matrix.parameter)
+            if known := next((e for e in same if e.channels == found.channels and e.source is found.source), None):
+                return known
+            self._inputs.append(found)
+            return found
+        if term.op == "part":
+            part = term.args[1]
+            within = part[channels.start : channels.stop : channels.step] if channels else part
+            if not within or within.step < 0:
+                raise _not_followed(term)
+            return self._followed(term.args[0], within, term.place)
+        if term.op in (*RESHAPES, *TRANSPOSES) and term.args:
+            if term.op in TRANSPOSES:
+                self._transposes.append(term)
+            return self._followed(term.args[0], channels, term.place)
+        if term.op not in FUNCTIONS:
+            raise _not_followed(term)
+        if term.op == "activation":
+            self._keys += keys_of(term.args[2])
+        args = tuple(self._followed(arg, channels, term.place) for arg in term.args)
+        heeded = {name: value for name, value in term.named.items() if name not in ("dtype", "device")}
+        return _Step(term.op, args, {name: self._followed(arg, channels, term.place) for name, arg in heeded.items()})
+
+    def _projection(self, term: Term) -> Term | None:
+        """Some code adds the bias in a step of its own."""
+        if term.op == "add" and len(term.args) == 2 and not term.named:
+            for product, bias in (term.args, term.args[::-1]):
+                product = self._chosen(product)
+                while is_term(product, *RESHAPES) and product.args:
+                    product = self._chosen(product.args[0])
+                if is_term(product, "project") and is_bias(bias, product.args[1]):
+                    return product  # type: ignore[no-any-return]
+        return term if term.op == "project" else None
+
+
+def is_bias(value: Value, matrix: Matrix) -> bool:
+    while is_term(value, "getitem", "expand", "expand_as", *RESHAPES) and value.args:
+        value = value.args[0]
+    return is_term(value, "parameter") and value.args[0][-1:] == (matrix.outputs,)
+
+
+def _source(value: Value) -> Value:
+    while is_term(value, *RESHAPES) and value.args:
+        value = value.args[0]
+    return value
+
+
+class _Function:
+    def __init__(self, top: Value, gate: _Input | None, up: _Input) -> None:
+        self._top, self._gate, self._up = top, gate, up
+
+    def __call__(self, gate: float, up: float) -> float:
+        return float(self._value(self._top, {id(self._gate): gate, id(self._up): up}))
+
+    def is_linear_in_up(self) -> bool:
+        return all(abs(self(gate, -60.0) + 120 * self(gate, 0.5)) < 1e-6 for gate in (-1.0, 0.4, 3.0))
+
+    def _value(self, step: Value, known: dict[int, Value]) -> Value:
+        if not isinstance(step, _Step | _Input):
+            return step
+        if isinstance(step, _Step) and id(step) not in known:
+            args = (self._value(arg, known) for arg in step.args)
+            named = {name: self._value(arg, known) for name, arg in step.named.items()}
+            known[id(step)] = FUNCTIONS[step.op](*args, **named)
+        return known[id(step)]
+
+
+def _not_followed(term: Term) -> NotFollowedError:
+    return NotFollowedError(f"{term.place} has {term.op[:80]} before the down projection, which is not followed")
+
+
+def _norm_of(term: Term) -> Norm:
+    kind, eps = term.args[1:]
+    return Norm(kind, Setting(default=float(eps)) if isinstance(eps, float) else None)
+
+
+def _order(gate: _Input, up: _Input, place: Place) -> Fused:
+    for order in _ORDERS:
+        rows = fused_rows(order, len(up.channels))
+        if (gate.channels, up.channels) == (rows["gate"], rows["up"]) and up.matrix.outputs == 2 * len(up.channels):
+            return order
+    raise NotFollowedError(f"{place} takes gate and up from their matrix in an order that has no name")

@@ -1,0 +1,59 @@
+"""What reading a repository's code gives."""
+
+from msgspec import Struct
+
+from ffn_inspect.detect.catalog import Norm
+from ffn_inspect.detect.evidence import Decision
+from ffn_inspect.detect.names import Names, without_expert
+from ffn_inspect.detect.routing.rule import Routing
+from ffn_inspect.forms import Form
+from ffn_inspect.forms.fusion import Fused
+
+
+class UnreadableCodeError(Exception):
+    """The reading ends, for the reason in the message."""
+
+
+class Size(Struct, frozen=True):
+    value: int
+    keys: tuple[str, ...]  # of the config, which it was computed from
+
+
+class Shape(Struct, frozen=True, kw_only=True):
+    """The matrices of an FFN as its constructor makes them."""
+
+    hidden_size: Size
+    width: Size
+    experts: Size | None = None
+    fused: Fused | None = None
+    transposed: tuple[bool, bool] = (False, False)  # of up, and of down
+    is_end_to_end: bool = False
+    biases: tuple[str, ...] = ()
+    built_at: str  # file and line
+
+
+class CodeFfn(Struct, frozen=True, kw_only=True):
+    """One down projection, and what comes before it. Without a `shape`, the way there could not be followed."""
+
+    path: str
+    names: Names
+    shape: Shape | None
+    decision: Decision[Form]
+    norm: Norm | None = None
+    output_scale: float = 1.0
+    rule: Decision[Routing] | None = None
+
+    @property
+    def down(self) -> str:
+        return f"{self.path}.{self.names.down}".lstrip(".")
+
+
+class Code(Struct, frozen=True):
+    ffns: dict[str, CodeFfn] = {}  # by the name of the down matrix
+    gaps: tuple[str, ...] = ()  # the paths of modules and matrices that may be part of an FFN, and were not followed
+    notes: tuple[str, ...] = ()
+
+    @property
+    def rules(self) -> dict[str, Decision[Routing]]:
+        """By the path of the routed experts."""
+        return {without_expert(ffn.path): ffn.rule for ffn in self.ffns.values() if ffn.rule}

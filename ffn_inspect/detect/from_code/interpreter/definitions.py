@@ -1,0 +1,60 @@
+"""`def` and `class`, with their decorators."""
+
+import ast
+
+from ffn_inspect.detect.from_code.interpreter.calls import function_of
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.values import Class, Either, External, Frame, Value
+
+# Their decorators document, compile or check a function, and leave what it computes alone.
+_HARMLESS = ("torch", "transformers", "huggingface_hub", "functools", "typing", "typing_extensions", "abc")
+_WITHOUT_BEHAVIOUR = ("object", "ABC", "Generic", "Protocol")
+
+
+def define_function(machine: Machine, node: ast.FunctionDef, frame: Frame) -> None:
+    machine.write(frame, node.name, _decorated(machine, function_of(machine, node, frame), node, frame))
+
+
+def define_class(machine: Machine, node: ast.ClassDef, frame: Frame) -> None:
+    defined = Class(born=machine.branch, name=node.name, is_stand_in=frame.file is None)
+    bases = [machine.evaluate(base, frame) for base in node.bases]
+    lineage = [ancestor for base in bases if isinstance(base, Class) for ancestor in base.ancestors]
+    machine.spend(len(lineage))
+    # Keeping the last of each gives Python's order, but for hierarchies that no model has.
+    defined.ancestors = [defined, *reversed(dict.fromkeys(reversed(lineage)))]
+    defined.foreign_bases = [base for base in bases if _is_foreign(base)]
+    body = Frame(
+        born=machine.branch,
+        names=defined.names,
+        file=frame.file,
+        package=frame.package,
+        outer=frame,
+        owner=defined,
+        is_class_body=True,
+    )
+    with machine.entered(body):
+        machine.run(node.body, body)
+    machine.write(frame, node.name, _decorated(machine, defined, node, frame))
+
+
+def _is_foreign(base: Value) -> bool:
+    if isinstance(base, External):
+        is_mixin = base.package in ("transformers", "huggingface_hub") and base.name.endswith("Mixin")
+        return not is_mixin and base.name not in _WITHOUT_BEHAVIOUR
+    return not isinstance(base, Class)
+
+
+def _decorated(machine: Machine, value: Value, node: ast.FunctionDef | ast.ClassDef, frame: Frame) -> Value:
+    for expression in reversed(node.decorator_list):
+        maker = machine.evaluate(expression.func if isinstance(expression, ast.Call) else expression, frame)
+        if isinstance(maker, External) and maker.name == "dataclass" and isinstance(value, Class):
+            value.is_dataclass = True
+        elif not _is_harmless(maker):
+            value = machine.call_with(machine.evaluate(expression, frame), value)
+    return value
+
+
+def _is_harmless(decorator: Value) -> bool:
+    if isinstance(decorator, Either):
+        return all(map(_is_harmless, decorator.options))
+    return isinstance(decorator, External) and decorator.package in _HARMLESS

@@ -1,0 +1,298 @@
+"""The value of each kind of expression."""
+
+import ast
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any
+
+from ffn_inspect.detect.from_code.interpreter import natives, operators, tensors
+from ffn_inspect.detect.from_code.interpreter.calls import function_of
+from ffn_inspect.detect.from_code.interpreter.imports import name_in_file
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.operators import bounded, is_plain, items_of, truth
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Arguments,
+    Either,
+    Frame,
+    Import,
+    RaisedError,
+    Super,
+    Value,
+)
+
+Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
+
+
+def evaluate(machine: Machine, node: ast.expr, frame: Frame) -> Value:
+    machine.spend()
+    handler = _HANDLERS.get(type(node))
+    if handler is None:
+        return machine.term(f"a {type(node).__name__} expression")
+    return machine.current(handler(machine, node, frame))
+
+
+def _constant(machine: Machine, node: ast.Constant, frame: Frame) -> Value:
+    return bounded(machine, node.value)
+
+
+def _name(machine: Machine, node: ast.Name, frame: Frame) -> Value:
+    scope = frame
+    while scope.outer and (node.id not in scope.names or (scope.is_class_body and scope is not frame)):
+        scope = scope.outer
+    value = scope.names.get(node.id, MISSING) if scope.outer else name_in_file(machine, scope, node.id)
+    if value is MISSING:
+        return natives.builtin(machine, node.id)
+    return _usable(machine, value)
+
+
+def _usable(machine: Machine, value: Value) -> Value:
+    """With imports resolved, and without the options in which there is no such name, as those would raise."""
+    if isinstance(value, Import):
+        return machine.imported(value.path)
+    if isinstance(value, Either) and any(o is MISSING or isinstance(o, Import | Either) for o in value.options):
+        present = [_usable(machine, option) for option in value.options if option is not MISSING]
+        if len(present) < len(value.options):
+            return machine.either(present)
+        if any(new is not old for new, old in zip(present, value.options, strict=True)):
+            return machine.either(present, value.choice)
+    return value
+
+
+def _attribute(machine: Machine, node: ast.Attribute, frame: Frame) -> Value:
+    value = machine.attribute(evaluate(machine, node.value, frame), node.attr)
+    if value is MISSING:
+        # Libraries give modules and configs more attributes than their stand-ins have.
+        return machine.term(f"the attribute {node.attr}")
+    return _usable(machine, value)
+
+
+def _call(machine: Machine, node: ast.Call, frame: Frame) -> Value:
+    if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args and frame.owner:
+        return Super(frame.owner, frame.receiver)
+    callee = evaluate(machine, node.func, frame)
+    positional, is_whole = _spread(machine, node.args, frame)
+    arguments = Arguments(positional, {}, not is_whole)
+    for keyword in node.keywords:
+        value = evaluate(machine, keyword.value, frame)
+        if keyword.arg:
+            arguments.named[keyword.arg] = value
+        elif isinstance(value, dict) and all(isinstance(key, str) for key in bounded(machine, value)):
+            arguments.named.update(value)
+        else:
+            arguments.is_open = True
+    if frame.file:
+        machine.line = node.lineno
+    return machine.call(callee, arguments)
+
+
+def _spread(machine: Machine, nodes: list[ast.expr], frame: Frame) -> tuple[list[Value], bool]:
+    """The values up to the first `*items` that are not known, and whether those are all."""
+    values = []
+    for node in nodes:
+        if not isinstance(node, ast.Starred):
+            values.append(evaluate(machine, node, frame))
+        elif (items := items_of(machine, evaluate(machine, node.value, frame))) is None:
+            return values, False
+        else:
+            values += items
+    return values, True
+
+
+def _sequence(machine: Machine, node: ast.List | ast.Tuple | ast.Set, frame: Frame) -> Value:
+    values, is_whole = _spread(machine, node.elts, frame)
+    if not is_whole:
+        return machine.term("a sequence of unknown length", *values)
+    return _collected(machine, type(node), values)
+
+
+def _collected(machine: Machine, kind: type, values: list[Value]) -> Value:
+    bounded(machine, values)
+    if kind is ast.Tuple:
+        return tuple(values)
+    if kind not in (ast.Set, ast.SetComp, ast.Dict, ast.DictComp):
+        return machine.fresh(values)
+    is_set = kind in (ast.Set, ast.SetComp)
+    if not is_plain(machine, values if is_set else [key for key, _ in values]):
+        return machine.term("a container with unknown keys", *values)
+    return machine.fresh(operators.computed(machine, set if is_set else dict, values))
+
+
+def _dict(machine: Machine, node: ast.Dict, frame: Frame) -> Value:
+    pairs: list[Value] = []
+    for key, value_node in zip(node.keys, node.values, strict=True):
+        value = evaluate(machine, value_node, frame)
+        if key:
+            pairs.append((evaluate(machine, key, frame), value))
+        elif isinstance(value, dict):
+            pairs += bounded(machine, value).items()
+        else:
+            return machine.term("a container with unknown keys", value)
+    return _collected(machine, ast.Dict, pairs)
+
+
+class _UnknownItemsError(Exception):
+    """A comprehension runs over items, or has a condition, that is not known."""
+
+
+def _comprehension(machine: Machine, node: Comprehension, frame: Frame) -> Value:
+    inner = Frame(
+        born=machine.branch,
+        names=dict(frame.names) if frame.is_class_body else {},
+        file=frame.file,
+        package=frame.package,
+        outer=frame,
+        owner=frame.owner,
+        receiver=frame.receiver,
+    )
+    try:
+        return _collected(machine, type(node), list(_generated(machine, node, 0, inner)))
+    except _UnknownItemsError as error:
+        return machine.term("a sequence of unknown length", *error.args)
+
+
+def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) -> Iterator[Value]:
+    if depth == len(node.generators):
+        if isinstance(node, ast.DictComp):
+            yield evaluate(machine, node.key, frame), evaluate(machine, node.value, frame)
+        else:
+            yield evaluate(machine, node.elt, frame)
+        return
+    loop = node.generators[depth]
+    source = evaluate(machine, loop.iter, frame)
+    items = items_of(machine, source)
+    if items is None:
+        machine.assign(loop.target, machine.term("getitem", source, machine.term("an index")), frame)
+        raise _UnknownItemsError(*_generated(machine, node, depth + 1, frame))
+    if items and machine.shares_modules and _repeats_one_module(node):
+        first = next(_generated(machine, node, depth + 1, frame))
+        if natives.share(first):
+            yield from [first] * len(items)
+            return
+        yield first
+        items = items[1:]
+    for item in items:
+        machine.assign(loop.target, item, frame)
+        answers = {truth(machine, evaluate(machine, condition, frame)) for condition in loop.ifs}
+        if None in answers:
+            raise _UnknownItemsError
+        if False not in answers:
+            yield from _generated(machine, node, depth + 1, frame)
+
+
+@lru_cache(maxsize=64)
+def _repeats_one_module(node: Comprehension) -> bool:
+    """Whether it is like `[Expert(config) for _ in range(n)]`, with nothing in it that differs from item to item."""
+    if not isinstance(node, ast.ListComp) or not isinstance(node.elt, ast.Call) or len(node.generators) > 1:
+        return False
+    loop = node.generators[0]
+    if loop.ifs or not isinstance(loop.target, ast.Name):
+        return False
+    parts = [part for part in ast.walk(node.elt) if part is not node.elt]
+    mentions_item = any(isinstance(part, ast.Name) and part.id == loop.target.id for part in parts)
+    return not mentions_item and not any(isinstance(part, ast.Call | ast.NamedExpr) for part in parts)
+
+
+def _binary(machine: Machine, node: ast.BinOp, frame: Frame) -> Value:
+    left, right = evaluate(machine, node.left, frame), evaluate(machine, node.right, frame)
+    return operators.binary(machine, type(node.op), left, right)
+
+
+def _unary(machine: Machine, node: ast.UnaryOp, frame: Frame) -> Value:
+    value = evaluate(machine, node.operand, frame)
+    if isinstance(node.op, ast.Not):
+        return operators.negated(machine, value)
+    if isinstance(node.op, ast.Invert):
+        return machine.term("bitwise_not", value)
+    if isinstance(node.op, ast.UAdd):
+        return value
+    return -value if isinstance(value, int | float) else tensors.operation(machine, "neg", [value], {})
+
+
+def _boolean(machine: Machine, node: ast.BoolOp, frame: Frame, start: int = 0) -> Value:
+    value = evaluate(machine, node.values[start], frame)
+    ends_on = isinstance(node.op, ast.Or)
+    if start == len(node.values) - 1 or (answer := truth(machine, value)) == ends_on:
+        return value
+    if answer is not None:
+        return _boolean(machine, node, frame, start + 1)
+    # Where the first value is the result, its truth is known, even if nothing else about it is.
+    decided = machine.term("a true value", value) if ends_on else False
+    return machine.fork([lambda: decided, lambda: _boolean(machine, node, frame, start + 1)])
+
+
+def _compare(machine: Machine, node: ast.Compare, frame: Frame) -> Value:
+    left = evaluate(machine, node.left, frame)
+    undecided = []
+    for kind, right_node in zip(node.ops, node.comparators, strict=True):
+        right = evaluate(machine, right_node, frame)
+        result = operators.compare(machine, type(kind), left, right)
+        if result is False:
+            return False
+        if result is not True:
+            undecided.append(result)
+        left = right
+    if len(undecided) > 1:
+        return machine.term("logical_and", *undecided)
+    return undecided[0] if undecided else True
+
+
+def _conditional(machine: Machine, node: ast.IfExp, frame: Frame) -> Value:
+    answer = truth(machine, evaluate(machine, node.test, frame))
+    if answer is not None:
+        return evaluate(machine, node.body if answer else node.orelse, frame)
+    return machine.fork([lambda: evaluate(machine, node.body, frame), lambda: evaluate(machine, node.orelse, frame)])
+
+
+def _subscript(machine: Machine, node: ast.Subscript, frame: Frame) -> Value:
+    return operators.subscript(machine, evaluate(machine, node.value, frame), evaluate(machine, node.slice, frame))
+
+
+def _slice(machine: Machine, node: ast.Slice, frame: Frame) -> Value:
+    bounds = [bound and evaluate(machine, bound, frame) for bound in (node.lower, node.upper, node.step)]
+    if any(isinstance(bound, (*operators.CONTAINERS, slice)) for bound in bounds):
+        raise RaisedError(machine.place)
+    return slice(*bounds)
+
+
+def _text(machine: Machine, node: ast.JoinedStr, frame: Frame) -> Value:
+    text = ""
+    for piece in node.values:
+        is_formatted = isinstance(piece, ast.FormattedValue) and (piece.format_spec or piece.conversion != -1)
+        value = evaluate(machine, piece.value if isinstance(piece, ast.FormattedValue) else piece, frame)
+        if is_formatted or not isinstance(value, int | float | str):
+            return machine.term("a formatted string")
+        text = bounded(machine, text + str(value))
+    return text
+
+
+def _named(machine: Machine, node: ast.NamedExpr, frame: Frame) -> Value:
+    value = evaluate(machine, node.value, frame)
+    machine.assign(node.target, value, frame)
+    return value
+
+
+_HANDLERS: dict[type, Callable[[Machine, Any, Frame], Value]] = {
+    ast.Constant: _constant,
+    ast.Name: _name,
+    ast.Attribute: _attribute,
+    ast.Call: _call,
+    ast.List: _sequence,
+    ast.Tuple: _sequence,
+    ast.Set: _sequence,
+    ast.Dict: _dict,
+    ast.ListComp: _comprehension,
+    ast.SetComp: _comprehension,
+    ast.DictComp: _comprehension,
+    ast.GeneratorExp: _comprehension,
+    ast.BinOp: _binary,
+    ast.UnaryOp: _unary,
+    ast.BoolOp: _boolean,
+    ast.Compare: _compare,
+    ast.IfExp: _conditional,
+    ast.Subscript: _subscript,
+    ast.Slice: _slice,
+    ast.JoinedStr: _text,
+    ast.NamedExpr: _named,
+    ast.Lambda: function_of,
+}

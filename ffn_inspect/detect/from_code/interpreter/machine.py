@@ -1,0 +1,246 @@
+"""The interpreter's state: its budget, and how it follows both sides of a branch that it cannot decide."""
+
+import ast
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from msgspec import Struct
+
+from ffn_inspect.detect.from_code.files import Files
+from ffn_inspect.detect.from_code.found import UnreadableCodeError
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Arguments,
+    Either,
+    Frame,
+    Instance,
+    Jump,
+    Namespace,
+    Place,
+    RaisedError,
+    Term,
+    Value,
+)
+
+MOST_STEPS = 1_000_000
+MOST_CALLS_DEEP = 40
+MOST_OPTIONS = 8
+_ITEMS_A_STEP = 16
+
+PERHAPS = "<perhaps>"  # while a frame's next statements may be skipped, this variable holds the kind of jump
+
+Slot = tuple[Namespace, str]
+
+
+class _Branch(Struct):
+    number: int
+    before: dict[Slot, Value] = {}
+    after: dict[Slot, Value] = {}
+    value: Value = None
+    ending: Jump | RaisedError | None = None
+
+
+class Machine(ABC):
+    def __init__(self, files: Files, shares_modules: bool) -> None:
+        self.files = files
+        self.shares_modules = shares_modules
+        self.modules: dict[str, Frame | None] = {}
+        self.patches = Namespace(born=0)  # what the code assigns to names of libraries
+        self.built: dict[object, Instance] = {}  # by class and arguments
+        self.outside_writes = 0  # to objects that are no modules; a constructor may have read them
+        self.held: dict[int, Value] = {}  # the lists and dicts that such objects hold
+        self.frames: list[Frame] = []
+        self.trace: list[Term] | None = None  # every term made, while a forward is followed
+        self.foreign_uses = 0  # calls and imports that could fail where the code is run
+        self.file, self.line = "", 0
+        self._steps = 0
+        self._branches: list[_Branch] = []
+        self._choices = 0
+        # By id. Each holds its container, so that the id is not used again.
+        self._births: dict[int, tuple[int, Value]] = {}
+        self._spoiled: dict[int, tuple[Term, Value]] = {}
+
+    @abstractmethod
+    def evaluate(self, node: ast.expr, frame: Frame) -> Value: ...
+
+    @abstractmethod
+    def run(self, body: list[ast.stmt], frame: Frame) -> None: ...
+
+    @abstractmethod
+    def assign(self, target: ast.expr, value: Value, frame: Frame) -> None: ...
+
+    @abstractmethod
+    def call(self, callee: Value, arguments: Arguments) -> Value: ...
+
+    @abstractmethod
+    def attribute(self, owner: Value, name: str) -> Value:
+        """`MISSING` if it has none."""
+
+    @abstractmethod
+    def set_attribute(self, owner: Value, name: str, value: Value) -> None: ...
+
+    @abstractmethod
+    def imported(self, path: str) -> Value: ...
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file, self.line)
+
+    @property
+    def branch(self) -> int:
+        return self._branches[-1].number if self._branches else 0
+
+    def spend(self, items: int = 0) -> None:
+        self._steps += 1 + items // _ITEMS_A_STEP
+        if self._steps > MOST_STEPS:
+            raise UnreadableCodeError(f"it takes more than {MOST_STEPS:,} steps, the last at {self.place}")
+
+    def term(self, op: str, *args: Value, named: dict[str, Value] | None = None, width: int | None = None) -> Term:
+        term = Term(op, args, self.place, named or {}, width)
+        if self.trace is not None:
+            self.trace.append(term)
+        return term
+
+    def call_with(self, callee: Value, *positional: Value) -> Value:
+        return self.call(callee, Arguments(list(positional)))
+
+    def write(self, namespace: Namespace, name: str, value: Value) -> None:
+        if self._branches and namespace.born < self._branches[-1].number:
+            self._branches[-1].before.setdefault((namespace, name), namespace.names.get(name, MISSING))
+        _put(namespace, name, value)
+
+    def fresh(self, container: Value) -> Value:
+        if self._branches:
+            self._births[id(container)] = self.branch, container
+        return container
+
+    def may_change(self, container: Value) -> bool:
+        """A list or dict that changes in a branch which may not be taken is unknown from then on."""
+        self.outside_writes += id(container) in self.held
+        if self._births.get(id(container), (0,))[0] < self.branch:
+            self.spoil(container)
+        return id(container) not in self._spoiled
+
+    def spoil(self, container: Value) -> None:
+        self._spoiled[id(container)] = self.term("a container whose contents are not known"), container
+
+    def current(self, value: Value) -> Value:
+        return self._spoiled[id(value)][0] if id(value) in self._spoiled else value
+
+    def either(self, values: Sequence[Value], choice: int | None = None) -> Value:
+        first = values[0]
+        if all(value is first or _is_same_constant(value, first) for value in values):
+            return first
+        if all(type(value) is tuple and len(value) == len(first) for value in values):
+            self.spend(len(first) * _ITEMS_A_STEP)
+            choice = choice or self._next_choice()
+            return tuple(self.either(column, choice) for column in zip(*values, strict=True))
+        if sum(map(_count_options, values)) > MOST_OPTIONS:
+            return self.term("a choice among many values", *values)
+        return Either(tuple(values), choice or self._next_choice(), self.place)
+
+    def for_each_option(self, value: Either, action: Callable[[Value], Value]) -> Value:
+        return self.fork([partial(action, option) for option in value.options], value.choice)
+
+    def fork(self, actions: Sequence[Callable[[], Value]], choice: int | None = None) -> Value:
+        """Follow each of several ways, of which one is taken. What they leave different becomes an `Either`."""
+        place = self.file, self.line
+        branches = [self._follow(action) for action in actions]
+        self.file, self.line = place
+        sound = [branch for branch in branches if not isinstance(branch.ending, RaisedError)]
+        if not sound:
+            raise branches[0].ending or RaisedError(self.place)
+        if choice is None or len(sound) < len(branches):
+            choice = self._next_choice()
+        return self._joined(sound, choice)
+
+    def _joined(self, branches: list[_Branch], choice: int) -> Value:
+        frame = self.frames[-1] if self.frames else None
+        jumps = [branch.ending for branch in branches if isinstance(branch.ending, Jump)]
+        returns = [jump for jump in jumps if jump.kind is ast.Return]
+        staying = [branch for branch in branches if branch.ending not in returns]
+        skips = {jump.kind for jump in jumps}
+        for slot in dict.fromkeys(slot for branch in branches for slot in branch.after):
+            namespace, name = slot
+            # The variables of a call that has returned no longer matter.
+            heeded = staying if staying and namespace is frame else branches
+            values = [branch.after.get(slot, namespace.names.get(name, MISSING)) for branch in heeded]
+            if name == PERHAPS:
+                skips.update(values)
+                self.write(namespace, name, MISSING)
+            else:
+                self.write(namespace, name, self.either(values, choice if len(heeded) == len(branches) else None))
+        results = [jump.value for jump in returns if jump.value is not MISSING]
+        if not staying:
+            raise Jump(ast.Return, self.either(results) if results else MISSING)
+        if len(jumps) == len(branches) and len(skips) == 1:
+            raise jumps[0]
+        if frame:
+            frame.returned += results
+            if farthest := next((kind for kind in (ast.Return, ast.Break, ast.Continue) if kind in skips), None):
+                self.write(frame, PERHAPS, farthest)
+        return self.either([branch.value for branch in staying], choice)
+
+    def tried(self, action: Callable[[], Value]) -> Value:
+        """What an action gives, with its changes undone. `MISSING` if it raises."""
+        branch = self._follow(action)
+        return MISSING if branch.ending else branch.value
+
+    def _follow(self, action: Callable[[], Value]) -> _Branch:
+        branch = _Branch(self._next_choice())
+        self._branches.append(branch)
+        try:
+            branch.value = action()
+        except (Jump, RaisedError) as ending:
+            branch.ending = ending
+        finally:
+            self._branches.pop()
+        self.spend(len(branch.before) * _ITEMS_A_STEP)
+        for (namespace, name), before in branch.before.items():
+            branch.after[namespace, name] = namespace.names.get(name, MISSING)
+            _put(namespace, name, before)
+        return branch
+
+    def _next_choice(self) -> int:
+        self._choices += 1
+        return self._choices
+
+    @contextmanager
+    def entered(self, frame: Frame) -> Iterator[None]:
+        if len(self.frames) >= MOST_CALLS_DEEP:
+            raise UnreadableCodeError(f"its calls nest more than {MOST_CALLS_DEEP} deep at {self.place}")
+        place = self.file, self.line
+        self.frames.append(frame)
+        try:
+            yield
+        finally:
+            self.frames.pop()
+            self.file, self.line = place
+
+    @contextmanager
+    def out_of_turn(self) -> Iterator[None]:
+        """For work that was put off, and so belongs to no branch and no forward."""
+        kept = self._branches, self.trace
+        self._branches, self.trace = [], None
+        try:
+            yield
+        finally:
+            self._branches, self.trace = kept
+
+
+def _put(namespace: Namespace, name: str, value: Value) -> None:
+    if value is MISSING:
+        namespace.names.pop(name, None)
+    else:
+        namespace.names[name] = value
+
+
+def _is_same_constant(first: Value, second: Value) -> bool:
+    is_alike = isinstance(first, type(second)) or isinstance(second, type(first))
+    return is_alike and isinstance(first, int | float | str) and first == second
+
+
+def _count_options(value: Value) -> int:
+    return sum(map(_count_options, value.options)) if isinstance(value, Either) else 1

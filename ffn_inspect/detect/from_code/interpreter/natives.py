@@ -1,0 +1,374 @@
+"""Python's built-in functions and methods, and the few of its library that constructors use."""
+
+import builtins
+import math
+from collections.abc import Callable
+from functools import partial
+
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.operators import (
+    CONTAINERS,
+    LONGEST,
+    bounded,
+    computed,
+    is_plain,
+    items_of,
+    too_large,
+    truth,
+)
+from ffn_inspect.detect.from_code.interpreter.tensors import is_tensor, width_of
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Arguments,
+    Class,
+    Descriptor,
+    Either,
+    External,
+    Function,
+    Instance,
+    Native,
+    Partial,
+    RaisedError,
+    Super,
+    Term,
+    Value,
+    is_term,
+    is_unknown,
+    options_of,
+)
+
+_ON_PLAIN_VALUES = ("int", "float", "str", "abs", "min", "max", "sorted", "range", "divmod", "set", "slice")
+_OF_MATH = ("sqrt", "ceil", "floor", "log", "log2", "exp", "tanh", "erf", "pow", "gcd", "isclose")
+_OF_TEXT = ("lower", "upper", "strip", "lstrip", "rstrip", "startswith", "endswith", "split", "rsplit", "partition")
+_OF_TEXT_TOO = ("removeprefix", "removesuffix", "isdigit", "find", "count", "replace", "join")
+_CHANGING = ("append", "extend", "insert", "pop", "remove", "update", "setdefault", "add", "clear", "reverse", "sort")
+_READING = ("get", "items", "keys", "values", "copy", "index", "count")
+_TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, str, bool, list, tuple, dict, set, slice)}
+
+
+def builtin(machine: Machine, name: str) -> Value:
+    if name in _BUILTINS:
+        return _BUILTINS[name]
+    return External(f"builtins.{name}")
+
+
+def in_library(name: External) -> Value:
+    if name.package in ("math", "numpy", "torch") and name.path.count(".") == 1:
+        if name.name in ("pi", "e", "inf"):
+            return getattr(math, name.name)
+        if name.name in _OF_MATH and name.package != "torch":
+            return _on_plain_values(name.path, getattr(math, name.name))
+    return _LIBRARY.get(name.path, name)
+
+
+def _native(name: str, function: Callable[..., Value]) -> Native:
+    """`function` takes the machine and the call's own arguments. What it does not cover is unknown."""
+
+    def call(machine: Machine, arguments: Arguments) -> Value:
+        try:
+            result = MISSING if arguments.is_open else function(machine, *arguments.positional, **arguments.named)
+        except TypeError:
+            result = MISSING
+        return machine.term(f"{name}()", *arguments.positional) if result is MISSING else result
+
+    return Native(name, call)
+
+
+def _on_plain_values(name: str, function: Callable[..., Value]) -> Native:
+    def call(machine: Machine, /, *args: Value, **named: Value) -> Value:
+        args = tuple(items_of(machine, arg) if isinstance(arg, range) else arg for arg in args)
+        if not is_plain(machine, (args, named)) or (function is str and any(isinstance(a, Class) for a in args)):
+            return MISSING
+        return machine.fresh(computed(machine, function, *args, **named))
+
+    return _native(name, call)
+
+
+def _on_items(name: str, function: Callable[..., Value]) -> Native:
+    """For functions that arrange items without looking at them."""
+
+    def call(machine: Machine, /, *args: Value, **named: Value) -> Value:
+        lists = [arg if isinstance(arg, int) else items_of(machine, arg) for arg in args]
+        if None in lists:
+            return MISSING
+        result = computed(machine, function, *lists, **named)
+        return result if isinstance(result, tuple | int) else machine.fresh(bounded(machine, list(result)))
+
+    return _native(name, call)
+
+
+def _dict(machine: Machine, source: Value = (), /, **named: Value) -> Value:
+    pairs = list(source.items()) if isinstance(source, dict) else items_of(machine, source)
+    if pairs is None or not all(isinstance(p, tuple | list) and p and is_plain(machine, p[0]) for p in pairs):
+        return MISSING
+    return machine.fresh(computed(machine, dict, pairs) | named)
+
+
+def _len(machine: Machine, value: Value) -> Value:
+    items = items_of(machine, value)
+    return MISSING if items is None else len(items)
+
+
+def _sum(machine: Machine, values: Value, start: Value = 0) -> Value:
+    items = items_of(machine, values)
+    if items is None or not all(isinstance(item, int | float) for item in (*items, start)):
+        return MISSING
+    return computed(machine, sum, items, start)
+
+
+def _round(machine: Machine, number: Value, digits: Value = None) -> Value:
+    is_known = isinstance(number, int | float) and (digits is None or digits in range(20))
+    return computed(machine, round, number, digits) if is_known else MISSING
+
+
+def _some(wanted: bool, machine: Machine, values: Value) -> Value:
+    """`any` looks for a true item, and `all` for a false one."""
+    items = items_of(machine, values)
+    answers = {None} if items is None else {truth(machine, item) for item in items}
+    if wanted in answers:
+        return wanted
+    return MISSING if None in answers else not wanted
+
+
+def _bool(machine: Machine, value: Value = False) -> Value:
+    answer = truth(machine, value)
+    return MISSING if answer is None else answer
+
+
+def _map(machine: Machine, function: Value, values: Value) -> Value:
+    items = items_of(machine, values)
+    return MISSING if items is None else [machine.call_with(function, item) for item in items]
+
+
+def _getattr(machine: Machine, owner: Value, name: Value, default: Value = MISSING) -> Value:
+    if not isinstance(name, str):
+        return MISSING
+    value = _attribute_if_any(machine, owner, name)
+    if isinstance(value, Either) and MISSING in value.options:
+        return machine.either([default if option is MISSING else option for option in value.options], value.choice)
+    return default if value is MISSING else value
+
+
+def _hasattr(machine: Machine, owner: Value, name: Value) -> Value:
+    if not isinstance(name, str) or is_unknown(owner):
+        return MISSING
+    options = options_of(_attribute_if_any(machine, owner, name))
+    is_inherited_blindly = isinstance(owner, Instance) and owner.kind.foreign_ancestors and name not in owner.names
+    if is_inherited_blindly or (len(options) > 1 and MISSING in options):
+        return MISSING
+    return options[0] is not MISSING
+
+
+def _attribute_if_any(machine: Machine, owner: Value, name: str) -> Value:
+    try:
+        return machine.attribute(owner, name)
+    except RaisedError:
+        return MISSING
+
+
+def _setattr(machine: Machine, owner: Value, name: Value, value: Value = MISSING) -> Value:
+    if isinstance(name, str):
+        machine.set_attribute(owner, name, value)
+    elif isinstance(owner, Instance):
+        for each in list(owner.names):
+            machine.set_attribute(owner, each, machine.term("setattr with a name that is not known"))
+    return None
+
+
+def _isinstance(machine: Machine, value: Value, kinds: Value) -> Value:
+    machine.spend()
+    if is_term(kinds, "bitwise_or"):
+        kinds = kinds.args
+    if isinstance(kinds, tuple):
+        return _some(True, machine, [_unknown_if_missing(machine, _isinstance(machine, value, k)) for k in kinds])
+    if isinstance(value, Term) and is_tensor(value):
+        return kinds.name == "Tensor" if isinstance(kinds, External | Native) else MISSING
+    if is_unknown(value):
+        return MISSING
+    if isinstance(kinds, Native) and kinds.name in _TYPES:
+        return isinstance(value, _TYPES[kinds.name])
+    if isinstance(kinds, Native) and kinds.name == "type":
+        return isinstance(value, Class)
+    if isinstance(kinds, Class):
+        return isinstance(value, Instance) and kinds in value.kind.ancestors
+    if kinds is None:
+        return value is None
+    is_abstract = isinstance(kinds, External) and kinds.package in ("collections", "typing", "numbers", "builtins")
+    return MISSING if is_abstract or isinstance(value, Instance) or not isinstance(kinds, External) else False
+
+
+def _unknown_if_missing(machine: Machine, value: Value) -> Value:
+    return machine.term("isinstance()") if value is MISSING else value
+
+
+def _type(machine: Machine, value: Value) -> Value:
+    return value.kind if isinstance(value, Instance) else MISSING
+
+
+def _callable(machine: Machine, value: Value) -> Value:
+    if isinstance(value, Instance):
+        return value.kind.find("__call__") is not MISSING
+    return MISSING if isinstance(value, Term | Either) else isinstance(value, Function | Class | Partial | External)
+
+
+def _super(machine: Machine, after: Value, receiver: Value) -> Value:
+    return Super(after, receiver) if isinstance(after, Class) else MISSING
+
+
+def _partial(machine: Machine, callee: Value, /, *args: Value, **named: Value) -> Value:
+    return Partial(callee, Arguments(list(args), named))
+
+
+def _copy(is_deep: bool, machine: Machine, value: Value) -> Value:
+    machine.spend(len(value) if isinstance(value, list | dict) else 0)
+    inner = partial(_copy, True, machine) if is_deep else lambda item: item
+    value = machine.current(value)
+    if isinstance(value, Instance):
+        names = {name: inner(item) for name, item in value.names.items()}
+        return Instance(born=machine.branch, names=names, kind=value.kind, place=value.place, pending=value.pending)
+    if isinstance(value, dict):
+        return machine.fresh({key: inner(item) for key, item in value.items()})
+    if is_deep and is_term(value, "parameter"):
+        return Term(value.op, value.args, value.place, value.named)
+    return machine.fresh(list(map(inner, value))) if isinstance(value, list) else value
+
+
+def _field(machine: Machine, /, default: Value = MISSING, default_factory: Value = None, **others: Value) -> Value:
+    return machine.call_with(default_factory) if default_factory else default
+
+
+def _parameter(machine: Machine, /, data: Value = None, requires_grad: Value = True, **named: Value) -> Value:
+    while isinstance(data, Term) and data.op != "filled" and data.op in ("mul", "div", "normal", "uniform"):
+        data = next((arg for arg in data.args if isinstance(arg, Term)), None)
+    return machine.term("parameter", data.args[0] if is_term(data, "filled") else (), named=named)
+
+
+def _activation(machine: Machine, name: Value, x: Value, key: Value = None) -> Value:
+    """One of our own activations by its name. `key` is the config's value that chose it."""
+    return machine.term("activation", x, name, key, width=width_of(x)) if isinstance(name, str) else MISSING
+
+
+def _with_fields_taken(machine: Machine, config: Value, named: Value) -> Value:
+    """Set the fields that a config's class declares, and give the other arguments."""
+    fields = {name for ancestor in config.kind.ancestors for name in ancestor.fields}
+    for name in fields & named.keys():
+        machine.set_attribute(config, name, named[name])
+    return machine.fresh({name: value for name, value in named.items() if name not in fields})
+
+
+def _numbered(machine: Machine, values: Value, start: Value) -> Value:
+    items = items_of(machine, values)
+    return MISSING if items is None else machine.fresh({str(at): item for at, item in enumerate(items, start)})
+
+
+def _auto_class(machine: Machine, auto_class: Value, model_type: Value) -> Value:
+    path = machine.files.class_of_type(auto_class, model_type) if isinstance(model_type, str) else None
+    return machine.imported(path) if path else MISSING
+
+
+def share(value: Value) -> bool:
+    """Mark a module, and those within it, as standing for several. Returns whether it is a module."""
+    if not isinstance(value, Instance) or not value.kind.stands_in_for("Module"):
+        return False
+    if not value.is_shared:
+        value.is_shared = True
+        for child in children_of(value).values():
+            share(child)
+    return True
+
+
+def children_of(module: Instance) -> dict[str, Value]:
+    """Its attributes, with the members of a container under their own names."""
+    members = module.names.get("_modules")
+    return module.names | members if isinstance(members, dict) else module.names
+
+
+def method(owner: Value, name: str) -> Value:
+    if isinstance(owner, str | int) and name == "value":
+        return owner  # as a member of an enum
+    if isinstance(owner, str) and name in (*_OF_TEXT, *_OF_TEXT_TOO):
+        return _native(name, partial(_text_method, owner, name))
+    if isinstance(owner, CONTAINERS) and name in (*_CHANGING, *_READING) and hasattr(owner, name):
+        return _native(name, partial(_container_method, owner, name))
+    return MISSING
+
+
+def _text_method(text: str, name: str, machine: Machine, /, *args: Value) -> Value:
+    if not is_plain(machine, (text, args)):
+        return MISSING
+    if name in ("replace", "join") and len(text) * len(str(args)) > 16 * LONGEST:
+        raise too_large(machine)
+    return computed(machine, getattr(str, name), text, *args)
+
+
+def _container_method(owner: Value, name: str, machine: Machine, /, *args: Value, **named: Value) -> Value:
+    machine.spend(len(owner) if name != "append" and not isinstance(owner, range) else 0)
+    if name == "extend" and args:
+        args = (items_of(machine, args[0]),)
+    if name == "update" and isinstance(owner, dict):
+        args, named = (_dict(machine, *args, **named),), {}
+        is_known = args[0] is not MISSING
+    elif name in ("index", "count", "remove", "sort", "update"):
+        is_known = is_plain(machine, (owner, args, named)) and not any(isinstance(v, range) for v in (owner, *args))
+    else:
+        is_known = args != (None,) if name == "extend" else name == "append" or is_plain(machine, args[:1])
+    if name in _CHANGING and not is_known:
+        machine.spoil(owner)
+    if not is_known or (name in _CHANGING and not machine.may_change(owner)):
+        return MISSING
+    result = computed(machine, getattr(owner, name), *args, **named)
+    if len(owner) > LONGEST:
+        raise too_large(machine)
+    if name in ("items", "keys", "values", "copy"):
+        return machine.fresh(result if name == "copy" else list(result))
+    return result
+
+
+def _descriptor(kind: str) -> Native:
+    return _native(kind, lambda machine, function: Descriptor(kind, function))
+
+
+_FUNCTIONS: dict[str, Callable[..., Value]] = {
+    "dict": _dict,
+    "len": _len,
+    "sum": _sum,
+    "round": _round,
+    "any": partial(_some, True),
+    "all": partial(_some, False),
+    "bool": _bool,
+    "map": _map,
+    "getattr": _getattr,
+    "hasattr": _hasattr,
+    "setattr": _setattr,
+    "delattr": _setattr,
+    "isinstance": _isinstance,
+    "type": _type,
+    "callable": _callable,
+    "super": _super,
+    "vars": lambda machine, owner: machine.attribute(owner, "__dict__"),
+    "print": lambda machine, *args, **named: None,
+}
+_BUILTINS: dict[str, Native] = {
+    **{name: _on_plain_values(name, getattr(builtins, name)) for name in _ON_PLAIN_VALUES},
+    **{name: _on_items(name, getattr(builtins, name)) for name in ("list", "tuple", "enumerate", "zip", "reversed")},
+    **{name: _descriptor(name) for name in ("property", "staticmethod", "classmethod")},
+    **{name: _native(name, function) for name, function in _FUNCTIONS.items()},
+    "iter": _on_items("iter", list),
+}
+_LIBRARY: dict[str, Value] = {
+    "functools.partial": _native("partial", _partial),
+    "functools.cached_property": _descriptor("property"),
+    "types.MethodType": _native("MethodType", _partial),
+    "copy.copy": _native("copy", partial(_copy, False)),
+    "copy.deepcopy": _native("deepcopy", partial(_copy, True)),
+    "collections.OrderedDict": _BUILTINS["dict"],
+    "dataclasses.field": _native("field", _field),
+    "typing.TYPE_CHECKING": False,
+    "typing.cast": _native("cast", lambda machine, kind, value: value),
+    # What the stand-ins need and Python cannot say.
+    "_reader.parameter": _native("parameter", _parameter),
+    "_reader.activation": _native("activation", _activation),
+    "_reader.with_fields_taken": _native("with_fields_taken", _with_fields_taken),
+    "_reader.numbered": _native("numbered", _numbered),
+    "_reader.auto_class": _native("auto_class", _auto_class),
+}

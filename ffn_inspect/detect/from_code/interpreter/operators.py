@@ -1,0 +1,211 @@
+"""Arithmetic, comparison, truth, indexing and iteration, with a bound on what each may cost."""
+
+import ast
+import operator
+from collections.abc import Callable
+
+from ffn_inspect.detect.from_code.interpreter import tensors
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.found import UnreadableCodeError
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Class,
+    Either,
+    External,
+    Instance,
+    RaisedError,
+    Term,
+    Value,
+    is_term,
+    is_unknown,
+    keyed,
+    keys_of,
+)
+
+LONGEST = 100_000  # items of a string or container
+_MOST_BITS = 256
+
+Operator = tuple[str, Callable[[Value, Value], Value]]
+BINARY: dict[type, Operator] = {
+    ast.Add: ("add", operator.add),
+    ast.Sub: ("sub", operator.sub),
+    ast.Mult: ("mul", operator.mul),
+    ast.Div: ("div", operator.truediv),
+    ast.FloorDiv: ("floor_divide", operator.floordiv),
+    ast.Mod: ("remainder", operator.mod),
+    ast.Pow: ("pow", operator.pow),
+    ast.MatMult: ("matmul", operator.matmul),
+    ast.BitAnd: ("bitwise_and", operator.and_),
+    ast.BitOr: ("bitwise_or", operator.or_),
+    ast.BitXor: ("bitwise_xor", operator.xor),
+    ast.LShift: ("bitwise_left_shift", operator.lshift),
+    ast.RShift: ("bitwise_right_shift", operator.rshift),
+}
+_COMPARISONS: dict[type, Operator] = {
+    ast.Eq: ("eq", operator.eq),
+    ast.NotEq: ("ne", operator.ne),
+    ast.Lt: ("lt", operator.lt),
+    ast.LtE: ("le", operator.le),
+    ast.Gt: ("gt", operator.gt),
+    ast.GtE: ("ge", operator.ge),
+}
+CONTAINERS = (list, tuple, dict, set, range, str)
+
+
+def is_plain(machine: Machine, value: Value) -> bool:
+    """Whether Python itself can compare or print it. Looking costs as much as that would, however much is shared."""
+    machine.spend(len(value) if isinstance(value, str) else 0)
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set):
+        return all(is_plain(machine, machine.current(item)) for item in value)
+    return value is None or isinstance(value, int | float | str | range | slice | Class)
+
+
+def computed(machine: Machine, function: Callable[..., Value], *args: Value, **named: Value) -> Value:
+    """The result of one of Python's own functions, on values whose size is bounded."""
+    try:
+        result = function(*args, **named)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise RaisedError(machine.place) from None
+    return keyed(bounded(machine, result), keys_of(*args))
+
+
+def bounded(machine: Machine, value: Value) -> Value:
+    if isinstance(value, int) and value.bit_length() > _MOST_BITS:
+        raise too_large(machine)
+    if isinstance(value, CONTAINERS) and not isinstance(value, range):
+        if len(value) > LONGEST:
+            raise too_large(machine)
+        machine.spend(len(value))
+    return value
+
+
+def too_large(machine: Machine) -> UnreadableCodeError:
+    return UnreadableCodeError(f"{machine.place} makes a value that is too large")
+
+
+def binary(machine: Machine, kind: type, left: Value, right: Value) -> Value:
+    name, function = BINARY[kind]
+    is_text_format = kind is ast.Mod and isinstance(left, str)
+    if is_text_format or not all(isinstance(side, (int, float, *CONTAINERS)) for side in (left, right)):
+        return tensors.operation(machine, name, [left, right], {})
+    if _would_be_huge(kind, left, right) or _would_be_huge(kind, right, left) and kind is ast.Mult:
+        raise too_large(machine)
+    result = computed(machine, function, left, right)
+    return machine.fresh(result) if isinstance(result, list | dict | set) else result
+
+
+def _would_be_huge(kind: type, left: Value, right: Value) -> bool:
+    if not isinstance(right, int):
+        return False
+    if kind is ast.Mult:
+        return isinstance(left, list | tuple | str) and len(left) * right > LONGEST
+    return kind in (ast.Pow, ast.LShift) and isinstance(left, int) and right > _MOST_BITS
+
+
+def compare(machine: Machine, kind: type, left: Value, right: Value) -> Value:
+    if isinstance(left, Either):
+        return machine.for_each_option(left, lambda option: compare(machine, kind, option, right))
+    if kind in (ast.IsNot, ast.NotIn):
+        return negated(machine, compare(machine, ast.Is if kind is ast.IsNot else ast.In, left, right))
+    if kind is ast.Is:
+        return _is_same(machine, left, right)
+    if kind is ast.In:
+        return _contains(machine, right, left)
+    name, function = _COMPARISONS[kind]
+    if is_plain(machine, left) and is_plain(machine, right):
+        return computed(machine, function, left, right)
+    if kind in (ast.Eq, ast.NotEq) and isinstance(left, External) and isinstance(right, External | str):
+        if left == right or (left.package == "torch" and left.name in tensors.ELEMENTWISE):
+            return function(left, right)
+    return machine.term(name, left, right)
+
+
+def _is_same(machine: Machine, left: Value, right: Value) -> Value:
+    is_something = isinstance(left, External) or (isinstance(left, Term) and tensors.is_tensor(left))
+    if right is None and is_something:
+        return False
+    if is_unknown(left) or is_unknown(right):
+        return machine.term("is", left, right)
+    return left is right
+
+
+def _contains(machine: Machine, container: Value, item: Value) -> Value:
+    if isinstance(container, Instance) and (method := machine.attribute(container, "__contains__")) is not MISSING:
+        return machine.call_with(method, item)
+    members = list(container) if isinstance(container, dict) else container
+    if isinstance(container, range) and not isinstance(item, int):
+        return machine.term("in", item, container)
+    if is_plain(machine, item) and is_plain(machine, members):
+        return computed(machine, operator.contains, members, item)
+    return machine.term("in", item, container)
+
+
+def truth(machine: Machine, value: Value) -> bool | None:
+    """`None` if it cannot be decided."""
+    if isinstance(value, Either):
+        answers = {truth(machine, option) for option in value.options}
+        return answers.pop() if len(answers) == 1 else None
+    if isinstance(value, Instance) and value.kind.find("__len__") is not MISSING:
+        return truth(machine, machine.call_with(machine.attribute(value, "__len__")))
+    return None if is_unknown(machine.current(value)) else bool(value)
+
+
+def negated(machine: Machine, value: Value) -> Value:
+    answer = truth(machine, value)
+    return machine.term("logical_not", value) if answer is None else not answer
+
+
+def items_of(machine: Machine, value: Value) -> list[Value] | None:
+    """`None` if they are not known."""
+    if isinstance(value, Instance) and value.kind.find("__iter__") is not MISSING:
+        value = machine.call_with(machine.attribute(value, "__iter__"))
+    if not isinstance(machine.current(value), CONTAINERS):
+        return None
+    if isinstance(value, range) and value[LONGEST:]:
+        raise too_large(machine)
+    machine.spend(len(value))
+    return list(value)
+
+
+def any_of(machine: Machine, items: list[Value]) -> Value:
+    """What stands for an item whose position is not known."""
+    if all(type(item) is tuple and len(item) == len(items[0]) for item in items):
+        return tuple(any_of(machine, list(column)) for column in zip(*items, strict=True))
+    distinct = list({id(item): item for item in items if item is not None}.values())
+    if not distinct or (len(distinct) > 1 and all(isinstance(item, int) for item in distinct)):
+        return machine.term("an index")
+    return machine.either(distinct)
+
+
+def subscript(machine: Machine, owner: Value, index: Value) -> Value:
+    if isinstance(owner, Either) and not isinstance(owner.options[0], Term):
+        return machine.for_each_option(owner, lambda option: subscript(machine, option, index))
+    if isinstance(owner, Instance) and (method := machine.attribute(owner, "__getitem__")) is not MISSING:
+        return machine.call_with(method, index)
+    if not isinstance(owner, CONTAINERS):
+        return owner if isinstance(owner, Class) else tensors.indexed(machine, owner, index)
+    bounds = (index.start, index.stop, index.step) if isinstance(index, slice) else index
+    if is_plain(machine, bounds):
+        return machine.current(computed(machine, operator.getitem, owner, index))
+    members = items_of(machine, list(owner.values()) if isinstance(owner, dict) else owner)
+    if members and not isinstance(index, slice):
+        return any_of(machine, members)
+    return machine.term("getitem", owner, index)
+
+
+def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None:
+    if isinstance(owner, Instance):
+        machine.call_with(machine.attribute(owner, "__setitem__"), index, value)
+    elif isinstance(owner, list | dict):
+        if not is_plain(machine, index) or is_unknown(value) and isinstance(index, slice):
+            machine.spoil(owner)
+        elif machine.may_change(owner):
+            computed(machine, operator.setitem, owner, index, value)
+    elif is_term(owner, "attribute") and owner.args[1] == "data":
+        tensors.overwrite(machine, owner.args[0], machine.term("setitem", owner.args[0], index, value))
+    elif isinstance(owner, Either) and not isinstance(owner.options[0], Term):
+        machine.for_each_option(owner, lambda option: set_item(machine, option, index, value))
+    else:
+        tensors.overwrite(machine, owner, machine.term("setitem", owner, index, value))

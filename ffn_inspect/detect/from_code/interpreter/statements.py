@@ -1,0 +1,301 @@
+"""The effect of each kind of statement."""
+
+import ast
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from ffn_inspect.detect.from_code.interpreter import definitions, imports, operators, tensors
+from ffn_inspect.detect.from_code.interpreter.machine import PERHAPS, Machine
+from ffn_inspect.detect.from_code.interpreter.operators import items_of, truth
+from ffn_inspect.detect.from_code.found import UnreadableCodeError
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Frame,
+    Jump,
+    RaisedError,
+    Term,
+    Value,
+)
+
+_MOST_TURNS_IN_A_FORWARD = 12  # a longer loop is over experts or chunks, and one turn stands for all
+
+
+def run(machine: Machine, body: list[ast.stmt], frame: Frame) -> None:
+    for at, statement in enumerate(body):
+        if PERHAPS in frame.names:
+            _perhaps(machine, partial(run, machine, body[at:], frame), frame)
+            return
+        machine.spend()
+        if frame.file:
+            machine.file, machine.line = frame.file, statement.lineno
+        handler = _HANDLERS.get(type(statement))
+        if handler is None:
+            raise UnreadableCodeError(f"{machine.place} has a {type(statement).__name__} statement")
+        handler(machine, statement, frame)
+
+
+def _perhaps(machine: Machine, action: Callable[[], None], frame: Frame) -> None:
+    """Follow statements that a `return`, `break` or `continue` before them may have skipped."""
+    reason = frame.names[PERHAPS]
+
+    def go_on() -> None:
+        machine.write(frame, PERHAPS, MISSING)
+        action()
+
+    def skip() -> None:
+        if reason is ast.Return:
+            raise Jump(ast.Return, MISSING)
+
+    machine.fork([go_on, skip])
+
+
+def assign(machine: Machine, target: ast.expr, value: Value, frame: Frame) -> None:
+    if isinstance(target, ast.Name):
+        scope = frame
+        if target.id in frame.outer_names:
+            while scope.outer and (scope is frame or target.id not in scope.names):
+                scope = scope.outer
+            machine.outside_writes += 1
+        machine.write(scope, target.id, value)
+    elif isinstance(target, ast.Attribute):
+        machine.set_attribute(machine.evaluate(target.value, frame), target.attr, value)
+    elif isinstance(target, ast.Subscript):
+        operators.set_item(machine, machine.evaluate(target.value, frame), machine.evaluate(target.slice, frame), value)
+    elif isinstance(target, ast.Starred):
+        assign(machine, target.value, value, frame)
+    elif isinstance(target, ast.Tuple | ast.List):
+        for each, item in zip(target.elts, _unpacked(machine, target.elts, value), strict=True):
+            assign(machine, each, item, frame)
+
+
+def _unpacked(machine: Machine, targets: list[ast.expr], value: Value) -> list[Value]:
+    star = next((at for at, target in enumerate(targets) if isinstance(target, ast.Starred)), None)
+    items = items_of(machine, value)
+    if items is None:
+        positions: list[Value] = list(range(len(targets)))
+        if star is not None:
+            positions[star:] = [slice(star, None), *range(star + 1 - len(targets), 0)]
+        return [operators.subscript(machine, value, position) for position in positions]
+    if star is not None and len(items) >= len(targets) - 1:
+        end = len(items) - (len(targets) - star - 1)
+        items = [*items[:star], machine.fresh(items[star:end]), *items[end:]]
+    if len(items) != len(targets):
+        raise RaisedError(machine.place)
+    return items
+
+
+def _assign(machine: Machine, node: ast.Assign, frame: Frame) -> None:
+    value = machine.evaluate(node.value, frame)
+    for target in node.targets:
+        assign(machine, target, value, frame)
+
+
+def _annotated(machine: Machine, node: ast.AnnAssign, frame: Frame) -> None:
+    if frame.is_class_body and frame.owner and isinstance(node.target, ast.Name):
+        frame.owner.fields.append(node.target.id)
+    if node.value:
+        assign(machine, node.target, machine.evaluate(node.value, frame), frame)
+
+
+def _augmented(machine: Machine, node: ast.AugAssign, frame: Frame) -> None:
+    old, operand = machine.evaluate(node.target, frame), machine.evaluate(node.value, frame)
+    if isinstance(old, list) and isinstance(node.op, ast.Add):
+        machine.call_with(machine.attribute(old, "extend"), operand)
+        return
+    new = operators.binary(machine, type(node.op), old, operand)
+    if tensors.width_of(old):
+        tensors.overwrite(machine, old, new)
+    assign(machine, node.target, new, frame)
+
+
+def _expression(machine: Machine, node: ast.Expr, frame: Frame) -> None:
+    if isinstance(node.value, ast.Constant):
+        return
+    uses = machine.foreign_uses
+    value = machine.evaluate(node.value, frame)
+    # A call whose result is dropped is there for its effect, as a kernel that writes to its arguments is.
+    if isinstance(value, Term) and value.op not in tensors.ELEMENTWISE and machine.foreign_uses > uses:
+        for argument in filter(tensors.width_of, (*value.args, *value.named.values())):
+            tensors.overwrite(machine, argument, value)
+
+
+def _if(machine: Machine, node: ast.If, frame: Frame) -> None:
+    answer = truth(machine, machine.evaluate(node.test, frame))
+    if answer is None:
+        machine.fork([partial(run, machine, body, frame) for body in (node.body, node.orelse)])
+    else:
+        run(machine, node.body if answer else node.orelse, frame)
+
+
+def _match(machine: Machine, node: ast.Match, frame: Frame) -> None:
+    """As a chain of `if`. Only patterns that are values can be decided."""
+    chain: list[ast.stmt] = []
+    for case in reversed(node.cases):
+        test = _test_for(case.pattern, node.subject)
+        if case.guard:
+            test = ast.BoolOp(ast.And(), [test, case.guard])
+        chain = [ast.copy_location(ast.If(test, case.body, chain), case.pattern)]
+    run(machine, chain, frame)
+
+
+def _test_for(pattern: ast.pattern, subject: ast.expr) -> ast.expr:
+    match pattern:
+        case ast.MatchValue(value):
+            return ast.Compare(subject, [ast.Eq()], [value])
+        case ast.MatchSingleton(constant):
+            return ast.Compare(subject, [ast.Is()], [ast.Constant(constant)])
+        case ast.MatchOr(patterns):
+            return ast.BoolOp(ast.Or(), [_test_for(each, subject) for each in patterns])
+        case ast.MatchAs(None, None):
+            return ast.Constant(True)
+    return ast.Name("a pattern", ast.Load())
+
+
+def _for(machine: Machine, node: ast.For, frame: Frame) -> None:
+    source = machine.evaluate(node.iter, frame)
+    items = items_of(machine, source)
+
+    def turn(item: Value) -> bool:
+        assign(machine, node.target, item, frame)
+        return _turn(machine, node.body, frame)
+
+    if items is None:
+        _some_turns(machine, partial(turn, machine.term("getitem", source, machine.term("an index"))))
+    elif machine.trace is not None and len(items) > _MOST_TURNS_IN_A_FORWARD:
+        _some_turns(machine, partial(turn, operators.any_of(machine, items)))
+    elif not all(map(turn, items)):
+        _end_loop(machine, frame)
+        return
+    _else_of_loop(machine, node.orelse, frame)
+
+
+def _while(machine: Machine, node: ast.While, frame: Frame) -> None:
+    while answer := truth(machine, machine.evaluate(node.test, frame)):
+        if not _turn(machine, node.body, frame):
+            _end_loop(machine, frame)
+            return
+        if PERHAPS in frame.names:
+            answer = None
+            break
+    if answer is None:
+        _some_turns(machine, partial(_turn, machine, node.body, frame))
+    _else_of_loop(machine, node.orelse, frame)
+
+
+def _some_turns(machine: Machine, turn: Callable[[], bool]) -> None:
+    """One turn or none. Whatever a turn changes is then uncertain, which further turns would not alter."""
+    machine.fork([turn, lambda: True])
+
+
+def _turn(machine: Machine, body: list[ast.stmt], frame: Frame) -> bool:
+    """Whether the loop goes on."""
+    try:
+        run(machine, body, frame)
+    except Jump as jump:
+        if jump.kind is ast.Return:
+            raise
+        if jump.kind is ast.Break:
+            return False
+    if frame.names.get(PERHAPS) is ast.Continue:
+        machine.write(frame, PERHAPS, MISSING)
+    return True
+
+
+def _else_of_loop(machine: Machine, body: list[ast.stmt], frame: Frame) -> None:
+    run(machine, body, frame)
+    _end_loop(machine, frame)
+
+
+def _end_loop(machine: Machine, frame: Frame) -> None:
+    if frame.names.get(PERHAPS) is not ast.Return:
+        machine.write(frame, PERHAPS, MISSING)
+
+
+def _try(machine: Machine, node: ast.Try, frame: Frame) -> None:
+    """The handlers count too if the body uses a library that may be absent, or may fail."""
+    uses = machine.foreign_uses
+    handlers = [partial(run, machine, handler.body, frame) for handler in node.handlers]
+
+    def handler_if_needed(handler: Callable[[], None]) -> None:
+        if machine.foreign_uses == uses and not has_raised:
+            raise RaisedError(machine.place)
+        handler()
+
+    def watched_body() -> None:
+        nonlocal has_raised
+        try:
+            run(machine, [*node.body, *node.orelse], frame)
+        except RaisedError:
+            has_raised = True
+            raise
+
+    has_raised = False
+    try:
+        machine.fork([watched_body, *(partial(handler_if_needed, handler) for handler in handlers)])
+    finally:
+        run(machine, node.finalbody, frame)
+
+
+def _with(machine: Machine, node: ast.With, frame: Frame) -> None:
+    for item in node.items:
+        if item.optional_vars:
+            assign(machine, item.optional_vars, machine.term("a context manager"), frame)
+    run(machine, node.body, frame)
+
+
+def _return(machine: Machine, node: ast.Return, frame: Frame) -> None:
+    raise Jump(ast.Return, node.value and machine.evaluate(node.value, frame))
+
+
+def _jump(machine: Machine, node: ast.Break | ast.Continue, frame: Frame) -> None:
+    raise Jump(type(node))
+
+
+def _raise(machine: Machine, node: ast.Raise, frame: Frame) -> None:
+    raise RaisedError(machine.place)
+
+
+def _delete(machine: Machine, node: ast.Delete, frame: Frame) -> None:
+    for target in node.targets:
+        if isinstance(target, ast.Subscript):
+            owner = machine.evaluate(target.value, frame)
+            machine.call_with(machine.attribute(owner, "pop"), machine.evaluate(target.slice, frame))
+        elif isinstance(target, ast.Name | ast.Attribute):
+            assign(machine, target, MISSING, frame)
+
+
+def _outer_names(machine: Machine, node: ast.Global | ast.Nonlocal, frame: Frame) -> None:
+    frame.outer_names.update(node.names)
+
+
+def _nothing(machine: Machine, node: ast.stmt, frame: Frame) -> None:
+    pass
+
+
+_HANDLERS: dict[type, Callable[[Machine, Any, Frame], None]] = {
+    ast.Assign: _assign,
+    ast.AnnAssign: _annotated,
+    ast.AugAssign: _augmented,
+    ast.Expr: _expression,
+    ast.If: _if,
+    ast.Match: _match,
+    ast.For: _for,
+    ast.While: _while,
+    ast.Try: _try,
+    ast.With: _with,
+    ast.Return: _return,
+    ast.Break: _jump,
+    ast.Continue: _jump,
+    ast.Raise: _raise,
+    ast.Delete: _delete,
+    ast.Global: _outer_names,
+    ast.Nonlocal: _outer_names,
+    ast.FunctionDef: definitions.define_function,
+    ast.ClassDef: definitions.define_class,
+    ast.Import: imports.import_modules,
+    ast.ImportFrom: imports.import_names,
+    ast.AsyncFunctionDef: _nothing,
+    ast.Assert: _nothing,
+    ast.Pass: _nothing,
+}

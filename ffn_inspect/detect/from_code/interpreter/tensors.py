@@ -1,0 +1,231 @@
+"""Operations on tensors. Most are only recorded; those that project, split or overwrite need more."""
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of
+from ffn_inspect.detect.from_code.scalars import FUNCTIONS
+
+ELEMENTWISE = frozenset(FUNCTIONS)
+RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
+TRANSPOSES = ("t", "T", "mT", "transpose", "permute")
+_UNCHANGED = {"to", "type", "type_as", "float", "half", "bfloat16", "double", "contiguous", "detach", "cpu", "cuda"}
+_DROPOUTS = {"dropout", "dropout1d", "dropout2d", "alpha_dropout"}
+_PRODUCTS = {"matmul", "mm", "bmm"}
+_FACTORIES = {"empty", "zeros", "ones", "randn", "rand", "Tensor", "FloatTensor"}
+_MOST_PARTS = 8
+
+
+class Matrix(Struct, frozen=True):
+    """A parameter, as one projection uses it."""
+
+    parameter: Term
+    inputs: int
+    outputs: int
+    transposed: bool  # stored [inputs, outputs]
+    experts: int | None  # if it holds several
+    is_end_to_end: bool
+    is_convolution: bool
+
+
+def is_tensor(term: Term) -> bool:
+    return term.op == "parameter" or term.width is not None
+
+
+def width_of(value: Value) -> int | None:
+    if isinstance(value, Either):
+        widths = set(map(width_of, value.options))
+        return widths.pop() if len(widths) == 1 else None
+    return value.width if isinstance(value, Term) else None
+
+
+def operation(machine: Machine, name: str, args: list[Value], named: dict[str, Value]) -> Value:
+    """A function of torch, or a method with its tensor as the first argument."""
+    if not args and "input" in named:
+        args, named = [named["input"]], {key: value for key, value in named.items() if key != "input"}
+    if name.endswith("_") and not name.startswith("_") and args:
+        return overwrite(machine, args[0], operation(machine, name[:-1], args, named))
+    if named.get("inplace") is True and args:
+        return overwrite(machine, args[0], operation(machine, name, args, named | {"inplace": False}))
+    if "out" in named:
+        return overwrite(machine, named["out"], machine.term(f"{name} with out=", *args))
+    if name in _FACTORIES or name == "full":
+        shape = args[0] if args and isinstance(args[0], tuple | list) else named.get("size", args)
+        return machine.term("filled", tuple(shape) if isinstance(shape, tuple | list) else (shape,))
+    if not args:
+        return machine.term(name, named=named)
+    term = Term(name, tuple(args), machine.place, named)
+    if name in _UNCHANGED and not any(map(_is_integer_type, args[1:])):
+        return args[0]
+    if name in _DROPOUTS and (term.argument(2, "training", True) is False or term.argument(1, "p") == 0):
+        return args[0]
+    result = _projection(machine, term) or _parts(machine, term)
+    if result:
+        return result
+    if name == "size":
+        shape = attribute(machine, args[0], "shape")
+        return shape if term.argument(1, "dim") is None else indexed(machine, shape, term.argument(1, "dim"))
+    width = next(filter(None, map(width_of, args)), None) if name in ELEMENTWISE else None
+    if name in ("view", "reshape") and args[-1] == width_of(args[0]):
+        width = width_of(args[0])
+    return machine.term(name, *args, named=named, width=width)
+
+
+def _is_integer_type(value: Value) -> bool:
+    path = getattr(value, "path", "")
+    return any(word in path for word in ("int", "long", "bool", "float8", "float4"))
+
+
+def attribute(machine: Machine, tensor: Value, name: str) -> Value:
+    if name in TRANSPOSES and name.endswith("T"):
+        return machine.term(name, tensor)
+    if name == "shape" and is_term(tensor, "parameter"):
+        return tensor.args[0]
+    return machine.term("attribute", tensor, name)
+
+
+def indexed(machine: Machine, tensor: Value, index: Value) -> Value:
+    if isinstance(tensor, tuple) and isinstance(index, int) and -len(tensor) <= index < len(tensor):
+        return tensor[index]
+    if is_term(tensor, "attribute") and tensor.args[1] == "shape" and index == -1 and width_of(tensor.args[0]):
+        return width_of(tensor.args[0])
+    width = width_of(tensor)
+    if width and isinstance(index, tuple) and len(index) > 1 and isinstance(index[-1], slice):
+        bounds = (index[-1].start, index[-1].stop, index[-1].step)
+        is_known = all(bound is None or isinstance(bound, int) for bound in bounds) and index[-1].step != 0
+        if is_known and all(axis is ... or axis == slice(None) for axis in index[:-1]):
+            return _part(machine, tensor, range(width)[index[-1]])
+    return machine.term("getitem", tensor, index)
+
+
+def _part(machine: Machine, tensor: Value, channels: range) -> Term:
+    return machine.term("part", tensor, channels, width=len(channels))
+
+
+def _parts(machine: Machine, term: Term) -> tuple[Term, ...] | None:
+    """A split is taken to be of the channels. Were it not, its parts would not fit the down projection."""
+    if term.op not in ("chunk", "tensor_split", "split"):
+        return None
+    tensor, width = term.args[0], width_of(term.args[0])
+    how = term.argument(1, "chunks", next((v for key, v in term.named.items() if key.startswith("split_size")), None))
+    if not width or term.argument(2, "dim", 0) == 0:
+        return None
+    if isinstance(how, int) and how > 0 and width % how == 0:
+        size = how if term.op == "split" else width // how
+        how = [size] * min(width // size, _MOST_PARTS + 1)
+    elif term.op != "split":
+        return None
+    if not isinstance(how, list | tuple) or len(how) > _MOST_PARTS or not all(isinstance(n, int) for n in how):
+        return None
+    return tuple(_part(machine, tensor, range(width)[sum(how[:at]) : sum(how[: at + 1])]) for at in range(len(how)))
+
+
+def _projection(machine: Machine, term: Term) -> Value:
+    """`project(x, matrix)`, if the operation multiplies by a parameter. A bias is left out, as tensors show it."""
+    if term.op in ("linear", "conv1d", "conv2d", "conv3d"):
+        x, weight, turned = term.args[0], term.argument(1, "weight"), False
+    elif term.op in _PRODUCTS and len(term.args) == 2:
+        x, weight, turned = term.args[0], term.args[1], True
+    elif term.op in ("addmm", "baddbmm") and len(term.args) == 3 and not term.named:
+        x, weight, turned = term.args[1], term.args[2], True
+    elif term.op == "einsum" and len(term.args) == 3 and (turn := _einsum_turn(term.args[0])) is not None:
+        x, weight, turned = term.args[1], term.args[2], turn
+    else:
+        return None
+    matrices = [matrix for option in options_of(weight) if (matrix := _matrix(option, turned))]
+    if len(matrices) != len(options_of(weight)):
+        return None
+    return machine.either([machine.term("project", x, matrix, width=matrix.outputs) for matrix in matrices])
+
+
+def _einsum_turn(equation: Value) -> bool | None:
+    """For an equation that sums over the input's last axis, whether that is the matrix's first."""
+    if not isinstance(equation, str):
+        return None
+    operands, _, result = equation.replace(" ", "").partition("->")
+    x, _, matrix = operands.partition(",")
+    if x and len(matrix) >= 2 and x[-1] not in result and matrix[-2:] in (x[-1] + result[-1:], result[-1:] + x[-1]):
+        return matrix[-2] == x[-1]
+    return None
+
+
+def _matrix(weight: Value, turned: bool) -> Matrix | None:
+    """Follows a weight back to its parameter, through transposes and the choice of an expert."""
+    steps = []
+    while is_term(weight, "getitem", "chunk", "unbind", *RESHAPES, *TRANSPOSES) and weight.args:
+        steps.append(weight)
+        weight = weight.args[0]
+    if not is_term(weight, "parameter") or not all(isinstance(size, int) and size > 0 for size in weight.args[0]):
+        return None
+    shape = weight.args[0]
+    if len(shape) < 2:
+        return None
+    if weight.named.get("is_convolution"):
+        return None if steps else Matrix(weight, shape[1], shape[0], False, None, False, True)
+    matrix = Matrix(weight, shape[-1], shape[-2], turned, shape[0] if len(shape) == 3 else None, False, False)
+    for step in reversed(steps):
+        if step.op in TRANSPOSES:
+            if step.op == "permute" or set(step.args[1:]) not in (set(), {-1, -2}, {0, 1}, {1, 2}):
+                return None
+            matrix = replace(matrix, transposed=not matrix.transposed)
+        elif step.op in ("view", "reshape"):
+            sizes = step.args[1] if len(step.args) == 2 else step.args[1:]
+            experts = _experts_end_to_end(shape, sizes)
+            if experts is None or step.args[0] is not weight:
+                return None
+            matrix = replace(matrix, outputs=shape[0] // experts, experts=experts, is_end_to_end=True)
+        elif step.op not in ("squeeze", "unsqueeze") and (not matrix.experts or _cuts_the_matrix(step)):
+            return None
+    if matrix.transposed:
+        return replace(matrix, inputs=matrix.outputs, outputs=matrix.inputs)
+    return matrix if len(shape) < 4 else None
+
+
+def _experts_end_to_end(shape: tuple[int, ...], sizes: Value) -> int | None:
+    match shape, sizes:
+        case [rows, columns], [int(experts), int(each), int(last)] if experts > 0 and rows % experts == 0:
+            return experts if each in (-1, rows // experts) and last in (-1, columns) else None
+    return None
+
+
+def _cuts_the_matrix(step: Term) -> bool:
+    if step.op != "getitem":
+        return bool(step.argument(2 if step.op == "chunk" else 1, "dim", 0) != 0)
+    return isinstance(step.args[1], tuple) and any(axis not in (slice(None), ...) for axis in step.args[1][1:])
+
+
+def overwrite(machine: Machine, old: Value, new: Value) -> Value:
+    """An operation in place. Each variable that holds the tensor gets the result, and its views become unknown."""
+    if not isinstance(old, Term | Either) or is_term(_base(old), "parameter"):
+        return old
+    for frame in machine.frames:
+        machine.spend(len(frame.names))
+        for name, value in list(frame.names.items()):
+            if value is old:
+                machine.write(frame, name, new)
+            elif any(_overlaps(held, old) for held in _tensors_held(value)):
+                machine.write(frame, name, machine.term("a view that is changed in place", value, new))
+    return new
+
+
+def _tensors_held(value: Value) -> list[Term | Either]:
+    members = value[:_MOST_PARTS] if isinstance(value, tuple | list) else (value, *options_of(value))
+    return [member for member in members if isinstance(member, Term | Either)]
+
+
+def _overlaps(first: Value, second: Value) -> bool:
+    if is_term(first, "part") and is_term(second, "part") and first.args[0] is second.args[0]:
+        ours, theirs = first.args[1], second.args[1]
+        if ours.step == theirs.step:
+            return not ours or not theirs or ours[0] in theirs or theirs[0] in ours
+    return _base(first) is _base(second)
+
+
+def _base(tensor: Value) -> Value:
+    while is_term(tensor, "part", "getitem", "attribute", *RESHAPES, *TRANSPOSES) and tensor.args:
+        is_result_of_several = tensor.op == "getitem" and is_term(tensor.args[0], "topk", "max", "sort", "where")
+        if is_result_of_several or (tensor.op == "attribute" and tensor.args[1] != "data"):
+            break
+        tensor = tensor.args[0]
+    return tensor

@@ -1,0 +1,231 @@
+"""What the interpreter computes with, besides Python's own numbers, strings and containers."""
+
+import ast
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from msgspec import Struct
+
+Value = Any
+
+
+class _Missing:
+    """What a name holds that is not bound."""
+
+
+MISSING = _Missing()
+
+
+class Place(Struct, frozen=True):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Term(Struct, eq=False):
+    """A value that is not known, as the operation that gave it. `op` is torch's name for it where there is one."""
+
+    op: str
+    args: tuple[Value, ...]
+    place: Place
+    named: dict[str, Value] = {}
+    width: int | None = None  # the length of the channel axis, if it comes from a projection
+
+    def argument(self, position: int, name: str, default: Value = None) -> Value:
+        return self.args[position] if position < len(self.args) else self.named.get(name, default)
+
+
+class Either(Struct, eq=False):
+    """One of several values. Those of one `choice` go together: all take their first option, or all their second."""
+
+    options: tuple[Value, ...]
+    choice: int
+    place: Place
+
+
+class External(Struct, frozen=True):
+    """A name in a library whose source is not read."""
+
+    path: str
+
+    @property
+    def package(self) -> str:
+        return self.path.partition(".")[0]
+
+    @property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+class Import(Struct, frozen=True):
+    """An imported name, whose file is read when it is first used."""
+
+    path: str
+
+
+class Arguments(Struct):
+    positional: list[Value] = []
+    named: dict[str, Value] = {}
+    is_open: bool = False  # there may be more, which are not known
+
+    def after(self, first: Value) -> "Arguments":
+        return Arguments([first, *self.positional], self.named, self.is_open)
+
+
+class Namespace(Struct, eq=False, kw_only=True):
+    born: int  # the branch in which it was made
+    names: dict[str, Value] = {}
+
+
+class Frame(Namespace, eq=False, kw_only=True):
+    """The variables of a file, a class body or a call."""
+
+    file: str | None  # `None` for a stand-in, whose lines are never cited
+    package: str
+    outer: "Frame | None" = None
+    owner: "Class | None" = None  # the class whose body or method it is
+    receiver: Value = None
+    is_class_body: bool = False
+    outer_names: set[str] = set()  # those declared `global` or `nonlocal`
+    starred: list[str] = []  # the modules of `from ... import *`
+    returned: list[Value] = []  # by branches that may or may not be taken
+
+
+class Function(Struct, eq=False):
+    node: ast.FunctionDef | ast.Lambda
+    frame: Frame
+    defaults: dict[str, Value]
+
+
+class Descriptor(Struct, eq=False):
+    kind: str  # `property`, `staticmethod` or `classmethod`
+    function: Value
+    setter: Value = None
+
+
+class Partial(Struct, eq=False):
+    """A callable with its first arguments, which is also what a bound method is."""
+
+    callee: Value
+    arguments: Arguments
+
+
+class Native(Struct, frozen=True):
+    """A function of our own, which takes the machine and the arguments."""
+
+    name: str
+    function: Callable[..., Value]
+
+
+class Class(Namespace, eq=False, kw_only=True):
+    name: str
+    ancestors: list["Class"] = []  # in the order of lookup, with itself first
+    foreign_bases: list[Value] = []  # those that could not be read
+    fields: list[str] = []  # the annotated names
+    is_dataclass: bool = False
+    is_stand_in: bool = False
+
+    def find(self, name: str, start: int = 0) -> Value:
+        for ancestor in self.ancestors[start:]:
+            if name in ancestor.names:
+                return ancestor.names[name]
+        return MISSING
+
+    @property
+    def foreign_ancestors(self) -> list[Value]:
+        return [base for ancestor in self.ancestors for base in ancestor.foreign_bases]
+
+    def stands_in_for(self, name: str) -> bool:
+        return any(ancestor.is_stand_in and ancestor.name == name for ancestor in self.ancestors)
+
+
+class Instance(Namespace, eq=False, kw_only=True):
+    kind: Class
+    place: Place
+    pending: Arguments | None = None  # its constructor's, while it has not been needed
+    is_shared: bool = False  # it stands for several modules that were built alike
+
+
+class Super(Struct, eq=False):
+    after: Class
+    receiver: Value
+
+
+class KeyedInt(int):
+    keys: tuple[str, ...]
+
+
+class KeyedFloat(float):
+    keys: tuple[str, ...]
+
+
+class KeyedStr(str):
+    keys: tuple[str, ...]
+
+
+_KEYED: dict[type, type] = {int: KeyedInt, float: KeyedFloat, str: KeyedStr}
+
+
+def keyed(value: Value, keys: tuple[str, ...]) -> Value:
+    """The same number or string, which remembers the config keys that it comes from."""
+    if not keys or type(value) not in _KEYED:
+        return value
+    marked = _KEYED[type(value)](value)
+    marked.keys = keys
+    return marked
+
+
+def keys_of(*values: Value) -> tuple[str, ...]:
+    marked = (value for value in values if isinstance(value, KeyedInt | KeyedFloat | KeyedStr))
+    return tuple(dict.fromkeys(key for value in marked for key in value.keys))
+
+
+def is_unknown(value: Value) -> bool:
+    return isinstance(value, Term | Either | External)
+
+
+def is_term(value: Value, *ops: str) -> bool:
+    return isinstance(value, Term) and value.op in ops
+
+
+def options_of(value: Value) -> tuple[Value, ...]:
+    return value.options if isinstance(value, Either) else (value,)
+
+
+def terms_in(value: Value, stop: Callable[[Term], bool] = lambda term: False) -> Iterator[Term]:
+    """Each term that a value rests on, once. Those for which `stop` holds are not looked into."""
+    seen, waiting = set(), [value]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, Term):
+            yield value
+            if not stop(value):
+                waiting += (*value.args, *value.named.values())
+        elif isinstance(value, Either):
+            waiting += value.options
+        elif isinstance(value, tuple | list):
+            waiting += value
+
+
+class RaisedError(Exception):
+    """The code that is read would raise an exception here."""
+
+    def __init__(self, place: Place) -> None:
+        super().__init__(f"{place} raises an error with this config")
+
+
+class SharedModuleChangedError(Exception):
+    """Modules that were built alike turn out to differ, so each has to be built by itself."""
+
+
+class Jump(Exception):  # noqa: N818 - no error
+    """A `return`, `break` or `continue`."""
+
+    def __init__(self, kind: type[ast.stmt], value: Value = None) -> None:
+        self.kind = kind
+        self.value = value

@@ -1,0 +1,276 @@
+"""Walk the modules of a built model, and follow the forward of each that may hold an FFN."""
+
+from os.path import commonprefix
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ffn_inspect.detect.evidence import Decision, Evidence
+from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, formula_of
+from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
+from ffn_inspect.detect.from_code.interpreter.calls import complete
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.natives import children_of
+from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Arguments,
+    Class,
+    Either,
+    Instance,
+    Term,
+    Value,
+    is_term,
+    keys_of,
+    terms_in,
+)
+from ffn_inspect.detect.from_code.router import rule_in
+from ffn_inspect.detect.names import Names, matrix_name
+from ffn_inspect.detect.routing.rule import Routing
+from ffn_inspect.formats.folding import fold
+from ffn_inspect.forms import Form
+from ffn_inspect.groups import by_key
+from ffn_inspect.wording import printable
+
+
+class Held(Struct, frozen=True):
+    """An FFN within a module, by its parameters."""
+
+    ffn: CodeFfn  # with its path from that module
+    parameters: tuple[Term, ...]  # down is the first
+    is_settled: bool = False  # the module around its own has been followed too
+
+
+class Contents(Struct):
+    ffns: list[Held] = []
+    matrices: dict[Term, str] = {}  # the names of those that are near enough to be used by the module's owner
+    loose: list[str] = []  # the matrices in no FFN, and the modules that could not be built
+    biased: set[Term] = set()
+
+
+class Walker:
+    def __init__(self, machine: Machine) -> None:
+        self._machine = machine
+        self._known: dict[tuple[Instance, bool, bool], Contents] = {}
+        self._without_ffn: set[Class] = set()  # of the classes whose building is put off
+        self._agreeing: set[tuple[object, ...]] = set()
+
+    def contents(self, module: Instance, name: str = "", in_layer: bool = False) -> Contents:
+        key = module, in_layer, _holds_experts(name)
+        if key not in self._known:
+            self._known[key] = Contents()  # a module may refer to its owner
+            self._known[key] = self._looked_into(module, name, in_layer)
+        return self._known[key]
+
+    def _looked_into(self, module: Instance, name: str, in_layer: bool) -> Contents:
+        is_put_off = module.pending is not None
+        if is_put_off and module.kind in self._without_ffn:
+            return Contents()
+        complete(self._machine, module)
+        contents = self._gathered(module, name, in_layer)
+        if in_layer and module.kind.find("forward") is not MISSING and self._is_worth_following(module, contents):
+            self._follow(module, contents, is_layer=name.isdecimal())
+        if is_put_off and not any(held.ffn.shape for held in contents.ffns):
+            self._without_ffn.add(module.kind)
+            return Contents()
+        return contents
+
+    def _gathered(self, module: Instance, name: str, in_layer: bool) -> Contents:
+        contents = Contents()
+        children = children_of(module)
+        self._machine.spend(len(children))
+        if not isinstance(self._machine.current(module.names.get("_modules", {})), dict):
+            return Contents(loose=["0.?"])
+        is_list = module.kind.stands_in_for("ModuleList") and module.kind.find("forward") is MISSING
+        for key, (child, count) in _distinct(children, _holds_experts(name) and is_list).items():
+            word = "*" if count else key
+            if is_term(child, "parameter") and len(child.args[0]) > 1:
+                contents.matrices[child] = key
+                contents.loose.append(key)
+                if children.get("bias" if key == "weight" else f"{key}_bias") is not None:
+                    contents.biased.add(child)
+            elif isinstance(child, Instance) and child.kind.stands_in_for("Module"):
+                inner = self.contents(child, key, in_layer or key.isdecimal())
+                self._machine.spend(16 * (len(inner.ffns) + len(inner.matrices)) + len(inner.loose))
+                contents.ffns += [_under(word, held, count) for held in inner.ffns]
+                contents.loose += [f"{word}.{path}" for path in inner.loose]
+                if not is_list or count or len(inner.matrices) == 1 or in_layer:
+                    contents.matrices.update({matrix: f"{word}.{path}" for matrix, path in inner.matrices.items()})
+                    contents.biased |= inner.biased
+            elif isinstance(child, Either | Term) and not is_term(child, "parameter", "buffer"):
+                contents.loose.append(f"{word}.?")
+        return contents
+
+    def _is_worth_following(self, module: Instance, contents: Contents) -> bool:
+        unsettled = [held for held in contents.ffns if not held.is_settled and held.parameters[0] in contents.matrices]
+        claimed = {parameter for held in contents.ffns for parameter in held.parameters}
+        if _may_chain([matrix for matrix in contents.matrices if matrix not in claimed]):
+            return True
+        if unsettled and _likeness(module, unsettled) in self._agreeing:
+            contents.ffns = [replace(held, is_settled=True) for held in contents.ffns]
+            return False
+        return bool(unsettled)
+
+    def _follow(self, module: Instance, contents: Contents, is_layer: bool) -> None:
+        """An owner may pass arguments to its FFN, or bypass its forward, so what the owner does counts."""
+        machine = self._machine
+        machine.trace = trace = []
+        result = machine.tried(lambda: machine.call(machine.attribute(module, "forward"), Arguments(is_open=True)))
+        machine.trace = None
+        before = {held.parameters[0]: held for held in contents.ffns if held.parameters[0] in contents.matrices}
+        projections = [term for term in trace if term.op == "project" and term.args[1].parameter in contents.matrices]
+        after = {down: replace(held, is_settled=True) for down, held in before.items()}
+        for down, uses in by_key(projections, lambda term: term.args[1].parameter).items():
+            earlier = before.get(down)
+            if not (earlier and earlier.is_settled) and (held := self._read(uses, contents, result)):
+                after[down] = _in_place_of(earlier, held) if earlier else held
+        unsettled = [held for held in before.values() if not held.is_settled]
+        if all(held.ffn.shape and after[held.parameters[0]].ffn == held.ffn for held in unsettled):
+            self._agreeing.add(_likeness(module, unsettled))
+        held_here = _with_rule(list(after.values()), trace, result, is_layer)
+        contents.ffns = [held for held in contents.ffns if held.parameters[0] not in before] + held_here
+        claimed = {contents.matrices[p] for held in held_here if held.ffn.shape for p in held.parameters}
+        contents.loose = [path for path in contents.loose if path not in claimed]
+
+    def _read(self, uses: list[Term], contents: Contents, result: Value) -> Held | None:
+        down: Matrix = uses[0].args[1]
+        upstream = list(terms_in([use.args[0] for use in uses], stop=lambda term: term.op == "project"))
+        self._machine.spend(16 * len(upstream))
+        feeding = [term.args[1] for term in upstream if term.op == "project"]
+        ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
+        if not ups:
+            return None
+        self._machine.spend(16 * 50 * min(len(uses), 32))
+        try:
+            formula = formula_of(uses)
+            if not all(m.parameter in contents.matrices and _chains(m, down) for m in (formula.gate, formula.up) if m):
+                raise NotFollowedError(f"at {uses[0].place}, the projections do not fit one another")
+        except NotFollowedError as error:
+            path, names = _named(contents, None, ups[0], down)
+            unread = Decision(Form(None, None), doubts=(printable(str(error)),))
+            ffn = CodeFfn(path=path, names=names, shape=None, decision=unread)
+            return Held(ffn, (down.parameter, *(up.parameter for up in ups)))
+        path, names = _named(contents, formula.gate, formula.up, down)
+        ffn = CodeFfn(
+            path=path,
+            names=names,
+            shape=_shape(formula, down, contents),
+            decision=_decision(formula, names),
+            norm=formula.norm,
+            output_scale=_output_scale(result, uses),
+        )
+        return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
+
+
+def _holds_experts(name: str) -> bool:
+    return "*" in fold(f"layer.{name}.0.weight")
+
+
+def _distinct(children: dict[str, Value], are_experts: bool) -> dict[str, tuple[Value, int]]:
+    """Each child with 0, or each kind of expert with how many there are of it."""
+    if not are_experts:
+        return {key: (child, 0) for key, child in children.items() if isinstance(key, str)}
+    alike = by_key((key for key in children if str(key).isdecimal()), lambda key: id(children[key]))
+    return {keys[0]: (children[keys[0]], len(keys)) for keys in alike.values()}
+
+
+def _under(word: str, held: Held, experts: int) -> Held:
+    ffn = replace(held.ffn, path=f"{word}.{held.ffn.path}".rstrip("."))
+    if experts and ffn.shape:
+        ffn = replace(ffn, shape=replace(ffn.shape, experts=Size(experts, ())))
+    return replace(held, ffn=ffn, is_settled=held.is_settled and not experts)
+
+
+def _in_place_of(earlier: Held, held: Held) -> Held:
+    """The owner's reading, with what only the FFN's own module and its list could tell."""
+    ffn = replace(held.ffn, output_scale=earlier.ffn.output_scale)
+    if ffn.shape and "*" in ffn.path:
+        if not earlier.ffn.shape:
+            return replace(earlier, is_settled=True)
+        ffn = replace(ffn, shape=replace(ffn.shape, experts=earlier.ffn.shape.experts))
+    return replace(held, ffn=ffn, is_settled=True)
+
+
+def _likeness(module: Instance, unsettled: list[Held]) -> tuple[object, ...]:
+    """Equal for layers of one class around the same modules. Mixtures differ in their routers, and are never alike."""
+    has_experts = any(held.ffn.shape and held.ffn.shape.experts for held in unsettled)
+    return module if has_experts else module.kind, *(held.parameters for held in unsettled)
+
+
+def _with_rule(ffns: list[Held], trace: list[Term], result: Value, is_layer: bool) -> list[Held]:
+    """Routed experts stay unsettled until a module that chooses among them has been followed."""
+    routed = [held for held in ffns if held.ffn.shape and held.ffn.shape.experts and not held.ffn.rule]
+    if not routed:
+        return ffns
+    rule: Decision[Routing] | None = None
+    chooses = any(term.op == "topk" for term in trace)
+    if chooses and len({held.ffn.path for held in routed}) == 1:
+        experts = sum(held.ffn.shape.experts.value for held in routed if held.ffn.shape and held.ffn.shape.experts)
+        rule = rule_in(trace, result, experts, {parameter for held in routed for parameter in held.parameters})
+    is_settled = chooses or is_layer
+    return [Held(replace(h.ffn, rule=rule), h.parameters, is_settled) if h in routed else h for h in ffns]
+
+
+def _may_chain(parameters: list[Term]) -> bool:
+    """Whether two of them have a side in common, as up and down have the hidden size."""
+    sides = [{size for size in parameter.args[0] if isinstance(size, int) and size > 1} for parameter in parameters]
+    return sum(map(len, sides)) > len(set().union(*sides))
+
+
+def _chains(up: Matrix, down: Matrix) -> bool:
+    return up.inputs == down.outputs and up.outputs in (down.inputs, 2 * down.inputs)
+
+
+def _named(contents: Contents, gate: Matrix | None, up: Matrix, down: Matrix) -> tuple[str, Names]:
+    """The path that the matrices have in common, and their names within it."""
+    names = [matrix_name(f".{contents.matrices[m.parameter]}")[1:].split(".") for m in (gate, up, down) if m]
+    shared = commonprefix([words[:-1] for words in names])  # noqa: RUF071 - of words, not letters
+    *gate_name, up_name, down_name = (".".join(words[len(shared) :]) for words in names)
+    return ".".join(shared), Names(next(iter(gate_name), None), up_name, down_name)
+
+
+def _size(value: int) -> Size:
+    return Size(int(value), keys_of(value))
+
+
+def _shape(formula: Formula, down: Matrix, contents: Contents) -> Shape:
+    roles = {"gate": formula.gate, "up": formula.up, "down": down}
+    return Shape(
+        hidden_size=_size(down.outputs),
+        width=_size(down.inputs),
+        experts=_size(down.experts) if down.experts else None,
+        fused=formula.fused,
+        transposed=(formula.up.transposed, down.transposed),
+        is_end_to_end=down.is_end_to_end,
+        biases=tuple(role for role, matrix in roles.items() if matrix and matrix.parameter in contents.biased),
+        built_at=str(down.parameter.place),
+    )
+
+
+def _decision(formula: Formula, names: Names) -> Decision[Form]:
+    form = formula.form
+    if not form.is_known:
+        return Decision(form, doubts=(f"the activation is unknown: {formula.place} computes none of the known ones",))
+    text = f"{formula.place} computes {form.formula}"
+    if names.gate:
+        text += f", with g from {names.gate}"
+    elif formula.fused:
+        text += f", with {names.up} split {formula.fused}"
+    keys = dict.fromkeys(filter(None, (formula.activation_key, *formula.keys)))
+    evidence = Evidence("code", printable(text)), *(Evidence("key", "", key) for key in keys)
+    is_odd_norm = formula.norm and formula.norm.type == "other"
+    doubts = ("what the norm before the down projection does is not followed",) if is_odd_norm else ()
+    return Decision(form, evidence, doubts, formula.activation_key)
+
+
+def _output_scale(result: Value, uses: list[Term]) -> float:
+    """The constant by which a module multiplies its down projection, if that is all that it returns."""
+    scale = 1.0
+    while is_term(result, "mul", "div", *RESHAPES) and result.args:
+        constants = [arg for arg in result.args[:2] if isinstance(arg, int | float) and arg]
+        if result.op in ("mul", "div"):
+            if len(constants) != 1 or (result.op == "div" and constants[0] is result.args[0]):
+                return 1.0
+            scale *= constants[0] if result.op == "mul" else 1 / constants[0]
+        result = next((arg for arg in result.args if isinstance(arg, Term)), None)
+    return scale if any(result is use for use in uses) else 1.0

@@ -1,0 +1,186 @@
+"""Build the model that a config's `auto_map` names, and list its FFNs under the checkpoint's names."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.detect.config import Config, part_of
+from ffn_inspect.detect.evidence import Decision, key_evidence
+from ffn_inspect.detect.from_code.files import OWN, Files
+from ffn_inspect.detect.from_code.found import Code, CodeFfn, Size, UnreadableCodeError
+from ffn_inspect.detect.from_code.interpreter import Interpreter
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.operators import LONGEST
+from ffn_inspect.detect.from_code.interpreter.values import (
+    Arguments,
+    Class,
+    Instance,
+    RaisedError,
+    SharedModuleChangedError,
+    Term,
+    Value,
+    keyed,
+)
+from ffn_inspect.detect.from_code.modules import Contents, Walker
+from ffn_inspect.detect.names import is_numbered, matrix_name
+from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.folding import fold
+from ffn_inspect.forms import Form
+from ffn_inspect.groups import by_key
+from ffn_inspect.sources.locate import locate
+from ffn_inspect.sources.source import Source
+from ffn_inspect.progress import no_progress
+from ffn_inspect.wording import printable
+
+_MOST_CLASSES = 3
+
+
+def read(checkpoint: Checkpoint) -> Code:
+    references = _model_references(checkpoint.config)
+    try:
+        source, notes, doubt = _source_of(checkpoint.source, references[0] if references else "")
+        with _without_collection():
+            code = _best_fitting(checkpoint, Files(source), references)
+    except (UnreadableCodeError, RaisedError) as error:
+        return _unread(str(error))
+    except InspectError as error:
+        return _unread(error.message)
+    except RecursionError:
+        return _unread("it is nested too deeply")
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        # Source can hand any value to any operation. Where Python would fail on it, so may the reader.
+        return _unread("it uses a value in a way that the reader does not follow")
+    ffns = {down: _completed(ffn, checkpoint.config, doubt) for down, ffn in code.ffns.items()}
+    return replace(code, ffns=ffns, notes=notes)
+
+
+def _unread(reason: str) -> Code:
+    return Code(notes=(printable(f"the model's own code was not read: {reason[:300]}"),))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Syntax trees are many small objects that all stay alive. Collecting among them doubles the time to parse."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _model_references(config: Config) -> list[str]:
+    """Such as `modeling_x.XForCausalLM`. The class that saved the checkpoint is first."""
+    entries = part_of(config, ("auto_map",)).items()
+    references = [value for key, value in entries if key.startswith("AutoModel") and isinstance(value, str)]
+    saved = str(config.get("architectures"))
+    return sorted(dict.fromkeys(references), key=lambda reference: f"'{reference.rpartition('.')[2]}'" not in saved)
+
+
+def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...], str | None]:
+    """Where the files are, with a note and a doubt if that needs saying. `org/name--file.Class` is elsewhere."""
+    repository, _, name = reference.rpartition("--")
+    if not repository or repository == source.repo_id:
+        return source, (), None
+    repository = printable(repository[:200])
+    if source.repo_id and repository.count("/") == 1:
+        other = locate(f"hf://{repository}", None, None, no_progress).source
+        return other, (f"the code is that of {repository} at {other.commit}, which the config does not pin",), None
+    if not source.exists(f"{name.partition('.')[0]}.py"):
+        raise UnreadableCodeError(f"it is in {repository}")
+    return source, (), f"a copy of the code was read, but the config names the one in {repository}"
+
+
+def _best_fitting(checkpoint: Checkpoint, files: Files, references: list[str]) -> Code:
+    stored = {matrix_name(weight.name) for weight in checkpoint.weights}
+    for reference in references[:_MOST_CLASSES]:
+        try:
+            contents = _contents(Interpreter(files, shares_modules=True), checkpoint.config, reference)
+        except SharedModuleChangedError:
+            contents = _contents(Interpreter(files, shares_modules=False), checkpoint.config, reference)
+        code = _as_stored(contents, stored)
+        if code.ffns:
+            return code
+    raise UnreadableCodeError("no FFN was found in it" + (" under the names of the tensors" if stored else ""))
+
+
+def _contents(machine: Machine, config: Config, reference: str) -> Contents:
+    model_class = _class_named(machine, reference)
+    config_reference = part_of(config, ("auto_map",)).get("AutoConfig")
+    if isinstance(config_reference, str):
+        config_class = _class_named(machine, config_reference)
+    else:
+        config_class = machine.attribute(model_class, "config_class")
+    if not isinstance(config_class, Class):
+        raise UnreadableCodeError("the class of its config is not known")
+    settings = machine.call(config_class, Arguments([], _copied(machine, config, "")))
+    model = machine.call_with(model_class, settings)
+    if not isinstance(model, Instance):
+        raise UnreadableCodeError(f"{model.op if isinstance(model, Term) else model_class.name} cannot be built")
+    return Walker(machine).contents(model)
+
+
+def _class_named(machine: Machine, reference: str) -> Class:
+    module, _, name = reference.rpartition("--")[2].rpartition(".")
+    found = machine.imported(f"{OWN}.{module}.{name}")
+    if not isinstance(found, Class):
+        is_there = machine.files.parsed(f"{OWN}.{module}")
+        raise UnreadableCodeError(f"{module}.py has no class {name}" if is_there else f"there is no {module}.py")
+    return found
+
+
+def _copied(machine: Machine, value: Value, path: str) -> Value:
+    """The code may change its config, so it gets a copy, whose values remember their keys."""
+    if not isinstance(value, dict | list):
+        return keyed(value, (path,))
+    if len(value) > LONGEST // 10:
+        return machine.term(f"{path}, which is too long,")
+    if isinstance(value, list):
+        return [_copied(machine, item, path) for item in value]
+    return {key: _copied(machine, item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
+
+
+def _as_stored(contents: Contents, stored: set[str]) -> Code:
+    """A checkpoint may have been saved with a head that the class lacks, or without one that it has."""
+    ffns = [held.ffn for held in contents.ffns if is_numbered(held.ffn.path)]
+    prefixes = sorted({name.partition(".")[0] + "." for name in stored})[:64]
+    shifts = [(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
+
+    def shifted(path: str, shift: tuple[int, str]) -> str:
+        return fold(shift[1] + path.split(".", shift[0])[-1] + ".weight").removesuffix(".weight")
+
+    some = ffns[:: len(ffns) // 16 + 1]
+    shift = max(shifts, key=lambda shift: sum(shifted(ffn.down, shift) in stored for ffn in some))
+    moved = by_key((replace(ffn, path=shifted(ffn.path, shift)) for ffn in ffns), lambda ffn: ffn.down)
+    if stored and stored.isdisjoint(moved):
+        return Code()
+    gaps = tuple(shifted(path, shift) for path in contents.loose)
+    return Code({down: _as_one(alike) for down, alike in moved.items()}, gaps)
+
+
+def _as_one(experts: list[CodeFfn]) -> CodeFfn:
+    """Experts that were built one by one."""
+    first = experts[0]
+    if len(experts) == 1:
+        return first
+    shapes = [ffn.shape and replace(ffn.shape, experts=None) for ffn in experts]
+    is_alike = all((ffn.names, ffn.decision) == (first.names, first.decision) for ffn in experts)
+    if not is_alike or len(set(shapes)) > 1:
+        return replace(first, shape=None, decision=Decision(Form(None, None), doubts=("its experts are not all alike",)))
+    count = sum(ffn.shape.experts.value if ffn.shape and ffn.shape.experts else 1 for ffn in experts)
+    return replace(first, shape=first.shape and replace(first.shape, experts=Size(count, ())))
+
+
+def _completed(ffn: CodeFfn, config: Config, doubt: str | None) -> CodeFfn:
+    decision = ffn.decision
+    evidence = tuple(key_evidence(config, each.key) if each.key else each for each in decision.evidence)
+    doubts = (doubt,) if doubt else ()
+    return replace(
+        ffn,
+        decision=replace(decision, evidence=evidence, doubts=(*decision.doubts, *doubts)),
+        rule=ffn.rule and replace(ffn.rule, doubts=doubts),
+    )
