@@ -33,6 +33,8 @@ def decide_form(architecture: Architecture, question: FormQuestion) -> Decision[
         has, expected = ("a gate", "none") if question.gated else ("no gate", "one")
         doubt = f"the tensors have {has}, but {known.model_type} has {expected} with this config"
         decision, further = Decision(Form(None, None), doubts=(doubt,)), known.doubts
+    elif any(known is read for read in architecture.from_code):
+        decision, further = _by_rules(architecture.config, question), ("the model's code was not followed to this FFN",)
     elif known.overridden:
         decision = _for_own_code(architecture.config, question, known)
         further = (_may_differ(architecture.config, known), *known.doubts)

@@ -60,7 +60,7 @@ def matrix_name(weight_name: str) -> str:
 
 
 def bias_name(weight_name: str) -> str:
-    stem = weight_name.removesuffix("weight")
+    stem = weight_name.removesuffix("weight").removesuffix("parametrizations.weight.original")
     return f"{stem}bias" if stem != weight_name else f"{stem}_bias"
 
 

@@ -16,6 +16,7 @@ _SPELLINGS = {
     "gelu_python": "gelu",
     "identity": "linear",
     "relu_squared": "relu2",
+    "sqrelu": "relu2",
     "squared_relu": "relu2",
     "swish": "silu",
 }

@@ -20,12 +20,15 @@ MOST_BYTES = 3_000_000
 MOST_FILES = 64
 
 _STAND_IN = "<stand-in>"
-# By the path of a name elsewhere, its name among the stand-ins for kernels.
-_KERNELS = {
+# By the path of a name elsewhere, its name among the stand-ins for other libraries.
+_OTHERS = {
     r"xformers\.ops(\.swiglu_op)?\.SwiGLU": "SwiGLU",
     r"flash_attn\.ops\.fused_dense\.FusedDense": "FusedDense",
     r"flash_attn\.ops\.activations\.swiglu": "flash_attn_swiglu",
     r"liger_kernel\.ops(\.swiglu)?\.LigerSiLUMulFunction": "LigerSiLUMulFunction",
+    r"argparse\.Namespace|types\.SimpleNamespace|easydict\.EasyDict": "Namespace",
+    r"timm(\.models)?\.layers(\.drop)?\.DropPath": "DropPath",
+    r"timm(\.models)?\.(layers(\.mlp)?|vision_transformer)\.Mlp": "Mlp",
 }
 
 
@@ -39,9 +42,9 @@ def stand_in_for(path: str) -> tuple[str, str] | None:
     """The module and the name that would stand in for a name in a library."""
     package, name = path.partition(".")[0], path.rpartition(".")[2]
     if package in ("torch", "transformers"):
-        is_a_module = path in (package, "torch.utils.checkpoint")
+        is_a_module = path in (package, "torch.utils.checkpoint") or path.endswith("_checkpoint.checkpoint_wrapper")
         return None if is_a_module or name.startswith("_") else (f"{_STAND_IN}.{package}", name)
-    return next(((f"{_STAND_IN}.kernels", own) for where, own in _KERNELS.items() if re.fullmatch(where, path)), None)
+    return next(((f"{_STAND_IN}.others", own) for where, own in _OTHERS.items() if re.fullmatch(where, path)), None)
 
 
 class Files:

@@ -1,6 +1,7 @@
 """What reading a repository's code gives."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Norm
 from ffn_inspect.detect.evidence import Decision
@@ -46,6 +47,10 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     @property
     def down(self) -> str:
         return f"{self.path}.{self.names.down}".lstrip(".")
+
+    def doubted(self, doubts: tuple[str, ...]) -> "CodeFfn":
+        decision = replace(self.decision, doubts=(*self.decision.doubts, *doubts))
+        return replace(self, decision=decision, rule=self.rule and replace(self.rule, doubts=(*self.rule.doubts, *doubts)))
 
 
 class Code(Struct, frozen=True):

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, formula_of
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
+from ffn_inspect.detect.from_code.functions import functions_by_members
 from ffn_inspect.detect.from_code.interpreter.calls import complete
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.natives import children_of
@@ -17,15 +18,17 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Arguments,
     Class,
     Either,
+    Function,
     Instance,
     Term,
     Value,
     is_term,
     keys_of,
+    options_of,
     terms_in,
 )
 from ffn_inspect.detect.from_code.router import rule_in
-from ffn_inspect.detect.names import Names, matrix_name
+from ffn_inspect.detect.names import Names, matrix_name, sounds_like_ffn
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.formats.folding import fold
 from ffn_inspect.forms import Form
@@ -54,6 +57,7 @@ class Walker:
         self._known: dict[tuple[Instance, bool, bool], Contents] = {}
         self._without_ffn: set[Class] = set()  # of the classes whose building is put off
         self._agreeing: set[tuple[object, ...]] = set()
+        self._functions: dict[frozenset[str], list[tuple[Function, str]]] | None = None
 
     def contents(self, module: Instance, name: str = "", in_layer: bool = False) -> Contents:
         key = module, in_layer, _holds_experts(name)
@@ -68,8 +72,12 @@ class Walker:
             return Contents()
         complete(self._machine, module)
         contents = self._gathered(module, name, in_layer)
-        if in_layer and module.kind.find("forward") is not MISSING and self._is_worth_following(module, contents):
-            self._follow(module, contents, is_layer=name.isdecimal())
+        if in_layer and module.kind.find("forward") is not MISSING:
+            if self._is_worth_following(module, contents):
+                forward = self._machine.attribute(module, "forward")
+                self._follow(module, contents, forward, Arguments(is_open=True), is_layer=name.isdecimal())
+        elif in_layer and sounds_like_ffn(f"#.{name}") and not contents.ffns and len(contents.matrices) in (2, 3):
+            self._follow_functions(module, contents)
         if is_put_off and not any(held.ffn.shape for held in contents.ffns):
             self._without_ffn.add(module.kind)
             return Contents()
@@ -89,8 +97,8 @@ class Walker:
                 contents.loose.append(key)
                 if children.get("bias" if key == "weight" else f"{key}_bias") is not None:
                     contents.biased.add(child)
-            elif isinstance(child, Instance) and child.kind.stands_in_for("Module"):
-                inner = self.contents(child, key, in_layer or key.isdecimal())
+            elif any(map(_is_module, options_of(child))):
+                inner = self._contents_of_any(child, key, in_layer or key.isdecimal())
                 self._machine.spend(16 * (len(inner.ffns) + len(inner.matrices)) + len(inner.loose))
                 contents.ffns += [_under(word, held, count) for held in inner.ffns]
                 contents.loose += [f"{word}.{path}" for path in inner.loose]
@@ -101,8 +109,34 @@ class Walker:
                 contents.loose.append(f"{word}.?")
         return contents
 
+    def _contents_of_any(self, child: Value, name: str, in_layer: bool) -> Contents:
+        """Which module is built can depend on the libraries that are installed."""
+        options = [option for option in options_of(child) if option is not MISSING and option is not None]
+        each = [self.contents(option, name, in_layer) for option in options if _is_module(option)]
+        first = max(each, key=lambda contents: len(contents.ffns))
+        if len(options) == 1:
+            return first
+        if not first.ffns:
+            matrices = {matrix: path for contents in each for matrix, path in contents.matrices.items()}
+            return Contents([], matrices, first.loose, first.biased)
+        forms = {tuple((held.ffn.names, held.ffn.decision.value) for held in contents.ffns) for contents in each}
+        doubts = () if len(forms) == 1 and len(each) == len(options) else (f"{child.place} may build another module",)
+        return Contents([replace(held, ffn=held.ffn.doubted(doubts)) for held in first.ffns], loose=first.loose)
+
+    def _follow_functions(self, module: Instance, contents: Contents) -> None:
+        """Nothing shows that the function is called with this very container, which leaves a doubt."""
+        if self._functions is None:
+            self._functions = functions_by_members(self._machine)
+        members = frozenset(path.partition(".")[0] for path in contents.matrices.values())
+        candidates = self._functions.get(members, [])
+        if len(candidates) == 1:
+            function, parameter = candidates[0]
+            self._follow(module, contents, function, Arguments([], {parameter: module}), is_layer=False)
+            doubts = (f"{function.frame.file}:{function.node.lineno} is taken to compute it, as it uses these names",)
+            contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts), is_settled=True) for held in contents.ffns]
+
     def _is_worth_following(self, module: Instance, contents: Contents) -> bool:
-        unsettled = [held for held in contents.ffns if not held.is_settled and held.parameters[0] in contents.matrices]
+        unsettled = _unsettled(contents)
         claimed = {parameter for held in contents.ffns for parameter in held.parameters}
         if _may_chain([matrix for matrix in contents.matrices if matrix not in claimed]):
             return True
@@ -111,25 +145,25 @@ class Walker:
             return False
         return bool(unsettled)
 
-    def _follow(self, module: Instance, contents: Contents, is_layer: bool) -> None:
+    def _follow(self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, is_layer: bool) -> None:
         """An owner may pass arguments to its FFN, or bypass its forward, so what the owner does counts."""
         machine = self._machine
         machine.trace = trace = []
-        result = machine.tried(lambda: machine.call(machine.attribute(module, "forward"), Arguments(is_open=True)))
+        result = machine.tried(lambda: machine.call(forward, arguments))
         machine.trace = None
-        before = {held.parameters[0]: held for held in contents.ffns if held.parameters[0] in contents.matrices}
+        unsettled = _unsettled(contents)
+        known = {held.parameters[0] for held in contents.ffns}
+        settled = known - {held.parameters[0] for held in unsettled}
         projections = [term for term in trace if term.op == "project" and term.args[1].parameter in contents.matrices]
-        after = {down: replace(held, is_settled=True) for down, held in before.items()}
-        for down, uses in by_key(projections, lambda term: term.args[1].parameter).items():
-            earlier = before.get(down)
-            if not (earlier and earlier.is_settled) and (held := self._read(uses, contents, result)):
-                after[down] = _in_place_of(earlier, held) if earlier else held
-        unsettled = [held for held in before.values() if not held.is_settled]
-        if all(held.ffn.shape and after[held.parameters[0]].ffn == held.ffn for held in unsettled):
+        uses = by_key(projections, lambda term: term.args[1].parameter)
+        read = {down: self._read(uses[down], contents, result) for down in uses if down not in settled}
+        again = [_in_place_of(held, read.get(held.parameters[0])) for held in unsettled]
+        if all(old.ffn.shape and old.ffn == new.ffn for old, new in zip(unsettled, again, strict=True)):
             self._agreeing.add(_likeness(module, unsettled))
-        held_here = _with_rule(list(after.values()), trace, result, is_layer)
-        contents.ffns = [held for held in contents.ffns if held.parameters[0] not in before] + held_here
-        claimed = {contents.matrices[p] for held in held_here if held.ffn.shape for p in held.parameters}
+        new = [held for down, held in read.items() if held and down not in known]
+        contents.ffns = [held for held in contents.ffns if held.parameters[0] in settled]
+        contents.ffns += _with_rule([*again, *new], trace, result, is_layer)
+        claimed = {contents.matrices[p] for held in (*again, *new) if held.ffn.shape for p in held.parameters}
         contents.loose = [path for path in contents.loose if path not in claimed]
 
     def _read(self, uses: list[Term], contents: Contents, result: Value) -> Held | None:
@@ -181,12 +215,22 @@ def _under(word: str, held: Held, experts: int) -> Held:
     return replace(held, ffn=ffn, is_settled=held.is_settled and not experts)
 
 
-def _in_place_of(earlier: Held, held: Held) -> Held:
+def _is_module(value: Value) -> bool:
+    return isinstance(value, Instance) and value.kind.stands_in_for("Module")
+
+
+def _unsettled(contents: Contents) -> list[Held]:
+    return [held for held in contents.ffns if not held.is_settled and held.parameters[0] in contents.matrices]
+
+
+def _in_place_of(earlier: Held, held: Held | None) -> Held:
     """The owner's reading, with what only the FFN's own module and its list could tell."""
-    ffn = replace(held.ffn, output_scale=earlier.ffn.output_scale)
-    if ffn.shape and "*" in ffn.path:
-        if not earlier.ffn.shape:
-            return replace(earlier, is_settled=True)
+    if held is None or (not earlier.ffn.shape and "*" in earlier.ffn.path):
+        return replace(earlier, is_settled=True)
+    # A module that stands for several has the name of only one of them in the owner.
+    path = earlier.ffn.path if earlier.ffn.names.down == held.ffn.names.down else held.ffn.path
+    ffn = replace(held.ffn, path=path, output_scale=earlier.ffn.output_scale)
+    if ffn.shape and earlier.ffn.shape:
         ffn = replace(ffn, shape=replace(ffn.shape, experts=earlier.ffn.shape.experts))
     return replace(held, ffn=ffn, is_settled=True)
 

@@ -41,7 +41,7 @@ _MOST_CLASSES = 3
 def read(checkpoint: Checkpoint) -> Code:
     references = _model_references(checkpoint.config)
     try:
-        source, notes, doubt = _source_of(checkpoint.source, references[0] if references else "")
+        source, notes, doubts = _source_of(checkpoint.source, references[0] if references else "")
         with _without_collection():
             code = _best_fitting(checkpoint, Files(source), references)
     except (UnreadableCodeError, RaisedError) as error:
@@ -53,7 +53,7 @@ def read(checkpoint: Checkpoint) -> Code:
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         # Source can hand any value to any operation. Where Python would fail on it, so may the reader.
         return _unread("it uses a value in a way that the reader does not follow")
-    ffns = {down: _completed(ffn, checkpoint.config, doubt) for down, ffn in code.ffns.items()}
+    ffns = {down: _with_keys_quoted(ffn, checkpoint.config).doubted(doubts) for down, ffn in code.ffns.items()}
     return replace(code, ffns=ffns, notes=notes)
 
 
@@ -81,18 +81,18 @@ def _model_references(config: Config) -> list[str]:
     return sorted(dict.fromkeys(references), key=lambda reference: f"'{reference.rpartition('.')[2]}'" not in saved)
 
 
-def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...], str | None]:
+def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...], tuple[str, ...]]:
     """Where the files are, with a note and a doubt if that needs saying. `org/name--file.Class` is elsewhere."""
     repository, _, name = reference.rpartition("--")
     if not repository or repository == source.repo_id:
-        return source, (), None
+        return source, (), ()
     repository = printable(repository[:200])
     if source.repo_id and repository.count("/") == 1:
         other = locate(f"hf://{repository}", None, None, no_progress).source
-        return other, (f"the code is that of {repository} at {other.commit}, which the config does not pin",), None
+        return other, (f"the code is that of {repository} at {other.commit}, which the config does not pin",), ()
     if not source.exists(f"{name.partition('.')[0]}.py"):
         raise UnreadableCodeError(f"it is in {repository}")
-    return source, (), f"a copy of the code was read, but the config names the one in {repository}"
+    return source, (), (f"a copy of the code was read, but the config names the one in {repository}",)
 
 
 def _best_fitting(checkpoint: Checkpoint, files: Files, references: list[str]) -> Code:
@@ -121,7 +121,11 @@ def _contents(machine: Machine, config: Config, reference: str) -> Contents:
     model = machine.call_with(model_class, settings)
     if not isinstance(model, Instance):
         raise UnreadableCodeError(f"{model.op if isinstance(model, Term) else model_class.name} cannot be built")
-    return Walker(machine).contents(model)
+    contents = Walker(machine).contents(model)
+    if machine.unseen_change:
+        doubts = (f"{machine.unseen_change} changes modules in a way that is not followed",)
+        contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts)) for held in contents.ffns]
+    return contents
 
 
 def _class_named(machine: Machine, reference: str) -> Class:
@@ -163,24 +167,20 @@ def _as_stored(contents: Contents, stored: set[str]) -> Code:
 
 
 def _as_one(experts: list[CodeFfn]) -> CodeFfn:
-    """Experts that were built one by one."""
+    """Experts that were built one by one, or an FFN whose matrices may be of several classes."""
     first = experts[0]
     if len(experts) == 1:
         return first
     shapes = [ffn.shape and replace(ffn.shape, experts=None) for ffn in experts]
     is_alike = all((ffn.names, ffn.decision) == (first.names, first.decision) for ffn in experts)
     if not is_alike or len(set(shapes)) > 1:
-        return replace(first, shape=None, decision=Decision(Form(None, None), doubts=("its experts are not all alike",)))
+        return replace(first, shape=None, decision=Decision(Form(None, None), doubts=("the code builds it in several ways",)))
+    if "*" not in first.path:
+        return first
     count = sum(ffn.shape.experts.value if ffn.shape and ffn.shape.experts else 1 for ffn in experts)
     return replace(first, shape=first.shape and replace(first.shape, experts=Size(count, ())))
 
 
-def _completed(ffn: CodeFfn, config: Config, doubt: str | None) -> CodeFfn:
-    decision = ffn.decision
-    evidence = tuple(key_evidence(config, each.key) if each.key else each for each in decision.evidence)
-    doubts = (doubt,) if doubt else ()
-    return replace(
-        ffn,
-        decision=replace(decision, evidence=evidence, doubts=(*decision.doubts, *doubts)),
-        rule=ffn.rule and replace(ffn.rule, doubts=doubts),
-    )
+def _with_keys_quoted(ffn: CodeFfn, config: Config) -> CodeFfn:
+    evidence = tuple(key_evidence(config, each.key) if each.key else each for each in ffn.decision.evidence)
+    return replace(ffn, decision=replace(ffn.decision, evidence=evidence))

@@ -101,6 +101,14 @@ def set_attribute(machine: Machine, owner: Value, name: str, value: Value) -> No
         _set_on_instance(machine, owner, _mapped(owner, name), value)
     elif name == "data" and tensors.width_of(owner):
         tensors.overwrite(machine, owner, value)
+    elif isinstance(owner, Term) and _is_behaviour(value):
+        machine.note_unseen_change()
+
+
+def _is_behaviour(value: Value) -> bool:
+    if isinstance(value, Instance):
+        return value.kind.stands_in_for("Module") and not value.kind.name.endswith("Norm")
+    return isinstance(value, Function | Partial) or (isinstance(value, External) and value.name in tensors.ELEMENTWISE)
 
 
 def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Value) -> None:

@@ -97,12 +97,16 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
 
 def _call_function(machine: Machine, function: Function, arguments: Arguments) -> Value:
     outer = function.frame
+    is_blind = outer.file and any(map(is_unknown, arguments.positional))
+    if is_blind and sum(frame.function is function for frame in machine.frames) > 3:
+        return machine.term("a recursion that may not end", *arguments.positional)
     frame = Frame(
         born=machine.branch,
         names=_parameters(machine, function, arguments),
         file=outer.file,
         package=outer.package,
         outer=outer,
+        function=function,
         owner=outer.owner,
         receiver=arguments.positional[0] if outer.is_class_body and arguments.positional else outer.receiver,
     )
@@ -162,7 +166,7 @@ def _instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
         _construct(machine, instance, arguments)
     except RaisedError as error:
         return machine.term(f"{kind.name}, as {error},")
-    if key and key == _key(machine, kind, arguments):
+    if key and key == _key(machine, kind, arguments) and natives.is_worth_sharing(instance):
         machine.built[key] = instance
     return instance
 
@@ -197,7 +201,8 @@ def _construct(machine: Machine, instance: Instance, arguments: Arguments) -> No
     if first and "__init__" in first.names:
         call(machine, first.names["__init__"], arguments.after(instance))
     elif first:
-        fields = dict.fromkeys(name for ancestor in reversed(kind.ancestors) for name in ancestor.fields)
+        fields = kind.all_fields
+        machine.spend(16 * len(fields))
         given = dict(zip(fields, arguments.positional, strict=False)) | arguments.named
         for name in fields:
             default = machine.term(f"the field {name}") if arguments.is_open else kind.find(name)

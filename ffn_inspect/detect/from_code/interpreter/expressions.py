@@ -166,7 +166,8 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
         raise _UnknownItemsError(*_generated(machine, node, depth + 1, frame))
     if items and machine.shares_modules and _repeats_one_module(node):
         first = next(_generated(machine, node, depth + 1, frame))
-        if natives.share(first):
+        if natives.is_worth_sharing(first):
+            natives.share(first)
             yield from [first] * len(items)
             return
         yield first

@@ -54,6 +54,7 @@ class Machine(ABC):
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
+        self.unseen_change: Place | None = None  # where the code changes modules, and which is not known
         self.file, self.line = "", 0
         self._steps = 0
         self._branches: list[_Branch] = []
@@ -119,9 +120,16 @@ class Machine(ABC):
     def may_change(self, container: Value) -> bool:
         """A list or dict that changes in a branch which may not be taken is unknown from then on."""
         self.outside_writes += id(container) in self.held
-        if self._births.get(id(container), (0,))[0] < self.branch:
+        if self.is_uncertain_for(container):
             self.spoil(container)
         return id(container) not in self._spoiled
+
+    def is_uncertain_for(self, container: Value) -> bool:
+        return self._births.get(id(container), (0,))[0] < self.branch
+
+    def note_unseen_change(self) -> None:
+        if self.trace is None:
+            self.unseen_change = self.unseen_change or self.place
 
     def spoil(self, container: Value) -> None:
         self._spoiled[id(container)] = self.term("a container whose contents are not known"), container

@@ -13,6 +13,7 @@ from ffn_inspect.detect.from_code.interpreter.operators import (
     computed,
     is_plain,
     items_of,
+    set_item,
     too_large,
     truth,
 )
@@ -44,6 +45,14 @@ _OF_TEXT_TOO = ("removeprefix", "removesuffix", "isdigit", "find", "count", "rep
 _CHANGING = ("append", "extend", "insert", "pop", "remove", "update", "setdefault", "add", "clear", "reverse", "sort")
 _READING = ("get", "items", "keys", "values", "copy", "index", "count")
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (int, float, str, bool, list, tuple, dict, set, slice)}
+_ABSTRACT_TYPES: dict[str, type | tuple[type, ...]] = {
+    "Number": (int, float),
+    "Iterable": CONTAINERS,
+    "Sequence": (list, tuple, str, range),
+    "Mapping": dict,
+    "Dict": dict,
+    "List": list,
+}
 
 
 def builtin(machine: Machine, name: str) -> Value:
@@ -76,7 +85,8 @@ def _native(name: str, function: Callable[..., Value]) -> Native:
 
 def _on_plain_values(name: str, function: Callable[..., Value]) -> Native:
     def call(machine: Machine, /, *args: Value, **named: Value) -> Value:
-        args = tuple(items_of(machine, arg) if isinstance(arg, range) else arg for arg in args)
+        if any(isinstance(arg, range) and items_of(machine, arg) is None for arg in args):
+            return MISSING
         if not is_plain(machine, (args, named)) or (function is str and any(isinstance(a, Class) for a in args)):
             return MISSING
         return machine.fresh(computed(machine, function, *args, **named))
@@ -169,6 +179,8 @@ def _attribute_if_any(machine: Machine, owner: Value, name: str) -> Value:
 def _setattr(machine: Machine, owner: Value, name: Value, value: Value = MISSING) -> Value:
     if isinstance(name, str):
         machine.set_attribute(owner, name, value)
+    elif is_unknown(owner):
+        machine.set_attribute(owner, "", value)
     elif isinstance(owner, Instance):
         for each in list(owner.names):
             machine.set_attribute(owner, each, machine.term("setattr with a name that is not known"))
@@ -193,6 +205,8 @@ def _isinstance(machine: Machine, value: Value, kinds: Value) -> Value:
         return isinstance(value, Instance) and kinds in value.kind.ancestors
     if kinds is None:
         return value is None
+    if isinstance(kinds, External) and kinds.name in _ABSTRACT_TYPES and not isinstance(value, Instance):
+        return isinstance(value, _ABSTRACT_TYPES[kinds.name])
     is_abstract = isinstance(kinds, External) and kinds.package in ("collections", "typing", "numbers", "builtins")
     return MISSING if is_abstract or isinstance(value, Instance) or not isinstance(kinds, External) else False
 
@@ -237,6 +251,37 @@ def _field(machine: Machine, /, default: Value = MISSING, default_factory: Value
     return machine.call_with(default_factory) if default_factory else default
 
 
+def _fields(machine: Machine, owner: Value) -> Value:
+    kind = owner.kind if isinstance(owner, Instance) else owner
+    field = Class(born=machine.branch, name="Field")
+    names = bounded(machine, kind.all_fields) if isinstance(kind, Class) else None
+    fields = (Instance(born=machine.branch, names={"name": name}, kind=field, place=machine.place) for name in names or ())
+    return MISSING if names is None else tuple(fields)
+
+
+class _NumpyFloat(float):
+    def __round__(self, digits: Value = None) -> Value:
+        """numpy scales, rounds and scales back, which is not always Python's answer."""
+        return round(float(self)) if digits is None else round(self * 10**digits) / 10**digits
+
+
+def _linspace(machine: Machine, start: Value, stop: Value, num: Value = 50, dtype: Value = None) -> Value:
+    is_known = isinstance(start, int | float) and isinstance(stop, int | float) and isinstance(num, int) and 1 < num < LONGEST
+    if not is_known or (dtype is not None and dtype is not _BUILTINS["float"]):
+        return MISSING
+    step = (stop - start) / (num - 1)
+    return bounded(machine, [*(_NumpyFloat(at * step + start) for at in range(num - 1)), _NumpyFloat(stop)])
+
+
+def _apply(machine: Machine, function: Value) -> None:
+    """`Module.apply` mostly initialises weights. Any other function may change what the modules compute."""
+    while isinstance(function, Partial):
+        function = function.callee
+    name = getattr(function.node, "name", "") if isinstance(function, Function) else getattr(function, "op", "")
+    if "init" not in name and "reset" not in name:
+        machine.note_unseen_change()
+
+
 def _parameter(machine: Machine, /, data: Value = None, requires_grad: Value = True, **named: Value) -> Value:
     while isinstance(data, Term) and data.op != "filled" and data.op in ("mul", "div", "normal", "uniform"):
         data = next((arg for arg in data.args if isinstance(arg, Term)), None)
@@ -250,7 +295,7 @@ def _activation(machine: Machine, name: Value, x: Value, key: Value = None) -> V
 
 def _with_fields_taken(machine: Machine, config: Value, named: Value) -> Value:
     """Set the fields that a config's class declares, and give the other arguments."""
-    fields = {name for ancestor in config.kind.ancestors for name in ancestor.fields}
+    fields = set(bounded(machine, config.kind.all_fields))
     for name in fields & named.keys():
         machine.set_attribute(config, name, named[name])
     return machine.fresh({name: value for name, value in named.items() if name not in fields})
@@ -266,15 +311,24 @@ def _auto_class(machine: Machine, auto_class: Value, model_type: Value) -> Value
     return machine.imported(path) if path else MISSING
 
 
-def share(value: Value) -> bool:
-    """Mark a module, and those within it, as standing for several. Returns whether it is a module."""
-    if not isinstance(value, Instance) or not value.kind.stands_in_for("Module"):
-        return False
-    if not value.is_shared:
+def is_worth_sharing(value: Value) -> bool:
+    """A module with one matrix is a projection. Gate and up may be built alike, and have to stay two."""
+    waiting, seen, matrices = [value], set(), 0
+    while waiting and matrices < 2:
+        member = waiting.pop()
+        if isinstance(member, Instance) and member.kind.stands_in_for("Module") and member not in seen:
+            seen.add(member)
+            waiting += children_of(member).values()
+        matrices += is_term(member, "parameter") and len(member.args[0]) > 1
+    return matrices == 2
+
+
+def share(value: Value) -> None:
+    """Mark a module, and those within it, as standing for several."""
+    if isinstance(value, Instance) and not value.is_shared and value.kind.stands_in_for("Module"):
         value.is_shared = True
         for child in children_of(value).values():
             share(child)
-    return True
 
 
 def children_of(module: Instance) -> dict[str, Value]:
@@ -286,6 +340,8 @@ def children_of(module: Instance) -> dict[str, Value]:
 def method(owner: Value, name: str) -> Value:
     if isinstance(owner, str | int) and name == "value":
         return owner  # as a member of an enum
+    if isinstance(owner, float) and name == "is_integer":
+        return _native(name, lambda machine: owner.is_integer())
     if isinstance(owner, str) and name in (*_OF_TEXT, *_OF_TEXT_TOO):
         return _native(name, partial(_text_method, owner, name))
     if isinstance(owner, CONTAINERS) and name in (*_CHANGING, *_READING) and hasattr(owner, name):
@@ -312,6 +368,11 @@ def _container_method(owner: Value, name: str, machine: Machine, /, *args: Value
         is_known = is_plain(machine, (owner, args, named)) and not any(isinstance(v, range) for v in (owner, *args))
     else:
         is_known = args != (None,) if name == "extend" else name == "append" or is_plain(machine, args[:1])
+    if is_known and isinstance(owner, dict) and name in ("pop", "setdefault") and machine.is_uncertain_for(owner):
+        result = owner.get(args[0], args[1] if len(args) > 1 else None)
+        if (args[0] in owner) == (name == "pop"):
+            set_item(machine, owner, args[0], result)
+        return result
     if name in _CHANGING and not is_known:
         machine.spoil(owner)
     if not is_known or (name in _CHANGING and not machine.may_change(owner)):
@@ -363,12 +424,16 @@ _LIBRARY: dict[str, Value] = {
     "copy.deepcopy": _native("deepcopy", partial(_copy, True)),
     "collections.OrderedDict": _BUILTINS["dict"],
     "dataclasses.field": _native("field", _field),
+    "dataclasses.fields": _native("fields", _fields),
+    "numpy.linspace": _native("linspace", _linspace),
     "typing.TYPE_CHECKING": False,
     "typing.cast": _native("cast", lambda machine, kind, value: value),
     # What the stand-ins need and Python cannot say.
     "_reader.parameter": _native("parameter", _parameter),
     "_reader.activation": _native("activation", _activation),
     "_reader.with_fields_taken": _native("with_fields_taken", _with_fields_taken),
+    "_reader.buffer": _native("buffer", lambda machine, data: None if data is None else machine.term("buffer", data)),
+    "_reader.apply": _native("apply", _apply),
     "_reader.numbered": _native("numbered", _numbered),
     "_reader.auto_class": _native("auto_class", _auto_class),
 }

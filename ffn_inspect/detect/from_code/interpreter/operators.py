@@ -24,6 +24,8 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 
 LONGEST = 100_000  # items of a string or container
 _MOST_BITS = 256
+_MOST_TURNS = 4096  # a longer range fills a table of positions, and is not gone through
+_UNCERTAIN_ENTRY = "an entry that may have been changed"
 
 Operator = tuple[str, Callable[[Value, Value], Value]]
 BINARY: dict[type, Operator] = {
@@ -134,6 +136,8 @@ def _is_same(machine: Machine, left: Value, right: Value) -> Value:
 def _contains(machine: Machine, container: Value, item: Value) -> Value:
     if isinstance(container, Instance) and (method := machine.attribute(container, "__contains__")) is not MISSING:
         return machine.call_with(method, item)
+    if isinstance(container, dict) and isinstance(item, str):
+        return container[item] if is_term(container.get(item), _UNCERTAIN_ENTRY) else item in container
     members = list(container) if isinstance(container, dict) else container
     if isinstance(container, range) and not isinstance(item, int):
         return machine.term("in", item, container)
@@ -163,8 +167,8 @@ def items_of(machine: Machine, value: Value) -> list[Value] | None:
         value = machine.call_with(machine.attribute(value, "__iter__"))
     if not isinstance(machine.current(value), CONTAINERS):
         return None
-    if isinstance(value, range) and value[LONGEST:]:
-        raise too_large(machine)
+    if isinstance(value, range) and value[_MOST_TURNS:]:
+        return None
     machine.spend(len(value))
     return list(value)
 
@@ -201,6 +205,9 @@ def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None
     elif isinstance(owner, list | dict):
         if not is_plain(machine, index) or is_unknown(value) and isinstance(index, slice):
             machine.spoil(owner)
+        elif isinstance(owner, dict) and machine.is_uncertain_for(owner):
+            machine.outside_writes += id(owner) in machine.held
+            computed(machine, operator.setitem, owner, index, machine.term(_UNCERTAIN_ENTRY))
         elif machine.may_change(owner):
             computed(machine, operator.setitem, owner, index, value)
     elif is_term(owner, "attribute") and owner.args[1] == "data":

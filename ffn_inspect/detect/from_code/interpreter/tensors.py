@@ -30,7 +30,7 @@ class Matrix(Struct, frozen=True):
 
 
 def is_tensor(term: Term) -> bool:
-    return term.op == "parameter" or term.width is not None
+    return term.op in ("parameter", "buffer", "filled") or term.width is not None
 
 
 def width_of(value: Value) -> int | None:
@@ -67,6 +67,9 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
         shape = attribute(machine, args[0], "shape")
         return shape if term.argument(1, "dim") is None else indexed(machine, shape, term.argument(1, "dim"))
     width = next(filter(None, map(width_of, args)), None) if name in ELEMENTWISE else None
+    if name in ("cat", "concat") and isinstance(args[0], list | tuple) and term.argument(1, "dim") == -1:
+        widths = [width_of(piece) or 0 for piece in args[0]]
+        return machine.term("cat", tuple(args[0]), -1, width=sum(widths) if widths and all(widths) else None)
     if name in ("view", "reshape") and args[-1] == width_of(args[0]):
         width = width_of(args[0])
     return machine.term(name, *args, named=named, width=width)
@@ -99,7 +102,13 @@ def indexed(machine: Machine, tensor: Value, index: Value) -> Value:
     return machine.term("getitem", tensor, index)
 
 
-def _part(machine: Machine, tensor: Value, channels: range) -> Term:
+def _part(machine: Machine, tensor: Value, channels: range) -> Value:
+    start = 0
+    for piece in tensor.args[0] if is_term(tensor, "cat") else ():
+        stop = start + (width_of(piece) or 0)
+        if channels == range(start, stop):
+            return machine.term("clone", piece, width=len(channels))
+        start = stop
     return machine.term("part", tensor, channels, width=len(channels))
 
 

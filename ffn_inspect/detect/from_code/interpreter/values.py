@@ -86,6 +86,7 @@ class Frame(Namespace, eq=False, kw_only=True):
     package: str
     outer: "Frame | None" = None
     owner: "Class | None" = None  # the class whose body or method it is
+    function: "Function | None" = None
     receiver: Value = None
     is_class_body: bool = False
     outer_names: set[str] = set()  # those declared `global` or `nonlocal`
@@ -132,6 +133,10 @@ class Class(Namespace, eq=False, kw_only=True):
             if name in ancestor.names:
                 return ancestor.names[name]
         return MISSING
+
+    @property
+    def all_fields(self) -> list[str]:
+        return list(dict.fromkeys(name for ancestor in reversed(self.ancestors) for name in ancestor.fields))
 
     @property
     def foreign_ancestors(self) -> list[Value]:
