@@ -39,7 +39,7 @@ CONVENTIONS = (
 )
 
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
-_WEIGHT_ENDINGS = (".linear.weight", ".base_layer.weight", ".weight")
+_WEIGHT_ENDINGS = (".parametrizations.weight.original", ".linear.weight", ".base_layer.weight", ".weight")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
 _OTHER_PART = re.compile(r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze)|merger|_embed\.#")
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")

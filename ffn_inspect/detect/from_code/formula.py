@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Norm, Setting
 from ffn_inspect.detect.from_code.identify import MOST_CONSTANTS, identify
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, TRANSPOSES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import Either, Place, Term, Value, is_term, keys_of
 from ffn_inspect.detect.from_code.scalars import FUNCTIONS
@@ -56,9 +57,9 @@ class _UndecidedError(Exception):
         self.either = either
 
 
-def formula_of(downs: list[Term]) -> Formula:
+def formula_of(machine: Machine, downs: list[Term]) -> Formula:
     """`downs` are all the uses of one down matrix. They have to agree, however each open branch is taken."""
-    first, *others = (formula for down in downs[:_MOST_WAYS] for formula in _each_way(down))
+    first, *others = (formula for down in downs[:_MOST_WAYS] for formula in _each_way(machine, down))
     if len(downs) > _MOST_WAYS:
         raise NotFollowedError(f"{downs[0].place} uses the down projection in too many ways to follow")
     for other in others:
@@ -67,13 +68,13 @@ def formula_of(downs: list[Term]) -> Formula:
     return first
 
 
-def _each_way(down: Term) -> Iterator[Formula]:
+def _each_way(machine: Machine, down: Term) -> Iterator[Formula]:
     ways: list[dict[int, int]] = [{}]
     for count, choices in enumerate(ways):
         if count > _MOST_WAYS:
             raise NotFollowedError(f"{down.place} is reached in too many ways to follow")
         try:
-            yield _Way(choices).formula(down)
+            yield _Way(machine, choices).formula(down)
         except _UndecidedError as error:
             ways += [choices | {error.either.choice: at} for at in range(len(error.either.options))]
 
@@ -81,7 +82,8 @@ def _each_way(down: Term) -> Iterator[Formula]:
 class _Way:
     """The path to a down projection, with one option taken in each open branch."""
 
-    def __init__(self, choices: dict[int, int]) -> None:
+    def __init__(self, machine: Machine, choices: dict[int, int]) -> None:
+        self._machine = machine
         self._choices = choices
         self._steps: dict[tuple[int, range | None], Value] = {}
         self._inputs: list[_Input] = []
@@ -103,6 +105,8 @@ class _Way:
             raise NotFollowedError(f"at {down.place}, gate and up may have different inputs")
         if any(len(each.channels) != down.args[1].inputs for each in self._inputs):
             raise NotFollowedError(f"at {down.place}, the projections do not fit one another")
+        # Each constant adds points at which to evaluate each step, and forms to try.
+        self._machine.spend_on(range((len(self._steps) + len(set(self._constants)) ** 2) * 40))
         form, gate, up = self._identified(top, last.place)
         keys = keys_of(*self._constants)
         formula = Formula(form, None, up.matrix, None, last.place, norm, keys, next(iter(self._keys), None))
@@ -152,6 +156,7 @@ class _Way:
         if not isinstance(value, Term):
             raise NotFollowedError(f"{place} uses {getattr(value, 'path', 'a value')}, which is not followed")
         if (id(value), channels) not in self._steps:
+            self._machine.spend()
             self._steps[id(value), channels] = None
             if len(self._steps) > _MOST_OPERATIONS:
                 raise NotFollowedError(f"{place} takes more than {_MOST_OPERATIONS} operations")

@@ -9,9 +9,8 @@ from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, formula_of
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
 from ffn_inspect.detect.from_code.functions import functions_by_members
-from ffn_inspect.detect.from_code.interpreter.calls import complete
+from ffn_inspect.detect.from_code.interpreter.building import complete
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.natives import children_of
 from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -22,6 +21,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Instance,
     Term,
     Value,
+    is_module,
     is_term,
     keys_of,
     options_of,
@@ -56,7 +56,7 @@ class Walker:
         self._machine = machine
         self._known: dict[tuple[Instance, bool, bool], Contents] = {}
         self._without_ffn: set[Class] = set()  # of the classes whose building is put off
-        self._agreeing: set[tuple[object, ...]] = set()
+        self._without_news: set[tuple[object, ...]] = set()  # the likenesses of modules whose forward told nothing
         self._functions: dict[frozenset[str], list[tuple[Function, str]]] | None = None
 
     def contents(self, module: Instance, name: str = "", in_layer: bool = False) -> Contents:
@@ -85,11 +85,11 @@ class Walker:
 
     def _gathered(self, module: Instance, name: str, in_layer: bool) -> Contents:
         contents = Contents()
-        children = children_of(module)
+        children = module.children
         self._machine.spend(len(children))
         if not isinstance(self._machine.current(module.names.get("_modules", {})), dict):
             return Contents(loose=["0.?"])
-        is_list = module.kind.stands_in_for("ModuleList") and module.kind.find("forward") is MISSING
+        is_list = module.kind.stands_in_for("ModuleList")
         for key, (child, count) in _distinct(children, _holds_experts(name) and is_list).items():
             word = "*" if count else key
             if is_term(child, "parameter") and len(child.args[0]) > 1:
@@ -97,9 +97,9 @@ class Walker:
                 contents.loose.append(key)
                 if children.get("bias" if key == "weight" else f"{key}_bias") is not None:
                     contents.biased.add(child)
-            elif any(map(_is_module, options_of(child))):
+            elif any(map(is_module, options_of(child))):
                 inner = self._contents_of_any(child, key, in_layer or key.isdecimal())
-                self._machine.spend(16 * (len(inner.ffns) + len(inner.matrices)) + len(inner.loose))
+                self._machine.spend_on([*inner.ffns, *inner.matrices, *inner.loose])
                 contents.ffns += [_under(word, held, count) for held in inner.ffns]
                 contents.loose += [f"{word}.{path}" for path in inner.loose]
                 if not is_list or count or len(inner.matrices) == 1 or in_layer:
@@ -112,7 +112,7 @@ class Walker:
     def _contents_of_any(self, child: Value, name: str, in_layer: bool) -> Contents:
         """Which module is built can depend on the libraries that are installed."""
         options = [option for option in options_of(child) if option is not MISSING and option is not None]
-        each = [self.contents(option, name, in_layer) for option in options if _is_module(option)]
+        each = [self.contents(option, name, in_layer) for option in options if is_module(option)]
         first = max(each, key=lambda contents: len(contents.ffns))
         if len(options) == 1:
             return first
@@ -136,14 +136,12 @@ class Walker:
             contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts), is_settled=True) for held in contents.ffns]
 
     def _is_worth_following(self, module: Instance, contents: Contents) -> bool:
-        unsettled = _unsettled(contents)
-        claimed = {parameter for held in contents.ffns for parameter in held.parameters}
-        if _may_chain([matrix for matrix in contents.matrices if matrix not in claimed]):
-            return True
-        if unsettled and _likeness(module, unsettled) in self._agreeing:
+        if not _unsettled(contents) and not _may_chain(_unclaimed(contents)):
+            return False
+        if _likeness(module, contents) in self._without_news:
             contents.ffns = [replace(held, is_settled=True) for held in contents.ffns]
             return False
-        return bool(unsettled)
+        return True
 
     def _follow(self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, is_layer: bool) -> None:
         """An owner may pass arguments to its FFN, or bypass its forward, so what the owner does counts."""
@@ -158,9 +156,10 @@ class Walker:
         uses = by_key(projections, lambda term: term.args[1].parameter)
         read = {down: self._read(uses[down], contents, result) for down in uses if down not in settled}
         again = [_in_place_of(held, read.get(held.parameters[0])) for held in unsettled]
-        if all(old.ffn.shape and old.ffn == new.ffn for old, new in zip(unsettled, again, strict=True)):
-            self._agreeing.add(_likeness(module, unsettled))
         new = [held for down, held in read.items() if held and down not in known]
+        is_unchanged = all(old.ffn.shape and old.ffn == now.ffn for old, now in zip(unsettled, again, strict=True))
+        if is_unchanged and not new:
+            self._without_news.add(_likeness(module, contents))
         contents.ffns = [held for held in contents.ffns if held.parameters[0] in settled]
         contents.ffns += _with_rule([*again, *new], trace, result, is_layer)
         claimed = {contents.matrices[p] for held in (*again, *new) if held.ffn.shape for p in held.parameters}
@@ -169,14 +168,13 @@ class Walker:
     def _read(self, uses: list[Term], contents: Contents, result: Value) -> Held | None:
         down: Matrix = uses[0].args[1]
         upstream = list(terms_in([use.args[0] for use in uses], stop=lambda term: term.op == "project"))
-        self._machine.spend(16 * len(upstream))
+        self._machine.spend_on(upstream)
         feeding = [term.args[1] for term in upstream if term.op == "project"]
         ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
         if not ups:
             return None
-        self._machine.spend(16 * 50 * min(len(uses), 32))
         try:
-            formula = formula_of(uses)
+            formula = formula_of(self._machine, uses)
             if not all(m.parameter in contents.matrices and _chains(m, down) for m in (formula.gate, formula.up) if m):
                 raise NotFollowedError(f"at {uses[0].place}, the projections do not fit one another")
         except NotFollowedError as error:
@@ -215,10 +213,6 @@ def _under(word: str, held: Held, experts: int) -> Held:
     return replace(held, ffn=ffn, is_settled=held.is_settled and not experts)
 
 
-def _is_module(value: Value) -> bool:
-    return isinstance(value, Instance) and value.kind.stands_in_for("Module")
-
-
 def _unsettled(contents: Contents) -> list[Held]:
     return [held for held in contents.ffns if not held.is_settled and held.parameters[0] in contents.matrices]
 
@@ -235,10 +229,17 @@ def _in_place_of(earlier: Held, held: Held | None) -> Held:
     return replace(held, ffn=ffn, is_settled=True)
 
 
-def _likeness(module: Instance, unsettled: list[Held]) -> tuple[object, ...]:
-    """Equal for layers of one class around the same modules. Mixtures differ in their routers, and are never alike."""
+def _unclaimed(contents: Contents) -> list[Term]:
+    claimed = {parameter for held in contents.ffns for parameter in held.parameters}
+    return [matrix for matrix in contents.matrices if matrix not in claimed]
+
+
+def _likeness(module: Instance, contents: Contents) -> tuple[object, ...]:
+    """Equal for layers of one class around the same FFNs. Mixtures differ in their routers, and are never alike."""
+    unsettled = _unsettled(contents)
     has_experts = any(held.ffn.shape and held.ffn.shape.experts for held in unsettled)
-    return module if has_experts else module.kind, *(held.parameters for held in unsettled)
+    others = (contents.matrices[matrix] for matrix in _unclaimed(contents))
+    return module if has_experts else module.kind, *(held.parameters for held in unsettled), *others
 
 
 def _with_rule(ffns: list[Held], trace: list[Term], result: Value, is_layer: bool) -> list[Held]:

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from msgspec.structs import replace
 
@@ -25,7 +25,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     keyed,
 )
 from ffn_inspect.detect.from_code.modules import Contents, Walker
-from ffn_inspect.detect.names import is_numbered, matrix_name
+from ffn_inspect.detect.names import is_numbered, matrix_name, pattern_of, sounds_like_ffn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import fold
 from ffn_inspect.forms import Form
@@ -98,14 +98,22 @@ def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...],
 def _best_fitting(checkpoint: Checkpoint, files: Files, references: list[str]) -> Code:
     stored = {matrix_name(weight.name) for weight in checkpoint.weights}
     for reference in references[:_MOST_CLASSES]:
-        try:
-            contents = _contents(Interpreter(files, shares_modules=True), checkpoint.config, reference)
-        except SharedModuleChangedError:
-            contents = _contents(Interpreter(files, shares_modules=False), checkpoint.config, reference)
-        code = _as_stored(contents, stored)
+        code = _as_stored(_built(files, checkpoint.config, reference), stored)
         if code.ffns:
             return code
     raise UnreadableCodeError("no FFN was found in it" + (" under the names of the tensors" if stored else ""))
+
+
+def _built(files: Files, config: Config, reference: str) -> Contents:
+    """With as much shared among its modules as turns out to be right."""
+    with suppress(SharedModuleChangedError):
+        machine = Interpreter(files, shares_modules=True, shares_layers=True)
+        contents = _contents(machine, config, reference)
+        unread = (held.ffn.path for held in contents.ffns if not held.ffn.shape)
+        if not machine.lacked_layer_number or not any(sounds_like_ffn(pattern_of(path)) for path in unread):
+            return contents
+        return _contents(Interpreter(files, shares_modules=True, shares_layers=False), config, reference)
+    return _contents(Interpreter(files, shares_modules=False, shares_layers=False), config, reference)
 
 
 def _contents(machine: Machine, config: Config, reference: str) -> Contents:

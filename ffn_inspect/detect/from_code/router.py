@@ -4,13 +4,14 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.formula import is_bias
+from ffn_inspect.detect.from_code.interpreter.machine import MANY
 from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, terms_in
 from ffn_inspect.detect.routing.rule import Routing, Score
 
 _MOVES = (*RESHAPES, "clone", "expand", "transpose", "permute", "T", "t")
 # What puts the weighted outputs of the experts together.
-_SUMS = (*_MOVES, "add", "sum", "getitem", "setitem", "index_add", "index_put", "scatter_add", "scatter_reduce", "cat")
+_SUMS = (*_MOVES, "add", "sum", "getitem", "setitem", "index_add", "index_put", "scatter_add", "scatter_reduce", "cat", MANY)
 _TINY = 1e-5  # what guards a division
 
 

@@ -1,7 +1,7 @@
 """Reading and writing attributes."""
 
 from ffn_inspect.detect.from_code.interpreter import natives, tensors
-from ffn_inspect.detect.from_code.interpreter.calls import complete
+from ffn_inspect.detect.from_code.interpreter.building import complete
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -18,6 +18,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Super,
     Term,
     Value,
+    is_module,
 )
 
 
@@ -106,8 +107,8 @@ def set_attribute(machine: Machine, owner: Value, name: str, value: Value) -> No
 
 
 def _is_behaviour(value: Value) -> bool:
-    if isinstance(value, Instance):
-        return value.kind.stands_in_for("Module") and not value.kind.name.endswith("Norm")
+    if is_module(value):
+        return not value.kind.name.endswith("Norm")
     return isinstance(value, Function | Partial) or (isinstance(value, External) and value.name in tensors.ELEMENTWISE)
 
 
@@ -120,7 +121,7 @@ def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Val
         return
     if instance.is_shared and machine.trace is None:
         raise SharedModuleChangedError
-    if not instance.kind.stands_in_for("Module"):
+    if not is_module(instance):
         machine.outside_writes += 1
         if isinstance(value, list | dict):
             machine.held[id(value)] = value

@@ -1,9 +1,9 @@
 """Calls of functions, classes, modules and libraries."""
 
 import ast
-import re
 
-from ffn_inspect.detect.from_code.interpreter import natives, tensors
+from ffn_inspect.detect.from_code.interpreter import tensors
+from ffn_inspect.detect.from_code.interpreter.building import instantiate
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -23,8 +23,6 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     is_unknown,
 )
 
-# Most of a model's code is in these, and they seldom hold an FFN. They are built only when something needs them.
-_PUT_OFF = re.compile(r"(Attention\d?|Attn|MHA|Rotary\w*Embedding)$")
 _TENSOR_FUNCTIONS = ("torch", "torch.nn.functional", "torch.special", "torch._C._nn", "torch.Tensor", "torch.nn.init")
 _WRAPPERS = ("torch.jit.script", "torch.compile", "torch.compiler.disable", "torch._dynamo.disable")
 
@@ -51,7 +49,7 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
         )
         return call(machine, callee.callee, joined)
     if isinstance(callee, Class):
-        return _instantiate(machine, callee, arguments)
+        return instantiate(machine, callee, arguments)
     if isinstance(callee, Instance):
         if callee.pending:
             return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
@@ -144,69 +142,3 @@ def _parameters(machine: Machine, function: Function, arguments: Arguments) -> d
     if signature.kwarg:
         values[signature.kwarg.arg] = machine.term("further arguments") if arguments.is_open else machine.fresh(named)
     return values
-
-
-def _instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
-    if any(isinstance(base, External) and base.package == "enum" for base in kind.foreign_ancestors):
-        return arguments.positional[0] if arguments.positional else None  # members are taken to be their values
-    if kind.find("__new__") is not MISSING:
-        return machine.term(f"{kind.name}.__new__")
-    instance = Instance(born=machine.branch, kind=kind, place=machine.place)
-    if not kind.stands_in_for("Module"):
-        _construct(machine, instance, arguments)
-        return instance
-    if _PUT_OFF.search(kind.name):
-        instance.pending = arguments
-        return instance
-    key = _key(machine, kind, arguments)
-    if key in machine.built:
-        natives.share(machine.built[key])
-        return machine.built[key]
-    try:
-        _construct(machine, instance, arguments)
-    except RaisedError as error:
-        return machine.term(f"{kind.name}, as {error},")
-    if key and key == _key(machine, kind, arguments) and natives.is_worth_sharing(instance):
-        machine.built[key] = instance
-    return instance
-
-
-def _key(machine: Machine, kind: Class, arguments: Arguments) -> object:
-    """Equal for calls that build equal modules. `None` if that cannot be said."""
-    if not machine.shares_modules or kind.is_stand_in or arguments.is_open or machine.branch:
-        return None
-    values = (*arguments.positional, *arguments.named.values())
-    if any(isinstance(value, list | dict | set | tuple | slice) for value in values):
-        return None
-    return kind, machine.outside_writes, tuple(arguments.named), tuple((type(value), value) for value in values)
-
-
-def complete(machine: Machine, instance: Instance) -> None:
-    """Build a module that was put off."""
-    if instance.pending:
-        arguments, instance.pending = instance.pending, None
-        is_shared, instance.is_shared = instance.is_shared, False
-        with machine.out_of_turn():
-            try:
-                _construct(machine, instance, arguments)
-            except RaisedError:
-                instance.names = {"forward": machine.term(instance.kind.name)}
-        if is_shared:
-            natives.share(instance)
-
-
-def _construct(machine: Machine, instance: Instance, arguments: Arguments) -> None:
-    kind = instance.kind
-    first = next((each for each in kind.ancestors if "__init__" in each.names or each.is_dataclass), None)
-    if first and "__init__" in first.names:
-        call(machine, first.names["__init__"], arguments.after(instance))
-    elif first:
-        fields = kind.all_fields
-        machine.spend(16 * len(fields))
-        given = dict(zip(fields, arguments.positional, strict=False)) | arguments.named
-        for name in fields:
-            default = machine.term(f"the field {name}") if arguments.is_open else kind.find(name)
-            machine.write(instance, name, given.get(name, default))
-        if kind.find("__post_init__") is not MISSING:
-            others = {name: value for name, value in arguments.named.items() if name not in fields}
-            call(machine, kind.find("__post_init__"), Arguments([instance], others))

@@ -22,6 +22,7 @@ def define_class(machine: Machine, node: ast.ClassDef, frame: Frame) -> None:
     machine.spend(len(lineage))
     # Keeping the last of each gives Python's order, but for hierarchies that no model has.
     defined.ancestors = [defined, *reversed(dict.fromkeys(reversed(lineage)))]
+    defined.stand_ins = frozenset(ancestor.name for ancestor in defined.ancestors if ancestor.is_stand_in)
     defined.foreign_bases = [base for base in bases if _is_foreign(base)]
     body = Frame(
         born=machine.branch,

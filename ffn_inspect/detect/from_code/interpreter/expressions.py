@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-from ffn_inspect.detect.from_code.interpreter import natives, operators, tensors
+from ffn_inspect.detect.from_code.interpreter import building, natives, operators, tensors
 from ffn_inspect.detect.from_code.interpreter.calls import function_of
 from ffn_inspect.detect.from_code.interpreter.imports import name_in_file
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
@@ -18,8 +18,11 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Import,
     RaisedError,
     Super,
+    Term,
     Value,
 )
+
+_LONGEST_TABLE = 256  # a longer list of numbers is by position and not by layer, and is not worth computing
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
@@ -166,8 +169,8 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
         raise _UnknownItemsError(*_generated(machine, node, depth + 1, frame))
     if items and machine.shares_modules and _repeats_one_module(node):
         first = next(_generated(machine, node, depth + 1, frame))
-        if natives.is_worth_sharing(first):
-            natives.share(first)
+        if building.is_worth_sharing(machine, first):
+            building.share(first)
             yield from [first] * len(items)
             return
         yield first
@@ -177,8 +180,10 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
         answers = {truth(machine, evaluate(machine, condition, frame)) for condition in loop.ifs}
         if None in answers:
             raise _UnknownItemsError
-        if False not in answers:
-            yield from _generated(machine, node, depth + 1, frame)
+        for value in () if False in answers else _generated(machine, node, depth + 1, frame):
+            if isinstance(source, range) and len(items) > _LONGEST_TABLE and isinstance(value, float | list | Term):
+                raise _UnknownItemsError
+            yield value
 
 
 @lru_cache(maxsize=64)

@@ -2,7 +2,7 @@
 
 import ast
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from functools import partial
 
@@ -13,8 +13,11 @@ from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     Arguments,
+    Class,
     Either,
+    External,
     Frame,
+    Import,
     Instance,
     Jump,
     Namespace,
@@ -29,9 +32,14 @@ MOST_CALLS_DEEP = 40
 MOST_OPTIONS = 8
 _ITEMS_A_STEP = 16
 
+MANY = "a choice among many values"
 PERHAPS = "<perhaps>"  # while a frame's next statements may be skipped, this variable holds the kind of jump
 
 Slot = tuple[Namespace, str]
+
+
+class LayerNumberNeededError(Exception):
+    """A constructor that was tried without its layer's number depends on it."""
 
 
 class _Branch(Struct):
@@ -43,9 +51,14 @@ class _Branch(Struct):
 
 
 class Machine(ABC):
-    def __init__(self, files: Files, shares_modules: bool) -> None:
+    def __init__(self, files: Files, *, shares_modules: bool, shares_layers: bool) -> None:
+        """With `shares_layers`, a module is built for any layer number, unless its constructor needs to know which."""
         self.files = files
         self.shares_modules = shares_modules
+        self.layer_number = Term("the layer's number", (), Place("", 0)) if shares_layers else None
+        self.numbered_classes: set[Class] = set()  # those that need to know it
+        self.lacked_layer_number = False  # in a forward
+        self._is_without_number = False
         self.modules: dict[str, Frame | None] = {}
         self.patches = Namespace(born=0)  # what the code assigns to names of libraries
         self.built: dict[object, Instance] = {}  # by class and arguments
@@ -98,7 +111,28 @@ class Machine(ABC):
         if self._steps > MOST_STEPS:
             raise UnreadableCodeError(f"it takes more than {MOST_STEPS:,} steps, the last at {self.place}")
 
+    def spend_on(self, items: Sized) -> None:
+        """A whole step for each."""
+        self.spend(len(items) * _ITEMS_A_STEP)
+
+    def needs_value_of(self, value: Value) -> None:
+        """To be told of each unknown value that something depends on."""
+        if value is self.layer_number and value is not None:
+            if self._is_without_number:
+                raise LayerNumberNeededError
+            self.lacked_layer_number = True
+
+    @contextmanager
+    def without_layer_number(self) -> Iterator[None]:
+        kept, self._is_without_number = self._is_without_number, True
+        try:
+            yield
+        finally:
+            self._is_without_number = kept
+
     def term(self, op: str, *args: Value, named: dict[str, Value] | None = None, width: int | None = None) -> Term:
+        for arg in args:
+            self.needs_value_of(arg)
         term = Term(op, args, self.place, named or {}, width)
         if self.trace is not None:
             self.trace.append(term)
@@ -141,12 +175,14 @@ class Machine(ABC):
         first = values[0]
         if all(value is first or _is_same_constant(value, first) for value in values):
             return first
+        for value in values:
+            self.needs_value_of(value)
         if all(type(value) is tuple and len(value) == len(first) for value in values):
-            self.spend(len(first) * _ITEMS_A_STEP)
+            self.spend_on(first)
             choice = choice or self._next_choice()
             return tuple(self.either(column, choice) for column in zip(*values, strict=True))
         if sum(map(_count_options, values)) > MOST_OPTIONS:
-            return self.term("a choice among many values", *values)
+            return self.term(MANY, *values)
         return Either(tuple(values), choice or self._next_choice(), self.place)
 
     def for_each_option(self, value: Either, action: Callable[[Value], Value]) -> Value:
@@ -205,7 +241,7 @@ class Machine(ABC):
             branch.ending = ending
         finally:
             self._branches.pop()
-        self.spend(len(branch.before) * _ITEMS_A_STEP)
+        self.spend_on(branch.before)
         for (namespace, name), before in branch.before.items():
             branch.after[namespace, name] = namespace.names.get(name, MISSING)
             _put(namespace, name, before)
@@ -230,12 +266,12 @@ class Machine(ABC):
     @contextmanager
     def out_of_turn(self) -> Iterator[None]:
         """For work that was put off, and so belongs to no branch and no forward."""
-        kept = self._branches, self.trace
-        self._branches, self.trace = [], None
+        kept = self._branches, self.trace, self._is_without_number
+        self._branches, self.trace, self._is_without_number = [], None, False
         try:
             yield
         finally:
-            self._branches, self.trace = kept
+            self._branches, self.trace, self._is_without_number = kept
 
 
 def _put(namespace: Namespace, name: str, value: Value) -> None:
@@ -247,7 +283,7 @@ def _put(namespace: Namespace, name: str, value: Value) -> None:
 
 def _is_same_constant(first: Value, second: Value) -> bool:
     is_alike = isinstance(first, type(second)) or isinstance(second, type(first))
-    return is_alike and isinstance(first, int | float | str) and first == second
+    return is_alike and isinstance(first, int | float | str | External | Import) and first == second
 
 
 def _count_options(value: Value) -> int:

@@ -311,32 +311,6 @@ def _auto_class(machine: Machine, auto_class: Value, model_type: Value) -> Value
     return machine.imported(path) if path else MISSING
 
 
-def is_worth_sharing(value: Value) -> bool:
-    """A module with one matrix is a projection. Gate and up may be built alike, and have to stay two."""
-    waiting, seen, matrices = [value], set(), 0
-    while waiting and matrices < 2:
-        member = waiting.pop()
-        if isinstance(member, Instance) and member.kind.stands_in_for("Module") and member not in seen:
-            seen.add(member)
-            waiting += children_of(member).values()
-        matrices += is_term(member, "parameter") and len(member.args[0]) > 1
-    return matrices == 2
-
-
-def share(value: Value) -> None:
-    """Mark a module, and those within it, as standing for several."""
-    if isinstance(value, Instance) and not value.is_shared and value.kind.stands_in_for("Module"):
-        value.is_shared = True
-        for child in children_of(value).values():
-            share(child)
-
-
-def children_of(module: Instance) -> dict[str, Value]:
-    """Its attributes, with the members of a container under their own names."""
-    members = module.names.get("_modules")
-    return module.names | members if isinstance(members, dict) else module.names
-
-
 def method(owner: Value, name: str) -> Value:
     if isinstance(owner, str | int) and name == "value":
         return owner  # as a member of an enum

@@ -57,6 +57,7 @@ CONTAINERS = (list, tuple, dict, set, range, str)
 def is_plain(machine: Machine, value: Value) -> bool:
     """Whether Python itself can compare or print it. Looking costs as much as that would, however much is shared."""
     machine.spend(len(value) if isinstance(value, str) else 0)
+    machine.needs_value_of(value)
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list | tuple | set):
@@ -126,7 +127,7 @@ def compare(machine: Machine, kind: type, left: Value, right: Value) -> Value:
 
 def _is_same(machine: Machine, left: Value, right: Value) -> Value:
     is_something = isinstance(left, External) or (isinstance(left, Term) and tensors.is_tensor(left))
-    if right is None and is_something:
+    if right is None and (is_something or (left is not None and left is machine.layer_number)):
         return False
     if is_unknown(left) or is_unknown(right):
         return machine.term("is", left, right)
@@ -153,6 +154,7 @@ def truth(machine: Machine, value: Value) -> bool | None:
         return answers.pop() if len(answers) == 1 else None
     if isinstance(value, Instance) and value.kind.find("__len__") is not MISSING:
         return truth(machine, machine.call_with(machine.attribute(value, "__len__")))
+    machine.needs_value_of(value)
     return None if is_unknown(machine.current(value)) else bool(value)
 
 

@@ -18,7 +18,9 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Value,
 )
 
-_MOST_TURNS_IN_A_FORWARD = 12  # a longer loop is over experts or chunks, and one turn stands for all
+# In a forward, a longer loop is over experts or chunks, and one turn stands for all.
+_MOST_COUNTED = 3
+_MOST_LISTED = 12
 
 
 def run(machine: Machine, body: list[ast.stmt], frame: Frame) -> None:
@@ -162,7 +164,7 @@ def _for(machine: Machine, node: ast.For, frame: Frame) -> None:
 
     if items is None:
         _some_turns(machine, partial(turn, machine.term("getitem", source, machine.term("an index"))))
-    elif machine.trace is not None and len(items) > _MOST_TURNS_IN_A_FORWARD:
+    elif machine.trace is not None and len(items) > (_MOST_COUNTED if isinstance(source, range) else _MOST_LISTED):
         _some_turns(machine, partial(turn, operators.any_of(machine, items)))
     elif not all(map(turn, items)):
         _end_loop(machine, frame)

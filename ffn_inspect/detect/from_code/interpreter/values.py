@@ -127,6 +127,7 @@ class Class(Namespace, eq=False, kw_only=True):
     fields: list[str] = []  # the annotated names
     is_dataclass: bool = False
     is_stand_in: bool = False
+    stand_ins: frozenset[str] = frozenset()  # the names of those among its ancestors
 
     def find(self, name: str, start: int = 0) -> Value:
         for ancestor in self.ancestors[start:]:
@@ -143,7 +144,7 @@ class Class(Namespace, eq=False, kw_only=True):
         return [base for ancestor in self.ancestors for base in ancestor.foreign_bases]
 
     def stands_in_for(self, name: str) -> bool:
-        return any(ancestor.is_stand_in and ancestor.name == name for ancestor in self.ancestors)
+        return name in self.stand_ins
 
 
 class Instance(Namespace, eq=False, kw_only=True):
@@ -151,6 +152,12 @@ class Instance(Namespace, eq=False, kw_only=True):
     place: Place
     pending: Arguments | None = None  # its constructor's, while it has not been needed
     is_shared: bool = False  # it stands for several modules that were built alike
+
+    @property
+    def children(self) -> dict[str, Value]:
+        """Its attributes, with the members of a container under their own names."""
+        members = self.names.get("_modules")
+        return self.names | members if isinstance(members, dict) else self.names
 
 
 class Super(Struct, eq=False):
@@ -189,6 +196,10 @@ def keys_of(*values: Value) -> tuple[str, ...]:
 
 def is_unknown(value: Value) -> bool:
     return isinstance(value, Term | Either | External)
+
+
+def is_module(value: Value) -> bool:
+    return isinstance(value, Instance) and value.kind.stands_in_for("Module")
 
 
 def is_term(value: Value, *ops: str) -> bool:

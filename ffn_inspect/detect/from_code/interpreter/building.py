@@ -1,0 +1,148 @@
+"""Making instances. Modules that would be built alike are built once, which keeps the cost from growing with depth."""
+
+import re
+
+from msgspec.structs import replace
+
+from ffn_inspect.detect.from_code.interpreter.machine import LayerNumberNeededError, Machine
+from ffn_inspect.detect.from_code.interpreter.values import (
+    MISSING,
+    Arguments,
+    Class,
+    External,
+    Function,
+    Instance,
+    RaisedError,
+    SharedModuleChangedError,
+    Value,
+    is_module,
+    is_term,
+)
+
+# Most of a model's code is in these, and they seldom hold an FFN. They are built only when something needs them.
+_PUT_OFF = re.compile(r"(Attention\d?|Attn|MHA|Rotary\w*Embedding)$")
+_LAYER_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|num|number)")
+
+
+def instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
+    if any(isinstance(base, External) and base.package == "enum" for base in kind.foreign_ancestors):
+        return arguments.positional[0] if arguments.positional else None  # members are taken to be their values
+    if kind.find("__new__") is not MISSING:
+        return machine.term(f"{kind.name}.__new__")
+    if not kind.stands_in_for("Module"):
+        return _constructed(machine, kind, arguments)
+    if _PUT_OFF.search(kind.name):
+        return Instance(born=machine.branch, kind=kind, place=machine.place, pending=arguments)
+    if for_any_layer := _without_layer_number(machine, kind, arguments):
+        writes = machine.outside_writes
+        try:
+            with machine.without_layer_number():
+                return _module(machine, kind, for_any_layer)
+        except LayerNumberNeededError:
+            if machine.outside_writes != writes:  # a second attempt would repeat them
+                raise SharedModuleChangedError from None
+            machine.numbered_classes.add(kind)
+    return _module(machine, kind, arguments)
+
+
+def _without_layer_number(machine: Machine, kind: Class, arguments: Arguments) -> Arguments | None:
+    """Most layers only pass their number on to their attention. `None` if this class is not to be tried without it."""
+    constructor = kind.find("__init__")
+    if machine.layer_number is None or kind in machine.numbered_classes or not isinstance(constructor, Function):
+        return None
+    names = [parameter.arg for parameter in constructor.node.args.args[1:]]
+    for name, value in (*zip(names, arguments.positional, strict=False), *arguments.named.items()):
+        if isinstance(value, int) and _LAYER_NUMBER.fullmatch(name):
+            if name in arguments.named:
+                return replace(arguments, named=arguments.named | {name: machine.layer_number})
+            positional = list(arguments.positional)
+            positional[names.index(name)] = machine.layer_number
+            return replace(arguments, positional=positional)
+    return None
+
+
+def _module(machine: Machine, kind: Class, arguments: Arguments) -> Value:
+    key = _key(machine, kind, arguments)
+    if key in machine.built:
+        share(machine.built[key])
+        return machine.built[key]
+    try:
+        module = _constructed(machine, kind, arguments)
+    except RaisedError as error:
+        return machine.term(f"{kind.name}, as {error},")
+    if key and key == _key(machine, kind, arguments) and is_worth_sharing(machine, module):
+        machine.built[key] = module
+    return module
+
+
+def _key(machine: Machine, kind: Class, arguments: Arguments) -> object:
+    """Equal for calls that build equal modules. `None` if that cannot be said."""
+    if not machine.shares_modules or kind.is_stand_in or arguments.is_open or machine.branch:
+        return None
+    values = []
+    for value in (*arguments.positional, *arguments.named.values()):
+        if isinstance(value, list | dict | set | tuple | slice):
+            machine.held[id(value)] = value
+            values.append((list, id(value)))
+        else:
+            values.append((type(value), value))
+    return kind, machine.outside_writes, tuple(arguments.named), tuple(values)
+
+
+def _constructed(machine: Machine, kind: Class, arguments: Arguments) -> Instance:
+    instance = Instance(born=machine.branch, kind=kind, place=machine.place)
+    _initialise(machine, instance, arguments)
+    return instance
+
+
+def complete(machine: Machine, instance: Instance) -> None:
+    """Build a module that was put off."""
+    if instance.pending:
+        arguments, instance.pending = instance.pending, None
+        is_shared, instance.is_shared = instance.is_shared, False
+        with machine.out_of_turn():
+            try:
+                _initialise(machine, instance, arguments)
+            except RaisedError:
+                instance.names = {"forward": machine.term(instance.kind.name)}
+        if is_shared:
+            share(instance)
+
+
+def _initialise(machine: Machine, instance: Instance, arguments: Arguments) -> None:
+    kind = instance.kind
+    first = next((each for each in kind.ancestors if "__init__" in each.names or each.is_dataclass), None)
+    if first and "__init__" in first.names:
+        machine.call(first.names["__init__"], arguments.after(instance))
+    elif first:
+        fields = kind.all_fields
+        machine.spend_on(fields)
+        given = dict(zip(fields, arguments.positional, strict=False)) | arguments.named
+        for name in fields:
+            default = machine.term(f"the field {name}") if arguments.is_open else kind.find(name)
+            machine.write(instance, name, given.get(name, default))
+        if kind.find("__post_init__") is not MISSING:
+            others = {name: value for name, value in arguments.named.items() if name not in fields}
+            machine.call(kind.find("__post_init__"), Arguments([instance], others))
+
+
+def is_worth_sharing(machine: Machine, value: Value) -> bool:
+    """A module with one matrix is a projection. Gate and up may be built alike, and have to stay two."""
+    waiting, seen, matrices = [value], set(), 0
+    while waiting and matrices < 2:
+        member = waiting.pop()
+        if is_module(member) and member not in seen:
+            seen.add(member)
+            machine.spend(len(member.names))
+            waiting += member.children.values()
+        elif is_term(member, "parameter") and len(member.args[0]) > 1:
+            matrices += 1
+    return matrices == 2
+
+
+def share(value: Value) -> None:
+    """Mark a module, and those within it, as standing for several."""
+    if is_module(value) and not value.is_shared:
+        value.is_shared = True
+        for child in value.children.values():
+            share(child)
