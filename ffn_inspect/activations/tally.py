@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ffn_inspect.activations.results import FP8_MAX, NEAR_ZERO, Layer, Peaks
+from ffn_inspect.detect.evidence import SURE
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 from ffn_inspect.forms.formulas import activate, hidden
@@ -66,7 +67,7 @@ class Tally:
         if form.activation is None or u.shape != h.shape or kinds & {"convolution", "adapter"}:
             return False
         if kinds & {"norm", "sparsity"} or form.activation in LEARNED_ACTIVATIONS:
-            return self.ffn.basis == "catalog"
+            return self.ffn.basis in SURE
         expected = normalize(hidden(form, g, u), eps=1e-30)
         errors = (expected - normalize(h, eps=1e-30)).norm(dim=-1)
         return not bool((errors > _AGREEMENT).any())

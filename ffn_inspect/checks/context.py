@@ -55,4 +55,5 @@ class Context:
 
     def has_own_code(self, ffn: LayerFfn) -> bool:
         known = self.known_at(ffn.site)
-        return bool(known and known.overridden)
+        is_read = any(ffn.site is read.site for read in self.inspection.architecture.from_code)
+        return is_read or bool(known and known.overridden)

@@ -44,6 +44,7 @@ class Architecture(Struct, frozen=True):
     known: tuple[Known, ...]
     is_flat: bool = False  # whether `text_config` is such a copy
     from_code: tuple[Known, ...] = ()  # read from the repository's source, under the checkpoint's own names
+    uses_peft: bool = False  # that source adds adapters itself, so that their tensors are expected
 
     def nearest(self, pattern: str) -> tuple[int, list[Known]]:
         """The sites that lie where this pattern does, and how many words of their prefix differ.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect import inspect_model
+from ffn_inspect.detect.evidence import SURE
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.diff.auxiliary_weights import auxiliary_weights, unrecognised_weights
 from ffn_inspect.diff.pairing import Counterparts, is_formless, pair_up
@@ -126,7 +127,7 @@ def _notes(a: Inspection, b: Inspection, pairs: Sequence[Counterparts], ledger: 
     is_changed = any(change.relation == "changed" and change.error for change in ledger.changes)
     for name, inspection in (("A", a), ("B", b)):
         yield from (f"{name}: {note}" for note in inspection.notes)
-        if is_swapped and any(ffn.basis != "catalog" and ffn.form.gated for ffn in inspection.ffns):
+        if is_swapped and any(ffn.basis not in SURE and ffn.form.gated for ffn in inspection.ffns):
             yield f"{name}: its code is not in the catalog, so gate and up were told apart by convention"
         scheme = inspection.checkpoint.quantization
         if is_changed and scheme and scheme.method in _METHOD_NOTES:

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ffn_inspect.detect.evidence import SURE
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import Description, Extra, LayerFfn
 from ffn_inspect.detect.routing.rule import Mixture, Routing
@@ -113,7 +114,7 @@ def _compare_routing(
 ) -> None:
     """What keys leave open is assumed. Within one model type it is assumed alike, so a difference is a real one."""
     one, other = a.routing.simplified(), b.routing.simplified()
-    is_comparable = one == other or is_one_type or a.basis == b.basis == "catalog"
+    is_comparable = one == other or is_one_type or (a.basis in SURE and b.basis in SURE)
     if is_comparable and one.score and other.score and one.top_k and other.top_k:
         if one != other:
             ledger.differ(place, "routing", *_told_apart(one, other))
@@ -220,7 +221,7 @@ def _is_sure(ffn: LayerFfn) -> bool:
 
 
 def _is_sure_by_config(ffn: Description) -> bool:
-    return ffn.basis == "catalog" and not ffn.doubts
+    return ffn.basis in SURE and not ffn.doubts
 
 
 def misturned(pair: Counterparts, part: str) -> str | None:

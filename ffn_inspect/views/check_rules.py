@@ -21,8 +21,8 @@ _INTRODUCTION = """\
 `ffn-inspect check` runs these rules; [CI](ci.md) tells how to select them. Codes and names are stable. An error fails
 the check, a warning fails it under `--strict`, and a note never does.
 
-A mismatch with the config is an error where the catalog knows what the keys mean for the model type. For other types,
-and for repositories that bring their own code, it is a warning.
+A mismatch with the config is an error where the catalog knows what the keys mean for the model type. So is a size or a
+bias that differs from what a repository's [own code](own-code.md) builds. Otherwise it is a warning.
 """
 
 

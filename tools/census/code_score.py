@@ -30,10 +30,11 @@ def save_as_own_code(model_type: str, folder: Path) -> None:
     from tools.census.trials import Trials
 
     trials = Trials(without_sparsity(tiny_config(model_type)))
-    trials.model.save_pretrained(folder, save_original_format=False)
+    model: Any = trials.model
+    model.save_pretrained(folder, save_original_format=False)
     config = json.loads((folder / "config.json").read_text())
     config["auto_map"] = {}
-    for role, kind in (("AutoModel", type(trials.model)), ("AutoConfig", type(trials.model.config))):
+    for role, kind in (("AutoModel", type(model)), ("AutoConfig", type(model.config))):
         file = Path(inspect.getfile(kind))
         config["auto_map"][role] = f"{file.stem}.{kind.__name__}"
         for source in (*file.parent.glob("modeling_*.py"), *file.parent.glob("configuration_*.py")):

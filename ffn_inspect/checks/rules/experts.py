@@ -17,7 +17,7 @@ from ffn_inspect.checks.rules.mismatches import against, not_declared
 from ffn_inspect.detect.catalog.loading import loading_for
 from ffn_inspect.detect.catalog.special_cases import idle_experts, spare_router_rows
 from ffn_inspect.detect.config import part_of
-from ffn_inspect.detect.evidence import Origin
+from ffn_inspect.detect.evidence import SURE, Origin
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.groups import by_key
@@ -131,7 +131,7 @@ def router_mismatch(context: Context) -> Outcomes:
     settled = [ffn for ffn, *_ in layers if not lies_in(f"{ffn.path}.", context.gaps.unsettled)]
     for ffns in by_key(settled, lambda ffn: (ffn.stack, ffn.mixture and ffn.mixture.routing.hashed)).values():
         if mixtures := [ffn.mixture for ffn in ffns if ffn.mixture]:
-            yield from _absent_parts(mixtures, _fixed_parts(context, ffns[0]), is_known=ffns[0].basis == "catalog")
+            yield from _absent_parts(mixtures, _fixed_parts(context, ffns[0]), is_known=ffns[0].basis in SURE)
 
 
 def _misshapen_parts(context: Context, ffns: list[LayerFfn]) -> Iterator[tuple[Weight, int]]:

@@ -15,7 +15,7 @@ from ffn_inspect.checks.rules.tensors import is_wrapped
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.catalog.loading import loading_for
 from ffn_inspect.detect.config import dotted, lookup, part_of, quoted
-from ffn_inspect.detect.evidence import Origin
+from ffn_inspect.detect.evidence import SURE, Origin
 from ffn_inspect.detect.from_config.usual_keys import WIDTH_KEYS, gate_key
 from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn
 from ffn_inspect.detect.names import matrix_name
@@ -242,7 +242,7 @@ def misshapen_bias(context: Context) -> Outcomes:
     wrong = []
     for ffn in context.ffns:
         # Where nothing confirms the orientation, either axis may be the outputs.
-        is_oriented = ffn.basis == "catalog"
+        is_oriented = ffn.basis in SURE
         for p in ffn.projections.values():
             if p.bias and {p.outputs, p.outputs if is_oriented else p.inputs}.isdisjoint(p.bias.shape[-2:]):
                 wrong.append((p.bias, p.outputs))

@@ -78,7 +78,10 @@ def wrapped_names(context: Context) -> Outcomes:
     """Tensor names keep a part that a training wrapper added, such as `_orig_mod.` or `base_layer.`. transformers
     finds none of them, and fills the model with random weights. It is a warning for a model whose code the catalog
     has not seen."""
-    if found := {weight.name: match[0] for weight in context.ffn_weights if (match := _WRAPPER.search(weight.name))}:
+    found = {weight.name: match[0] for weight in context.ffn_weights if (match := _WRAPPER.search(weight.name))}
+    if context.inspection.architecture.uses_peft:
+        found = {name: part for name, part in found.items() if part != "base_layer."}
+    if found:
         parts = some(found.values())
         message = f"{where(found)}: no loader expects the {parts} in these names"
         hint = "unwrap the model, or merge its adapter, and save it again"

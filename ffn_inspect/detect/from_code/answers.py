@@ -14,6 +14,7 @@ from ffn_inspect.detect.evidence import Evidence, Origin, Origins
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Shape, Size
 from ffn_inspect.detect.layer_ffn import Declared, Extra, LayerFfn
 from ffn_inspect.detect.names import (
+    Names,
     layer_position,
     matrix_name,
     pattern_of,
@@ -23,6 +24,7 @@ from ffn_inspect.detect.names import (
     without_expert,
 )
 from ffn_inspect.detect.roles import role_of, with_lone_shared_as_dense
+from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 
 _SIDES: tuple[Literal["up", "down"], ...] = ("up", "down")
@@ -34,7 +36,7 @@ def with_sites_from_code(architecture: Architecture, code: Code) -> Architecture
         Known(_site(architecture.config, ffn, shape), "the model's code", shape.built_at, overridden=True)
         for (ffn, shape), *_ in by_key(_ffns(code), lambda pair: _kind_of(*pair)).values()
     ]
-    return replace(architecture, from_code=tuple(known))
+    return replace(architecture, from_code=tuple(known), uses_peft=code.uses_peft)
 
 
 def _kind_of(ffn: CodeFfn, shape: Shape) -> tuple[object, ...]:
@@ -45,10 +47,13 @@ def _ffns(code: Code) -> Iterator[tuple[CodeFfn, Shape]]:
     """Adapters, squeeze-and-excite blocks and small heads are built like FFNs too, but do not widen."""
     for ffn in code.ffns.values():
         pattern, shape, form = pattern_of(ffn.path), ffn.shape, ffn.decision.value
-        if shape and (form.gated or form.activation != "linear"):
-            widens = shape.width.value > shape.hidden_size.value and not serves_something_else(pattern)
-            if widens or (sounds_like_ffn(pattern) and "adapter" not in pattern):
-                yield ffn, shape
+        if shape is None:
+            continue
+        widens = shape.width.value > shape.hidden_size.value and not serves_something_else(pattern)
+        is_named_so = sounds_like_ffn(pattern) and "adapter" not in pattern
+        is_linear = form == Form(False, "linear")  # as a low-rank pair of matrices is
+        if (widens and is_named_so) or (not is_linear and (widens or is_named_so)):
+            yield ffn, shape
 
 
 def _site(config: Config, ffn: CodeFfn, shape: Shape) -> Site:
@@ -118,36 +123,36 @@ def with_declared_by_code(
     """The code's own account of each stack that it was followed through. The usual keys speak for the other towers."""
     sites = {(known.site.at, known.site.names): known.site for known in architecture.from_code}
     stored = {pattern_of(matrix_name(weight.name)) for weight in weights} if code.ffns else set()
-    unread = [*code.gaps, *(ffn.down for ffn in code.ffns.values() if not ffn.shape)]
-    gaps = {pattern for pattern in map(pattern_of, unread) if _may_be_ffn(pattern)}
+    gaps = list(_gaps(code))
     entries: list[Declared] = []
     for pattern, alike in by_key(_ffns(code), lambda pair: pattern_of(pair[0].path)).items():
         stack = pattern.partition("#")[0]
         is_stored = any(name.startswith(stack) for name in stored)
         if is_stored or not (weights or any(gap.startswith(stack) for gap in gaps)):
             position = layer_position([ffn.path for ffn, _ in alike])
-            entries += _declared(architecture.config, alike, position, sites)
+            entries += _declared(architecture.config, alike, position, sites, code.has_tied_ffns)
     depths = {stack: 1 + max(max(e.layers) for e in own) for stack, own in by_key(entries, lambda e: e.stack).items()}
     entries = [replace(entry, depth=depths[entry.stack]) for entry in with_lone_shared_as_dense(entries)]
-    covered = {(entry.tower, entry.mtp) for entry in entries}
-    has_every_tower = bool(entries) and not gaps and not any(gap.endswith("?") for gap in code.gaps if _is_tower(gap))
-    others = [d for d in declared if (d.tower, d.mtp) not in covered and (d.mtp or not has_every_tower)]
+    covered = {(part, entry.mtp) for entry in entries for part in (entry.tower, entry.scope) if part}
+    others = (d for d in declared if (d.tower, d.mtp) not in covered and (d.scope, d.mtp) not in covered)
     return (*entries, *others)
 
 
-def _may_be_ffn(pattern: str) -> bool:
-    """A matrix or an unknown module that is named like one, and is no router."""
-    module = pattern.removesuffix(".weight").removesuffix(".?")
-    last = module.rpartition(".")[2]
-    return sounds_like_ffn(module) and not any(word in last for word in ("gate", "wg", "norm", "drop", "act"))
-
-
-def _is_tower(gap: str) -> bool:
-    return "#" not in pattern_of(gap) and any(w in gap for w in ("model", "tower", "encoder", "vis", "layers", "blocks"))
+def _gaps(code: Code) -> Iterator[str]:
+    """The patterns of modules that are named like an FFN, and in which none was followed."""
+    followed = {pattern_of(ffn.path) for ffn in code.ffns.values() if ffn.shape}
+    for gap in set(map(pattern_of, code.gaps)):
+        module = matrix_name(gap).rpartition(".")[0]
+        if sounds_like_ffn(f"#.{module.rpartition('.')[2]}") and not any(path.startswith(module) for path in followed):
+            yield module
 
 
 def _declared(
-    config: Config, ffns: list[tuple[CodeFfn, Shape]], position: int, sites: dict[tuple[str, object], Site]
+    config: Config,
+    ffns: list[tuple[CodeFfn, Shape]],
+    position: int,
+    sites: dict[tuple[str, Names], Site],
+    are_tied: bool,
 ) -> Iterator[Declared]:
     def likeness(pair: tuple[CodeFfn, Shape]) -> tuple[object, ...]:
         ffn, shape = pair
@@ -158,14 +163,14 @@ def _declared(
         ffn, shape = alike[0]
         words, site = ffn.path.split("."), sites[pattern_of(ffn.path), ffn.names]
         stack, module = ".".join(words[:position]), without_expert(".".join(words[position + 1 :]))
-        experts = shape.experts and shape.experts.value
+        experts = shape.experts.value if shape.experts else None
         built = Origin(f"as {shape.built_at} builds it")
         origins = Origins(
             hidden_size=_origin(config, shape.hidden_size, shape),
             intermediate_size=_origin(config, shape.width, shape),
             experts=_origin(config, shape.experts, shape) if shape.experts else Origin(),
-            layers=built,
-            biases=built,
+            layers=built.doubted("layers that share an FFN may store it once") if are_tied else built,
+            biases=Origin() if shape.biases is None else replace(built, certain=True),
         )
         yield Declared(
             **form_fields(ffn.decision),
@@ -180,7 +185,7 @@ def _declared(
             intermediate_size=shape.width.value,
             experts=experts,
             fused=shape.fused,
-            biases=shape.biases,
+            biases=shape.biases or (),
             extras=_extras(ffn),
             evidence=(*ffn.decision.evidence, Evidence("code", f"width: {origins.intermediate_size.text}")),
             depth=None,

@@ -142,7 +142,9 @@ def _auto_mapping(name: str) -> dict[str, str]:
 def _module_of_class(name: str) -> str | None:
     """A model's classes begin as its config class does, and lie in the folder of its type."""
     folder = _transformers_folder()
-    stems = {kind: config.removesuffix("Config").lower() for kind, config in _auto_mapping("CONFIG_MAPPING_NAMES").items()}
+    stems = {
+        kind: config.removesuffix("Config").lower() for kind, config in _auto_mapping("CONFIG_MAPPING_NAMES").items()
+    }
     kinds = sorted((kind for kind in stems if name.lower().startswith(stems[kind])), key=lambda k: -len(stems[k]))
     for kind in kinds if folder else ():
         package = _auto_mapping("SPECIAL_MODEL_TYPE_TO_MODULE_NAME").get(kind, kind.replace("-", "_"))

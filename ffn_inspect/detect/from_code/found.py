@@ -29,7 +29,7 @@ class Shape(Struct, frozen=True, kw_only=True):
     fused: Fused | None = None
     transposed: tuple[bool, bool] = (False, False)  # of up, and of down
     is_end_to_end: bool = False
-    biases: tuple[str, ...] = ()
+    biases: tuple[str, ...] | None = ()  # `None` if they are not known
     built_at: str  # file and line
 
 
@@ -50,13 +50,17 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
 
     def doubted(self, doubts: tuple[str, ...]) -> "CodeFfn":
         decision = replace(self.decision, doubts=(*self.decision.doubts, *doubts))
-        return replace(self, decision=decision, rule=self.rule and replace(self.rule, doubts=(*self.rule.doubts, *doubts)))
+        return replace(
+            self, decision=decision, rule=self.rule and replace(self.rule, doubts=(*self.rule.doubts, *doubts))
+        )
 
 
 class Code(Struct, frozen=True):
     ffns: dict[str, CodeFfn] = {}  # by the name of the down matrix
     gaps: tuple[str, ...] = ()  # the paths of modules and matrices that may be part of an FFN, and were not followed
     notes: tuple[str, ...] = ()
+    has_tied_ffns: bool = False  # several layers use one, which a checkpoint may hold only once
+    uses_peft: bool = False  # the constructor adds adapters, which changes the names of tensors
 
     @property
     def rules(self) -> dict[str, Decision[Routing]]:

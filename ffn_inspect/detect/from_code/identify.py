@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from itertools import product
 
+from msgspec.structs import replace
+
 from ffn_inspect.detect.from_code.scalars import ACTIVATIONS, hidden
 from ffn_inspect.forms import Clamp, Form
 
@@ -11,6 +13,7 @@ _GATES = (0.3, -0.8, 1.7, -2.6, 2.7, 4.5, -5.5, 0.004, -0.02, 13.0, -17.0, 300.0
 _UPS = (1.3, -0.6, 0.003, 21.0, -37.0, 3e4, -2e4)
 # Source code rounds its constants, as in 1.41421. The two GELUs, the nearest pair, differ by 4e-4.
 _TOLERANCE = 2e-5
+_BEYOND = (3e4, 1.0)
 _CLAMPS: tuple[Clamp, ...] = ("before", "after")
 
 
@@ -25,7 +28,9 @@ def identify(function: Callable[[float, float], float], gated: bool, constants: 
     values = [function(*point) for point in points]
     for form in _candidates(gated, sizes):
         if all(_is_close(value, hidden(form, *point), point) for point, value in zip(points, values, strict=True)):
-            return form
+            # At a high limit, the two places of a clamp differ by less than the tolerance.
+            twins = [replace(form, clamp=clamp) for clamp in _CLAMPS] if form.limit else [form]
+            return min(twins, key=lambda twin: abs(function(*_BEYOND) - hidden(twin, *_BEYOND)))
     return None
 
 

@@ -48,12 +48,13 @@ class Contents(Struct):
     ffns: list[Held] = []
     matrices: dict[Term, str] = {}  # the names of those that are near enough to be used by the module's owner
     loose: list[str] = []  # the matrices in no FFN, and the modules that could not be built
-    biased: set[Term] = set()
+    biased: dict[Term, bool | None] = {}  # `None` if it is not known
 
 
 class Walker:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
+        self.has_tied_ffns = False
         self._known: dict[tuple[Instance, bool, bool], Contents] = {}
         self._without_ffn: set[Class] = set()  # of the classes whose building is put off
         self._without_news: set[tuple[object, ...]] = set()  # the likenesses of modules whose forward told nothing
@@ -64,6 +65,8 @@ class Walker:
         if key not in self._known:
             self._known[key] = Contents()  # a module may refer to its owner
             self._known[key] = self._looked_into(module, name, in_layer)
+        elif self._known[key].ffns and not module.is_shared:
+            self.has_tied_ffns = True
         return self._known[key]
 
     def _looked_into(self, module: Instance, name: str, in_layer: bool) -> Contents:
@@ -95,8 +98,8 @@ class Walker:
             if is_term(child, "parameter") and len(child.args[0]) > 1:
                 contents.matrices[child] = key
                 contents.loose.append(key)
-                if children.get("bias" if key == "weight" else f"{key}_bias") is not None:
-                    contents.biased.add(child)
+                bias = children.get("bias" if key == "weight" else f"{key}_bias")
+                contents.biased[child] = None if isinstance(bias, Either) else bias is not None
             elif any(map(is_module, options_of(child))):
                 inner = self._contents_of_any(child, key, in_layer or key.isdecimal())
                 self._machine.spend_on([*inner.ffns, *inner.matrices, *inner.loose])
@@ -118,7 +121,8 @@ class Walker:
             return first
         if not first.ffns:
             matrices = {matrix: path for contents in each for matrix, path in contents.matrices.items()}
-            return Contents([], matrices, first.loose, first.biased)
+            biased = {matrix: has for contents in each for matrix, has in contents.biased.items()}
+            return Contents([], matrices, first.loose, biased)
         forms = {tuple((held.ffn.names, held.ffn.decision.value) for held in contents.ffns) for contents in each}
         doubts = () if len(forms) == 1 and len(each) == len(options) else (f"{child.place} may build another module",)
         return Contents([replace(held, ffn=held.ffn.doubted(doubts)) for held in first.ffns], loose=first.loose)
@@ -143,10 +147,13 @@ class Walker:
             return False
         return True
 
-    def _follow(self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, is_layer: bool) -> None:
+    def _follow(
+        self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, is_layer: bool
+    ) -> None:
         """An owner may pass arguments to its FFN, or bypass its forward, so what the owner does counts."""
         machine = self._machine
-        machine.trace = trace = []
+        trace: list[Term] = []
+        machine.trace = trace
         result = machine.tried(lambda: machine.call(forward, arguments))
         machine.trace = None
         unsettled = _unsettled(contents)
@@ -157,7 +164,7 @@ class Walker:
         read = {down: self._read(uses[down], contents, result) for down in uses if down not in settled}
         again = [_in_place_of(held, read.get(held.parameters[0])) for held in unsettled]
         new = [held for down, held in read.items() if held and down not in known]
-        is_unchanged = all(old.ffn.shape and old.ffn == now.ffn for old, now in zip(unsettled, again, strict=True))
+        is_unchanged = all(old.ffn == now.ffn for old, now in zip(unsettled, again, strict=True))
         if is_unchanged and not new:
             self._without_news.add(_likeness(module, contents))
         contents.ffns = [held for held in contents.ffns if held.parameters[0] in settled]
@@ -280,6 +287,7 @@ def _size(value: int) -> Size:
 
 def _shape(formula: Formula, down: Matrix, contents: Contents) -> Shape:
     roles = {"gate": formula.gate, "up": formula.up, "down": down}
+    biased = {role: contents.biased[matrix.parameter] for role, matrix in roles.items() if matrix}
     return Shape(
         hidden_size=_size(down.outputs),
         width=_size(down.inputs),
@@ -287,7 +295,7 @@ def _shape(formula: Formula, down: Matrix, contents: Contents) -> Shape:
         fused=formula.fused,
         transposed=(formula.up.transposed, down.transposed),
         is_end_to_end=down.is_end_to_end,
-        biases=tuple(role for role, matrix in roles.items() if matrix and matrix.parameter in contents.biased),
+        biases=None if None in biased.values() else tuple(role for role in biased if biased[role]),
         built_at=str(down.parameter.place),
     )
 

@@ -24,15 +24,15 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Value,
     keyed,
 )
-from ffn_inspect.detect.from_code.modules import Contents, Walker
+from ffn_inspect.detect.from_code.modules import Walker
 from ffn_inspect.detect.names import is_numbered, matrix_name, pattern_of, sounds_like_ffn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import fold
 from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
+from ffn_inspect.progress import no_progress
 from ffn_inspect.sources.locate import locate
 from ffn_inspect.sources.source import Source
-from ffn_inspect.progress import no_progress
 from ffn_inspect.wording import printable
 
 _MOST_CLASSES = 3
@@ -98,25 +98,29 @@ def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...],
 def _best_fitting(checkpoint: Checkpoint, files: Files, references: list[str]) -> Code:
     stored = {matrix_name(weight.name) for weight in checkpoint.weights}
     for reference in references[:_MOST_CLASSES]:
-        code = _as_stored(_built(files, checkpoint.config, reference), stored)
+        code = _built(files, checkpoint.config, reference, stored)
         if code.ffns:
             return code
     raise UnreadableCodeError("no FFN was found in it" + (" under the names of the tensors" if stored else ""))
 
 
-def _built(files: Files, config: Config, reference: str) -> Contents:
+def _built(files: Files, config: Config, reference: str, stored: set[str]) -> Code:
     """With as much shared among its modules as turns out to be right."""
+
+    def read_with(machine: Machine) -> Code:
+        return _code_of(machine, _model(machine, config, reference), stored)
+
     with suppress(SharedModuleChangedError):
         machine = Interpreter(files, shares_modules=True, shares_layers=True)
-        contents = _contents(machine, config, reference)
-        unread = (held.ffn.path for held in contents.ffns if not held.ffn.shape)
-        if not machine.lacked_layer_number or not any(sounds_like_ffn(pattern_of(path)) for path in unread):
-            return contents
-        return _contents(Interpreter(files, shares_modules=True, shares_layers=False), config, reference)
-    return _contents(Interpreter(files, shares_modules=False, shares_layers=False), config, reference)
+        code = read_with(machine)
+        unread = (pattern_of(ffn.path) for ffn in code.ffns.values() if not ffn.shape)
+        if not machine.lacked_layer_number or not any(map(sounds_like_ffn, unread)):
+            return code
+        return read_with(Interpreter(files, shares_modules=True, shares_layers=False))
+    return read_with(Interpreter(files, shares_modules=False, shares_layers=False))
 
 
-def _contents(machine: Machine, config: Config, reference: str) -> Contents:
+def _model(machine: Machine, config: Config, reference: str) -> Instance:
     model_class = _class_named(machine, reference)
     config_reference = part_of(config, ("auto_map",)).get("AutoConfig")
     if isinstance(config_reference, str):
@@ -129,11 +133,21 @@ def _contents(machine: Machine, config: Config, reference: str) -> Contents:
     model = machine.call_with(model_class, settings)
     if not isinstance(model, Instance):
         raise UnreadableCodeError(f"{model.op if isinstance(model, Term) else model_class.name} cannot be built")
-    contents = Walker(machine).contents(model)
+    return model
+
+
+def _code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
+    walker = Walker(machine)
+    contents = walker.contents(model)
+    ffns = [held.ffn for held in contents.ffns if is_numbered(held.ffn.path)]
     if machine.unseen_change:
-        doubts = (f"{machine.unseen_change} changes modules in a way that is not followed",)
-        contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts)) for held in contents.ffns]
-    return contents
+        ffns = [
+            ffn.doubted((f"{machine.unseen_change} changes modules in a way that is not followed",)) for ffn in ffns
+        ]
+    if "register_parameter" in machine.unknown_calls:  # as MPT drops the biases of all its modules
+        ffns = [replace(ffn, shape=ffn.shape and replace(ffn.shape, biases=None)) for ffn in ffns]
+    code = _as_stored(ffns, contents.loose, stored)
+    return replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
 
 
 def _class_named(machine: Machine, reference: str) -> Class:
@@ -156,9 +170,8 @@ def _copied(machine: Machine, value: Value, path: str) -> Value:
     return {key: _copied(machine, item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
 
 
-def _as_stored(contents: Contents, stored: set[str]) -> Code:
+def _as_stored(ffns: list[CodeFfn], loose: list[str], stored: set[str]) -> Code:
     """A checkpoint may have been saved with a head that the class lacks, or without one that it has."""
-    ffns = [held.ffn for held in contents.ffns if is_numbered(held.ffn.path)]
     prefixes = sorted({name.partition(".")[0] + "." for name in stored})[:64]
     shifts = [(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
 
@@ -170,7 +183,7 @@ def _as_stored(contents: Contents, stored: set[str]) -> Code:
     moved = by_key((replace(ffn, path=shifted(ffn.path, shift)) for ffn in ffns), lambda ffn: ffn.down)
     if stored and stored.isdisjoint(moved):
         return Code()
-    gaps = tuple(shifted(path, shift) for path in contents.loose)
+    gaps = tuple(shifted(path, shift) for path in loose)
     return Code({down: _as_one(alike) for down, alike in moved.items()}, gaps)
 
 
@@ -182,7 +195,9 @@ def _as_one(experts: list[CodeFfn]) -> CodeFfn:
     shapes = [ffn.shape and replace(ffn.shape, experts=None) for ffn in experts]
     is_alike = all((ffn.names, ffn.decision) == (first.names, first.decision) for ffn in experts)
     if not is_alike or len(set(shapes)) > 1:
-        return replace(first, shape=None, decision=Decision(Form(None, None), doubts=("the code builds it in several ways",)))
+        return replace(
+            first, shape=None, decision=Decision(Form(None, None), doubts=("the code builds it in several ways",))
+        )
     if "*" not in first.path:
         return first
     count = sum(ffn.shape.experts.value if ffn.shape and ffn.shape.experts else 1 for ffn in experts)

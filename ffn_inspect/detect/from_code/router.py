@@ -11,7 +11,19 @@ from ffn_inspect.detect.routing.rule import Routing, Score
 
 _MOVES = (*RESHAPES, "clone", "expand", "transpose", "permute", "T", "t")
 # What puts the weighted outputs of the experts together.
-_SUMS = (*_MOVES, "add", "sum", "getitem", "setitem", "index_add", "index_put", "scatter_add", "scatter_reduce", "cat", MANY)
+_SUMS = (
+    *_MOVES,
+    "add",
+    "sum",
+    "getitem",
+    "setitem",
+    "index_add",
+    "index_put",
+    "scatter_add",
+    "scatter_reduce",
+    "cat",
+    MANY,
+)
 _TINY = 1e-5  # what guards a division
 
 
@@ -19,9 +31,9 @@ def rule_in(trace: list[Term], result: Value, experts: int, routed: set[Term]) -
     """`routed` are the parameters of the routed experts."""
     weighings: dict[Term, Routing] = {}
     for term in trace:
-        if term.op == "mul" and len(term.args) == 2 and not any(isinstance(arg, int | float) for arg in term.args):
-            if rule := _weights(term.args[0], experts) or _weights(term.args[1], experts):
-                weighings[term] = rule
+        is_product = term.op == "mul" and len(term.args) == 2 and _constant_and_other(term, "mul")[0] is None
+        if is_product and (rule := _weights(term.args[0], experts) or _weights(term.args[1], experts)):
+            weighings[term] = rule
     rules = _Outcomes(weighings, routed, experts).of(result)
     if len(rules) != 1 or (rule := rules.pop()) is None:
         return None
@@ -60,7 +72,9 @@ class _Outcomes:
         return {rule and replace(rule, scale=rule.scale * factor) for rule in rules}
 
     def _is_routed_alone(self, value: Value) -> bool:
-        projections = (term.args[1] for term in terms_in(value, lambda term: term.op == "project") if term.op == "project")
+        projections = (
+            term.args[1] for term in terms_in(value, lambda term: term.op == "project") if term.op == "project"
+        )
         return all(matrix.parameter in self._routed or matrix.outputs == self._experts for matrix in projections)
 
 
@@ -193,7 +207,11 @@ def _with_groups(rule: Routing, masking: Term, experts: int) -> Routing | None:
     ranking = kept.args[0]
     if is_term(ranking, "sum") and (best := _of_topk(ranking.args[0], 0)) and _k(best) == 2:
         rule, grouped = replace(rule, group_score="top2_sum"), best.args[0]
-    elif is_term(ranking, "attribute", "getitem") and is_term(ranking.args[0], "max") and ranking.args[1] in (0, "values"):
+    elif (
+        is_term(ranking, "attribute", "getitem")
+        and is_term(ranking.args[0], "max")
+        and ranking.args[1] in (0, "values")
+    ):
         grouped = ranking.args[0].args[0]
     else:
         return None

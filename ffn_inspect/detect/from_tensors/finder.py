@@ -101,7 +101,10 @@ def find_blocks(weights: Iterable[Weight], scheme: Quantization | None, architec
 def _by_name(matrices: _Matrices, architecture: Architecture) -> Iterator[Found]:
     """Three matrices before two, so that a gate is never overlooked."""
     by_last_word: dict[str, list[Names]] = defaultdict(list)
-    for names in sorted(dict.fromkeys([*(k.site.names for k in (*architecture.from_code, *architecture.known)), *CONVENTIONS]), key=_has_no_gate):
+    for names in sorted(
+        dict.fromkeys([*(k.site.names for k in (*architecture.from_code, *architecture.known)), *CONVENTIONS]),
+        key=_has_no_gate,
+    ):
         by_last_word[names.down.rpartition(".")[2]].append(names)
     sites_at: dict[str, list[Known]] = {}
     for name in list(matrices.free):

@@ -29,7 +29,10 @@ _NORMED_PARTS = {"router_scale", "latent_norm", "output_norm"}
 
 
 def with_mixtures(
-    ffns: Sequence[LayerFfn], neighbours: Neighbours, architecture: Architecture, from_code: dict[str, Decision[Routing]]
+    ffns: Sequence[LayerFfn],
+    neighbours: Neighbours,
+    architecture: Architecture,
+    from_code: dict[str, Decision[Routing]],
 ) -> list[LayerFfn]:
     """`from_code` has the rules that were read from the repository's source, by the path of the experts."""
     routed = [ffn for ffn in ffns if ffn.role == "routed_experts"]

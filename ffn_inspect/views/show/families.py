@@ -27,7 +27,7 @@ from ffn_inspect.views.show.claims import claims, subject
 from ffn_inspect.views.show.pictures import diagrams
 from ffn_inspect.wording import ranges, short_count
 
-_BASIS_TONES: dict[str, Tone] = {"catalog": "good", "inferred": "doubt", "unknown": "bad"}
+_BASIS_TONES: dict[str, Tone] = {"catalog": "good", "code": "good", "inferred": "doubt", "unknown": "bad"}
 _FUSED = {
     "gate_first": "gate and up in one matrix, gate first",
     "up_first": "gate and up in one matrix, up first",

@@ -102,6 +102,8 @@ def set_attribute(machine: Machine, owner: Value, name: str, value: Value) -> No
         _set_on_instance(machine, owner, _mapped(owner, name), value)
     elif name == "data" and tensors.width_of(owner):
         tensors.overwrite(machine, owner, value)
+    elif isinstance(owner, Term) and name == "bias":
+        machine.unknown_calls.add("register_parameter")
     elif isinstance(owner, Term) and _is_behaviour(value):
         machine.note_unseen_change()
 

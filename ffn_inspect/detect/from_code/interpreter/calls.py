@@ -82,8 +82,10 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
     if is_term(callee, "attribute"):
         owner, name = callee.args
         machine.foreign_uses += not tensors.width_of(owner)
+        machine.unknown_calls.add(name)
         return tensors.operation(machine, name, [owner, *positional], named)
     if isinstance(callee, External):
+        machine.unknown_calls.add(callee.package)
         if callee.path in _WRAPPERS:
             return positional[0] if positional else callee
         if callee.path.rpartition(".")[0] in _TENSOR_FUNCTIONS:

@@ -4,7 +4,7 @@ import ast
 
 from ffn_inspect.detect.from_code.interpreter.calls import function_of
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.values import Class, Either, External, Frame, Value
+from ffn_inspect.detect.from_code.interpreter.values import MISSING, Class, Either, External, Frame, Value, options_of
 
 # Their decorators document, compile or check a function, and leave what it computes alone.
 _HARMLESS = ("torch", "transformers", "huggingface_hub", "functools", "typing", "typing_extensions", "abc")
@@ -17,7 +17,10 @@ def define_function(machine: Machine, node: ast.FunctionDef, frame: Frame) -> No
 
 def define_class(machine: Machine, node: ast.ClassDef, frame: Frame) -> None:
     defined = Class(born=machine.branch, name=node.name, is_stand_in=frame.file is None)
-    bases = [machine.evaluate(base, frame) for base in node.bases]
+    bases = [base for expression in node.bases for base in _bases(machine.evaluate(expression, frame))]
+    has_forward = any(isinstance(part, ast.FunctionDef) and part.name == "forward" for part in node.body)
+    if has_forward and any(map(_is_foreign, bases)):  # so the base that cannot be read is a module
+        bases.append(machine.imported("torch.nn.Module"))
     lineage = [ancestor for base in bases if isinstance(base, Class) for ancestor in base.ancestors]
     machine.spend(len(lineage))
     # Keeping the last of each gives Python's order, but for hierarchies that no model has.
@@ -36,6 +39,13 @@ def define_class(machine: Machine, node: ast.ClassDef, frame: Frame) -> None:
     with machine.entered(body):
         machine.run(node.body, body)
     machine.write(frame, node.name, _decorated(machine, defined, node, frame))
+
+
+def _bases(value: Value) -> tuple[Value, ...]:
+    """A base may come from one library or another, with a plain module as the last resort."""
+    options = options_of(value)
+    is_plain = all(isinstance(o, External) or (isinstance(o, Class) and o.find("forward") is MISSING) for o in options)
+    return options if is_plain else (value,)
 
 
 def _is_foreign(base: Value) -> bool:

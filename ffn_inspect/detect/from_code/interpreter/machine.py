@@ -67,6 +67,7 @@ class Machine(ABC):
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
+        self.unknown_calls: set[str] = set()  # the libraries, and the methods of unknown objects, that were called
         self.unseen_change: Place | None = None  # where the code changes modules, and which is not known
         self.file, self.line = "", 0
         self._steps = 0
@@ -120,7 +121,7 @@ class Machine(ABC):
         if value is self.layer_number and value is not None:
             if self._is_without_number:
                 raise LayerNumberNeededError
-            self.lacked_layer_number = True
+            self.lacked_layer_number |= self.trace is not None
 
     @contextmanager
     def without_layer_number(self) -> Iterator[None]:
@@ -205,7 +206,7 @@ class Machine(ABC):
         jumps = [branch.ending for branch in branches if isinstance(branch.ending, Jump)]
         returns = [jump for jump in jumps if jump.kind is ast.Return]
         staying = [branch for branch in branches if branch.ending not in returns]
-        skips = {jump.kind for jump in jumps}
+        skips: set[Value] = {jump.kind for jump in jumps}
         for slot in dict.fromkeys(slot for branch in branches for slot in branch.after):
             namespace, name = slot
             # The variables of a call that has returned no longer matter.

@@ -235,7 +235,10 @@ def _partial(machine: Machine, callee: Value, /, *args: Value, **named: Value) -
 
 def _copy(is_deep: bool, machine: Machine, value: Value) -> Value:
     machine.spend(len(value) if isinstance(value, list | dict) else 0)
-    inner = partial(_copy, True, machine) if is_deep else lambda item: item
+
+    def inner(item: Value) -> Value:
+        return _copy(True, machine, item) if is_deep else item
+
     value = machine.current(value)
     if isinstance(value, Instance):
         names = {name: inner(item) for name, item in value.names.items()}
@@ -255,7 +258,9 @@ def _fields(machine: Machine, owner: Value) -> Value:
     kind = owner.kind if isinstance(owner, Instance) else owner
     field = Class(born=machine.branch, name="Field")
     names = bounded(machine, kind.all_fields) if isinstance(kind, Class) else None
-    fields = (Instance(born=machine.branch, names={"name": name}, kind=field, place=machine.place) for name in names or ())
+    fields = (
+        Instance(born=machine.branch, names={"name": name}, kind=field, place=machine.place) for name in names or ()
+    )
     return MISSING if names is None else tuple(fields)
 
 
@@ -266,7 +271,9 @@ class _NumpyFloat(float):
 
 
 def _linspace(machine: Machine, start: Value, stop: Value, num: Value = 50, dtype: Value = None) -> Value:
-    is_known = isinstance(start, int | float) and isinstance(stop, int | float) and isinstance(num, int) and 1 < num < LONGEST
+    is_known = (
+        isinstance(start, int | float) and isinstance(stop, int | float) and isinstance(num, int) and 1 < num < LONGEST
+    )
     if not is_known or (dtype is not None and dtype is not _BUILTINS["float"]):
         return MISSING
     step = (stop - start) / (num - 1)

@@ -4,9 +4,9 @@ import ast
 import operator
 from collections.abc import Callable
 
+from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import tensors
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     Class,
@@ -93,7 +93,7 @@ def binary(machine: Machine, kind: type, left: Value, right: Value) -> Value:
     is_text_format = kind is ast.Mod and isinstance(left, str)
     if is_text_format or not all(isinstance(side, (int, float, *CONTAINERS)) for side in (left, right)):
         return tensors.operation(machine, name, [left, right], {})
-    if _would_be_huge(kind, left, right) or _would_be_huge(kind, right, left) and kind is ast.Mult:
+    if _would_be_huge(kind, left, right) or (_would_be_huge(kind, right, left) and kind is ast.Mult):
         raise too_large(machine)
     result = computed(machine, function, left, right)
     return machine.fresh(result) if isinstance(result, list | dict | set) else result
@@ -119,9 +119,9 @@ def compare(machine: Machine, kind: type, left: Value, right: Value) -> Value:
     name, function = _COMPARISONS[kind]
     if is_plain(machine, left) and is_plain(machine, right):
         return computed(machine, function, left, right)
-    if kind in (ast.Eq, ast.NotEq) and isinstance(left, External) and isinstance(right, External | str):
-        if left == right or (left.package == "torch" and left.name in tensors.ELEMENTWISE):
-            return function(left, right)
+    is_torch_function = isinstance(left, External) and left.package == "torch" and left.name in tensors.ELEMENTWISE
+    if kind in (ast.Eq, ast.NotEq) and is_torch_function and isinstance(right, External | str):
+        return function(left, right)
     return machine.term(name, left, right)
 
 
@@ -205,7 +205,7 @@ def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None
     if isinstance(owner, Instance):
         machine.call_with(machine.attribute(owner, "__setitem__"), index, value)
     elif isinstance(owner, list | dict):
-        if not is_plain(machine, index) or is_unknown(value) and isinstance(index, slice):
+        if not is_plain(machine, index) or (is_unknown(value) and isinstance(index, slice)):
             machine.spoil(owner)
         elif isinstance(owner, dict) and machine.is_uncertain_for(owner):
             machine.outside_writes += id(owner) in machine.held

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import definitions, imports, operators, tensors
 from ffn_inspect.detect.from_code.interpreter.machine import PERHAPS, Machine
 from ffn_inspect.detect.from_code.interpreter.operators import items_of, truth
-from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     Frame,
@@ -216,7 +216,7 @@ def _end_loop(machine: Machine, frame: Frame) -> None:
 
 def _try(machine: Machine, node: ast.Try, frame: Frame) -> None:
     """The handlers count too if the body uses a library that may be absent, or may fail."""
-    uses = machine.foreign_uses
+    uses, has_raised = machine.foreign_uses, False
     handlers = [partial(run, machine, handler.body, frame) for handler in node.handlers]
 
     def handler_if_needed(handler: Callable[[], None]) -> None:
@@ -232,7 +232,6 @@ def _try(machine: Machine, node: ast.Try, frame: Frame) -> None:
             has_raised = True
             raise
 
-    has_raised = False
     try:
         machine.fork([watched_body, *(partial(handler_if_needed, handler) for handler in handlers)])
     finally:

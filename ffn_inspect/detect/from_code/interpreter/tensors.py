@@ -213,7 +213,9 @@ def overwrite(machine: Machine, old: Value, new: Value) -> Value:
         for name, value in list(frame.names.items()):
             if value is old:
                 machine.write(frame, name, new)
-            elif isinstance(value, Term | Either | tuple | list) and any(_overlaps(held, old) for held in _tensors_held(value)):
+            elif isinstance(value, Term | Either | tuple | list) and any(
+                _overlaps(held, old) for held in _tensors_held(value)
+            ):
                 machine.write(frame, name, machine.term("a view that is changed in place", value, new))
     return new
 

@@ -239,7 +239,7 @@ class SharedModuleChangedError(Exception):
     """Modules that were built alike turn out to differ, so each has to be built by itself."""
 
 
-class Jump(Exception):  # noqa: N818 - no error
+class Jump(Exception):
     """A `return`, `break` or `continue`."""
 
     def __init__(self, kind: type[ast.stmt], value: Value = None) -> None:

@@ -1,0 +1,364 @@
+"""Each model here is run by torch, and what the reader says of its source has to give the same numbers."""
+
+import json
+import math
+import textwrap
+
+import numpy
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from ffn_inspect import check_model, inspect_model
+from ffn_inspect.detect.from_code import scalars
+from ffn_inspect.detect.from_code.identify import identify
+from ffn_inspect.forms import Form, formulas
+from ffn_inspect.params import count
+from fixtures.hub_fixture import hub  # noqa: F401
+from tools.census import code_score
+
+HEAD = """
+import math
+from functools import partial
+import torch
+import torch.nn.functional as F
+from torch import nn
+from transformers import PretrainedConfig, PreTrainedModel
+from transformers.activations import ACT2FN
+
+class Settings(PretrainedConfig):
+    def __init__(self, size=8, factor=3, act="gelu_new", depth=3, **others):
+        self.size, self.act, self.depth = size, act, depth
+        self.wide = factor * size
+        super().__init__(**others)
+"""
+TAIL = """
+class Layer(nn.Module):
+    def __init__(self, config, layer_idx):
+        super().__init__()
+        self.mlp = Ffn(config, layer_idx)
+    def forward(self, x):
+        return x + self.mlp(x)
+
+class Model(PreTrainedModel):
+    config_class = Settings
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = nn.ModuleList([Layer(config, n) for n in range(config.depth)])
+        self.head = nn.Linear(config.size, 2)
+"""
+AUTO_MAP = {"AutoConfig": "modeling.Settings", "AutoModel": "modeling.Model"}
+TWO = "self.a = nn.Linear(c.size, c.wide); self.b = nn.Linear(c.wide, c.size)"
+FUSED = "self.a = nn.Linear(c.size, 2 * c.wide); self.b = nn.Linear(c.wide, c.size)"
+THREE = TWO + "; self.c = nn.Linear(c.size, c.wide)"
+
+
+def source(init, forward, before=""):
+    init, forward = (textwrap.indent(textwrap.dedent(text).strip(), " " * 8) for text in (init, forward))
+    ffn = "class Ffn(nn.Module):\n    def __init__(self, c, layer_idx):\n        super().__init__()\n"
+    return f"{HEAD}\n{textwrap.dedent(before)}\n{ffn}{init}\n    def forward(self, x):\n{forward}\n{TAIL}"
+
+
+def write(folder, text, **config):
+    folder.mkdir(exist_ok=True)
+    (folder / "modeling.py").write_bytes(text if isinstance(text, bytes) else text.encode())
+    (folder / "config.json").write_text(json.dumps({"model_type": "novel", "auto_map": AUTO_MAP} | config))
+
+
+def build(folder, text, **config):
+    """Run the source, as the reader must not."""
+    write(folder, text, **config)
+    names = {"__name__": __name__}
+    exec(text, names)
+    torch.manual_seed(0)
+    model = names["Model"](names["Settings"](**config)).eval()
+    save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, folder / "model.safetensors")
+    return model
+
+
+def recomputed(ffn, model, x):
+    tensors = model.state_dict()
+
+    def project(projection, x):
+        weight = tensors[projection.weight.name]
+        return x @ (weight if projection.transposed else weight.T) + (projection.bias and tensors[projection.bias.name])
+
+    gate, up = ffn.gate and project(ffn.gate, x), project(ffn.up, x)
+    if ffn.fused:
+        gate, up = formulas.split_fused(up, ffn.fused)
+    return project(ffn.down, formulas.hidden(ffn.form, gate, up))
+
+
+FOLLOWED = {
+    "default of the config class": (TWO + "; self.f = ACT2FN[c.act]", "return self.b(self.f(self.a(x)))"),
+    "gate by data flow": (THREE, "return self.b(self.a(x) * F.silu(self.c(x)))"),
+    "other gate": (THREE, "return self.b(F.gelu(self.a(x), approximate='tanh') * self.c(x))"),
+    "up first": (FUSED, "u, g = self.a(x).chunk(2, dim=-1)\nreturn self.b(u * g * torch.sigmoid(g))"),
+    "split": (FUSED + "; self.w = c.wide", "g, u = self.a(x).split([self.w] * 2, -1)\nreturn self.b(g.relu() * u)"),
+    "slices": (FUSED, "y = self.a(x)\nn = y.shape[-1] // 2\nreturn self.b(F.gelu(y[..., n:]) * y[..., :n])"),
+    "glu": (FUSED, "return self.b(F.glu(self.a(x)))"),
+    "interleaved and clamped": (
+        FUSED,
+        """
+        y = self.a(x)
+        g, u = y[..., ::2].clamp(max=7.0), y[..., 1::2].clamp(min=-7.0, max=7.0)
+        return self.b((u + 1) * g * torch.sigmoid(1.702 * g))
+        """,
+    ),
+    "clamp after": (THREE, "return self.b(F.silu(self.a(x)).clamp(max=5) * self.c(x).clip(-5, 5))"),
+    "spelled out": (TWO, "y = self.a(x)\nreturn self.b(y * 0.5 * (1.0 + torch.erf(y / math.sqrt(2))))"),
+    "in place": (TWO, "y = self.a(x)\nz = y\nF.relu(z, inplace=True)\nz.pow_(2)\nreturn self.b(y)"),
+    "sequential": (
+        "self.net = nn.Sequential(nn.Linear(c.size, c.wide), nn.Mish(), nn.Dropout(), nn.Linear(c.wide, c.size))",
+        "return self.net(x.float()).to(x.dtype)",
+    ),
+    "by layer": (TWO + "; self.f = F.relu if layer_idx == 1 else F.silu", "return self.b(self.f(self.a(x)))"),
+    "by layer in the forward": (TWO + "; self.n = layer_idx", "return self.b([F.relu, F.silu][self.n % 2](self.a(x)))"),
+    "open branch that agrees": (
+        TWO,
+        "if x.shape[0] > 3:\n    return self.b(F.silu(self.a(x)))\ny = self.a(x)\nreturn self.b(y * y.sigmoid())",
+    ),
+    "factory": (
+        TWO + "; self.f = Act.build('soft')",
+        "return self.b(self.f(self.a(x)))",
+        """
+        class Act:
+            @classmethod
+            def build(cls, name):
+                return {"soft": partial(nn.GELU, approximate="tanh"), "hard": nn.ReLU}[name]()
+        """,
+    ),
+    "projections built alike": (
+        "self.a, self.c, self.b = Dense(c.size, c.wide), Dense(c.size, c.wide), Dense(c.wide, c.size)",
+        "return self.b(F.relu(self.c(x)) * self.a(x))",
+        """
+        class Dense(nn.Module):
+            def __init__(self, inputs, outputs):
+                super().__init__()
+                self.weight, self.bias = nn.Parameter(torch.randn(outputs, inputs)), nn.Parameter(torch.randn(outputs))
+            def forward(self, x):
+                return x @ self.weight.t() + self.bias
+        """,
+    ),
+}
+
+
+def assert_read_rightly(folder, model):
+    ffns = inspect_model(folder).layer_ffns
+    assert [ffn.basis for ffn in ffns] == ["code"] * 3
+    x = torch.randn(64, 8) * 10
+    for ffn, layer in zip(ffns, model.layers, strict=True):
+        torch.testing.assert_close(recomputed(ffn, model, x), layer.mlp(x), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("case", FOLLOWED)
+def test_the_form_that_is_read_computes_what_the_code_does(tmp_path, case):
+    assert_read_rightly(tmp_path, build(tmp_path, source(*FOLLOWED[case])))
+    assert not [finding for finding in check_model(tmp_path).findings if finding.severity != "note"]
+
+
+def test_a_layer_that_is_changed_after_it_is_built(tmp_path):
+    text = source(TWO + "; self.f = nn.ReLU()", "return self.b(self.f(self.a(x)))")
+    assert_read_rightly(tmp_path, build(tmp_path, text + "        self.layers[1].mlp.f = nn.SiLU()\n"))
+
+
+def test_a_layer_that_bypasses_its_ffns_forward_leaves_a_doubt(tmp_path):
+    text = source(TWO, "return self.b(F.relu(self.a(x)))")
+    build(tmp_path, text.replace("x + self.mlp(x)", "self.mlp(x) if x.is_cuda else self.mlp.b(self.mlp.a(x).tanh())"))
+    assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns} == {"unknown"}
+
+
+NOT_FOLLOWED = {
+    "unknown operation": "return self.b(torch.roll(F.gelu(self.a(x)), 1, -1))",
+    "branches that differ": "y = self.a(x)\nreturn self.b(F.gelu(y) if x.is_cuda else F.relu(y))",
+    "early return": "if x.is_cuda:\n    return self.b(F.relu(self.a(x)))\nreturn self.b(F.gelu(self.a(x)))",
+    "threshold": "return self.b(F.threshold(self.a(x), 0.0001, 0.0))",
+    "distant clamp": "return self.b(F.gelu(self.a(x)).clamp(max=60000))",
+    "factor": "return self.b(1.01 * F.gelu(self.a(x)))",
+    "write to a view": "y = F.gelu(self.a(x))\ny[..., :2].zero_()\nreturn self.b(y)",
+    "write to items": "y = F.gelu(self.a(x))\ny[..., 0] = 0\nreturn self.b(y)",
+    "kernel": "import kernels\ny = F.gelu(self.a(x))\nkernels.scale(y)\nreturn self.b(y)",
+    "loop of unknown length": "y = self.a(x)\nfor _ in range(x.shape[0]):\n    y = F.gelu(y)\nreturn self.b(y)",
+    "break": "y = F.relu(self.a(x))\nfor _ in (1,):\n    if x.is_cuda:\n        break\n    y = y * y\nreturn self.b(y)",
+    "fallback": "y = self.a(x)\ntry:\n    from fast import f\nexcept ImportError:\n    f = F.gelu\nreturn self.b(f(y))",
+    "list": "fs = [F.gelu]\nif x.is_cuda:\n    fs.append(F.relu)\nreturn self.b(fs[-1](self.a(x)))",
+    "integers": "return self.b(F.gelu(self.a(x)).to(torch.int8).float())",
+}
+
+
+@pytest.mark.parametrize("case", NOT_FOLLOWED)
+def test_what_is_not_followed_is_a_doubt_that_cites_its_line(tmp_path, case):
+    build(tmp_path, source(TWO, NOT_FOLLOWED[case]))
+    for ffn in inspect_model(tmp_path).layer_ffns:
+        assert ffn.basis != "code"
+        assert "modeling.py:" in ffn.doubts[0]
+
+
+def test_evidence_cites_the_line_and_the_key(tmp_path):
+    text = source(*FOLLOWED["default of the config class"])
+    build(tmp_path, text, act="relu")
+    ffn = inspect_model(tmp_path).ffns[0]
+    line = text.splitlines().index("        return self.b(self.f(self.a(x)))") + 1
+    assert {f"modeling.py:{line} computes h = relu(u)", 'act = "relu"'} <= set(ffn.evidence)
+
+
+def test_an_unexplained_tensor_forfeits_the_basis(tmp_path):
+    model = build(tmp_path, source(*FOLLOWED["glu"]))
+    save_file(model.state_dict() | {"layers.1.mlp.scale": torch.ones(24)}, tmp_path / "model.safetensors")
+    assert [ffn.basis for ffn in inspect_model(tmp_path).layer_ffns] == ["code", "inferred", "code"]
+
+
+def test_a_config_without_weights_is_counted(tmp_path):
+    model = build(tmp_path, source(*FOLLOWED["up first"]), factor=5, depth=4)
+    (tmp_path / "model.safetensors").unlink()
+    inspection = inspect_model(tmp_path)
+    assert [(ffn.basis, ffn.fused, ffn.layers) for ffn in inspection.ffns] == [("code", "up_first", (0, 1, 2, 3))]
+    assert count(inspection).ffn == sum(parameter.numel() for parameter in model.layers.parameters())
+
+
+def test_a_width_that_the_code_would_not_load_is_an_error(tmp_path):
+    text = source(*FOLLOWED["glu"])
+    build(tmp_path, text, factor=3)
+    write(tmp_path, text, factor=4)
+    assert [(f.code, f.severity, f.expected) for f in check_model(tmp_path).findings] == [("FFN201", "error", 32)]
+
+
+EXPERTS = """
+class Expert(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.a, self.b = nn.Linear(c.size, c.wide), nn.Linear(c.wide, c.size)
+    def forward(self, x):
+        return self.b(F.relu(self.a(x)))
+"""
+MIXTURE = "self.experts = nn.ModuleList([Expert(c) for _ in range(6)]); self.gate = nn.Linear(c.size, 6, bias=False)"
+MIXING = """
+y = torch.zeros_like(x)
+for n, expert in enumerate(self.experts):
+    token, slot = torch.where(chosen == n)
+    y.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+"""
+
+
+@pytest.mark.parametrize(
+    ("choosing", "result", "expected"),
+    [
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)", "y", "softmax, top 2"),
+        ("top, chosen = self.gate(x).topk(3)\nweights = top.softmax(-1)", "y", "softmax, top 3, renormalised"),
+        (
+            "weights, chosen = self.gate(x).sigmoid().topk(2)\nweights /= weights.sum(-1, keepdim=True)",
+            "y * 2.5",
+            "sigmoid, top 2, renormalised, × 2.5",
+        ),
+        ("weights, chosen = (self.gate(x) / 2).softmax(-1).topk(2)", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nweights = weights.sqrt()", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)", "y.tanh()", None),
+    ],
+)
+def test_routers(tmp_path, choosing, result, expected):
+    build(tmp_path, source(MIXTURE, f"{choosing}{MIXING}return {result}", EXPERTS))
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert (ffn.basis, ffn.experts) == ("code", 6)
+    assert (ffn.mixture.routing.text if ffn.mixture.basis == "code" else None) == expected
+
+
+HOSTILE = {
+    "parentheses": "x = " + "(" * 5000 + ")" * 5000,
+    "long sum": "x = " + "1+" * 50_000 + "1",
+    "long attribute": "x = torch" + ".a" * 900,
+    "huge literal": "x = " + "9" * 100_000,
+    "huge file": "#" * 2_000_000,
+    "power": "x = 10**10**10",
+    "shift": "x = 1 << 10**12",
+    "repetition": "x = 'a' * 10**12",
+    "squaring": "x = 3\nwhile True:\n    x *= x",
+    "doubling": "x = [0]\nwhile True:\n    x += x",
+    "shared tuples": "x = y = ()\nfor _ in range(200):\n    x, y = (x, x), (y, y)\nx == y",
+    "endless loop": "while True:\n    pass",
+    "recursion": "def f():\n    f()\nf()",
+    "syntax": "def f(:",
+    "null": "\0",
+    "not UTF-8": "x = '\udcff'",
+}
+
+
+@pytest.mark.parametrize("case", HOSTILE)
+def test_broken_or_hostile_source_gets_a_note(tmp_path, monkeypatch, case):
+    monkeypatch.setattr("ffn_inspect.detect.from_code.interpreter.machine.MOST_STEPS", 50_000)
+    text = source(*FOLLOWED["glu"])
+    build(tmp_path, text)
+    write(tmp_path, f"{text}\n{HOSTILE[case]}\n".encode(errors="surrogateescape"))
+    inspection = inspect_model(tmp_path)
+    assert [note for note in inspection.notes if note.startswith("the model's own code was not read: ")]
+    assert {ffn.basis for ffn in inspection.layer_ffns} == {"unknown"}
+
+
+def test_no_code_is_run(tmp_path):
+    mark = tmp_path / "mark"
+    ways = ["open({!r}, 'w')", "__import__('pathlib').Path({!r}).touch()", "import os; os.mkdir({!r})"]
+    lines = [way.format(str(mark)) for way in ways]
+    write(tmp_path, source(*FOLLOWED["glu"], "\n".join([*lines, f"exec({lines[0]!r})", f"eval({lines[0]!r})"])))
+    assert inspect_model(tmp_path).ffns[0].basis == "code"
+    assert not mark.exists()
+
+
+def test_files_come_from_the_commit_once(tmp_path, hub):  # noqa: F811
+    build(tmp_path, source(*FOLLOWED["glu"]))
+    (tmp_path / "modeling.py").rename(tmp_path / "layers.py")
+    (tmp_path / "modeling.py").write_text("from .layers import Model, Settings")
+    hub.add("org/novel", tmp_path)
+    assert inspect_model("org/novel").ffns[0].basis == "code"
+    sent = hub.bytes_sent("layers.py")
+    assert inspect_model("org/novel").ffns[0].basis == "code"
+    assert hub.bytes_sent("layers.py") == sent > 0
+
+
+def test_code_in_another_repository_is_said_to_be(tmp_path, hub):  # noqa: F811
+    text = source(*FOLLOWED["glu"])
+    write(tmp_path / "code", text)
+    build(tmp_path / "weights", text, auto_map={key: f"org/code--{name}" for key, name in AUTO_MAP.items()})
+    assert inspect_model(tmp_path / "weights").ffns[0].basis == "inferred"
+    (tmp_path / "weights" / "modeling.py").unlink()
+    assert "the model's own code was not read: it is in org/code" in inspect_model(tmp_path / "weights").notes
+    hub.add("org/code", tmp_path / "code")
+    hub.add("org/weights", tmp_path / "weights")
+    inspection = inspect_model("org/weights")
+    assert inspection.ffns[0].basis == "code"
+    assert any(note.startswith("the code is that of org/code at ") for note in inspection.notes)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "gpt2", "gpt_oss", "t5", "llava"])
+def test_transformers_types_as_own_code(model_type):
+    assert code_score.score(None, model_type) == ([], [])
+
+
+def test_the_stand_in_for_act2fn_is_transformers(tmp_path):
+    from transformers.activations import ACT2FN
+
+    x = torch.linspace(-15, 15, 301)
+    for name in set(ACT2FN) - {"prelu", "xielu"}:
+        write(tmp_path, source(*FOLLOWED["default of the config class"]), act=name)
+        form = inspect_model(tmp_path).ffns[0].form
+        torch.testing.assert_close(formulas.hidden(form, None, x), ACT2FN[name](x), rtol=1e-4, atol=1e-5)
+
+
+sizes = st.sampled_from([2.5, 7.0, 30.0])
+limits = st.just((None, None)) | st.tuples(sizes, st.sampled_from(["before", "after"]))
+forms = st.one_of(
+    st.builds(Form, st.booleans(), st.sampled_from(sorted(formulas.FIXED_ACTIVATIONS))),
+    st.builds(lambda limit, a, o: Form(True, "silu", *limit, a, o), limits, st.none() | sizes, st.none() | sizes),
+    st.builds(lambda beta, linear: Form(True, "situ", beta=beta, linear_beta=linear), sizes, st.none() | sizes),
+)
+
+
+@given(forms, st.floats(-40, 40), st.floats(-40, 40))
+def test_scalar_formulas_agree_with_those_for_arrays_and_are_told_apart(form, gate, up):
+    def for_arrays(gate, up):
+        with numpy.errstate(over="ignore"):
+            return formulas.hidden(form, numpy.array([gate]) if form.gated else None, numpy.array([up]))[0]
+
+    assert math.isclose(scalars.hidden(form, gate, up), for_arrays(gate, up), rel_tol=1e-7, abs_tol=1e-7)
+    constants = [value for value in form.constants.values() if isinstance(value, float)]
+    assert identify(for_arrays, form.gated, constants) == form
