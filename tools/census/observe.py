@@ -23,7 +23,7 @@ from ffn_inspect.forms.formulas import hidden, split_fused
 from fixtures.tiny import build
 
 TOKENS = 36
-TOLERANCE = 5e-7  # float32 rounding is 5e-8 by the measure in `_distance`; a clamp at 10 misplaced is 3e-6
+TOLERANCE = 5e-7  # float32 rounding is 5e-8 by the measure in `distance_to`; a clamp at 10 misplaced is 3e-6
 SCALES = (0.1, 1.0, 3.0, 10.0, 40.0)
 _LEARNED = {"PReLU": "prelu", "XIELUActivation": "xielu"}
 _NEVER_AN_FFN = re.compile("(?<!Residual)Attention$|Mixer$|Mamba\\w*$|DeltaNet$")
@@ -196,8 +196,8 @@ def _probe(model: nn.Module, chain: Chain, hints: list[Form]) -> Observed | None
     for (gate, g), (up, u) in readings:
         if learned:
             return Observed(chain, Form(gate is not None, learned), gate, up, down, norm, tuple(between))
-        if u.shape == h.shape and _depends_as_a_gate_would(g, u, h):
-            fit = identify(_distance(g, u, h), gated=gate is not None, tolerance=TOLERANCE, hints=hints)
+        if u.shape == h.shape and depends_as_a_gate_would(g, u, h):
+            fit = identify(distance_to(g, u, h), gated=gate is not None, tolerance=TOLERANCE, hints=hints)
             if fit:
                 return Observed(chain, fit.form, gate, up, down, norm, tuple(between))
     if between:  # a convolution block, such as a conformer's or a MobileNet's
@@ -230,7 +230,7 @@ def _readings(fed: list[tuple[Tensor, Tensor]], width: int) -> Iterator[tuple[An
             yield tuple(zip(split_fused(fed[0][0], order, 0), split_fused(fed[0][1], order), strict=True))
 
 
-def _depends_as_a_gate_would(g: Tensor | None, u: Tensor, h: Tensor) -> bool:
+def depends_as_a_gate_would(g: Tensor | None, u: Tensor, h: Tensor) -> bool:
     """Spares the search for constants where gate and up are misread: every form is monotonic in `u`."""
     if g is None:
         return True
@@ -238,7 +238,7 @@ def _depends_as_a_gate_would(g: Tensor | None, u: Tensor, h: Tensor) -> bool:
     return bool((h[open_gate].sign() == u[open_gate].sign()).all())
 
 
-def _distance(g: Tensor | None, u: Tensor, h: Tensor) -> Callable[[Form], float]:
+def distance_to(g: Tensor | None, u: Tensor, h: Tensor) -> Callable[[Form], float]:
     # Errors are weighed by the size of their operands, or the largest scale would drown the others.
     size = (1 + u.abs()) * (1 if g is None else 1 + g.abs()) + h.abs()
 

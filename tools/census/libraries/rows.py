@@ -1,0 +1,137 @@
+"""A model's row of the catalog: its usual sites, and what its constructor's arguments do to them."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+from msgspec.structs import replace
+from torch import nn
+
+from ffn_inspect.compute.library_models import hollow_model
+from ffn_inspect.detect.catalog.libraries import Library, LibraryRow, LibrarySite, Option, Variant
+from ffn_inspect.detect.names import is_numbered, pattern_of
+from fixtures.libraries import DIFFUSERS_ARGUMENTS
+from tools.census.libraries.observe import NAMED_FFN, observe
+
+Sites = tuple[LibrarySite, ...]
+
+_ACTIVATION_KEY = re.compile(r"(^|_)(act|activation|nonlinearity|non_linearity)(_|$)|(ff|ffn|mlp)_type")
+_ACTIVATIONS = {
+    "diffusers": ("geglu", "gelu", "gelu-approximate", "geglu-approximate", "swiglu", "linear-silu", "silu", "relu", "relu2"),
+    "timm": ("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
+}
+_DEPTH_KEY = re.compile(r"(layers|blocks|depth)$")
+_SHALLOW = 4
+_NOT_A_LAYER = re.compile(r"embed|head|proj|pos|time|cpb|meta_mlp")
+
+
+def catalog_pattern(path: str) -> str:
+    return re.sub(r"(?<=\.experts\.)#", "*", pattern_of(path))
+
+
+def sites_of(model: nn.Module) -> Sites:
+    found = [replace(site, at=catalog_pattern(site.at)) for site in observe(model) if is_numbered(site.at)]
+    return _distinct(found)
+
+
+def _distinct(sites: list[LibrarySite]) -> Sites:
+    return tuple({repr(site): site for site in sites}.values())
+
+
+def unmodelled_of(model: nn.Module) -> tuple[str, ...]:
+    """The matrices of FFNs outside any numbered layer, and of layers' modules that are called an FFN but ran as none."""
+    seen = [(site.at, f"{site.at}.{name}") for site in observe(model) for name in (site.gate, site.up, site.down) if name]
+    names = [name for path, name in seen if not is_numbered(path)]
+    found = {name for _, name in seen}
+    for path, module in model.named_modules():
+        if is_numbered(path) and NAMED_FFN.search(type(module).__name__) and not _NOT_A_LAYER.search(path):
+            inside = [name.removesuffix(".weight") for name, p in module.named_parameters(path) if p.ndim > 1]
+            if not found.intersection(inside):
+                names += inside
+    return tuple(dict.fromkeys(map(catalog_pattern, names)))
+
+
+def usual_row(library: Library, name: str) -> LibraryRow:
+    model = hollow_model(library, name, base_arguments(library, name))
+    return LibraryRow(sites=sites_of(model), unmodelled=unmodelled_of(model))
+
+
+def base_arguments(library: Library, name: str) -> dict[str, Any]:
+    return DIFFUSERS_ARGUMENTS.get(name, {}) if library == "diffusers" else {}
+
+
+class Trials:
+    """A trial that cannot be built is no evidence, so its value stays out of the row."""
+
+    def __init__(self, library: Library, name: str, row: LibraryRow) -> None:
+        self.library, self.name, self.row = library, name, row
+        self.base = dict(base_arguments(library, name))
+        self.model_class = type(hollow_model(library, name, self.base))
+        parameters = inspect.signature(self.model_class.__init__).parameters.values()
+        self.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+        self.sites = row.sites
+
+    def measured_row(self) -> LibraryRow:
+        if self.library == "diffusers":
+            self._settle_depths()
+        options, variants, inert = {}, [], []
+        for key, values in self._values():
+            built = [(value, changed) for value in values if (changed := self._changed({key: value})) is not None]
+            changing = [Variant({key: value}, changed) for value, changed in built if changed]
+            variants += changing
+            usual = tuple(value for value, changed in built if not changed)
+            if changing or _ACTIVATION_KEY.search(key):
+                default = self.defaults[key] if self.library == "diffusers" else None
+                options[key] = Option(default, usual, ignored=not changing and len(usual) > 1)
+            elif len(usual) > 1 and self.library == "timm":
+                inert.append(key)
+        if self.library == "diffusers":
+            variants += list(self._in_pairs(variants))
+        return replace(self.row, sites=self.sites, options=options, variants=tuple(variants), inert=tuple(inert))
+
+    def _sites_with(self, arguments: dict[str, Any]) -> Sites | None:
+        try:
+            return sites_of(hollow_model(self.library, self.name, self.base | arguments))
+        except Exception:  # a constructor can refuse in any way
+            return None
+
+    def _changed(self, arguments: dict[str, Any]) -> Sites | None:
+        sites = self._sites_with(arguments)
+        if sites is None:
+            return None
+        places = {site.at for site in sites if site not in self.sites}
+        return tuple(site for site in sites if site.at in places)
+
+    def _settle_depths(self) -> None:
+        """Give every stack a layer, and none more layers than it takes to show all its sites."""
+        depths = {key: self.base.get(key, value) for key, value in self.defaults.items() if _DEPTH_KEY.search(key)}
+        shallow = {key: _SHALLOW for key, value in depths.items() if type(value) is int and value > _SHALLOW}
+        empty = [{key: 1} for key, value in depths.items() if value is None or (type(value) is int and not value)]
+        for change in (shallow, *empty):
+            sites = self._sites_with(change)
+            if sites is not None and all(site in sites for site in self.sites):
+                self.base, self.sites = self.base | change, sites
+
+    def _values(self) -> Iterator[tuple[str, list[Any]]]:
+        source = inspect.getsource(inspect.getmodule(self.model_class))
+        for key, default in self.defaults.items():
+            own = [default, self.base.get(key, default)] if self.library == "diffusers" else []
+            if isinstance(default, bool):
+                yield key, [False, True]
+            elif _ACTIVATION_KEY.search(key) and not isinstance(default, int | float):
+                yield key, _distinct_values([*own, *_ACTIVATIONS[self.library]])
+            elif isinstance(default, str) and self.library == "diffusers":
+                lines = "".join(re.findall(rf"\b{key}\b *(?:==|!=|in|not in|: Literal).*", source))
+                yield key, _distinct_values([*own, *re.findall(r'"([\w-]+)"', lines)])
+
+    def _in_pairs(self, singles: list[Variant]) -> Iterator[Variant]:
+        for first, second in combinations(singles, 2):
+            when = first.when | second.when
+            if len(when) == 2 and (changed := self._changed(when)) is not None:
+                yield Variant(when, changed)
+
+
+def _distinct_values(values: list[Any]) -> list[Any]:
+    return list({repr(value): value for value in values}.values())
