@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.catalog.special_cases import OUTPUT_NORM_MODULE
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.evidence import key_evidence
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
@@ -60,9 +61,8 @@ class _MixtureFinder:
         layer_path = f"{first.stack}.{first.layer}"
         parts = self._parts(layer_path)
         decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
-        # That norm is stored beside the module that applies it.
         if decision.row and decision.row.output_norm:
-            for norm in self._neighbours.under(f"{layer_path}.post_mlp_layernorm")[:1]:
+            for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
                 parts["output_norm"] = norm
         experts = sum(ffn.experts or 0 for ffn in in_layer) or None
         mixture = _mixture(first, experts, f"{layer_path}.{self._module}".rstrip("."), decision, self._part, parts)
@@ -136,6 +136,7 @@ def _mixture(
     eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
     if eps is None and parts.keys() & _NORMED_PARTS:
         obstacles.append("the config does not tell the epsilon of the layer's norm")
+    catalogued = row.unmodelled if row else ()
     return Mixture(
         stack=ffn.stack,
         layer=ffn.layer,
@@ -145,6 +146,7 @@ def _mixture(
         evidence=decision.evidence,
         doubts=decision.doubts,
         weights=parts,
+        strays=tuple(parts[name] for name in unmodelled(parts) if name not in catalogued),
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,
         obstacle=next(iter(obstacles), None),
