@@ -42,6 +42,7 @@ class LibrarySite(Row, frozen=True, kw_only=True):
     down_shared: tuple[int, int] = (0, 0)
     inline: bool = False  # the module has other matrices too, such as attention's
     outside: tuple[str, ...] = ()  # its modules and tensors that act before the widening or after the down projection
+    unless: tuple[str, ...] = ()  # a block here that has one of these modules is no FFN
 
     @property
     def form(self) -> Form:

@@ -29,6 +29,8 @@ TOKENS = 9  # fewer than any model has channels, which tells the two axes apart
 NAMED_FFN = re.compile("FeedForward|MLP|Mlp|FFN|Ffn|GLU|Glu|Experts")
 _UP_SHARES = ((0, 0), (3, 0), (0, 3))
 _DOWN_SHARES = ((0, 0), (1, 0), (0, 1))
+# Gemma 4 clips around its projections, which detection sees in the tensors.
+_BOUNDS = {"input_min": -torch.inf, "input_max": torch.inf, "output_min": -torch.inf, "output_max": torch.inf}
 _LOOK_BACK = 8
 _SAMPLED = 128  # channels
 
@@ -101,8 +103,9 @@ def fitting_pairs(module: nn.Module, matrices: dict[str, Tensor]) -> list[tuple[
     pairs = []
     for (first, up), (second, down) in permutations(near.items(), 2):
         size = up.shape[1]
-        in_blocks = all(children.count(name.partition(".")[0]) > 1 for name in (first, second))
-        if len(down) != size or in_blocks:
+        holders = {first.partition(".")[0], second.partition(".")[0]}
+        spans_two_blocks = len(holders) == 2 and all(children.count(holder) > 1 for holder in holders)
+        if len(down) != size or spans_two_blocks:
             continue
         for outputs, width in product((len(up), len(up) - 3 * size), (down.shape[1], down.shape[1] - size)):
             if outputs in (width, 2 * width) and width > (0 if is_named else size):
@@ -165,6 +168,8 @@ def _record(module: nn.Module, call: Any) -> list[Event]:
         for name, part in module.named_modules():
             if is_step(part):
                 stack.enter_context(patch.object(part, "forward", partial(stand_in, name, part)))
+            for bound in _BOUNDS.keys() & part._buffers.keys():
+                stack.enter_context(patch.dict(part._buffers, {bound: torch.tensor(_BOUNDS[bound])}))
         # A wrong guess at the call can fail in any way, and so may what follows the FFN.
         with suppress(Exception), torch.no_grad(), Hollow(module, watch, 1.0, torch.device("cpu")):
             call()
@@ -201,7 +206,8 @@ def _traced(module: nn.Module, events: list[Event], values: Tensor, size: int) -
     gate, gate_steps = _branch(module, events, link.gate, "gate", size) if link.gate else (None, [])
     if up is None or up.inputs.shape[1] != size or (link.gate and not (gate and gate.inputs.equal(up.inputs))):
         return None
-    if not link.form.gated and any(step.type == "activation" for step in up_steps):
+    is_convolving = any(step.type in ("activation", "depthwise") for step in (*up_steps, *steps))
+    if is_convolving and not (link.form.gated or NAMED_FFN.search(type(module).__name__)):
         return None  # a convolution block, such as a MobileNet's
     return LibrarySite(
         at="",
@@ -264,6 +270,12 @@ def _with_surroundings(module: nn.Module, site: LibrarySite) -> LibrarySite:
     own = {site.gate, site.up, site.down, *(step.module for step in site.steps)} - {None}
     inline = bool(matrices_of(module).keys() - own)
     children = {name.partition(".")[0] for name in own}
-    holders = [name.rpartition(".")[0] or name for name in module.state_dict()]
-    outside = [name for name in holders if name not in own and (not inline or name.partition(".")[0] in children)]
-    return replace(site, inline=inline, outside=tuple(dict.fromkeys(outside)))
+    others = [name for name in holders_in(module) if name not in own]
+    outside = [name for name in others if not inline or name.partition(".")[0] in children]
+    return replace(site, inline=inline, outside=tuple(outside))
+
+
+def holders_in(module: nn.Module) -> list[str]:
+    """Its parts that have tensors, and its own tensors."""
+    names = (name for name in module.state_dict() if name.rpartition(".")[2] not in _BOUNDS)
+    return list(dict.fromkeys(name.rpartition(".")[0] or name for name in names))

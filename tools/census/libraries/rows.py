@@ -12,8 +12,9 @@ from torch import nn
 from ffn_inspect.compute.library_models import hollow_model
 from ffn_inspect.detect.catalog.libraries import Library, LibraryRow, LibrarySite, Option, Variant
 from ffn_inspect.detect.names import is_numbered, pattern_of
+from ffn_inspect.groups import by_key
 from fixtures.libraries import DIFFUSERS_ARGUMENTS
-from tools.census.libraries.observe import NAMED_FFN, observe
+from tools.census.libraries.observe import NAMED_FFN, holders_in, matrices_of, observe
 
 Sites = tuple[LibrarySite, ...]
 
@@ -32,12 +33,25 @@ def catalog_pattern(path: str) -> str:
 
 
 def sites_of(model: nn.Module) -> Sites:
-    found = [replace(site, at=catalog_pattern(site.at)) for site in observe(model) if is_numbered(site.at)]
-    return _distinct(found)
+    found = [site for site in observe(model) if is_numbered(site.at)]
+    alike = by_key(found, lambda site: repr(replace(site, at=catalog_pattern(site.at), outside=())))
+    modules = by_key(model.named_modules(), lambda pair: catalog_pattern(pair[0]))
+    taken = {(site.at, site.up) for site in found}
+    sites = []
+    for same in alike.values():
+        first, at = same[0], catalog_pattern(same[0].at)
+        others = [module for path, module in modules[at] if (path, first.up) not in taken]
+        outside = tuple(dict.fromkeys(name for site in same for name in site.outside))
+        unless = _telling_parts(first, [model.get_submodule(site.at) for site in same], others)
+        sites.append(replace(first, at=at, outside=outside, unless=unless))
+    return tuple(sites)
 
 
-def _distinct(sites: list[LibrarySite]) -> Sites:
-    return tuple({repr(site): site for site in sites}.values())
+def _telling_parts(site: LibrarySite, ffns: list[nn.Module], others: list[nn.Module]) -> tuple[str, ...]:
+    """What tells this FFN from blocks at the same place that have matrices of the same names, and are no FFN."""
+    look_alikes = [module for module in others if {site.up, site.down} <= matrices_of(module).keys()]
+    usual = {name for module in ffns for name in holders_in(module)} if look_alikes else set()
+    return tuple(sorted({name for module in look_alikes for name in holders_in(module)} - usual))
 
 
 def unmodelled_of(model: nn.Module) -> tuple[str, ...]:
