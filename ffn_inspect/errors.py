@@ -24,6 +24,12 @@ def _blank_error(kind: type[InspectError], args: tuple[Any, ...]) -> InspectErro
     return kind.__new__(kind, *args)
 
 
+class PipelineError(InspectError):
+    """MODEL is a diffusers pipeline. Each of its `components` is a folder that holds a model."""
+
+    components: tuple[str, ...] = ()
+
+
 def require_verify_extra(command: str) -> None:
     """Refuse before any download if torch or transformers is missing or too old, without paying for their import."""
     install = "install the verify extra, pip install 'ffn-inspect[verify]'"

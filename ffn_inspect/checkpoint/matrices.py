@@ -148,6 +148,7 @@ class Matrix(Struct, frozen=True):
 
     stored: StoredMatrix
     rows: Sequence[int]
+    columns: range | None = None  # if it has only some
 
     @property
     def weight(self) -> Weight:
@@ -155,7 +156,7 @@ class Matrix(Struct, frozen=True):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.rows), self.stored.inputs
+        return len(self.rows), len(self.columns) if self.columns else self.stored.inputs
 
     def slabs(self) -> Iterator[slice]:
         height, width = self.shape
@@ -167,16 +168,19 @@ class Matrix(Struct, frozen=True):
 
     def values(self, slab: slice = slice(None)) -> Floats:
         start, stop, within = _span(self.rows[slab])
-        return self.stored.values(start, stop)[within]
+        return self._own_columns(self.stored.values(start, stop)[within])
 
     def codes(self, slab: slice) -> Codes:
         start, stop, within = _span(self.rows[slab])
-        return self.stored.codes(start, stop)[within]
+        return self._own_columns(self.stored.codes(start, stop)[within])
 
     def view_of(self, whole: Array) -> Array:
         """These rows of `stored.whole()`, or of a copy of it on any device."""
         start, stop, within = _span(self.rows)
-        return self.stored.oriented(whole)[start:stop][within]  # type: ignore[no-any-return]
+        return self._own_columns(self.stored.oriented(whole)[start:stop][within])  # type: ignore[no-any-return]
+
+    def _own_columns(self, rows: Array) -> Array:
+        return rows[:, self.columns.start : self.columns.stop] if self.columns else rows
 
 
 def _span(rows: Sequence[int]) -> tuple[int, int, slice | list[int]]:
@@ -204,27 +208,32 @@ def open_projections(
         stored = StoredMatrix(
             checkpoint,
             projection.weight,
-            outputs=projection.outputs,
+            outputs=projection.stored_outputs,
             expert=expert,
             slices=slices,
             transposed=projection.transposed,
         )
-        matrices |= _by_role(stored, role, fused)
+        matrices |= _by_role(stored, role, fused, projection.rows, projection.columns)
         if projection.bias:
             length = math.prod(projection.bias.shape)
-            if length != slices * projection.outputs:  # all experts share it
+            if length != slices * projection.stored_outputs:  # all experts share it
                 slices = 1
             bias = StoredMatrix(
                 checkpoint, projection.bias, outputs=length // slices, expert=expert, slices=slices, bias_of=stored
             )
-            biases |= {f"{half}_bias": rows for half, rows in _by_role(bias, role, fused).items()}
+            own_rows = projection.rows if length == projection.stored_outputs else None
+            biases |= {f"{half}_bias": rows for half, rows in _by_role(bias, role, fused, own_rows).items()}
     return matrices | biases
 
 
-def _by_role(stored: StoredMatrix, role: str, fused: str | None) -> dict[str, Matrix]:
+def _by_role(
+    stored: StoredMatrix, role: str, fused: str | None, rows: range | None, columns: range | None = None
+) -> dict[str, Matrix]:
+    rows = rows or range(stored.outputs)
     if role == "up" and fused:
-        return {half: Matrix(stored, rows) for half, rows in fused_rows(fused, stored.outputs // 2).items()}
-    return {role: Matrix(stored, range(stored.outputs))}
+        halves = fused_rows(fused, len(rows) // 2)
+        return {name: Matrix(stored, rows[half.start : half.stop : half.step]) for name, half in halves.items()}
+    return {role: Matrix(stored, rows, columns)}
 
 
 def open_weight(

@@ -19,6 +19,19 @@ class Projection(Struct, frozen=True):
     outputs: int  # of both halves, if gate and up are fused
     transposed: bool = False
     variants: tuple[Weight, ...] = ()  # of the experts whose matrix or bias has another dtype or layout than most
+    # Where attention shares the matrix, the FFN's part of it. `inputs` and `outputs` are then the sizes of that part.
+    rows: range | None = None
+    columns: range | None = None
+
+    @property
+    def stored_outputs(self) -> int:
+        return self.outputs if self.rows is None else self.weight.shape[0]
+
+    def shared_elements(self, weight: Weight) -> int:
+        """How many values of this weight are attention's. The bias of a shared sum counts as the FFN's."""
+        if weight.name == self.weight.name and (self.rows or self.columns):
+            return weight.elements - self.inputs * self.outputs
+        return self.stored_outputs - self.outputs if weight == self.bias else 0
 
     @property
     def matrices(self) -> list[Weight]:

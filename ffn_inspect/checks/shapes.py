@@ -248,8 +248,10 @@ def misshapen_bias(subject: Subject) -> Outcomes:
         # Where nothing confirms the orientation, either axis may be the outputs.
         is_oriented = pair.basis == "catalog"
         for p in pair.projections.values():
-            if p.bias and {p.outputs, p.outputs if is_oriented else p.inputs}.isdisjoint(p.bias.shape[-2:]):
-                wrong.append((p.bias, p.outputs))
+            if p.bias and {p.stored_outputs, p.stored_outputs if is_oriented else p.inputs}.isdisjoint(
+                p.bias.shape[-2:]
+            ):
+                wrong.append((p.bias, p.stored_outputs))
     if wrong:
         (bias, outputs), names = wrong[0], tuple(bias.name for bias, _ in wrong)
         message = f"{where(names)}: of shape {list(bias.shape)}, beside a matrix with {outputs} outputs"

@@ -138,6 +138,8 @@ class Subject:
     @cached_property
     def stray_weights(self) -> list[Weight]:
         """The unrecognised weights that were meant as projections, and are not just matrices beside an FFN."""
+        if self.inspection.library:  # such a model has many small MLPs that are no FFN
+            return [weight for weight in self.inspection.misfits if not lies_in(weight.name, self.obscured)]
         blocks = self.all_pairs
         with_ffn = {layer for block in blocks for layer in layers_of(block.path)}
         siblings = {pattern_of(p.weight.name) for block in blocks for p in block.projections.values()}

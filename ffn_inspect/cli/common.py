@@ -8,7 +8,7 @@ from typing import Annotated, TypeVar
 
 import typer
 
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, PipelineError
 from ffn_inspect.progress import Progress, Wait
 from ffn_inspect.wording import printable
 
@@ -39,15 +39,25 @@ def _colour() -> bool:
     return terminal.is_terminal and not terminal.no_color
 
 
-def for_each(models: list[str], answer: Callable[[str], Result]) -> tuple[list[Result], int]:
-    """The answers that could be had and the exit code so far. One unreadable model does not hide the others."""
+def for_each(
+    models: list[str], subfolder: str | None, answer: Callable[[str, str | None], Result]
+) -> tuple[list[Result], int]:
+    """The answers that could be had and the exit code so far. One unreadable model does not hide the others.
+
+    A pipeline stands for its components.
+    """
     results, code = [], FINE
-    for model in models:
+    waiting = [(model, subfolder) for model in models]
+    while waiting:
+        model, folder = waiting.pop(0)
         try:
-            results.append(answer(model))
+            results.append(answer(model, folder))
         except InspectError as error:
-            report_error(error)
-            code = COULD_NOT_TELL
+            if isinstance(error, PipelineError) and error.components:
+                waiting[:0] = [(model, f"{folder or ''}/{component}") for component in error.components]
+            else:
+                report_error(error)
+                code = COULD_NOT_TELL
     return results, code
 
 

@@ -26,7 +26,9 @@ def command(
     """Count the parameters: how many, where, and how many a token meets. Several models are set side by side."""
     with progress_display() as progress:
         reports, code = for_each(
-            models, lambda model: count_params(model, revision=revision, subfolder=subfolder, progress=progress)
+            models,
+            subfolder,
+            lambda model, folder: count_params(model, revision=revision, subfolder=folder, progress=progress),
         )
     if not reports:
         raise typer.Exit(code)

@@ -20,7 +20,9 @@ def command(
     """Tell what exactly each FFN computes, and how we know. Several models are set side by side."""
     with progress_display() as progress:
         reports, code = for_each(
-            models, lambda model: count(inspect_model(model, revision=revision, subfolder=subfolder, progress=progress))
+            models,
+            subfolder,
+            lambda model, folder: count(inspect_model(model, revision=revision, subfolder=folder, progress=progress)),
         )
     if json or format == "json":
         from ffn_inspect.views.data.show import show_json

@@ -1,6 +1,5 @@
 """What an FFN does around its projections, as arithmetic on numpy arrays or torch tensors."""
 
-import math
 from collections.abc import Callable, Iterable
 from statistics import NormalDist
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Weight
+from ffn_inspect.compute.steps import PER_CHANNEL, convolved, step_function
 from ffn_inspect.detect.layer_ffn import Extra
 from ffn_inspect.errors import InspectError
-from ffn_inspect.forms.formulas import Activation, learned_activation
+from ffn_inspect.forms.formulas import Activation, learned_activation, split_fused
 
 Array = Any  # of either library
 
@@ -43,18 +43,24 @@ class Extras(Struct, frozen=True):
     learned: Activation | None = None
     norm: Norm | None = None
     convolution: tuple[Array, Array] | None = None  # a depthwise kernel and its bias, over a square of tokens
+    steps: dict[str, list[Callable[[Array], Array]]] = {}  # on `gate`, `up` and `hidden`, in their order
 
     def before(self, role: str, x: Array) -> Array:
         if role == "down" and self.norm:
             x = self.norm(x)
+        for step in self.steps.get("hidden", ()) if role == "down" else ():
+            x = step(x)
         return self._clipped(x, f"{role}.input")
 
     def after(self, role: str, y: Array) -> Array:
         y = self._clipped(y, f"{role}.output")
+        for step in self.steps.get(role, ()):
+            y = step(y)
         if role in self.factors:
             y = y * self.factors[role]
         if role == "up" and self.convolution:
-            y = _convolved(y, *self.convolution)
+            kernel, bias = self.convolution
+            y = convolved(y, kernel) + bias
         if role == "gate" and self.sparsity:
             y = _sparsified(y, self.sparsity)
         return y
@@ -67,13 +73,6 @@ class Extras(Struct, frozen=True):
 NO_EXTRAS = Extras()
 
 
-def _convolved(up: Array, kernel: Array, bias: Array) -> Array:
-    from torch.nn.functional import conv2d
-
-    image = up.T.unflatten(1, (math.isqrt(len(up)), -1))
-    return conv2d(image, kernel.to(up.dtype), bias.to(up.dtype), padding="same", groups=len(image)).flatten(1).T
-
-
 def _sparsified(gate: Array, share: float) -> Array:
     centred = gate - gate.mean(-1)[..., None]
     deviation = (centred * centred).mean(-1)[..., None] ** 0.5
@@ -83,13 +82,38 @@ def _sparsified(gate: Array, share: float) -> Array:
 def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array]) -> Extras:
     """Any extra within the FFN that cannot be computed raises."""
     fields: dict[str, Any] = {}
+    steps: dict[str, list[Callable[[Array], Array]]] = {}
     for extra in extras:
         if extra.kind in _AROUND_THE_FFN or extra.is_of_storage:  # the matrix reader has seen to the latter
             continue
         if any(weight.per_expert for weight in extra.weights.values()):
             raise _unsupported(extra)
-        fields |= _fields(extra, {name: values_of(weight) for name, weight in extra.weights.items()})
-    return Extras(**fields)
+        weights = {name: values_of(weight) for name, weight in extra.weights.items()}
+        if "step" not in extra.values:
+            fields |= _fields(extra, weights)
+            continue
+        for operand, step in _steps(extra, weights).items():
+            steps.setdefault(operand, []).append(step)
+    return Extras(steps=steps, **fields)
+
+
+def _steps(extra: Extra, weights: dict[str, Array]) -> dict[str, Callable[[Array], Array]]:
+    """By what they act on. A step on a fused matrix's outputs that treats each channel alone is one on each half."""
+    values: dict[str, Any] = extra.values
+    own = {name.rpartition(".")[2]: weight for name, weight in weights.items() if weight.ndim}
+    by_operand = {values["on"]: own}
+    if "fused" in values:
+        if values["step"] not in PER_CHANNEL:
+            raise _unsupported(extra)
+        halves = {name: split_fused(weight, values["fused"], 0) for name, weight in own.items()}
+        by_operand = {on: {name: both[at] for name, both in halves.items()} for at, on in enumerate(("gate", "up"))}
+    steps = {}
+    for operand, its_weights in by_operand.items():
+        step = step_function(values["step"], its_weights, values.get("eps", 0.0), values.get("activation", "linear"))
+        if step is None:
+            raise _unsupported(extra)
+        steps[operand] = step
+    return steps
 
 
 def _fields(extra: Extra, weights: dict[str, Array]) -> dict[str, Any]:

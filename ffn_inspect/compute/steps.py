@@ -9,13 +9,13 @@ from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 Array = Any  # of numpy or torch; a convolution needs torch
 Weights = Mapping[str, Array]
 
+PER_CHANNEL = ("batch_norm", "depthwise", "depthwise_added", "affine", "activation")
 _NEEDED = {"batch_norm": {"running_mean", "running_var"}, "depthwise": {"weight"}, "depthwise_added": {"weight"}}
 _KNOWN = {"weight", "bias", "scale", "gamma", "beta", "running_mean", "running_var", "num_batches_tracked"}
 
 
-def step_function(values: Mapping[str, Any], weights: Weights) -> Callable[[Array], Array] | None:
-    """`None` if it is not known. `values` has the fields of a catalog's `Step`; weights go by their last names."""
-    kind, eps = values["type"], values.get("eps", 0.0)
+def step_function(kind: str, weights: Weights, eps: float, activation: str) -> Callable[[Array], Array] | None:
+    """`None` if it is not known. `kind` is the type of a catalog's `Step`; the weights go by their last names."""
     if kind == "other" or not _NEEDED.get(kind, set()) <= weights.keys() <= _KNOWN:
         return None
     vectors = {name: weight.reshape(-1) for name, weight in weights.items()}
@@ -29,7 +29,7 @@ def step_function(values: Mapping[str, Any], weights: Weights) -> Callable[[Arra
         "affine": lambda x: x * scale + shift,
         "depthwise": lambda x: convolved(x, weights["weight"]) + shift,
         "depthwise_added": lambda x: x + convolved(x, weights["weight"]) + shift,
-        "activation": lambda x: FIXED_ACTIVATIONS[values["activation"]](x),
+        "activation": FIXED_ACTIVATIONS[activation],
     }
     return functions[kind]
 

@@ -6,8 +6,10 @@ from ffn_inspect.checkpoint import Checkpoint, open_checkpoint
 from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.config import model_type_of
 from ffn_inspect.detect.from_config import declared_ffns
+from ffn_inspect.detect.from_library import library_declarations, library_ffns
 from ffn_inspect.detect.from_tensors import stored_ffns
 from ffn_inspect.detect.inspection import Inspection, entries_of, in_reading_order, stacks_of
+from ffn_inspect.detect.library_model import library_model
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.ownership import Ownership, with_shared_experts, with_unexplained_scheme
 from ffn_inspect.detect.reconcile import from_config_alone, in_unknown_packing, with_declarations
@@ -29,9 +31,11 @@ def inspect_model(
 def detect(checkpoint: Checkpoint) -> Inspection:
     architecture = architecture_of(checkpoint.config)
     neighbours = Neighbours(checkpoint.weights)
-    declared = declared_ffns(architecture)
+    library = library_model(checkpoint.config)
+    of_library = library_ffns(checkpoint, library, neighbours)
+    declared = library_declarations(checkpoint, library) if library else declared_ffns(architecture)
     if checkpoint.weights:
-        ffns = stored_ffns(checkpoint.weights, checkpoint.quantization, neighbours, architecture)
+        ffns = of_library.ffns + stored_ffns(of_library.rest, checkpoint.quantization, neighbours, architecture)
         ffns += in_unknown_packing(checkpoint, ffns, declared, architecture)
         ffns = with_declarations(ffns, declared)
     else:
@@ -48,6 +52,8 @@ def detect(checkpoint: Checkpoint) -> Inspection:
         ffns=entries_of(layer_ffns),
         stacks=stacks_of(layer_ffns, neighbours if checkpoint.weights else None),
         declared=declared,
-        unrecognised=ownership.unrecognised,
+        unrecognised=of_library.unrecognised(ownership.unrecognised, layer_ffns),
+        library=library,
+        misfits=of_library.misfits,
         notes=checkpoint.notes,
     )

@@ -111,6 +111,8 @@ def by_rules(config: Config, scope: Scope, stack: str, role: str, gated: bool, l
     side = side_of(stack)
     sided = (f"{side}_hidden_act", f"{side}_activation_function") if side else ()
     key = ruling_key(config, tuple(dotted(scope, key) for key in (*sided, *ACTIVATION_KEYS)))
+    if "_class_name" in config and key == "act_fn":
+        return _unknown_activation(gated, f"in diffusers, {quoted(config, key)} is about other layers", None)
     if key is None and "architecture" in config and "pretrained_cfg" in config:
         return _unknown_activation(gated, f"timm's code chooses it for {quoted(config, 'architecture')}", key)
     if key is None:

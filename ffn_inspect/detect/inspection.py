@@ -7,6 +7,7 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn
+from ffn_inspect.detect.library_model import LibraryModel
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.rule import Mixture
@@ -43,6 +44,8 @@ class Inspection(Struct, frozen=True, kw_only=True):
     stacks: tuple[Stack, ...]
     declared: tuple[Declared, ...]  # all that the config declares, stored or not
     unrecognised: tuple[Weight, ...] = ()  # named like part of an FFN, but fitting none
+    library: LibraryModel | None = None  # if it is a model of diffusers or timm
+    misfits: tuple[Weight, ...] = ()  # the unrecognised weights of which that library would make an FFN
     notes: tuple[str, ...] = ()
 
     @property

@@ -25,6 +25,7 @@ ExtraKind = Literal[
     "sparsity",
     "clipping",
     "learned_activation",
+    "activation",
     "convolution",
     "adapter",
     "after_down",
@@ -47,6 +48,9 @@ class Extra(Struct, frozen=True):
     | `convolution`, `adapter`, `after_down` | | all of them, by their name within the FFN |
     | `latent` | | none: they are the mixture's |
     | `transform`, `zero_biases` | | none: they are the projections', and `LayerFfn.zero_biases` |
+
+    In a model of diffusers or timm, an extra between the projections has the fields of the catalog's `Step` as its
+    `values`, with its type as `step`, and `fused` if it acts on both halves. Such extras come in their order.
     """
 
     kind: ExtraKind
@@ -132,6 +136,7 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
     projections: dict[str, Projection] = {}  # `gate`, `up`, `down`; a fused matrix is `up`, and there is no `gate`
     mixture: Mixture | None = None  # of routed experts
     shared: tuple["LayerFfn", ...] = ()  # the shared experts of that mixture, which are records of their own too
+    own_paths: tuple[str, ...] = ()  # the modules whose tensors are all its own, if the catalog tells them
     input_norm: tuple[Weight, ...] = ()  # of the norm that feeds it, if that is known
     outside: tuple[Weight, ...] = ()  # under its path, but acting before or after it
     zero_biases: tuple[Weight, ...] = ()  # a quantizer's, where the model has none
@@ -168,6 +173,10 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
         of_mixture = self.mixture.weights.values() if self.mixture else ()
         unexplained = [item.weight for item in self.unexplained if item.weight]
         return [*self.weights, *of_mixture, *self.zero_biases, *unexplained]
+
+    def shared_elements(self, weight: Weight) -> int:
+        """How many values of one of its weights are attention's."""
+        return sum(projection.shared_elements(weight) for projection in self.projections.values())
 
     def extra(self, kind: ExtraKind) -> Extra | None:
         return next((extra for extra in self.extras if extra.kind == kind), None)

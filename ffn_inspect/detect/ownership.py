@@ -49,6 +49,8 @@ class Ownership:
         first = alike[0]
         layer_path = f"{first.stack}.{first.layer}"
         paths = own_paths(_outer_path(first), _projection_names(first), self._neighbours)
+        if first.own_paths and not first.mixture:
+            paths = first.own_paths
         known = next((known for known in self._architecture.known if known.site is first.site), None)
         around = find_surroundings(
             known=known,
@@ -59,7 +61,8 @@ class Ownership:
             own_paths=paths,
             neighbours=self._neighbours,
         )
-        outside = tuple(weight for weight in around.outside if weight.name not in self._understood)
+        beside = first.outside if first.own_paths else around.outside
+        outside = tuple(weight for weight in beside if weight.name not in self._understood)
         self._taken.update(weight.name for weight in (*around.input_norm, *outside))
         left = [weight for path in paths for weight in self._take_rest(path)]
         if first.mixture:

@@ -35,7 +35,7 @@ class Function(Struct, frozen=True):
 
 def function_of(checkpoint: Checkpoint, ffn: LayerFfn) -> Function | None:
     """`None` if the FFN cannot be recomputed. Its weights can still be compared."""
-    has_misfit_bias = any(p.bias and p.bias.shape[-1:] != (p.outputs,) for p in ffn.projections.values())
+    has_misfit_bias = any(p.bias and p.bias.shape[-1:] != (p.stored_outputs,) for p in ffn.projections.values())
     if ffn.form.name == "unknown" or has_misfit_bias or ffn.extra("convolution"):
         return None
     try:

@@ -16,7 +16,7 @@ def encoding(matrix: Matrix) -> Hashable:
     # The last word of a name can change the meaning: two kinds of global scale are each other's reciprocal.
     tensors = tuple((tensor.name.rpartition(".")[2], tensor.dtype) for tensor in (weight.values, *weight.companions))
     layout = weight.layout, weight.bits, weight.block, weight.fault, weight.divisors, scheme and scheme.title
-    return layout, tensors, stored.transposed, stored.inputs, matrix.rows
+    return layout, tensors, stored.transposed, stored.inputs, matrix.rows, matrix.columns
 
 
 def same_bytes(a: Matrix, b: Matrix) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, PipelineError
 from ffn_inspect.formats.documents import ADAPTER_CONFIG, PIPELINE_INDEX, read_config
 from ffn_inspect.sources.source import Source
 
@@ -38,7 +38,10 @@ def nothing_to_read(source: Source, name: str) -> InspectError:
     models = [folder for folder in folders if _holds_config(source, folder)]
     hint = f"choose one with --subfolder: {some_of(models, 12)}" if models else None
     if PIPELINE_INDEX in files:
-        return InspectError(f"{name} is a diffusers pipeline, with a model in each of several folders", hint)
+        error = PipelineError(f"{name} is a diffusers pipeline, with a model in each of several folders", hint)
+        listed = read_config(source, PIPELINE_INDEX, [])
+        error.components = tuple(folder for folder in models if folder in listed)
+        return error
     if other := other_weights(source):
         return InspectError(
             f"{name} has no config.json and {other}", hint or "inspect the safetensors model that it was made from"

@@ -30,7 +30,7 @@ def _from_headers(inspection: Inspection) -> Params:
         by_kind[kind].append(placed)
     counted, further = by_kind["parameter"], by_kind["mtp"]
     computed = {} if checkpoint.partial else dict(unstored(weights, checkpoint.config))
-    amounts: list[tuple[str, Part, int]] = [(p.tower, p.part, p.size) for p in counted]
+    amounts: list[tuple[str, Part, int]] = [(p.tower, part, size) for p in counted for part, size in p.by_part]
     amounts += [(weights[0].tower, "embeddings", size) for size in computed.values()]
     parts, towers = _by_part_and_tower(amounts)
     total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
@@ -107,6 +107,6 @@ def _layers(counted: list[Placed], further: list[Placed]) -> Iterator[Layer]:
     layers: dict[tuple[str, int, bool], Counter[Part]] = defaultdict(Counter)
     for placed in counted + further:
         if placed.stack is not None and placed.layer is not None:
-            layers[placed.stack, placed.layer, placed.mtp][placed.part] += placed.size
+            layers[placed.stack, placed.layer, placed.mtp].update(dict(placed.by_part))
     for (stack, layer, mtp), parts in sorted(layers.items()):
         yield Layer(stack, layer, mtp, _in_order(parts))

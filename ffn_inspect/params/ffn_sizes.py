@@ -27,7 +27,7 @@ def matrix_size(ffn: Ffn) -> int | None:
     """The weights in the matrices of one layer's FFN, or of one expert."""
     if ffn.blocks:
         projections = ffn.blocks[0].projections.values()
-        return sum(weight.elements for p in projections for weight in p.matrices) // (ffn.experts or 1)
+        return sum(w.elements - p.shared_elements(w) for p in projections for w in p.matrices) // (ffn.experts or 1)
     if not ffn.is_countable or ffn.form.gated is None or ffn.hidden_size is None or ffn.intermediate_size is None:
         return None
     return (3 if ffn.form.gated else 2) * ffn.hidden_size * ffn.intermediate_size
@@ -36,7 +36,7 @@ def matrix_size(ffn: Ffn) -> int | None:
 def entry_size(ffn: Ffn) -> int | None:
     """The parameters of all layers and experts of an entry."""
     if ffn.blocks:
-        return sum(weight.elements for block in ffn.blocks for weight in block.weights)
+        return sum(w.elements - block.shared_elements(w) for block in ffn.blocks for w in block.weights)
     size = matrix_size(ffn)
     if size is None or not ffn.layers or (ffn.role == "routed_experts" and not ffn.experts):
         return None

@@ -36,6 +36,12 @@ class Placed(Struct, frozen=True):
     mtp: bool
     ffn: LayerFfn | None  # the one that it computes
 
+    @property
+    def by_part(self) -> list[tuple[Part, int]]:
+        """Its size, which two parts divide between them if an FFN shares it with attention."""
+        shared = self.ffn.shared_elements(self.weight) if self.ffn else 0
+        return [(self.part, self.size - shared), ("attention", shared)] if shared else [(self.part, self.size)]
+
 
 class _Pattern(Struct, frozen=True):
     """What all weights of one pattern share."""

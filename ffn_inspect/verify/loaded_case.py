@@ -80,7 +80,7 @@ class LoadedCase:
         for item in self.case.unexplained:
             raise UnconfirmedError(item.text)
         for extra in self.case.ffn.extras:
-            if extra.kind == "convolution":
+            if extra.kind == "convolution" or extra.values.get("step") == "grn":
                 raise UnconfirmedError(f"test vectors are single tokens, and this FFN has {extra.text}")
 
     def adopt(self, ffn: LayerFfn, identified: Form) -> None:

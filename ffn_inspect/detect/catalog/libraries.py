@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Literal
 
 import msgspec
+from msgspec import field
 
 from ffn_inspect.detect.catalog import Row, measured
 from ffn_inspect.forms import Form
@@ -35,7 +36,7 @@ class LibrarySite(Row, frozen=True, kw_only=True):
     down: str
     fused: Fused | None = None
     activation: str | None
-    constants: dict[str, Any] = {}
+    constants: dict[str, Any] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()  # in the order in which they act
     # Attention's share of a matrix, in hidden sizes before and after the FFN's: up's outputs, and down's inputs.
     up_shared: tuple[int, int] = (0, 0)
@@ -64,7 +65,7 @@ class Variant(Row, frozen=True):
 
 class LibraryRow(Row, frozen=True):
     sites: tuple[LibrarySite, ...] = ()
-    options: dict[str, Option] = {}
+    options: dict[str, Option] = field(default_factory=dict)
     variants: tuple[Variant, ...] = ()
     inert: tuple[str, ...] = ()  # timm's other arguments that were tried, and changed no FFN
     unmodelled: tuple[str, ...] = ()  # the patterns of matrices that look like an FFN's, and belong to no site

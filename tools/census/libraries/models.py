@@ -20,7 +20,9 @@ def families(library: Library) -> dict[str, list[str]]:
     names = [name for name in dir(diffusers) if not name.endswith(("Pipeline", "Scheduler", "Blocks", "ModelMixin"))]
     classes = {name: found for name in names if isinstance(found := getattr(diffusers, name), type)}
     # Those named `Multi…` only hold a list of other models.
-    return {name: [name] for name, kind in classes.items() if issubclass(kind, diffusers.ModelMixin) and "Multi" not in name}
+    return {
+        name: [name] for name, kind in classes.items() if issubclass(kind, diffusers.ModelMixin) and "Multi" not in name
+    }
 
 
 def _size(name: str) -> int:

@@ -17,8 +17,8 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ffn_inspect.compute.hollow import Hollow, Multiply, as_rows, calls, channel_axis
-from ffn_inspect.compute.identify import identify
+from ffn_inspect.compute.model_code.hollow import Hollow, Multiply, as_rows, calls, channel_axis
+from ffn_inspect.compute.probing.identify import identify
 from ffn_inspect.detect.catalog.libraries import LibrarySite, Step
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import split_fused
@@ -165,6 +165,8 @@ def _record(module: nn.Module, call: Any) -> list[Event]:
         return getattr(part, "act", nn.Identity())(outputs)  # timm has norms that end in an activation
 
     with ExitStack() as stack:
+        zeros = {name: torch.zeros(bias.shape) for name, bias in _bare_biases(module).items()}
+        stack.enter_context(patch.dict(module._parameters, zeros))
         for name, part in module.named_modules():
             if is_step(part):
                 stack.enter_context(patch.object(part, "forward", partial(stand_in, name, part)))
@@ -181,9 +183,16 @@ def _site(module: nn.Module, events: list[Event], down: Event) -> LibrarySite | 
     for shared in _DOWN_SHARES:
         values = _own_part(down.inputs, shared, size)
         if values.shape[1] and (site := _traced(module, events, values, size)):
-            site = replace(site, down=down.name, down_shared=shared)
+            biases = [name for name, bias in _bare_biases(module).items() if bias.shape == values.shape[1:]]
+            steps = (*(Step("up", "affine", name) for name in biases), *site.steps)
+            site = replace(site, down=down.name, down_shared=shared, steps=steps)
             return _with_surroundings(module, site)
     return None
+
+
+def _bare_biases(module: nn.Module) -> dict[str, Tensor]:
+    """Where up shares a matrix with an attention that has no bias, the block holds up's bias itself."""
+    return {name: bias for name, bias in module.named_parameters(recurse=False) if name.endswith("bias")}
 
 
 def _own_part(values: Tensor, shared: tuple[int, int], size: int) -> Tensor:

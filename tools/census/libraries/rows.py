@@ -9,7 +9,7 @@ from typing import Any
 from msgspec.structs import replace
 from torch import nn
 
-from ffn_inspect.compute.library_models import hollow_model
+from ffn_inspect.compute.model_code.library_models import hollow_model
 from ffn_inspect.detect.catalog.libraries import Library, LibraryRow, LibrarySite, Option, Variant
 from ffn_inspect.detect.names import is_numbered, pattern_of
 from ffn_inspect.groups import by_key
@@ -20,20 +20,34 @@ Sites = tuple[LibrarySite, ...]
 
 _ACTIVATION_KEY = re.compile(r"(^|_)(act|activation|nonlinearity|non_linearity)(_|$)|(ff|ffn|mlp)_type")
 _ACTIVATIONS = {
-    "diffusers": ("geglu", "gelu", "gelu-approximate", "geglu-approximate", "swiglu", "linear-silu", "silu", "relu", "relu2"),
+    "diffusers": (
+        "geglu",
+        "gelu",
+        "gelu-approximate",
+        "geglu-approximate",
+        "swiglu",
+        "linear-silu",
+        "silu",
+        "relu",
+        "relu2",
+    ),
     "timm": ("gelu", "gelu_tanh", "quick_gelu", "silu", "relu"),
 }
 _DEPTH_KEY = re.compile(r"(layers|blocks|depth)$")
 _SHALLOW = 4
-_NOT_A_LAYER = re.compile(r"embed|head|proj|pos|time|cpb|meta_mlp")
 
 
 def catalog_pattern(path: str) -> str:
     return re.sub(r"(?<=\.experts\.)#", "*", pattern_of(path))
 
 
+def is_embedding(path: str) -> bool:
+    """Of a time step or a position, which a small MLP often computes."""
+    return re.search(r"(embed|rel_pos|cpb|meta_mlp)[^0-9]*$", path) is not None
+
+
 def sites_of(model: nn.Module) -> Sites:
-    found = [site for site in observe(model) if is_numbered(site.at)]
+    found = [site for site in observe(model) if is_numbered(site.at) and not is_embedding(site.at)]
     alike = by_key(found, lambda site: repr(replace(site, at=catalog_pattern(site.at), outside=())))
     modules = by_key(model.named_modules(), lambda pair: catalog_pattern(pair[0]))
     taken = {(site.at, site.up) for site in found}
@@ -55,12 +69,14 @@ def _telling_parts(site: LibrarySite, ffns: list[nn.Module], others: list[nn.Mod
 
 
 def unmodelled_of(model: nn.Module) -> tuple[str, ...]:
-    """The matrices of FFNs outside any numbered layer, and of layers' modules that are called an FFN but ran as none."""
-    seen = [(site.at, f"{site.at}.{name}") for site in observe(model) for name in (site.gate, site.up, site.down) if name]
-    names = [name for path, name in seen if not is_numbered(path)]
+    """The matrices of FFNs outside any numbered layer, and of modules that are called an FFN but ran as none."""
+    seen = [
+        (site.at, f"{site.at}.{name}") for site in observe(model) for name in (site.gate, site.up, site.down) if name
+    ]
+    names = [name for path, name in seen if not is_numbered(path) and "embed" not in path]
     found = {name for _, name in seen}
     for path, module in model.named_modules():
-        if is_numbered(path) and NAMED_FFN.search(type(module).__name__) and not _NOT_A_LAYER.search(path):
+        if is_numbered(path) and NAMED_FFN.search(type(module).__name__) and not is_embedding(path):
             inside = [name.removesuffix(".weight") for name, p in module.named_parameters(path) if p.ndim > 1]
             if not found.intersection(inside):
                 names += inside

@@ -9,7 +9,7 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
-from ffn_inspect.compute.hollow import as_rows
+from ffn_inspect.compute.model_code.hollow import as_rows
 from ffn_inspect.compute.steps import step_function
 from ffn_inspect.detect.catalog.libraries import Step, StepType
 from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS, relative_error
@@ -27,7 +27,9 @@ def is_step(module: nn.Module) -> bool:
     is_norm = "Norm" in type(module).__name__ and not any(module.children())
     has_only_vectors = all(weight.numel() == max(weight.shape, default=1) for weight in own)
     is_leaf = len(own) == len(list(module.parameters())) and not isinstance(module, nn.Linear)
-    return bool(own or is_norm) and is_leaf and has_only_vectors and len(inspect.signature(module.forward).parameters) == 1
+    return (
+        bool(own or is_norm) and is_leaf and has_only_vectors and len(inspect.signature(module.forward).parameters) == 1
+    )
 
 
 def identify_step(owner: nn.Module, name: str, on: Any, channels: int) -> tuple[Step, str | None]:
@@ -38,9 +40,12 @@ def identify_step(owner: nn.Module, name: str, on: Any, channels: int) -> tuple[
     for x, outputs in _runs(module, channels):
         for kind, activation in product(get_args(StepType), (None, "relu2")):
             eps = _eps(module) if kind in _WITH_EPS else None
-            function = step_function({"type": kind, "eps": eps, "activation": "linear"}, weights)
+            function = step_function(kind, weights, eps or 0.0, "linear")
             with suppress(RuntimeError):  # the weights do not have this kind's shapes
-                if function and relative_error(function(FIXED_ACTIVATIONS[activation or "linear"](x)), outputs) < _TOLERANCE:
+                if (
+                    function
+                    and relative_error(function(FIXED_ACTIVATIONS[activation or "linear"](x)), outputs) < _TOLERANCE
+                ):
                     return Step(on, kind, holder, eps), activation
     return Step(on, "other", holder), None
 

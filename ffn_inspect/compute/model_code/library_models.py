@@ -49,6 +49,6 @@ class _WithoutInitialising(TorchFunctionMode):
         is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if is_in_place and isinstance(target, Tensor) and target.is_meta:
             return target
-        if name == "linspace":
+        if name == "linspace" and kwargs.get("device") is None:
             kwargs = kwargs | {"device": "cpu"}
         return func(*args, **kwargs)

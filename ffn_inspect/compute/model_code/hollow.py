@@ -79,16 +79,23 @@ def calls(module: nn.Module, states: Tensor) -> Iterator[Callable[[], object]]:
     required = [p.name for p in named if p.default is p.empty]
     conditions = [p.name for p in named if p.default is None and p.name in ("temb", "encoder_hidden_states")]
     for names in dict.fromkeys([tuple(required), (*required, *conditions)]):
+        arguments = {name: _argument(name, states) for name in names}
         for shaped in layouts:
-            yield partial(module, shaped.clone(), **{name: _argument(name, states) for name in names})
+            yield partial(module, shaped.clone(), **arguments)
+        if "temb" in names:  # Chroma's holds a shift, a scale and a gate
+            yield partial(module, states[None].clone(), **arguments | {"temb": states[None, :3].clone()})
 
 
 def _argument(name: str, states: Tensor) -> Any:
     side = math.isqrt(len(states))
     if name in ("H", "W", "height", "width"):
         return side
-    if name.endswith(("size", "shape", "HW")):
+    if name == "HW":  # of a video
+        return 1, side, side
+    if name.endswith(("size", "shape")):
         return side, side
+    if name == "rotary_emb":  # a cosine and a sine for one pair of channels
+        return states.new_ones(len(states), 2), states.new_zeros(len(states), 2)
     if "mask" in name or "rotary" in name or "rope" in name:
         return None
     return states[:1].clone() if "temb" in name else states[None].flip(-1)
