@@ -73,7 +73,9 @@ def _obstacle(subject: Subject, rule: Rule) -> Skip | None:
         finds_absent = rule.code == "FFN220" and any(declared.origins.layers.certain for declared in subject.declared)
         if not finds_absent:
             # Some model types have none. Tensors of no type may be anything, or hold FFNs that were overlooked.
-            return Skip("no FFN was found", decisive=not subject.inspection.model_type)
+            library = subject.inspection.library
+            is_known_library_model = library is not None and library.is_catalogued and not library.sites
+            return Skip("no FFN was found", decisive=not (subject.inspection.model_type or is_known_library_model))
     if "config" in needs and not checkpoint.config:
         return Skip("there is no readable config")
     if "layers" in needs and subject.has_unknown_losses:

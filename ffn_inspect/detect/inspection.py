@@ -49,6 +49,11 @@ class Inspection(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...] = ()
 
     @property
+    def type_title(self) -> str | None:
+        """What a reader knows its architecture as."""
+        return self.library.title if self.library else self.model_type
+
+    @property
     def mixtures(self) -> tuple[Mixture, ...]:
         """One for each layer that has routed experts."""
         by_layer: dict[tuple[str, int], Mixture] = {}

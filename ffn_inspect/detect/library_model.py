@@ -28,6 +28,7 @@ class LibraryModel(Struct, frozen=True, kw_only=True):
     is_catalogued: bool = False
     sites: tuple[LibrarySite, ...] = ()
     unmodelled: tuple[str, ...] = ()
+    buffers: tuple[str, ...] = ()
     evidence: tuple[Evidence, ...] = ()
     doubts: tuple[str, ...] = ()
     activation_key: str | None = None  # the key that chooses the activation, if the config has one
@@ -80,6 +81,7 @@ def _with_sites(config: Config, library: Library, name: str, arguments: Config, 
         is_catalogued=True,
         sites=(*(site for site in row.sites if site.at not in places), *changed),
         unmodelled=row.unmodelled,
+        buffers=row.buffers,
         evidence=(*_key_evidence(config, row, arguments, prefix), Evidence("catalog", f"{name}: {source_of(library)}")),
         doubts=tuple(doubts),
         activation_key=next((prefix + key for key in choosers if arguments.get(key) is not None), None),

@@ -18,6 +18,7 @@ from ffn_inspect.detect.config import (
     scopes,
     size_of,
 )
+from ffn_inspect.detect.library_model import library_model
 from ffn_inspect.detect.names import tower_named
 from ffn_inspect.params.parts import Placed
 
@@ -96,6 +97,8 @@ def _facts(config: Config) -> Iterator[tuple[Scope, Fact]]:
 
     A tower with code of its own is built by that code, whatever its type is called.
     """
+    if library := library_model(config):
+        yield (), Buffers(library.buffers)
     for scope in scopes(config):
         part = part_of(config, scope)
         if not (scope and has_own_code(part)):

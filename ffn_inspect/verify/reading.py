@@ -51,7 +51,7 @@ def read_parts(
 
 
 def _is_one_matrix(ffn: LayerFfn) -> bool:
-    return ffn.down.weight.elements == ffn.down.inputs * ffn.down.outputs
+    return ffn.down.weight.elements - ffn.shared_elements(ffn.down.weight) == ffn.down.inputs * ffn.down.outputs
 
 
 @contextmanager

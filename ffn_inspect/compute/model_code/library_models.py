@@ -40,7 +40,7 @@ def _of_timm(timm: Any, name: str, arguments: dict[str, Any]) -> Any:
 
 
 class _WithoutInitialising(TorchFunctionMode):
-    """Drawing values for tensors that hold none takes most of the time. Rates of dropout are real numbers."""
+    """Drawing values for tensors that hold none takes most of the time."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -49,6 +49,4 @@ class _WithoutInitialising(TorchFunctionMode):
         is_in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
         if is_in_place and isinstance(target, Tensor) and target.is_meta:
             return target
-        if name == "linspace" and kwargs.get("device") is None:
-            kwargs = kwargs | {"device": "cpu"}
         return func(*args, **kwargs)

@@ -39,8 +39,8 @@ class LibrarySite(Row, frozen=True, kw_only=True):
     constants: dict[str, Any] = field(default_factory=dict)
     steps: tuple[Step, ...] = ()  # in the order in which they act
     # Attention's share of a matrix, in hidden sizes before and after the FFN's: up's outputs, and down's inputs.
-    up_shared: tuple[int, int] = (0, 0)
-    down_shared: tuple[int, int] = (0, 0)
+    up_shared: tuple[int, int] | None = None
+    down_shared: tuple[int, int] | None = None
     inline: bool = False  # the module has other matrices too, such as attention's
     outside: tuple[str, ...] = ()  # its modules and tensors that act before the widening or after the down projection
     unless: tuple[str, ...] = ()  # a block here that has one of these modules is no FFN
@@ -69,6 +69,7 @@ class LibraryRow(Row, frozen=True):
     variants: tuple[Variant, ...] = ()
     inert: tuple[str, ...] = ()  # timm's other arguments that were tried, and changed no FFN
     unmodelled: tuple[str, ...] = ()  # the patterns of matrices that look like an FFN's, and belong to no site
+    buffers: tuple[str, ...] = ()  # how the names of stored tensors end that are no parameters
 
 
 def source_of(library: Library) -> str:

@@ -118,9 +118,11 @@ def _projection(matrices: list[Weight], biases: list[Weight], site: LibrarySite,
     )
 
 
-def _own_share(length: int, shared: tuple[int, int], hidden_size: int) -> range | None:
+def _own_share(length: int, shared: tuple[int, int] | None, hidden_size: int) -> range | None:
+    if shared is None:
+        return None
     before, after = shared
-    return range(before * hidden_size, length - after * hidden_size) if before or after else None
+    return range(before * hidden_size, length - after * hidden_size)
 
 
 def _chain_up(projections: dict[str, Projection], site: LibrarySite) -> bool:

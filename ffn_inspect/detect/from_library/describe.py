@@ -110,6 +110,8 @@ def _decide_form(sites: list[LibrarySite], model: LibraryModel) -> Decision[Form
     form = first.form
     if any((site.form, site.fused, site.steps) != (form, first.fused, first.steps) for site in sites):
         doubts.append(f"{model.title} has several kinds of FFN here, which cannot be told apart")
+    if first.activation is None:
+        doubts.append("no known form fits what it computes with these arguments")
     if any(step.type == "other" for step in first.steps):
         doubts.append("a step between its projections is not understood")
     if model.is_activation_open or any(site.form != form for site in sites):

@@ -21,7 +21,7 @@ def side_by_side(reports: Sequence[Params]) -> SideBySide:
 
 def _column(report: Params) -> dict[str, str]:
     column = {
-        "type": report.inspection.model_type or "?",
+        "type": report.inspection.type_title or "?",
         "counted from": _COUNTED_FROM[report.basis],
         "quantized": quantization_text(report.inspection),
         "total": "?" if report.total is None else short_count(report.total),

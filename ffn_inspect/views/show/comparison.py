@@ -65,7 +65,7 @@ def _pictures(report: Params) -> Iterator[Picture]:
 def _column(report: Params) -> dict[str, Cell]:
     inspection = report.inspection
     column: dict[str, Cell] = {
-        "type": inspection.model_type or "?",
+        "type": inspection.type_title or "?",
         "quantized": quantization_text(inspection),
         "parameters": "?" if report.total is None else short_count(report.total),
     }

@@ -27,10 +27,11 @@ from tools.census.observe import SCALES, TOLERANCE, depends_as_a_gate_would, dis
 
 TOKENS = 9  # fewer than any model has channels, which tells the two axes apart
 NAMED_FFN = re.compile("FeedForward|MLP|Mlp|FFN|Ffn|GLU|Glu|Experts")
-_UP_SHARES = ((0, 0), (3, 0), (0, 3))
-_DOWN_SHARES = ((0, 0), (1, 0), (0, 1))
+_UP_SHARES = (None, (3, 0), (0, 3))
+_DOWN_SHARES = (None, (1, 0), (0, 1))
 # Gemma 4 clips around its projections, which detection sees in the tensors.
 _BOUNDS = {"input_min": -torch.inf, "input_max": torch.inf, "output_min": -torch.inf, "output_max": torch.inf}
+_MOST_MATRICES = 16  # in a block; more make a whole stage
 _LOOK_BACK = 8
 _SAMPLED = 128  # channels
 
@@ -55,7 +56,7 @@ class Link:
     up: Event
     gate: Event | None = None
     fused: Any = None
-    shared: tuple[int, int] = (0, 0)
+    shared: tuple[int, int] | None = None
 
 
 def matrices_of(module: nn.Module) -> dict[str, Tensor]:
@@ -83,7 +84,8 @@ def _observe(module: nn.Module, path: str, free: dict[str, Tensor]) -> list[Libr
             sites += _observe(child, f"{path}.{name}".lstrip("."), inside)
             for key in before - inside.keys():
                 del free[f"{name}.{key}"]
-    if not path or isinstance(module, nn.ModuleList | nn.ModuleDict) or not (pairs := fitting_pairs(module, free)):
+    is_block = path and _is_callable(module) and len(free) <= _MOST_MATRICES
+    if not is_block or not (pairs := fitting_pairs(module, free)):
         return sites
     key = _signature(module), tuple(pairs)
     if key not in _seen:
@@ -93,6 +95,10 @@ def _observe(module: nn.Module, path: str, free: dict[str, Tensor]) -> list[Libr
         for name in (site.gate, site.up, site.down):
             free.pop(name, None)
     return sites
+
+
+def _is_callable(module: nn.Module) -> bool:
+    return not isinstance(module, nn.ModuleList | nn.ModuleDict)
 
 
 def fitting_pairs(module: nn.Module, matrices: dict[str, Tensor]) -> list[tuple[str, str, float]]:
@@ -105,7 +111,8 @@ def fitting_pairs(module: nn.Module, matrices: dict[str, Tensor]) -> list[tuple[
         size = up.shape[1]
         holders = {first.partition(".")[0], second.partition(".")[0]}
         spans_two_blocks = len(holders) == 2 and all(children.count(holder) > 1 for holder in holders)
-        if len(down) != size or spans_two_blocks:
+        was_tried = len(holders) == 1 and _is_callable(module.get_submodule(*holders))
+        if len(down) != size or spans_two_blocks or was_tried:
             continue
         for outputs, width in product((len(up), len(up) - 3 * size), (down.shape[1], down.shape[1] - size)):
             if outputs in (width, 2 * width) and width > (0 if is_named else size):
@@ -195,8 +202,9 @@ def _bare_biases(module: nn.Module) -> dict[str, Tensor]:
     return {name: bias for name, bias in module.named_parameters(recurse=False) if name.endswith("bias")}
 
 
-def _own_part(values: Tensor, shared: tuple[int, int], size: int) -> Tensor:
-    return values[:, shared[0] * size : max(0, values.shape[1] - shared[1] * size)]
+def _own_part(values: Tensor, shared: tuple[int, int] | None, size: int) -> Tensor:
+    before, after = shared or (0, 0)
+    return values[:, before * size : max(0, values.shape[1] - after * size)]
 
 
 def _traced(module: nn.Module, events: list[Event], values: Tensor, size: int) -> LibrarySite | None:
@@ -237,7 +245,7 @@ def _branch(module: nn.Module, events: list[Event], last: Event, on: Any, size: 
     while not last.is_product:
         steps.insert(0, identify_step(module, last.name, on, last.inputs.shape[1])[0])
         link = _link(events[: events.index(last)], last.inputs, size)
-        if link is None or link.form.gated or any(link.shared):
+        if link is None or link.form.gated or link.shared:
             return None, []
         if not _is_identity(link):
             steps.insert(0, Step(on, "activation", activation=link.form.activation))
@@ -253,11 +261,16 @@ def _link(events: list[Event], h: Tensor, size: int) -> Link | None:
     sample = slice(None, None, max(1, h.shape[1] // _SAMPLED))
     for link, g, u in _readings([e for e in events[::-1] if len(e.outputs) == len(h)][:_LOOK_BACK], h.shape[1], size):
         g, u = None if g is None else g[:, sample], u[:, sample]
-        if depends_as_a_gate_would(g, u, h[:, sample]) and h[:, sample].any():
+        if depends_as_a_gate_would(g, u, h[:, sample]) and _closes(g, h[:, sample]) and h[:, sample].any():
             distance = distance_to(g, u, h[:, sample])
             if fit := identify(distance, gated=g is not None, tolerance=TOLERANCE):
                 return Link(fit.form, link.up, link.gate, link.fused, link.shared)
     return None
+
+
+def _closes(g: Tensor | None, h: Tensor) -> bool:
+    """Spares the search for constants where `g` is no gate at all."""
+    return g is None or bool((h[g < -20].abs() < 1e-2).all())
 
 
 def _readings(events: list[Event], width: int, size: int) -> Iterator[tuple[Link, Tensor | None, Tensor]]:

@@ -13,6 +13,7 @@ from ffn_inspect.compute.model_code.library_models import hollow_model
 from ffn_inspect.detect.catalog.libraries import Library, LibraryRow, LibrarySite, Option, Variant
 from ffn_inspect.detect.names import is_numbered, pattern_of
 from ffn_inspect.groups import by_key
+from ffn_inspect.params.parameter_kinds import is_buffer_by_rules
 from fixtures.libraries import DIFFUSERS_ARGUMENTS
 from tools.census.libraries.observe import NAMED_FFN, holders_in, matrices_of, observe
 
@@ -46,10 +47,10 @@ def is_embedding(path: str) -> bool:
     return re.search(r"(embed|rel_pos|cpb|meta_mlp)[^0-9]*$", path) is not None
 
 
-def sites_of(model: nn.Module) -> Sites:
-    found = [site for site in observe(model) if is_numbered(site.at) and not is_embedding(site.at)]
+def sites_of(model: nn.Module, observed: list[LibrarySite]) -> Sites:
+    found = [site for site in observed if is_numbered(site.at) and not is_embedding(site.at)]
     alike = by_key(found, lambda site: repr(replace(site, at=catalog_pattern(site.at), outside=())))
-    modules = by_key(model.named_modules(), lambda pair: catalog_pattern(pair[0]))
+    modules = by_key(model.named_modules() if found else (), lambda pair: catalog_pattern(pair[0]))
     taken = {(site.at, site.up) for site in found}
     sites = []
     for same in alike.values():
@@ -68,24 +69,44 @@ def _telling_parts(site: LibrarySite, ffns: list[nn.Module], others: list[nn.Mod
     return tuple(sorted({name for module in look_alikes for name in holders_in(module)} - usual))
 
 
-def unmodelled_of(model: nn.Module) -> tuple[str, ...]:
-    """The matrices of FFNs outside any numbered layer, and of modules that are called an FFN but ran as none."""
-    seen = [
-        (site.at, f"{site.at}.{name}") for site in observe(model) for name in (site.gate, site.up, site.down) if name
-    ]
-    names = [name for path, name in seen if not is_numbered(path) and "embed" not in path]
-    found = {name for _, name in seen}
+def outside_layers(observed: list[LibrarySite]) -> list[str]:
+    """The matrices of FFNs that lie in no numbered layer, such as a pooling head's."""
+    sites = [site for site in observed if not is_numbered(site.at) and "embed" not in site.at]
+    return [catalog_pattern(name) for site in sites for name in _matrix_names(site)]
+
+
+def not_observed(model: nn.Module, observed: list[LibrarySite]) -> list[str]:
+    """The matrices of layers' modules that are called an FFN, but ran as none."""
+    found = {name for site in observed for name in _matrix_names(site)}
+    names = []
     for path, module in model.named_modules():
         if is_numbered(path) and NAMED_FFN.search(type(module).__name__) and not is_embedding(path):
             inside = [name.removesuffix(".weight") for name, p in module.named_parameters(path) if p.ndim > 1]
             if not found.intersection(inside):
                 names += inside
-    return tuple(dict.fromkeys(map(catalog_pattern, names)))
+    return list(dict.fromkeys(map(catalog_pattern, names)))
+
+
+def _matrix_names(site: LibrarySite) -> list[str]:
+    return [f"{site.at}.{name}" for name in (site.gate, site.up, site.down) if name]
+
+
+def _buffers_of(model: nn.Module) -> tuple[str, ...]:
+    """The stored ones that general rules would take for parameters, by the last two words of their names."""
+    stored = model.state_dict().keys()
+    names = [
+        pattern_of(name)
+        for name, buffer in model.named_buffers()
+        if name in stored and buffer.is_floating_point() and not is_buffer_by_rules(name, tuple(buffer.shape), "F32")
+    ]
+    return tuple(dict.fromkeys(".".join(name.split(".")[-2:]) for name in names))
 
 
 def usual_row(library: Library, name: str) -> LibraryRow:
     model = hollow_model(library, name, base_arguments(library, name))
-    return LibraryRow(sites=sites_of(model), unmodelled=unmodelled_of(model))
+    observed = observe(model)
+    unmodelled = (*outside_layers(observed), *not_observed(model, observed))
+    return LibraryRow(sites=sites_of(model, observed), unmodelled=unmodelled, buffers=_buffers_of(model))
 
 
 def base_arguments(library: Library, name: str) -> dict[str, Any]:
@@ -123,9 +144,13 @@ class Trials:
 
     def _sites_with(self, arguments: dict[str, Any]) -> Sites | None:
         try:
-            return sites_of(hollow_model(self.library, self.name, self.base | arguments))
+            model = hollow_model(self.library, self.name, self.base | arguments)
         except Exception:  # a constructor can refuse in any way
             return None
+        sites = sites_of(model, observe(model))
+        # Matrices that are still there, and ran as no FFN, must not pass for the usual one.
+        unseen = {catalog_pattern(name) for name in matrices_of(model)} - {_down_of(site) for site in sites}
+        return (*sites, *(replace(site, activation=None) for site in self.sites if _down_of(site) in unseen))
 
     def _changed(self, arguments: dict[str, Any]) -> Sites | None:
         sites = self._sites_with(arguments)
@@ -147,20 +172,27 @@ class Trials:
     def _values(self) -> Iterator[tuple[str, list[Any]]]:
         source = inspect.getsource(inspect.getmodule(self.model_class))
         for key, default in self.defaults.items():
-            own = [default, self.base.get(key, default)] if self.library == "diffusers" else []
+            lines = "".join(re.findall(rf"\b{key}\b *(?:==|!=|in|not in|: Literal).*", source))
+            own = [default, self.base.get(key, default), *re.findall(r'"([\w-]+)"', lines)]
             if isinstance(default, bool):
                 yield key, [False, True]
             elif _ACTIVATION_KEY.search(key) and not isinstance(default, int | float):
-                yield key, _distinct_values([*own, *_ACTIVATIONS[self.library]])
+                yield (
+                    key,
+                    _distinct_values([*(own if self.library == "diffusers" else ()), *_ACTIVATIONS[self.library]]),
+                )
             elif isinstance(default, str) and self.library == "diffusers":
-                lines = "".join(re.findall(rf"\b{key}\b *(?:==|!=|in|not in|: Literal).*", source))
-                yield key, _distinct_values([*own, *re.findall(r'"([\w-]+)"', lines)])
+                yield key, _distinct_values(own)
 
     def _in_pairs(self, singles: list[Variant]) -> Iterator[Variant]:
         for first, second in combinations(singles, 2):
             when = first.when | second.when
             if len(when) == 2 and (changed := self._changed(when)) is not None:
                 yield Variant(when, changed)
+
+
+def _down_of(site: LibrarySite) -> str:
+    return catalog_pattern(f"{site.at}.{site.down}")
 
 
 def _distinct_values(values: list[Any]) -> list[Any]:

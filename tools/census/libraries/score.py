@@ -28,7 +28,7 @@ from ffn_inspect.verify import verify_model
 from fixtures.libraries import config_of, fill, save_sparse
 from tools.census.libraries.models import families, quiet
 from tools.census.libraries.observe import observe
-from tools.census.libraries.rows import base_arguments, catalog_pattern, is_embedding, unmodelled_of
+from tools.census.libraries.rows import base_arguments, catalog_pattern, is_embedding, not_observed, outside_layers
 
 _MOST_VERIFIED = 30_000_000  # values in an FFN's matrices
 _VALUES = ("geglu", "gelu", "gelu-approximate", "swiglu", "silu", "relu", "mish", "hard_swish")
@@ -132,8 +132,8 @@ def score(config: dict[str, Any], verify: bool) -> Iterator[tuple[str, str]]:
 
 def _forms(model: nn.Module, inspection: Inspection) -> Iterator[tuple[str, str]]:
     """`open` is an FFN that is listed as unknown or unrecognised, and `absent` one that is not listed at all."""
-    observed = {}
-    for site in observe(model):
+    sites, observed = observe(model), {}
+    for site in sites:
         if is_numbered(site.at) and not is_embedding(site.at):
             name = f"{site.at}.{site.down}.weight"
             observed[catalog_pattern(name) if ".experts." in name else name] = site
@@ -158,11 +158,11 @@ def _forms(model: nn.Module, inspection: Inspection) -> Iterator[tuple[str, str]
         if name not in observed:
             yield "wrong" if ffn.form.is_known else "open", f"{name} did not run as an FFN ({ffn.basis})"
     seen = {pattern_of(name) for name in (*listed, *(w.name for ffn in inspection.layer_ffns for w in ffn.weights))}
-    unmodelled = unmodelled_of(model)
-    for pattern in unmodelled:
+    in_layers = not_observed(model, sites)
+    for pattern in (*in_layers, *outside_layers(sites)):
         if not seen & {pattern, f"{pattern}.weight"}:
             yield "absent", pattern
-        elif "#" in pattern.rpartition(".")[0]:
+        elif pattern in in_layers:
             yield "open", pattern
     if not observed:
         yield "no FFN", ""
