@@ -33,7 +33,7 @@ def detect(checkpoint: Checkpoint) -> Inspection:
     neighbours = Neighbours(checkpoint.weights)
     library = library_model(checkpoint.config)
     of_library = library_ffns(checkpoint, library, neighbours)
-    declared = library_declarations(checkpoint, library) if library else declared_ffns(architecture)
+    declared = library_declarations(checkpoint, library, architecture) if library else declared_ffns(architecture)
     if checkpoint.weights:
         ffns = of_library.ffns + stored_ffns(of_library.rest, checkpoint.quantization, neighbours, architecture)
         ffns += in_unknown_packing(checkpoint, ffns, declared, architecture)

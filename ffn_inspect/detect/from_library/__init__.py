@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
+from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.from_config import declared_ffns
 from ffn_inspect.detect.from_library.blocks import survey
 from ffn_inspect.detect.from_library.describe import declared_ffn, stored_ffn
 from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
@@ -54,9 +56,13 @@ def _is_unmodelled(pattern: str, model: LibraryModel) -> bool:
     return pattern.removesuffix(".weight") in model.unmodelled or _UNUSUAL_MATRIX.search(pattern) is not None
 
 
-def library_declarations(checkpoint: Checkpoint, model: LibraryModel) -> tuple[Declared, ...]:
+def library_declarations(
+    checkpoint: Checkpoint, model: LibraryModel, architecture: Architecture
+) -> tuple[Declared, ...]:
     """Sizes are not catalogued for these libraries, so a config declares nothing that tensors could contradict."""
     if checkpoint.weights:
         return ()
+    if not model.is_catalogued:
+        return declared_ffns(architecture)
     places = by_key(model.sites, lambda site: site.at)
     return tuple(declared_ffn(sites, model, checkpoint.config) for sites in places.values())
