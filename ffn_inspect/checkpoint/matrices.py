@@ -180,7 +180,7 @@ class Matrix(Struct, frozen=True):
         return self._own_columns(self.stored.oriented(whole)[start:stop][within])  # type: ignore[no-any-return]
 
     def _own_columns(self, rows: Array) -> Array:
-        return rows[:, self.columns.start : self.columns.stop] if self.columns else rows
+        return rows[:, self.columns.start : self.columns.stop] if self.columns else rows  # type: ignore[no-any-return]
 
 
 def _span(rows: Sequence[int]) -> tuple[int, int, slice | list[int]]:

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from ffn_inspect.detect.catalog.libraries import Library, LibraryRow, LibrarySite, library_row, source_of
-from ffn_inspect.detect.config import Config, part_of, quoted
+from ffn_inspect.detect.config import Config, lookup, part_of, quoted
 from ffn_inspect.detect.evidence import Evidence, ignored_key_evidence, key_evidence
 from ffn_inspect.wording import printable
 
@@ -74,6 +74,7 @@ def _with_sites(config: Config, library: Library, name: str, arguments: Config, 
     if "auto_map" in config:
         doubts.append(f"the config points at its own code, which may differ from that of {library}")
     choosers = [key for key in heeded if _chooses_activation(row, key)]
+    keys = _key_evidence(config, row, [*choosers, *measured], prefix)
     return LibraryModel(
         library=library,
         name=name,
@@ -82,7 +83,7 @@ def _with_sites(config: Config, library: Library, name: str, arguments: Config, 
         sites=(*(site for site in row.sites if site.at not in places), *changed),
         unmodelled=row.unmodelled,
         buffers=row.buffers,
-        evidence=(*_key_evidence(config, row, arguments, prefix), Evidence("catalog", f"{name}: {source_of(library)}")),
+        evidence=(*keys, Evidence("catalog", f"{name}: {source_of(library)}")),
         doubts=tuple(doubts),
         activation_key=next((prefix + key for key in choosers if arguments.get(key) is not None), None),
         is_activation_open=any(key in choosers for key in untried),
@@ -100,7 +101,11 @@ def _chooses_activation(row: LibraryRow, key: str) -> bool:
     return not own or any(usual.get(site.at, site.form) != site.form for variant in own for site in variant.sites)
 
 
-def _key_evidence(config: Config, row: LibraryRow, arguments: Config, prefix: str) -> Iterator[Evidence]:
+def _key_evidence(config: Config, row: LibraryRow, keys: list[str], prefix: str) -> Iterator[Evidence]:
+    """The keys that decided, and those that name an activation for something else."""
     for key, option in row.options.items():
-        if arguments.get(key) is not None:
-            yield (ignored_key_evidence if option.ignored else key_evidence)(config, prefix + key)
+        value = lookup(config, prefix + key)
+        if key in keys and value is not None:
+            yield key_evidence(config, prefix + key)
+        elif option.ignored and isinstance(value, str):
+            yield ignored_key_evidence(config, prefix + key)

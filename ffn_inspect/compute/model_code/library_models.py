@@ -28,7 +28,8 @@ def _of_diffusers(diffusers: Any, name: str, arguments: dict[str, Any]) -> Any:
     model_class = getattr(diffusers, name, None)
     if not (isinstance(model_class, type) and issubclass(model_class, diffusers.ModelMixin)):
         return None
-    return model_class.from_config({key: value for key, value in arguments.items() if key != "quantization_config"})
+    unquantized = {key: value for key, value in arguments.items() if key != "quantization_config"}
+    return model_class.from_config(unquantized)  # type: ignore[attr-defined]
 
 
 def _of_timm(timm: Any, name: str, arguments: dict[str, Any]) -> Any:

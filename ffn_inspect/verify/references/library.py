@@ -17,7 +17,7 @@ from ffn_inspect.compute.model_code.library_models import hollow_model
 from ffn_inspect.compute.model_code.limits import bounded_building, refuse_huge_counts
 from ffn_inspect.detect.catalog.libraries import source_of
 from ffn_inspect.detect.library_model import LibraryModel
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references.containment import contained
 from ffn_inspect.verify.results import UnconfirmedError, Verdict
 
@@ -41,7 +41,7 @@ class LibraryReference:
             refuse_huge_counts(self._model.arguments)
             return hollow_model(library, self._model.name, self._model.arguments)
 
-    def ffn(self, operands: LoadedFfn) -> "LibraryFfn":
+    def ffn(self, operands: Operands) -> "LibraryFfn":
         """Tensors go in under their stored names, so what we detected about gate, up and order cannot reach it."""
         model, ffn = self._hollow, operands.ffn
         path = f"{ffn.path}.{operands.expert}" if ffn.down.weight.per_expert else ffn.path
@@ -76,7 +76,7 @@ class LibraryFfn:
     Weights that were not loaded count as NaN, so none can act between the two unnoticed.
     """
 
-    def __init__(self, block: nn.Module, path: str, operands: LoadedFfn) -> None:
+    def __init__(self, block: nn.Module, path: str, operands: Operands) -> None:
         self.title = type(block).__name__
         self._block, self._ffn = block, operands.ffn
         self._roles = {
@@ -143,7 +143,7 @@ class _ExpertsAlone:
         self._reference = reference
         self.title = reference.title
 
-    def expert(self, expert: LoadedFfn) -> LibraryFfn:
+    def expert(self, expert: Operands) -> LibraryFfn:
         self._reference.free()
         return self._reference.ffn(expert)
 
