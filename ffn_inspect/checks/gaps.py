@@ -79,6 +79,8 @@ class Gaps:
     @cached_property
     def stray_weights(self) -> list[Weight]:
         """The unrecognised weights that were meant as projections, and are not just matrices beside an FFN."""
+        if self.inspection.library:  # such a model has many small MLPs that are no FFN
+            return [weight for weight in self.inspection.misfits if not lies_in(weight.name, self.obscured)]
         ffns = [ffn for ffn in self.inspection.layer_ffns if ffn.is_stored]
         with_ffn = {layer for ffn in ffns for layer in layers_of(ffn.path)}
         siblings = projection_patterns(ffns)

@@ -29,7 +29,7 @@ def matrix_size(ffn: Ffn) -> int | None:
     """The weights in the matrices of one layer's FFN, or of one expert."""
     if ffn.blocks:
         projections = ffn.blocks[0].projections.values()
-        return sum(weight.elements for p in projections for weight in p.matrices) // (ffn.experts or 1)
+        return sum(w.elements - p.shared_elements(w) for p in projections for w in p.matrices) // (ffn.experts or 1)
     if not ffn.is_countable or ffn.form.gated is None or ffn.hidden_size is None or ffn.intermediate_size is None:
         return None
     return (3 if ffn.form.gated else 2) * ffn.hidden_size * ffn.intermediate_size
@@ -50,7 +50,7 @@ def entry_size(ffn: Ffn) -> int | None:
 
 def _stored_size(ffn: LayerFfn) -> int:
     if not ffn.experts or not ffn.down.weight.per_expert:
-        return sum(weight.elements for weight in ffn.weights)
+        return sum(weight.elements - ffn.shared_elements(weight) for weight in ffn.weights)
     size = 0
     for variants in by_key(ffn.weights, lambda weight: weight.name).values():
         # Experts of several widths have down biases of one length, which are one weight that each record refers to.

@@ -244,8 +244,9 @@ def misshapen_bias(context: Context) -> Outcomes:
         # Where nothing confirms the orientation, either axis may be the outputs.
         is_oriented = ffn.basis in SURE
         for p in ffn.projections.values():
-            if p.bias and {p.outputs, p.outputs if is_oriented else p.inputs}.isdisjoint(p.bias.shape[-2:]):
-                wrong.append((p.bias, p.outputs))
+            outputs = p.stored_outputs
+            if p.bias and {outputs, outputs if is_oriented else p.inputs}.isdisjoint(p.bias.shape[-2:]):
+                wrong.append((p.bias, outputs))
     if wrong:
         (bias, outputs), names = wrong[0], tuple(bias.name for bias, _ in wrong)
         found = str(list(bias.shape))

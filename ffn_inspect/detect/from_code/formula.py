@@ -1,6 +1,6 @@
 """From the term that a down projection receives, back to the projections that widen: the FFN's form."""
 
-from collections.abc import Iterator
+from itertools import islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from ffn_inspect.detect.from_code.scalars import FUNCTIONS
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 from ffn_inspect.forms.fusion import Fused, fused_rows
 
-_MOST_WAYS = 32
+_MOST_WAYS = 64
 _MOST_OPERATIONS = 100
 _ORDERS: tuple[Fused, ...] = ("gate_first", "up_first", "interleaved")
 
@@ -32,6 +32,7 @@ class Formula(Struct, frozen=True):
     norm: Norm | None = None
     keys: tuple[str, ...] = ()  # of the config, whose values it uses
     activation_key: str | None = None
+    doubt: str | None = None  # about a branch that could not be followed
 
     @property
     def essence(self) -> tuple[object, ...]:
@@ -59,24 +60,24 @@ class _UndecidedError(Exception):
 
 def formula_of(machine: Machine, downs: list[Term]) -> Formula:
     """`downs` are all the uses of one down matrix. They have to agree, however each open branch is taken."""
-    first, *others = (formula for down in downs[:_MOST_WAYS] for formula in _each_way(machine, down))
-    if len(downs) > _MOST_WAYS:
-        raise NotFollowedError(f"{downs[0].place} uses the down projection in too many ways to follow")
-    for other in others:
+    formulas, doubts = [], []
+    ways: list[tuple[Term, dict[int, int]]] = [(down, {}) for down in downs]
+    for down, choices in islice(ways, _MOST_WAYS):
+        try:
+            formulas.append(_Way(machine, choices).formula(down))
+        except _UndecidedError as error:
+            ways += [(down, choices | {error.either.choice: at}) for at in range(len(error.either.options))]
+        except NotFollowedError as error:
+            doubts.append(str(error))
+    if len(ways) > _MOST_WAYS:
+        doubts.append(f"{downs[0].place} is reached in too many ways to follow")
+    if not formulas:
+        raise NotFollowedError(doubts[0])
+    first = formulas[0]
+    for other in formulas:
         if other.essence != first.essence:
             raise NotFollowedError(f"{first.place} and {other.place} differ, and the config does not tell which is run")
-    return first
-
-
-def _each_way(machine: Machine, down: Term) -> Iterator[Formula]:
-    ways: list[dict[int, int]] = [{}]
-    for count, choices in enumerate(ways):
-        if count > _MOST_WAYS:
-            raise NotFollowedError(f"{down.place} is reached in too many ways to follow")
-        try:
-            yield _Way(machine, choices).formula(down)
-        except _UndecidedError as error:
-            ways += [choices | {error.either.choice: at} for at in range(len(error.either.options))]
+    return replace(first, doubt=f"in one branch, {doubts[0]}") if doubts else first
 
 
 class _Way:

@@ -311,9 +311,10 @@ def _decision(formula: Formula, names: Names) -> Decision[Form]:
         text += f", with {names.up} split {formula.fused}"
     keys = dict.fromkeys(filter(None, (formula.activation_key, *formula.keys)))
     evidence = Evidence("code", printable(text)), *(Evidence("key", "", key) for key in keys)
-    is_odd_norm = formula.norm and formula.norm.type == "other"
-    doubts = ("what the norm before the down projection does is not followed",) if is_odd_norm else ()
-    return Decision(form, evidence, doubts, formula.activation_key)
+    doubts = [printable(formula.doubt)] if formula.doubt else []
+    if formula.norm and formula.norm.type == "other":
+        doubts.append("what the norm before the down projection does is not followed")
+    return Decision(form, evidence, tuple(doubts), formula.activation_key)
 
 
 def _output_scale(result: Value, uses: list[Term]) -> float:
