@@ -344,11 +344,12 @@ def test_the_stand_in_for_act2fn_is_transformers(tmp_path):
         torch.testing.assert_close(formulas.hidden(form, None, x), ACT2FN[name](x), rtol=1e-4, atol=1e-5)
 
 
-sizes = st.sampled_from([2.5, 7.0, 30.0])
+sizes = st.sampled_from([1.5, 7.0, 16.0])
+alphas = st.sampled_from([None, 0.5, 1.5])
 limits = st.just((None, None)) | st.tuples(sizes, st.sampled_from(["before", "after"]))
 forms = st.one_of(
     st.builds(Form, st.booleans(), st.sampled_from(sorted(formulas.FIXED_ACTIVATIONS))),
-    st.builds(lambda limit, a, o: Form(True, "silu", *limit, a, o), limits, st.none() | sizes, st.none() | sizes),
+    st.builds(lambda limit, a, o: Form(True, "silu", *limit, a, o), limits, alphas, st.none() | sizes),
     st.builds(lambda beta, linear: Form(True, "situ", beta=beta, linear_beta=linear), sizes, st.none() | sizes),
 )
 
