@@ -151,8 +151,11 @@ def with_declarations(ffns: Sequence[LayerFfn], declared: Sequence[Declared]) ->
             entries = _entries_for(alike, stack, modules.values())
             by_layer = {layer: entry for entry in entries for layer in entry.layers}
             unplaced = next((entry for entry in entries if not entry.layers), None)
+            # A layer may hold several FFNs in no module of their own, which only their names tell apart.
+            by_name = {(layer, e.site.down): e for e in entries if e.site for layer in e.layers}
             for ffn in alike:
-                entry = by_layer.get(ffn.layer, unplaced)
+                entry = by_name.get((ffn.layer, ffn.site.down)) if ffn.site else None
+                entry = entry or by_layer.get(ffn.layer, unplaced)
                 found.append(_without_zero_biases(replace(ffn, declared=entry, declared_stack=stack)))
     return found
 

@@ -121,7 +121,7 @@ class _Way:
         if len(self._inputs) == 1:
             is_named = isinstance(top, _Step) and top.op == "activation" and top.args[0] is self._inputs[0]
             if is_named and top.args[1] in LEARNED_ACTIVATIONS:
-                return Form(False, top.args[1]), None, self._inputs[0]
+                return Form(False, str(top.args[1])), None, self._inputs[0]
             orders: list[tuple[_Input | None, _Input]] = [(None, self._inputs[0])]
         else:
             first, second = self._inputs

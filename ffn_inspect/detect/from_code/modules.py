@@ -1,5 +1,6 @@
 """Walk the modules of a built model, and follow the forward of each that may hold an FFN."""
 
+import re
 from os.path import commonprefix
 
 from msgspec import Struct
@@ -34,6 +35,8 @@ from ffn_inspect.formats.folding import fold
 from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
+
+_NAME = re.compile(r"[\w-]{1,100}", re.ASCII)
 
 
 class Held(Struct, frozen=True):
@@ -208,8 +211,8 @@ def _holds_experts(name: str) -> bool:
 def _distinct(children: dict[str, Value], are_experts: bool) -> dict[str, tuple[Value, int]]:
     """Each child with 0, or each kind of expert with how many there are of it."""
     if not are_experts:
-        return {key: (child, 0) for key, child in children.items() if isinstance(key, str)}
-    alike = by_key((key for key in children if str(key).isdecimal()), lambda key: id(children[key]))
+        return {key: (child, 0) for key, child in children.items() if isinstance(key, str) and _NAME.fullmatch(key)}
+    alike = by_key((key for key in children if isinstance(key, str) and key.isdecimal()), lambda key: id(children[key]))
     return {keys[0]: (children[keys[0]], len(keys)) for keys in alike.values()}
 
 

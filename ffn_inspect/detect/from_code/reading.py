@@ -25,6 +25,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     keyed,
 )
 from ffn_inspect.detect.from_code.modules import Walker
+from ffn_inspect.detect.from_config import MOST_FFNS
 from ffn_inspect.detect.names import is_numbered, matrix_name, pattern_of, sounds_like_ffn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import fold
@@ -113,7 +114,7 @@ def _built(files: Files, config: Config, reference: str, stored: set[str]) -> Co
     with suppress(SharedModuleChangedError):
         machine = Interpreter(files, shares_modules=True, shares_layers=True)
         code = read_with(machine)
-        unread = (pattern_of(ffn.path) for ffn in code.ffns.values() if not ffn.shape)
+        unread = (pattern_of(ffn.path) for ffn in code.ffns.values() if ffn.decision.doubts)
         if not machine.lacked_layer_number or not any(map(sounds_like_ffn, unread)):
             return code
         return read_with(Interpreter(files, shares_modules=True, shares_layers=False))
@@ -140,6 +141,8 @@ def _code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
     walker = Walker(machine)
     contents = walker.contents(model)
     ffns = [held.ffn for held in contents.ffns if is_numbered(held.ffn.path)]
+    if len(ffns) > MOST_FFNS:
+        raise UnreadableCodeError(f"it builds more than {MOST_FFNS:,} FFNs")
     if machine.unseen_change:
         ffns = [
             ffn.doubted((f"{machine.unseen_change} changes modules in a way that is not followed",)) for ffn in ffns

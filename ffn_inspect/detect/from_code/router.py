@@ -24,11 +24,14 @@ _SUMS = (
     "cat",
     MANY,
 )
+_MOST_TERMS = 3000
 _TINY = 1e-5  # what guards a division
 
 
 def rule_in(trace: list[Term], result: Value, experts: int, routed: set[Term]) -> Decision[Routing] | None:
     """`routed` are the parameters of the routed experts."""
+    if len(trace) > _MOST_TERMS:
+        return None
     weighings: dict[Term, Routing] = {}
     for term in trace:
         is_product = term.op == "mul" and len(term.args) == 2 and _constant_and_other(term, "mul")[0] is None

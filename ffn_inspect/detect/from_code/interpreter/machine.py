@@ -31,6 +31,7 @@ MOST_STEPS = 1_000_000
 MOST_CALLS_DEEP = 40
 MOST_OPTIONS = 8
 _ITEMS_A_STEP = 16
+_LONGEST_CHAIN = 300
 
 MANY = "a choice among many values"
 PERHAPS = "<perhaps>"  # while a frame's next statements may be skipped, this variable holds the kind of jump
@@ -132,9 +133,15 @@ class Machine(ABC):
             self._is_without_number = kept
 
     def term(self, op: str, *args: Value, named: dict[str, Value] | None = None, width: int | None = None) -> Term:
+        depth = 0
         for arg in args:
             self.needs_value_of(arg)
-        term = Term(op, args, self.place, named or {}, width)
+            if isinstance(arg, Term | Either):
+                depth = max(depth, arg.depth + 1)
+        self.spend(depth)  # for whatever follows it back
+        if depth > _LONGEST_CHAIN:
+            return Term("a long chain of operations", (), self.place, {}, width)
+        term = Term(op, args, self.place, named or {}, width, depth)
         if self.trace is not None:
             self.trace.append(term)
         return term

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of
 from ffn_inspect.detect.from_code.scalars import FUNCTIONS
+from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE
 
 ELEMENTWISE = frozenset(FUNCTIONS)
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
@@ -165,10 +166,8 @@ def _matrix(weight: Value, turned: bool) -> Matrix | None:
     while is_term(weight, "getitem", "chunk", "unbind", *RESHAPES, *TRANSPOSES) and weight.args:
         steps.append(weight)
         weight = weight.args[0]
-    if not is_term(weight, "parameter") or not all(isinstance(size, int) and size > 0 for size in weight.args[0]):
-        return None
-    shape = weight.args[0]
-    if len(shape) < 2:
+    shape = weight.args[0] if is_term(weight, "parameter") else ()
+    if len(shape) < 2 or not all(isinstance(size, int) and 0 < size < LARGEST_SIZE for size in shape):
         return None
     if weight.named.get("is_convolution"):
         return None if steps else Matrix(weight, shape[1], shape[0], False, None, False, True)
@@ -211,6 +210,8 @@ def overwrite(machine: Machine, old: Value, new: Value) -> Value:
     for frame in machine.frames:
         machine.spend(len(frame.names))
         for name, value in list(frame.names.items()):
+            if isinstance(value, Term | Either | tuple | list):
+                machine.spend(old.depth + sum(held.depth for held in _tensors_held(value)))
             if value is old:
                 machine.write(frame, name, new)
             elif isinstance(value, Term | Either | tuple | list) and any(

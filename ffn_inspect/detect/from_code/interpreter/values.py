@@ -32,6 +32,7 @@ class Term(Struct, eq=False):
     place: Place
     named: dict[str, Value] = {}
     width: int | None = None  # the length of the channel axis, if it comes from a projection
+    depth: int = 0  # how many operations lead up to it
 
     def argument(self, position: int, name: str, default: Value = None) -> Value:
         return self.args[position] if position < len(self.args) else self.named.get(name, default)
@@ -43,6 +44,10 @@ class Either(Struct, eq=False):
     options: tuple[Value, ...]
     choice: int
     place: Place
+
+    @property
+    def depth(self) -> int:
+        return max((option.depth for option in self.options if isinstance(option, Term | Either)), default=0)
 
 
 class External(Struct, frozen=True):
