@@ -167,7 +167,7 @@ def test_a_layer_that_is_changed_after_it_is_built(tmp_path):
 def test_a_layer_that_bypasses_its_ffns_forward_leaves_a_doubt(tmp_path):
     text = source(TWO, "return self.b(F.relu(self.a(x)))")
     build(tmp_path, text.replace("x + self.mlp(x)", "self.mlp(x) if x.is_cuda else self.mlp.b(self.mlp.a(x).tanh())"))
-    assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns} == {"unknown"}
+    assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns} == {"inferred"}
 
 
 NOT_FOLLOWED = {

@@ -231,6 +231,8 @@ def _in_place_of(earlier: Held, held: Held | None) -> Held:
     """The owner's reading, with what only the FFN's own module and its list could tell."""
     if held is None or (not earlier.ffn.shape and "*" in earlier.ffn.path):
         return replace(earlier, is_settled=True)
+    if earlier.ffn.shape and not held.ffn.shape:
+        return replace(earlier, ffn=earlier.ffn.doubted(held.ffn.decision.doubts), is_settled=True)
     # A module that stands for several has the name of only one of them in the owner.
     path = earlier.ffn.path if earlier.ffn.names.down == held.ffn.names.down else held.ffn.path
     ffn = replace(held.ffn, path=path, output_scale=earlier.ffn.output_scale)
