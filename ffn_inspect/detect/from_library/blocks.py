@@ -1,5 +1,6 @@
 """Find the blocks of a checkpoint that lie at a library model's sites, and read their matrices."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -36,7 +37,8 @@ def survey(weights: Sequence[Weight], sites: Sequence[LibrarySite], neighbours: 
     look_alikes, resizing, misfits = [], [], []
     for site in sites:
         for path, matrices in _named_as(site, by_pattern).items():
-            if any(neighbours.under(f"{path}.{module}") for module in site.unless):
+            are_kernels = all(math.prod(matrix.shape[2:]) > 1 for matrix in matrices)
+            if are_kernels or any(neighbours.under(f"{path}.{module}") for module in site.unless):
                 look_alikes += matrices
             elif block := _read(path, site, by_name, neighbours):
                 readings[path, site.down].append(block)

@@ -63,7 +63,7 @@ def matrices_of(module: nn.Module) -> dict[str, Tensor]:
     """By module, the weights that treat each token alone."""
     return {
         name: part.weight
-        for name, part in module.named_modules()
+        for name, part in module.named_modules(remove_duplicate=False)
         if isinstance(part, nn.Linear)
         or (isinstance(part, nn.Conv1d | nn.Conv2d | nn.Conv3d) and part.groups == 1 and max(part.kernel_size) == 1)
     }
@@ -77,7 +77,7 @@ def observe(model: nn.Module) -> list[LibrarySite]:
 def _observe(module: nn.Module, path: str, free: dict[str, Tensor]) -> list[LibrarySite]:
     """Innermost modules first, so that each FFN is run with as little around it as can be."""
     sites = []
-    for name, child in module.named_children():
+    for name, child in module._modules.items():  # also a second name of one module, under which it is stored again
         inside = {key.removeprefix(f"{name}."): value for key, value in free.items() if key.startswith(f"{name}.")}
         if len(inside) > 1:
             before = set(inside)
@@ -187,7 +187,9 @@ def _record(module: nn.Module, call: Any) -> list[Event]:
 
 def _site(module: nn.Module, events: list[Event], down: Event) -> LibrarySite | None:
     size = down.outputs.shape[1]
-    for shared in _DOWN_SHARES:
+    # A convolution that takes part of its input from elsewhere joins the branches of a stage.
+    can_share = isinstance(module.get_submodule(down.name), nn.Linear)
+    for shared in _DOWN_SHARES if can_share else (None,):
         values = _own_part(down.inputs, shared, size)
         if values.shape[1] and (site := _traced(module, events, values, size)):
             biases = [name for name, bias in _bare_biases(module).items() if bias.shape == values.shape[1:]]

@@ -50,7 +50,9 @@ def is_embedding(path: str) -> bool:
 def sites_of(model: nn.Module, observed: list[LibrarySite]) -> Sites:
     found = [site for site in observed if is_numbered(site.at) and not is_embedding(site.at)]
     alike = by_key(found, lambda site: repr(replace(site, at=catalog_pattern(site.at), outside=())))
-    modules = by_key(model.named_modules() if found else (), lambda pair: catalog_pattern(pair[0]))
+    modules = by_key(
+        model.named_modules(remove_duplicate=False) if found else (), lambda pair: catalog_pattern(pair[0])
+    )
     taken = {(site.at, site.up) for site in found}
     sites = []
     for same in alike.values():

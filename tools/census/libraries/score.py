@@ -106,9 +106,9 @@ def _built(library: Library, name: str, arguments: dict[str, Any]) -> nn.Module 
 def score(config: dict[str, Any], verify: bool) -> Iterator[tuple[str, str]]:
     """Outcomes, each with its details if it is worth a look."""
     described = library_model(config)
-    model = _built(described.library, described.name, described.arguments)
+    model = described and _built(described.library, described.name, described.arguments)
     if model is None:
-        yield "not built", described.name
+        yield "not built", config.get("_class_name") or config["architecture"]
         return
     with TemporaryDirectory() as folder:
         save_sparse(model, config, Path(folder))
