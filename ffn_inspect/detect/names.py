@@ -41,7 +41,9 @@ CONVENTIONS = (
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 _WEIGHT_ENDINGS = (".linear.weight", ".base_layer.weight", ".weight")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
-_OTHER_PART = re.compile(r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze)|merger|_embed\.#")
+_OTHER_PART = re.compile(
+    r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze|token_mixer)|merger|_embed\.#"
+)
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
 _MTP = re.compile(r"(^|[._])(mtp|nextn)($|[._])")
 _TOWERS = {

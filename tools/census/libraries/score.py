@@ -155,7 +155,9 @@ def _forms(model: nn.Module, inspection: Inspection) -> Iterator[tuple[str, str]
             is_right = ours == (site.form, site.fused, True, [(step.type, step.eps) for step in site.steps])
             yield ("right", "") if is_right else ("wrong", f"{name} is {site}, not {ours} ({ffn.basis})")
     for name, ffn in stored.items():
-        if name not in observed:
+        # The census runs only blocks that widen, so only --verify can judge one of their kind that does not.
+        is_judged = ffn.intermediate_size > ffn.hidden_size or ffn.basis != "catalog"
+        if name not in observed and is_judged:
             yield "wrong" if ffn.form.is_known else "open", f"{name} did not run as an FFN ({ffn.basis})"
     seen = {pattern_of(name) for name in (*listed, *(w.name for ffn in inspection.layer_ffns for w in ffn.weights))}
     in_layers = not_observed(model, sites)
