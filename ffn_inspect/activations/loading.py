@@ -20,9 +20,9 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import StoredMatrix, open_weight
 from ffn_inspect.compute.dequantize import to_torch
-from ffn_inspect.compute.limits import TooLargeError, bounded_building
-from ffn_inspect.compute.model_code import on_meta, quietly, refuse_huge_config, sealed
-from ffn_inspect.compute.process import replaced
+from ffn_inspect.compute.model_code.classes import on_meta, quietly, refuse_huge_config, sealed
+from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.names import bias_name
 from ffn_inspect.errors import InspectError
@@ -72,7 +72,8 @@ def refuse_oversized(checkpoint: Checkpoint, model_class: Any, config: Any, trus
         return
     values = sum(tensor.numel() for tensor in (*model.parameters(), *model.buffers()))
     stored = sum(weight.elements for weight in checkpoint.weights)
-    if values > (most := (1 + _SPARE_SHARE) * stored + _SPARE_VALUES):
+    most = (1 + _SPARE_SHARE) * stored + _SPARE_VALUES
+    if values > most:
         raise TooLargeError(
             f"the config describes {short_count(values)} values, but {checkpoint.name} holds {short_count(stored)}; "
             f"the limit is {short_count(most)}",
@@ -165,7 +166,8 @@ def load_model(
     progress("loading the weights", len(tensors), len(tensors))
     _refuse_dropped(inspection, {fold(name) for name in info["unexpected_keys"]})
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
-    if random := sorted(name for name in unloaded if not _HEAD.search(name)):
+    random = sorted(name for name in unloaded if not _HEAD.search(name))
+    if random:
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""
         raise InspectError(
             f"{model_class.__name__} would run with random values in {random[0]}{more}: "
@@ -184,5 +186,7 @@ def _refuse_dropped(inspection: Inspection, dropped: set[str]) -> None:
         for item in ffn.unexplained:
             if item.weight and ".".join(item.weight.name.split(".")[-2:]) in endings:
                 raise InspectError(f"{ffn.path} would run without a part of it: {item.text}")
-        if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint):
-            raise InspectError(doubt)
+        experts = ffn.down.expert_numbers(inspection.checkpoint) if ffn.zero_biases else []
+        for expert in [*experts] or [None]:
+            if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint, expert):
+                raise InspectError(doubt)

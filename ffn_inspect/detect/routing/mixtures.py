@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.catalog.special_cases import OUTPUT_NORM_MODULE
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.evidence import key_evidence
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
@@ -13,6 +14,7 @@ from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.decide_rule import RuleDecision, decide_rule
 from ffn_inspect.detect.routing.keys import for_layer, hashing_key, meaning, varies_by_layer
 from ffn_inspect.detect.routing.parts import (
+    ROUTER_MODULES,
     fault_of_router,
     faults_of_parts,
     faults_of_rule,
@@ -60,9 +62,8 @@ class _MixtureFinder:
         layer_path = f"{first.stack}.{first.layer}"
         parts = self._parts(layer_path)
         decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
-        # That norm is stored beside the module that applies it.
         if decision.row and decision.row.output_norm:
-            for norm in self._neighbours.under(f"{layer_path}.post_mlp_layernorm")[:1]:
+            for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
                 parts["output_norm"] = norm
         experts = sum(ffn.experts or 0 for ffn in in_layer) or None
         mixture = _mixture(first, experts, f"{layer_path}.{self._module}".rstrip("."), decision, self._part, parts)
@@ -128,7 +129,12 @@ def _mixture(
         obstacles = list(faults_of_rule(routing, experts))
         if ffn.is_stored:
             obstacles += faults_of_parts(routing, parts, experts)
-    decision = replace(decision, value=routing, doubts=(*decision.doubts, *obstacles))
+    catalogued = row.unmodelled if row else ()
+    strays = [name for name in unmodelled(parts) if name not in catalogued]
+    doubts = [*decision.doubts, *obstacles]
+    if routing.is_known and any(name.startswith(ROUTER_MODULES) for name in strays):
+        doubts.append("the router holds an unexplained tensor")
+    decision = replace(decision, value=routing, doubts=tuple(doubts))
     obstacles += [f"the part that {parts[name].name} plays is not modelled" for name in unmodelled(parts)]
     obstacles += [f"{extra.text} is not modelled" for extra in ffn.extras if extra.kind == "after_down"]
     if experts != ffn.experts:
@@ -145,6 +151,7 @@ def _mixture(
         evidence=decision.evidence,
         doubts=decision.doubts,
         weights=parts,
+        strays=tuple(parts[name] for name in strays),
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,
         obstacle=next(iter(obstacles), None),

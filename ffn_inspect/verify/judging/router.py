@@ -1,0 +1,90 @@
+"""Set a router's choices and weights against ours."""
+
+import math
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of, with_expert_scale
+from ffn_inspect.compute.probing.mistakes import Kind, Mistake
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
+from ffn_inspect.compute.routing import Choice
+from ffn_inspect.detect.routing.rule import Mixture
+from ffn_inspect.verify.judging.outputs import weigh_rivals
+from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict, unconfirmed
+
+# How far each precision may move a logit, relative to its size.
+ROUNDING: dict[Precision, float] = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
+ALL_TIED = "the router's scores tie, or are not finite, for every token"
+_ORDINARY_LOGIT = 3.0
+_SHARE_EXPLAINED = 0.9  # a mistaken rule has ties of its own, so it need not explain every token
+
+
+def judge_router(
+    mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor, precision: Precision = "float32"
+) -> Verdict:
+    """`observed` is [tokens, experts]: each expert's weight, 0 unless it was chosen."""
+    kept = decisive(mixture, parts, tokens.x, ROUNDING[precision])
+    if not kept.any():
+        return unconfirmed(ALL_TIED)
+    tokens, observed, tolerance = tokens.only(kept), observed[kept], TOLERANCES[precision]
+    ours = choose(mixture, parts, *tokens)
+    # A logit's absolute error, which grows with its size, becomes a weight's relative error.
+    slack = (logits_of(mixture, parts, tokens.x).abs().amax(-1) / _ORDINARY_LOGIT).clamp(min=1)
+    errors = _errors(ours, observed, slack)
+    distances = {}
+    for mistake, choice in mistaken_choices(mixture, parts, tokens).items():
+        found = _errors(choice, observed, slack)
+        if errors.max() <= tolerance:
+            distances[mistake] = float(found.max())
+        elif found[errors > tolerance].median() <= tolerance:  # where few tokens are wrong, it must explain those too
+            distances[mistake] = float(found.quantile(_SHARE_EXPLAINED, interpolation="higher"))
+    verdict = Verdict(
+        status="verified",
+        tolerance=tolerance,
+        errors={1.0: float(errors.max())},
+        experts=tuple(ours.experts.unique().tolist()),
+    )
+    verdict = weigh_rivals(verdict, float(errors.max()), distances)
+    if verdict.status == "unconfirmed" and any(rival.refuted for rival in verdict.rivals):
+        return replace(verdict, status="verified", reason=None)  # many mistakes need a part that this router lacks
+    if verdict.status != "mismatch":
+        return verdict
+    elsewhere = int(((spread(ours, observed.shape[1]) != 0) != (observed != 0)).any(-1).sum())
+    reason = f"{elsewhere} of {len(errors)} tokens go to other experts" if elsewhere else "the weights differ"
+    cause = verdict.cause or _other_rule(mixture, parts, tokens, observed, tolerance)
+    if elsewhere and not cause:
+        cause = Mistake(Kind.OTHER_EXPERTS)
+    return replace(verdict, reason=reason, cause=cause)
+
+
+def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
+    hashed = hashed_experts(parts, tokens.ids)
+    logits = logits_of(mixture, parts, tokens.x)
+    mistakes = routing_mistakes(mixture.routing, logits, parts.get("selection_bias"), hashed)
+    return {Mistake(Kind.MIXTURE, name): with_expert_scale(parts, choice) for name, choice in mistakes.items()}
+
+
+def spread(choice: Choice, experts: int) -> Tensor:
+    """[tokens, experts]"""
+    weights = choice.weights.float()
+    return weights.new_zeros(len(weights), experts).scatter_add(-1, choice.experts.long(), weights)
+
+
+def _errors(choice: Choice, observed: Tensor, slack: Tensor) -> Tensor:
+    """[tokens]: relative error of the weights. Another expert counts as at least 1, however little it weighs."""
+    expected = spread(choice, observed.shape[1])
+    errors = ((observed - expected).norm(dim=-1) / expected.norm(dim=-1) / slack).nan_to_num(math.inf, math.inf)
+    return torch.where(((expected != 0) != (observed != 0)).any(-1), errors.clamp(min=1), errors)
+
+
+def _other_rule(mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor, tolerance: float) -> Mistake | None:
+    top_k = int((observed != 0).sum(-1).max())
+    if not top_k or not observed.isfinite().all():
+        return None
+    experts = observed.abs().topk(top_k).indices
+    logits, choice = logits_of(mixture, parts, tokens.x), Choice(experts, observed.gather(-1, experts))
+    rule = identify_routing(mixture.routing, logits, parts.get("selection_bias"), choice, tolerance)
+    return Mistake(Kind.OTHER_RULE, rule.text) if rule and rule != mixture.routing.simplified() else None

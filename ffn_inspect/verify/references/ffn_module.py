@@ -1,0 +1,143 @@
+"""Run one FFN of the reference, whether or not it is a module of its own."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
+from ffn_inspect.verify.loaded_case import LoadedFfn
+from ffn_inspect.verify.references.containment import Guard, contained, not_loaded
+from ffn_inspect.verify.references.whole_model import WholeModel
+from ffn_inspect.verify.results import UnconfirmedError
+
+
+class FfnModule:
+    """The probes replace the inputs of the widening projections. Only a factor before those is part of the FFN.
+
+    The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's.
+    """
+
+    def __init__(self, model: WholeModel, operands: LoadedFfn) -> None:
+        ffn, tensors = operands.ffn, _as_the_model_has_them(operands)
+        self.placed = model.load(tensors)
+        self.module = self.placed.owner
+
+        bounds = {key: w for extra in ffn.extras if extra.kind == "clipping" for key, w in extra.weights.items()}
+
+        def modules_of(*roles: str) -> list[nn.Module]:
+            """Loading a projection again shows where it went. One that clips is a module around its matrix."""
+            matrices = [projection.weight for role, projection in ffn.projections.items() if role in roles]
+            own_bounds = [weight for key, weight in bounds.items() if key.partition(".")[0] in roles]
+            placed = model.load({w.name: tensors[w.name] for w in matrices + own_bounds}, beside=self.placed)
+            return [module for module in placed.holders if not any(module in o.children() for o in placed.holders)]
+
+        self._widening, self._down = modules_of("gate", "up"), modules_of("down")[0]
+        self._layer = ffn.layer
+        self.title = type(self.module).__name__
+        self._is_whole = not any(weight.is_meta for weight in self.module.state_dict().values())
+
+    def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        try:
+            return self._output(x)
+        except UnconfirmedError:
+            # Some of BERT's descendants have a layer that cannot run in part, around the same two halves as BERT's.
+            halves = [part for part in self.module.children() if {*self._widening, self._down} & {*part.modules()}]
+            if len(halves) != 2 or not type(halves[0]).__name__.endswith("Intermediate"):
+                raise
+            with contained(f"running {self.title}"), Guard(halves[0], x.device):
+                return self._down(halves[0](x.clone())).reshape(x.shape)  # type: ignore[no-any-return]
+
+    def _output(self, x: Tensor) -> Tensor:
+        with contained(f"running {type(self.module).__name__}"):
+            narrowed, returned = self._run(x, x)
+            if narrowed is None and returned is not None and returned.numel() == x.numel():
+                return returned.reshape(x.shape)
+            if narrowed is None:
+                raise UnconfirmedError(f"the output of {type(self.module).__name__}'s FFN cannot be seen")
+            if returned is not None and returned.shape == narrowed.shape and not returned.equal(narrowed):
+                has_residual = not _same(self._run(x, -x)[1], returned)
+                narrowed = narrowed if has_residual else returned
+            return (narrowed.movedim(1, -1) if isinstance(self._down, _ConvNd) else narrowed).reshape(x.shape)
+
+    def _run(self, x: Tensor, outer_input: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """What the down projection gives and, if it is run to its end, what the module gives."""
+        guard, seen = Guard(self.module, x.device), dict[str, Any]()
+
+        def feed(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+            guard.is_strict = seen["fed"] = True
+            factor = _factor(args[0], outer_input) if self._is_whole else 1.0
+            return _laid_out(factor * x, module, args[0]), *args[1:]
+
+        def take(module: nn.Module, args: object, output: Tensor) -> None:
+            if "fed" in seen and "narrowed" not in seen:
+                seen["narrowed"] = output.clone()
+                if not self._is_whole:
+                    raise Reached
+
+        def refuse(module: nn.Module, args: object) -> None:
+            # Such a module has been stood in for, so the guard would not see it.
+            if "fed" in seen:
+                raise not_loaded(self.module, next(module.parameters()))
+
+        def attempt(call: Callable[[], object]) -> None:
+            seen.clear()
+            guard.is_strict = self._is_whole
+            try:
+                with guard:
+                    result = call()
+            except UnconfirmedError as error:
+                seen["refusal"] = error
+                raise Reached from error
+            if self._is_whole:
+                seen["returned"] = result[0] if isinstance(result, tuple) else result
+                raise Reached
+
+        with ExitStack() as hooks:
+            if self.module not in (*self._widening, self._down):
+                for module in self._widening:
+                    hooks.enter_context(module.register_forward_pre_hook(feed))
+                hooks.enter_context(self._down.register_forward_hook(take))
+            for module in self.module.modules():
+                weights = list(module.parameters())
+                if weights and all(weight.is_meta for weight in weights):
+                    hooks.enter_context(module.register_forward_pre_hook(refuse))
+            failure = run_isolated(self.module, set(self.placed.holders), outer_input, attempt, self._layer)
+        if failure := seen.get("refusal", failure):
+            raise failure
+        return seen.get("narrowed"), seen.get("returned")
+
+
+def _as_the_model_has_them(operands: LoadedFfn) -> dict[str, Tensor]:
+    """A quantizer that makes GPT-2's `Conv1D` a `Linear` stores its matrix the other way round."""
+    ffn, tensors = operands.ffn, dict(operands.tensors)
+    for role, projection in ffn.projections.items():
+        is_conv1d = ffn.site and ("down" if role == "down" else "up") in ffn.site.transposed
+        if is_conv1d and not ffn.is_loaded_transposed(role):
+            tensors[projection.weight.name] = tensors[projection.weight.name].T
+    return tensors
+
+
+def _laid_out(x: Tensor, projection: nn.Module, like: Tensor) -> Tensor:
+    if isinstance(projection, _ConvNd):
+        side = math.isqrt(len(x))
+        return x.T.reshape(1, -1, *{1: (len(x),), 2: (side, side), 3: (1, side, side)}[len(projection.kernel_size)])
+    is_alike = like.numel() == x.numel() and like.shape[-1] == x.shape[-1]
+    return x.reshape(like.shape).clone() if is_alike else x[None].clone()
+
+
+def _factor(arrived: Tensor, given: Tensor) -> float:
+    """What a module multiplied its input by, if that is all that it did. Unlike a norm, this is part of the FFN."""
+    if arrived.numel() != given.numel():
+        return 1.0
+    arrived, given = arrived.flatten().double(), given.flatten().double()
+    factor = float(arrived @ given / (given @ given))
+    return factor if torch.allclose(arrived, factor * given, rtol=1e-6, atol=0) else 1.0
+
+
+def _same(first: Tensor | None, second: Tensor) -> bool:
+    return first is not None and torch.allclose(first, second, rtol=1e-6, atol=0)
