@@ -6,7 +6,7 @@ inspected: that commit, safetensors only, and dequantized where need be.
 
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import StringIO
 from itertools import count
 from typing import Any
@@ -186,7 +186,7 @@ def _refuse_dropped(inspection: Inspection, dropped: set[str]) -> None:
         for item in ffn.unexplained:
             if item.weight and ".".join(item.weight.name.split(".")[-2:]) in endings:
                 raise InspectError(f"{ffn.path} would run without a part of it: {item.text}")
-        experts = ffn.down.expert_numbers(inspection.checkpoint) if ffn.zero_biases else []
-        for expert in [*experts] or [None]:
+        experts: Sequence[int | None] = ffn.down.expert_numbers(inspection.checkpoint) if ffn.zero_biases else []
+        for expert in experts or [None]:
             if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint, expert):
                 raise InspectError(doubt)

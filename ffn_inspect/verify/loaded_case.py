@@ -32,7 +32,7 @@ _EXPERTS_AHEAD = 4
 _EXPERTS_KEPT = 16  # as bytes, so that a second use needs no second download
 
 
-class LoadedFfn(Struct, frozen=True):
+class Operands(Struct, frozen=True):
     """One FFN or one expert. `tensors` are the same numbers as they are stored, for a reference to read its own way."""
 
     ffn: LayerFfn
@@ -56,10 +56,10 @@ class LoadedCase:
         self.checkpoint, self.case, self.device, self.progress = checkpoint, raw.case, device, progress
         self.experts_read: set[int] = set()
         self._raw = raw
-        self._ffns: dict[str, LoadedFfn] = {}
+        self._ffns: dict[str, Operands] = {}
         self._raw_experts: dict[int, Parts] = {}
         self._identified: dict[str, Form] = {}
-        self._last_expert: LoadedFfn | None = None
+        self._last_expert: Operands | None = None
         for ffn in raw.case.ffns if raw.parts else ():
             with suppress(UnconfirmedError):  # it is raised again where the FFN is needed
                 self.ffn(ffn)
@@ -70,7 +70,7 @@ class LoadedCase:
             return self.case.claim.resolve(ffn.form)
         return self._identified.get(ffn.down.weight.name, ffn.form)
 
-    def computable_form(self, operands: LoadedFfn) -> Form:
+    def computable_form(self, operands: Operands) -> Form:
         if not operands.can_compute(form := self.form(operands.ffn)):
             raise UnconfirmedError(f"{form.spec} cannot be computed from these weights")
         return form
@@ -86,10 +86,10 @@ class LoadedCase:
     def adopt(self, ffn: LayerFfn, identified: Form) -> None:
         self._identified[ffn.down.weight.name] = identified
 
-    def ruler(self, operands: LoadedFfn) -> Ruler:
+    def ruler(self, operands: Operands) -> Ruler:
         return ruler_for(operands.matrices, operands.extras, (self.form(operands.ffn), operands.ffn.form))
 
-    def ffn(self, ffn: LayerFfn) -> LoadedFfn:
+    def ffn(self, ffn: LayerFfn) -> Operands:
         key = ffn.down.weight.name
         if key not in self._raw.parts:
             why = ffn.extras[0].text if ffn.extras else "it is a stack of several experts"
@@ -98,10 +98,10 @@ class LoadedCase:
             self._ffns[key] = self._load(ffn, self._raw.parts[key], None)
         return self._ffns[key]
 
-    def expert(self, number: int) -> LoadedFfn:
+    def expert(self, number: int) -> Operands:
         return self._expert(number, self._read_expert(number))
 
-    def experts(self, numbers: Sequence[int]) -> Generator[LoadedFfn]:
+    def experts(self, numbers: Sequence[int]) -> Generator[Operands]:
         """One at a time, so that memory does not grow with their number."""
         with read_ahead(self._read_expert, numbers, _EXPERTS_AHEAD) as raws:
             for done, (number, raw) in enumerate(zip(numbers, raws, strict=True), 1):
@@ -193,7 +193,7 @@ class LoadedCase:
             return replace(ruler, gain=ruler.gain * gain_of(self.parts["latent_down"]))
         return ruler
 
-    def leading_expert(self) -> LoadedFfn:
+    def leading_expert(self) -> Operands:
         """The first of those that the mixture's probes go to."""
         return self.expert(int(choose(self.routable, self.parts, *self._seed).experts.min()))
 
@@ -208,12 +208,12 @@ class LoadedCase:
             self._raw_experts[number] = raw
         return raw
 
-    def _expert(self, number: int, raw: Parts) -> LoadedFfn:
+    def _expert(self, number: int, raw: Parts) -> Operands:
         if self._last_expert is None or self._last_expert.expert != number:
             self._last_expert = self._load(self.case.ffn, raw, number)
         return self._last_expert
 
-    def _load(self, ffn: LayerFfn, parts: Parts, expert: int | None) -> LoadedFfn:
+    def _load(self, ffn: LayerFfn, parts: Parts, expert: int | None) -> Operands:
         with or_unconfirmed():
             if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
                 raise UnconfirmedError(doubt)
@@ -223,7 +223,7 @@ class LoadedCase:
             extras = load_extras(ffn.extras, lambda weight: tensors.setdefault(weight.name, self._other(weight)))
         device = self.device  # a closure over `self` would keep the case in memory until the next collection
         untransformed = cache(lambda: to_device(parts, device, lambda stored: dequantized(stored.raw()))[0])
-        return LoadedFfn(ffn, matrices, extras, tensors, untransformed, expert)
+        return Operands(ffn, matrices, extras, tensors, untransformed, expert)
 
     def _other(self, weight: Weight) -> Tensor:
         return torch.from_numpy(self._raw.others[weight.name].whole()).to(self.device)

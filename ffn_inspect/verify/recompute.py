@@ -10,7 +10,7 @@ from ffn_inspect.compute.mixture import Parts, choose, combined, routed_output, 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.compute.probing.rivals import Variant
 from ffn_inspect.detect.routing.rule import Mixture
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 
 
 class Branches(NamedTuple):
@@ -27,7 +27,7 @@ def recompute(loaded: LoadedCase, tokens: Tokens) -> Recomputation:
     """Any tokens through a dense FFN or a mixture, whose experts are streamed, in the tokens' precision."""
     peaks = tokens.x.abs().amax(-1)
 
-    def output(operands: LoadedFfn, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
+    def output(operands: Operands, x: Tensor, rows: Tensor | slice = slice(None)) -> Tensor:
         trial, variant = operands.on(x), Variant(loaded.computable_form(operands))
         y = trial.output(variant)
         for values in (trial.gate, trial.up, trial.hidden(variant), y):

@@ -78,13 +78,10 @@ def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tens
 
 def weight_errors(mixture: Mixture, parts: Parts, tokens: Tokens, dtype: torch.dtype) -> Tensor:
     """[tokens]: the relative error of the experts' weights if the router and its logits are rounded to `dtype`."""
+    hashed = hashed_experts(parts, tokens.ids)
 
     def weights(logits: Tensor) -> Tensor:
-        return (
-            route(mixture.routing, logits, parts.get("selection_bias"), hashed_experts(parts, tokens.ids))
-            .by_expert()
-            .weights
-        )
+        return route(mixture.routing, logits, parts.get("selection_bias"), hashed).by_expert().weights
 
     exact = weights(logits_of(mixture, parts, tokens.x))
     coarse = logits_of(mixture, {**parts, "router": parts["router"].to(dtype).float()}, tokens.x)

@@ -18,7 +18,7 @@ from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.verify.judging.ffn import described, judge_ffn, of_all_experts
 from ffn_inspect.verify.judging.outputs import Observed, judge
 from ffn_inspect.verify.judging.router import ALL_TIED, ROUNDING, judge_router, spread
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.recompute import recompute
 from ffn_inspect.verify.references import MixtureReference, Reference
 from ffn_inspect.verify.results import Part, UnconfirmedError, Verdict, unconfirmed
@@ -84,9 +84,12 @@ class _MixtureCase:
             verdicts = {part: unconfirmed(error)}
         case = self.loaded.case
         rule = case.ffn.mixture.routing.text if case.ffn.mixture else None
-        return [case.located(replace(v, form=rule, expert_count=case.ffn.experts), of) for of, v in verdicts.items()]
+        return [
+            case.located(replace(verdict, form=rule, expert_count=case.ffn.experts), judged)
+            for judged, verdict in verdicts.items()
+        ]
 
-    def _check(self, expert: LoadedFfn) -> Verdict:
+    def _check(self, expert: Operands) -> Verdict:
         needs_rivals = not any(verdict.rivals for verdict in self.by_expert.values())
         verdict = judge_ffn(self.loaded, expert, partial(self._theirs.expert, expert), needs_rivals)
         self.by_expert[expert.expert or 0] = verdict
@@ -181,5 +184,5 @@ class _MixtureCase:
         """An expert that only the reference chose was not read. Its zero makes the sums differ, as they should."""
         return self.their_answers[number].clone() if number in self.their_answers else torch.zeros_like(x)
 
-    def _output(self, operands: LoadedFfn, x: Tensor) -> Tensor:
+    def _output(self, operands: Operands, x: Tensor) -> Tensor:
         return operands.on(x).output(Variant(self.loaded.computable_form(operands)))

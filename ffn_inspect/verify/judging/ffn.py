@@ -9,14 +9,14 @@ from ffn_inspect.compute.probing.rivals import Trial, Variant, difference, rival
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import Form
 from ffn_inspect.verify.judging.outputs import ALL_ZERO, Observed, form_behind, judge_form, largest
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Runnable
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, unconfirmed, worst
 from ffn_inspect.wording import ranges
 
 
 def judge_ffn(
-    loaded: LoadedCase, operands: LoadedFfn, build: Callable[[], Runnable], with_rivals: bool = True
+    loaded: LoadedCase, operands: Operands, build: Callable[[], Runnable], with_rivals: bool = True
 ) -> Verdict:
     """`build` gives the reference's version of it."""
     ffn, ruler = operands.ffn, loaded.ruler(operands)
@@ -57,7 +57,7 @@ def judge_ffn(
     return verdict
 
 
-def _rounding_errors(operands: LoadedFfn, trial: Trial, form: Form, scales: list[float]) -> dict[float, float]:
+def _rounding_errors(operands: Operands, trial: Trial, form: Form, scales: list[float]) -> dict[float, float]:
     exact = operands.on(trial.x.double()).output(Variant(form))
     return Observed(trial.output(Variant(form)), scales).errors(exact)
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.results import Verdict
 
 Answer = Callable[[int, Tensor, Tensor | None], Tensor]
@@ -28,7 +28,7 @@ class MixtureReference(Protocol):
     @property
     def adds_shared(self) -> bool: ...
 
-    def expert(self, expert: LoadedFfn) -> Runnable:
+    def expert(self, expert: Operands) -> Runnable:
         """It may replace the expert that was asked for before."""
 
     def expert_weights(self, tokens: Tokens) -> Tensor:
@@ -43,7 +43,7 @@ class Reference(Protocol):
     @property
     def was_loaded(self) -> bool: ...
 
-    def ffn(self, operands: LoadedFfn) -> Runnable: ...
+    def ffn(self, operands: Operands) -> Runnable: ...
 
     def mixture(self, loaded: LoadedCase) -> MixtureReference:
         """It does not raise. Its shared experts are the FFNs that were asked for since `free`."""

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
-from ffn_inspect.verify.loaded_case import LoadedFfn
+from ffn_inspect.verify.loaded_case import Operands
 from ffn_inspect.verify.references.containment import Guard, contained, not_loaded
 from ffn_inspect.verify.references.whole_model import WholeModel
 from ffn_inspect.verify.results import UnconfirmedError
@@ -22,7 +22,7 @@ class FfnModule:
     The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's.
     """
 
-    def __init__(self, model: WholeModel, operands: LoadedFfn) -> None:
+    def __init__(self, model: WholeModel, operands: Operands) -> None:
         ffn, tensors = operands.ffn, _as_the_model_has_them(operands)
         self.placed = model.load(tensors)
         self.module = self.placed.owner
@@ -112,7 +112,7 @@ class FfnModule:
         return seen.get("narrowed"), seen.get("returned")
 
 
-def _as_the_model_has_them(operands: LoadedFfn) -> dict[str, Tensor]:
+def _as_the_model_has_them(operands: Operands) -> dict[str, Tensor]:
     """A quantizer that makes GPT-2's `Conv1D` a `Linear` stores its matrix the other way round."""
     ffn, tensors = operands.ffn, dict(operands.tensors)
     for role, projection in ffn.projections.items():

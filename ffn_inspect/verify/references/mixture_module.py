@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer, Runnable
 from ffn_inspect.verify.references.containment import Guard, contained
 from ffn_inspect.verify.references.whole_model import Placed, WholeModel
@@ -30,7 +30,7 @@ _SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.\d+|switch_mlp)\.(?P<rol
 class _Experts:
     """Experts come in three shapes: a module each, a stack that is told the router's choice, or one that is not."""
 
-    def __init__(self, whole: WholeModel, loaded: LoadedCase, first: LoadedFfn) -> None:
+    def __init__(self, whole: WholeModel, loaded: LoadedCase, first: Operands) -> None:
         self._whole, self.count = whole, len(loaded.expert_numbers)
         self._joins = False
         try:
@@ -57,7 +57,7 @@ class _Experts:
             raise UnconfirmedError(f"the experts of {type(self.module).__name__} cannot be run apart from its router")
         self.title = type(self.placed.owner if self.is_modular else self.module).__name__
 
-    def hold(self, expert: LoadedFfn) -> None:
+    def hold(self, expert: Operands) -> None:
         if expert.expert != self._held:
             self.placed.free()
             tensors = _joined(expert.tensors) if self._joins else expert.tensors
@@ -121,7 +121,7 @@ class MixtureModule:
         self._width = loaded.case.ffn.down.outputs
         self._loaded_experts: _Experts | None = None
 
-    def expert(self, expert: LoadedFfn) -> Runnable:
+    def expert(self, expert: Operands) -> Runnable:
         if self._loaded_experts is None:
             self._loaded_experts = _Experts(self._whole, self._loaded, expert)
         self._loaded_experts.hold(expert)

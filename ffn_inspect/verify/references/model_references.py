@@ -9,7 +9,7 @@ from torch import nn
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.catalog import measured
 from ffn_inspect.detect.config import has_own_code, model_type_of, part_of, scopes
-from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import MixtureReference, Reference, Runnable
 from ffn_inspect.verify.references.ffn_module import FfnModule
 from ffn_inspect.verify.references.mixture_module import MixtureModule
@@ -39,7 +39,7 @@ class ModelReference:
     def was_loaded(self) -> bool:
         return self.model.was_loaded
 
-    def ffn(self, operands: LoadedFfn) -> Runnable:
+    def ffn(self, operands: Operands) -> Runnable:
         ffn = FfnModule(self.model, operands)
         self._ffn_modules.append(ffn.module)
         return ffn
