@@ -81,9 +81,9 @@ def model_code(checkpoint: Checkpoint, trust_remote_code: bool) -> tuple[Any, An
         for part in (config, *(getattr(config, key, None) for key in config.sub_configs)):
             getattr(part, "__dict__", {}).pop("quantization_config", None)
         if trust_remote_code:
-            _point_parts_at(folder, config)
+            point_parts_at(folder, config)
         if is_own and trust_remote_code:
-            return get_class_from_dynamic_module(_own_class(checkpoint), folder), config
+            return get_class_from_dynamic_module(own_class(checkpoint), folder), config
         return _built_in_class(config), config
 
 
@@ -100,16 +100,16 @@ def on_meta(model_class: Any, config: Any) -> Any:
         return model_class._from_config(deepcopy(config), dtype=torch.float32, **eager).float().eval()
 
 
-def _point_parts_at(folder: Path, config: Any) -> None:
+def point_parts_at(folder: Path, config: Any) -> None:
     """transformers looks for a part's code wherever its `_name_or_path` says, and only this repository is trusted."""
     for part in vars(config).values():
         if isinstance(part, transformers.PreTrainedConfig):
             if getattr(part, "auto_map", None):
                 part.name_or_path = str(folder)
-            _point_parts_at(folder, part)
+            point_parts_at(folder, part)
 
 
-def _own_class(checkpoint: Checkpoint) -> str:
+def own_class(checkpoint: Checkpoint) -> str:
     """The class that the checkpoint was saved from, as `module.Class`."""
     classes = [str(v) for k, v in part_of(checkpoint.config, ("auto_map",)).items() if k.startswith("AutoModel")]
     return max(classes, key=lambda name: name.rpartition(".")[2] in (checkpoint.config.get("architectures") or ()))

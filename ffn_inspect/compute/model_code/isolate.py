@@ -99,7 +99,8 @@ def _others(module: nn.Module, keep: Collection[nn.Module]) -> Iterator[nn.Modul
 def _stood_in(modules: list[nn.Module], results: int) -> Iterator[None]:
     def passing_through(is_leaf: bool) -> Callable[..., Any]:
         def forward(*args: Any, **kwargs: Any) -> Any:
-            states = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+            values = (*args, *kwargs.values())
+            states = next((value for value in values if isinstance(value, Tensor)), values[0])
             return states if is_leaf or not results else (states, *[None] * (results - 1))
 
         return forward

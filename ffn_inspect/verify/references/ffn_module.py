@@ -60,7 +60,7 @@ class FfnModule:
             if narrowed is None:
                 raise UnconfirmedError(f"the output of {type(self.module).__name__}'s FFN cannot be seen")
             if returned is not None and returned.shape == narrowed.shape and not returned.equal(narrowed):
-                has_residual = not _same(self._run(x, -x)[1], returned)
+                has_residual = not are_same(self._run(x, -x)[1], returned)
                 narrowed = narrowed if has_residual else returned
             return (narrowed.movedim(1, -1) if isinstance(self._down, _ConvNd) else narrowed).reshape(x.shape)
 
@@ -122,12 +122,13 @@ def _as_the_model_has_them(operands: Operands) -> dict[str, Tensor]:
     return tensors
 
 
-def _laid_out(x: Tensor, projection: nn.Module, like: Tensor) -> Tensor:
+def _laid_out(x: Tensor, projection: nn.Module, like: object) -> Tensor:
     if isinstance(projection, _ConvNd):
         side = math.isqrt(len(x))
         return x.T.reshape(1, -1, *{1: (len(x),), 2: (side, side), 3: (1, side, side)}[len(projection.kernel_size)])
-    is_alike = like.numel() == x.numel() and like.shape[-1] == x.shape[-1]
-    return x.reshape(like.shape).clone() if is_alike else x[None].clone()
+    if isinstance(like, Tensor) and like.numel() == x.numel() and like.shape[-1] == x.shape[-1]:
+        return x.reshape(like.shape).clone()
+    return x[None].clone()
 
 
 def _factor(arrived: Tensor, given: Tensor) -> float:
@@ -139,5 +140,5 @@ def _factor(arrived: Tensor, given: Tensor) -> float:
     return factor if torch.allclose(arrived, factor * given, rtol=1e-6, atol=0) else 1.0
 
 
-def _same(first: Tensor | None, second: Tensor) -> bool:
+def are_same(first: Tensor | None, second: Tensor) -> bool:
     return first is not None and torch.allclose(first, second, rtol=1e-6, atol=0)

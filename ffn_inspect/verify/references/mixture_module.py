@@ -6,9 +6,9 @@ been run on that, with their answers.
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -27,7 +27,7 @@ _TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
 _SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.\d+|switch_mlp)\.(?P<role>gate|up|down)_proj\.weight")
 
 
-class _Experts:
+class Experts:
     """Experts come in three shapes: a module each, a stack that is told the router's choice, or one that is not."""
 
     def __init__(self, whole: WholeModel, loaded: LoadedCase, first: Operands) -> None:
@@ -46,6 +46,10 @@ class _Experts:
         self._held = first.expert
         # Where the layer as a whole is not recomputed, a norm after each expert is no part of the comparison.
         self._skips_norm = not loaded.can_recompute_whole
+        self._is_stored_apart = first.ffn.down.weight.per_expert
+        self._find_module()
+
+    def _find_module(self) -> None:
         model, path = self.placed.model, self.placed.path
         outer = path.rpartition(".")[0]
         self.is_modular = isinstance(model.get_submodule(outer), nn.ModuleList | nn.ModuleDict) and "expert" in outer
@@ -71,7 +75,8 @@ class _Experts:
                     stand_ins.enter_context(patch.object(child, "forward", lambda y, *_: y))
             with Guard(module, x.device):
                 if not self.is_told:
-                    return _first(module(x.clone())).reshape(x.shape)
+                    arguments = [x.clone()] if weights is None else [x.clone(), weights]
+                    return _first(module(*arguments)).reshape(x.shape)
                 # The stack has been cut down to this expert, which is therefore number 0.
                 first = torch.zeros(len(x), 1, dtype=torch.long, device=x.device)
                 weights = torch.ones(len(x), 1, device=x.device) if weights is None else weights
@@ -79,8 +84,9 @@ class _Experts:
 
     @contextmanager
     def answering(self, answer: Answer) -> Iterator[None]:
-        def one(number: int) -> Callable[[Tensor], Tensor]:
-            return lambda x: answer(number, x.reshape(-1, x.shape[-1]), None).reshape(x.shape) if x.numel() else x
+        def one(number: int, x: Tensor, weights: Tensor | None = None) -> Tensor:
+            """DeepSeek's scripts let each expert apply its routing weights."""
+            return answer(number, x.reshape(-1, x.shape[-1]), weights).reshape(x.shape) if x.numel() else x
 
         def told(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
             rows = x.reshape(-1, x.shape[-1])
@@ -96,7 +102,7 @@ class _Experts:
 
         with ExitStack() as stand_ins:
             for number, expert in enumerate(self.module.children() if self.is_modular else ()):
-                stand_ins.enter_context(patch.object(expert, "forward", one(number)))
+                stand_ins.enter_context(patch.object(expert, "forward", partial(one, number)))
             if not self.is_modular:
                 stand_ins.enter_context(patch.object(self.module, "forward", told if self.is_told else untold))
             yield
@@ -119,18 +125,21 @@ class MixtureModule:
     def __init__(self, whole: WholeModel, loaded: LoadedCase, shared: list[nn.Module]) -> None:
         self._whole, self._loaded, self._shared = whole, loaded, shared
         self._width = loaded.case.ffn.down.outputs
-        self._loaded_experts: _Experts | None = None
+        self._loaded_experts: Experts | None = None
 
     def expert(self, expert: Operands) -> Runnable:
         if self._loaded_experts is None:
-            self._loaded_experts = _Experts(self._whole, self._loaded, expert)
+            self._loaded_experts = self._new_experts(expert)
         self._loaded_experts.hold(expert)
         return self._loaded_experts
 
+    def _new_experts(self, first: Operands) -> Experts:
+        return Experts(self._whole, self._loaded, first)
+
     @property
-    def _experts(self) -> _Experts:
+    def _experts(self) -> Experts:
         if self._loaded_experts is None:
-            self._loaded_experts = _Experts(self._whole, self._loaded, self._loaded.leading_expert())
+            self._loaded_experts = self._new_experts(self._loaded.leading_expert())
         return self._loaded_experts
 
     @cached_property
@@ -168,12 +177,17 @@ class MixtureModule:
         return all(module in self.module.modules() for module in self._shared)
 
     def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
+        with self._standing_in(answer, with_shared, tokens.x.device):
+            return self._call(tokens)
+
+    @contextmanager
+    def _standing_in(self, answer: Answer, with_shared: bool, device: torch.device) -> Iterator[None]:
         with contained(f"running {self.title}"), ExitStack() as stand_ins:
             for module in () if with_shared else self._shared:
                 stand_ins.enter_context(patch.object(module, "forward", lambda x, *_, **__: torch.zeros_like(x)))
             stand_ins.enter_context(self._experts.answering(answer))
-            with Guard(self.module, tokens.x.device):
-                return self._call(tokens)
+            with Guard(self.module, device):
+                yield
 
     def expert_weights(self, tokens: Tokens) -> Tensor:
         if self._experts.is_modular:
@@ -202,13 +216,18 @@ class MixtureModule:
         """If expert `first + n` answers with the `n`th unit vector, the weighted sum spells out the weights."""
         channels, summed = torch.arange(self._width, device=tokens.x.device), list[Tensor]()
 
-        def unit(number: int, x: Tensor, _: Tensor | None) -> Tensor:
-            return torch.zeros_like(x) + (channels == number - first)
+        def unit(number: int, x: Tensor, weights: Tensor | None) -> Tensor:
+            vectors = torch.zeros_like(x) + (channels == number - first)
+            return vectors if weights is None else weights * vectors
 
         with ExitStack() as hooks:
             for role in self._parts.keys() & {"latent_norm", "latent_up", "output_norm"}:
                 module = self._parts[role].owner
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, args: summed.append(args[0].clone())))
+            for name in self._parts["output_bias"].names if "output_bias" in self._parts else ():
+                bias = self._parts["output_bias"].model.get_parameter(name)
+                hooks.callback(setattr, bias, "data", bias.data)
+                bias.data = torch.zeros_like(bias)
             summed.append(self.output(tokens, unit, with_shared=False))
         return summed[0].reshape(len(tokens.x), -1)[:, : self._experts.count - first]
 
@@ -217,6 +236,9 @@ class MixtureModule:
             *_, weights, chosen = self.module(tokens.x.clone())
             return _first(self._experts.module(tokens.x.clone(), chosen, weights))
         ids = {} if tokens.ids is None else {"input_ids": tokens.ids[:, None]}
+        wanted = inspect.signature(self.module.forward).parameters.get("input_ids")
+        if not ids and wanted and wanted.default is wanted.empty:  # for the layers that route by them
+            ids = {"input_ids": torch.zeros(len(tokens.x), 1, dtype=torch.long, device=tokens.x.device)}
         # Each token is a sequence of its own, as some routers drop tokens beyond an expert's capacity in one.
         return _first(self.module(tokens.x[:, None].clone(), **ids)).reshape(tokens.x.shape)
 

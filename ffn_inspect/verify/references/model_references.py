@@ -1,6 +1,6 @@
-"""The references that build a whole model: transformers' class for it, or the repository's own."""
+"""The references that build a whole model, and transformers' class for it as one of them."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import torch
 import transformers
@@ -10,22 +10,15 @@ from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.catalog import measured
 from ffn_inspect.detect.config import has_own_code, model_type_of, part_of, scopes
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
-from ffn_inspect.verify.references import MixtureReference, Reference, Runnable
+from ffn_inspect.verify.references import MixtureReference, Runnable
 from ffn_inspect.verify.references.ffn_module import FfnModule
 from ffn_inspect.verify.references.mixture_module import MixtureModule
-from ffn_inspect.verify.references.skeleton import own_skeletons, transformers_skeletons
+from ffn_inspect.verify.references.skeleton import transformers_skeletons
 from ffn_inspect.verify.references.whole_model import WholeModel
 from ffn_inspect.verify.results import Verdict
 
 _USE_THE_FLAG = "--trust-remote-code runs the repository's own code"
 _ONLY_A_PART = "own code can be the reference only if the top of the config names it, and here only a part does"
-
-
-def reference_for(checkpoint: Checkpoint, layers: Collection[int], device: torch.device, trusted: bool) -> Reference:
-    if not (trusted and has_own_code(checkpoint.config)):
-        return TransformersReference(checkpoint, device)
-    commit = f" at {checkpoint.revision[:7]}" if checkpoint.revision else ""
-    return ModelReference(f"the repository's own code{commit}", WholeModel(own_skeletons(checkpoint, layers), device))
 
 
 class ModelReference:
@@ -62,13 +55,15 @@ class ModelReference:
 class TransformersReference(ModelReference):
     """Where the config names the repository's own code, this is only a namesake: a fork may change the FFN."""
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, script: str | None = None) -> None:
+        """`script` is a file of the repository that may have the code that transformers lacks."""
         config = checkpoint.config
         self._checkpoint = checkpoint
         self._advice = None  # only for a namesake
         if any(has_own_code(part_of(config, scope)) for scope in scopes(config)):
             self._advice = _USE_THE_FLAG if has_own_code(config) else _ONLY_A_PART
-        model = WholeModel(transformers_skeletons(checkpoint), device, self._advice)
+        advice = f"--trust-remote-code runs the repository's {script}" if script else self._advice
+        model = WholeModel(transformers_skeletons(checkpoint), device, advice)
         super().__init__(f"transformers {transformers.__version__}", model)
 
     def tempered(self, verdict: Verdict, refutes_claim: bool) -> Verdict:

@@ -47,7 +47,7 @@ class Placed(Struct, frozen=True):
 
     def free(self) -> None:
         for name in self.names:
-            _put(self.model, name, _get(self.model, name).to("meta"))
+            put(self.model, name, _get(self.model, name).to("meta"))
 
 
 class WholeModel:
@@ -105,7 +105,7 @@ class WholeModel:
         if of_experts > 1 and stacks and all(shape and shape[0] % of_experts == 0 for _, shape in stacks):
             for name, (length, *rest) in stacks:
                 self._shrunk.add((id(model), name))
-                _put(model, name, torch.empty(length // of_experts, *rest, device="meta"))
+                put(model, name, torch.empty(length // of_experts, *rest, device="meta"))
             report = convert_and_load_state_dict_in_model(model, dict(tensors), settings)[0]
         who, names = type(model).__name__, tuple(sorted(model.state_dict().keys() - report.missing_keys))
         if report.mismatched_keys:
@@ -141,7 +141,7 @@ def _get(model: nn.Module, name: str) -> Tensor:
     return tensor
 
 
-def _put(model: nn.Module, name: str, tensor: Tensor) -> None:
+def put(model: nn.Module, name: str, tensor: Tensor) -> None:
     path, _, leaf = name.rpartition(".")
     module = model.get_submodule(path)
     setattr(module, leaf, nn.Parameter(tensor, requires_grad=False) if leaf in module._parameters else tensor)

@@ -1,0 +1,170 @@
+"""Run a repository's constructors as its own loader would, for the FFNs that they make."""
+
+import dataclasses
+import inspect
+import json
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from functools import cached_property, partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig, dynamic_module_utils
+from transformers.models.auto import auto_factory, configuration_auto
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.compute.model_code.classes import own_class, point_parts_at
+from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building, refuse_huge_counts
+from ffn_inspect.compute.model_code.process import replaced
+from ffn_inspect.detect.config import part_of
+from ffn_inspect.verify.references.containment import contained
+from ffn_inspect.verify.references.own_code import files
+from ffn_inspect.verify.references.own_code.dated import as_it_expects
+from ffn_inspect.verify.references.own_code.importing import Package
+from ffn_inspect.verify.references.own_code.leniency import is_building
+from ffn_inspect.verify.references.own_code.stand_ins import StandIn, known
+from ffn_inspect.verify.references.own_code.weightless import Weightless, hollow_out
+from ffn_inspect.verify.results import UnconfirmedError, or_unconfirmed
+
+# DeepSeek's scripts choose a storage format with these. The reference is given dequantized weights.
+_UNQUANTIZED = {"dtype": "bf16", "expert_dtype": None}
+_LAYER_NUMBERS = ("layer_idx", "layer_id")
+
+Constructor = Callable[[], nn.Module]
+
+
+class Builder:
+    def __init__(self, checkpoint: Checkpoint, script: files.Script | None, device: torch.device) -> None:
+        """Without a script, the code is what the config's `auto_map` names."""
+        self.checkpoint, self.script, self._device = checkpoint, script, device
+
+    @cached_property
+    def package(self) -> Package:
+        checkpoint, script = self.checkpoint, self.script
+        with or_unconfirmed():
+            if script:
+                return Package(checkpoint.source, [script.file], [script.arguments_file])
+            files.class_location(checkpoint.source, own_class(checkpoint))
+            return Package(checkpoint.source, files.named_files(checkpoint), [checkpoint.config_file or ""])
+
+    def skeletons(self, layers: Collection[int]) -> Iterator[nn.Module]:
+        """First with other layers empty: with a module for each expert, a giant takes minutes to build."""
+        with self._running("importing the repository's code"):
+            construct = self._of_script(self.script) if self.script else self._of_auto_map()
+        emptied: list[nn.Module] = []
+        try:
+            yield self._built(construct, partial(self._only, layers, emptied))
+        except UnconfirmedError as error:
+            if not emptied or isinstance(error.__cause__, TooLargeError):
+                raise
+        if emptied:  # the code may number its layers in another way, or look into one of those
+            yield self._built(construct, ExitStack)
+
+    def _built(self, construct: Constructor, sparing: Callable[[], Any]) -> nn.Module:
+        with self._running("building the repository's model"), bounded_building(self.checkpoint), sparing():
+            model = construct()
+        hollow_out(model, self._device)
+        return model
+
+    @contextmanager
+    def _running(self, doing: str) -> Iterator[None]:
+        package = self.package
+        with contained(doing, trust_remote_code=True), ExitStack() as stack:
+            # Some files set these as they are imported.
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            stack.enter_context(replaced(torch, "set_default_device", lambda _: None))
+            stack.enter_context(replaced(dynamic_module_utils, "get_cached_module_file", _refuse_other_code))
+            for loader in (auto_factory, configuration_auto):
+                stack.enter_context(replaced(loader, "get_class_from_dynamic_module", self._class_of_a_part))
+            with package.registered(), as_it_expects(), Weightless(), package.leniency.within(is_building):
+                yield
+
+    def _class(self, target: str) -> Any:
+        file, name = files.class_location(self.checkpoint.source, target)
+        return known(getattr(self.package.load(file), name))
+
+    def _class_of_a_part(self, target: str, folder: object, *_: object, **__: object) -> Any:
+        if "--" in target or str(folder) != str(self.package.folder):
+            _refuse_other_code()
+        return self._class(target)
+
+    def _of_auto_map(self) -> Constructor:
+        checkpoint, folder = self.checkpoint, self.package.folder
+        model_class = self._class(own_class(checkpoint))
+        named = part_of(checkpoint.config, ("auto_map",)).get("AutoConfig")
+        keys = PreTrainedConfig.get_config_dict(folder, _configuration_file=checkpoint.config_file)[0]
+        refuse_huge_counts(keys)
+        config_class = self._class(str(named)) if named else _installed_config(keys) or model_class.config_class
+
+        def construct() -> nn.Module:
+            config = _config_from(config_class, _unquantized(deepcopy(keys)))
+            config.name_or_path = str(folder)
+            point_parts_at(folder, config)
+            # A config may ask for kernels from the Hub; `eager` is the architecture's own Python.
+            config._attn_implementation = config._experts_implementation = "eager"
+            return model_class(config)  # type: ignore[no-any-return]
+
+        return construct
+
+    def _of_script(self, script: files.Script) -> Constructor:
+        module = self.package.load(script.file)
+        keys = json.loads((self.package.folder / script.arguments_file).read_bytes())
+        refuse_huge_counts(keys)
+        classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
+        settings = {name: value for name, value in classes.items() if dataclasses.is_dataclass(value)}
+        # The whole model is defined after its parts.
+        for model_class in sorted(reversed(classes.values()), key=lambda found: found.__name__ != "Transformer"):
+            if issubclass(model_class, nn.Module):
+                _, *parameters = inspect.signature(model_class.__init__).parameters.values()
+                annotation = parameters[0].annotation if parameters else None
+                if kind := settings.get(getattr(annotation, "__name__", str(annotation))):
+                    formats = {key: value for key, value in _UNQUANTIZED.items() if hasattr(kind, key)}
+                    required = [p.name for p in parameters[1:] if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+                    rest = [StandIn(f"it needs the argument {name} of {model_class.__name__}") for name in required]
+                    return lambda: model_class(kind(**keys | formats), *rest)  # noqa: B023 (the loop ends here)
+        raise UnconfirmedError(f"{script.file} has no model that is built from a dataclass of arguments")
+
+    @contextmanager
+    def _only(self, layers: Collection[int], emptied: list[nn.Module]) -> Iterator[None]:
+        def if_needed(construct: Callable[..., None]) -> Callable[..., None]:
+            signature = inspect.signature(construct)
+
+            def maybe_construct(*args: Any, **kwargs: Any) -> None:
+                arguments = signature.bind(*args, **kwargs).arguments
+                numbers = [arguments[name] for name in _LAYER_NUMBERS if isinstance(arguments.get(name), int)]
+                if numbers and numbers[0] not in layers:
+                    nn.Module.__init__(args[0])
+                    emptied.append(args[0])
+                else:
+                    construct(*args, **kwargs)
+
+            return maybe_construct
+
+        with ExitStack() as patches:
+            for found in self.package.classes():
+                construct = vars(found).get("__init__")
+                if construct and issubclass(found, nn.Module) and found.__name__.endswith(("DecoderLayer", "Block")):
+                    patches.enter_context(replaced(found, "__init__", if_needed(construct)))
+            yield
+
+
+def _installed_config(keys: dict[str, Any]) -> Any:
+    mapping = configuration_auto.CONFIG_MAPPING
+    return mapping[keys["model_type"]] if keys.get("model_type") in configuration_auto.CONFIG_MAPPING_NAMES else None
+
+
+def _config_from(config_class: Any, keys: dict[str, Any]) -> Any:
+    """transformers' own `from_dict` also prints the config, which fails for one that has no defaults."""
+    has_own_reader = config_class.from_dict.__func__ is not vars(PreTrainedConfig)["from_dict"].__func__
+    return config_class.from_dict(keys) if has_own_reader else config_class(**keys)
+
+
+def _unquantized(keys: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in keys.items() if key != "quantization_config"}
+    return {key: _unquantized(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def _refuse_other_code(*_: object, **__: object) -> NoReturn:
+    raise ImportError("it needs code from another repository, whose commit is not pinned")

@@ -1,0 +1,107 @@
+"""What code that was written for transformers 4, or for a GPU, takes for granted."""
+
+import builtins
+import importlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from copy import copy
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
+
+from ffn_inspect.compute.model_code.process import replaced
+
+# Every config of transformers 4.46 had these. `top_k` and `temperature` are left out, as a router may have its own.
+_CONFIG_DEFAULTS: dict[str, object] = {
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "sep_token_id", "decoder_start_token_id")),
+    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "cross_attention_hidden_size")),
+    **dict.fromkeys(("is_decoder", "add_cross_attention", "tie_encoder_decoder", "torchscript"), False),
+    "tie_word_embeddings": True,
+    "pruned_heads": {},
+    "max_length": 20,
+}
+# Where names went that transformers 4 also offered elsewhere, such as `modeling_utils.Conv1D`.
+_NEW_HOMES = ("transformers.pytorch_utils", "transformers.activations", "transformers.utils")
+# Steps that no FFN needs, and what they return instead of running.
+_SKIPPED_STEPS: list[tuple[object, str, object]] = [
+    (PreTrainedModel, "init_weights", None),
+    (PreTrainedModel, "get_expanded_tied_weights_keys", {}),
+    (PreTrainedModel, "_check_and_adjust_attn_implementation", "eager"),
+    (PreTrainedConfig, "validate", None),
+    (GenerationConfig, "from_model_config", GenerationConfig()),
+    (torch.cuda, "current_device", "cpu"),
+]
+
+
+def moved_name(dotted: str) -> object | None:
+    """The very thing that a dropped import from transformers meant, if it still exists."""
+    if not dotted.startswith("transformers.") or dotted.startswith("transformers.models."):
+        return None
+    name = dotted.rpartition(".")[2]
+    homes = [vars(importlib.import_module(home)) for home in _NEW_HOMES]
+    return next((home[name] for home in homes if name in home), None)
+
+
+def build_class(*args: Any, **kwargs: Any) -> Any:
+    """transformers 5 writes a constructor for a config that has none, which skips a parent's and so its defaults."""
+    made = builtins.__build_class__(*args, **kwargs)
+    if isinstance(made, type) and issubclass(made, PreTrainedConfig) and not inspect.get_annotations(made):
+        inherits_one = any(_has_written_constructor(parent) for parent in made.__mro__[1:])
+        if inherits_one and "__init__" in vars(made) and not _has_written_constructor(made):
+            del made.__init__
+    return made
+
+
+def _has_written_constructor(kind: type) -> bool:
+    namespace = getattr(vars(kind).get("__init__"), "__globals__", {})
+    is_own = str(namespace.get("__name__")).startswith(f"{TRANSFORMERS_DYNAMIC_MODULE_NAME}.")
+    return is_own and vars(kind)["__init__"].__code__.co_filename == namespace["__file__"]
+
+
+@contextmanager
+def as_it_expects() -> Iterator[None]:
+    with ExitStack() as patches:
+        for owner, name, result in _SKIPPED_STEPS:
+            patches.enter_context(replaced(owner, name, _returning(result)))
+        finish = _keeping_every_key(PreTrainedConfig.__post_init__)
+        patches.enter_context(replaced(PreTrainedConfig, "__post_init__", finish))
+        convert = _as_far_as_it_goes(PreTrainedConfig.convert_rope_params_to_dict)
+        patches.enter_context(replaced(PreTrainedConfig, "convert_rope_params_to_dict", convert))
+        # Compiling changes no formula, takes long, and hides operations from the guard.
+        for owner, name in ((torch, "compile"), (torch.jit, "script")):
+            patches.enter_context(replaced(owner, name, _uncompiled))
+        yield
+
+
+def _keeping_every_key(finish: Callable[..., None]) -> Callable[..., None]:
+    """transformers 5 drops the keys that it takes for settings of generation, even a router's `top_k`."""
+
+    def finish_and_keep(config: PreTrainedConfig, /, **keys: Any) -> None:
+        finish(config, **keys)
+        dropped = {key: keys[key] for key in GenerationConfig._get_default_generation_params() if key in keys}
+        for key, value in (_CONFIG_DEFAULTS | dropped).items():
+            with suppress(AttributeError):  # a property of the class
+                if key in dropped or not hasattr(config, key):
+                    setattr(config, key, copy(value))
+
+    return finish_and_keep
+
+
+def _as_far_as_it_goes(convert: Callable[..., Any]) -> Callable[..., Any]:
+    def try_to_convert(config: PreTrainedConfig, /, **keys: Any) -> Any:
+        with suppress(Exception):
+            return convert(config, **keys)
+        return keys
+
+    return try_to_convert
+
+
+def _uncompiled(function: object = None, *_: object, **__: object) -> object:
+    return _uncompiled if function is None else function
+
+
+def _returning(result: object) -> Callable[..., object]:
+    return lambda *_, **__: copy(result)

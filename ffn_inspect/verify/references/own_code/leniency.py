@@ -1,0 +1,150 @@
+"""Decide which failures of a repository's code are passed over, and whether an FFN may have suffered from one."""
+
+import ast
+import importlib
+import re
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+
+from msgspec import Struct
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ffn_inspect.errors import InspectError
+from ffn_inspect.verify.references.own_code import rewriting, stand_ins
+from ffn_inspect.verify.references.own_code.dated import moved_name
+from ffn_inspect.verify.references.own_code.stand_ins import StandIn, StandInUsedError
+from ffn_inspect.verify.results import UnconfirmedError
+
+_CONSTRUCTOR = re.compile(r"__init__|_*post_init_*|_*(build|create|make|setup|init)(?!\w*(weight|param))(_\w+)?")
+# What a statement without a result may do or check, and still be no concern of an FFN whose weights are loaded.
+_OTHER_BUSINESS = re.compile(
+    r"(?<![a-z])(init(?!__)|reset_param|tie_|attn|attention|flash|heads|rope|rotary|alibi|pos_|embed|tokenizer|cache"
+    r"|checkpointing|freeze|requires_grad|cuda|logg|print|warn|ImportError)|\.(data|weight|bias)\.\w+_\(",
+    re.IGNORECASE,
+)
+_OF_AN_FFN = re.compile(r"mlp|ffn|feed_?forward|expert|moe|glu|(?<![a-z])act(ivation)?(?![a-z])", re.IGNORECASE)
+_ONLY_VALUES_OR_WORDS = re.compile(r"((torch\.)?(nn\.)?init|logger|logging|warnings)\.|(print|\w*(normal|uniform)_)\(")
+
+Rule = Callable[[FrameType], bool]
+
+
+class Omission(Struct):
+    """A statement that failed."""
+
+    reason: str
+    maker: object  # the module or config in whose constructor it was; None at the top of a file
+    has_effects: bool  # which may concern an FFN, and which no stand-in represents
+    given: tuple[nn.Module, ...]  # to a stand-in, where the real thing might have changed them
+
+
+def is_building(frame: FrameType) -> bool:
+    """Whether the frame runs a file, a class's body or a constructor."""
+    is_function = frame.f_code.co_flags & 1  # CO_OPTIMIZED
+    return not is_function or bool(_CONSTRUCTOR.fullmatch(frame.f_code.co_name))
+
+
+class Leniency:
+    """Rewritten code calls this when a statement fails. Outside `within`, no failure is excused."""
+
+    known = staticmethod(stand_ins.known)
+
+    def __init__(self) -> None:
+        self.omissions: list[Omission] = []
+        self._statements: list[rewriting.Statement] = []
+        self._with_fallback: dict[str, set[int]] = {}
+        self._rule: Rule | None = None
+
+    def compiled(self, tree: ast.Module, file: str, path: str) -> CodeType:
+        self._with_fallback[path] = rewriting.lines_with_fallback(tree)
+        rewriting.check_identities(tree)
+        return compile(rewriting.rewritten(tree, file, self._statements), path, "exec", dont_inherit=True)
+
+    @contextmanager
+    def within(self, rule: Rule, is_remembered: bool = True) -> Iterator[None]:
+        """Excuse failures in the frames that the rule accepts. Those that `is_remembered` count for `doubt`."""
+        before, count, self._rule = self._rule, len(self.omissions), rule
+        try:
+            yield
+        finally:
+            self._rule = before
+            if not is_remembered:
+                del self.omissions[count:]
+
+    def doubt(self, around: Collection[nn.Module], parts: Collection[nn.Module]) -> str | None:
+        """Why the `parts` of an FFN, which lie within `around`, may not be as their code means them."""
+        concerned = {id(module) for module in (*around, *parts)}
+        for omission in self.omissions:
+            is_ours = id(omission.maker) in concerned or isinstance(omission.maker, PreTrainedConfig)
+            if (is_ours and omission.has_effects) or concerned.intersection(map(id, omission.given)):
+                return omission.reason
+        return next(filter(None, map(stand_ins.missing_base, parts)), None)
+
+    def last_failure(self, makers: list[object]) -> str | None:
+        """What best explains that the last of these modules, each within the one before, lacks a part."""
+        for omission in reversed(self.omissions):
+            if omission.maker is makers[-1] or any(given in makers for given in omission.given):
+                return omission.reason
+        return None
+
+    # The rest is called by rewritten code.
+
+    def excuses(self, number: int) -> bool:
+        error, frames = sys.exception(), list(_frames(sys._getframe(1)))
+        is_ours = isinstance(error, InspectError) and not isinstance(error, UnconfirmedError)  # such as a limit
+        if self._rule is None or is_ours or not self._rule(frames[0]):
+            return False
+        if any(frame.f_lineno in self._with_fallback.get(frame.f_code.co_filename, ()) for frame in frames):
+            return False
+        statement = self._statements[number]
+        reason = f"{statement.place} fails with {type(error).__name__}: {' '.join(str(error).split()):.160}"
+        given: tuple[nn.Module, ...] = ()
+        if isinstance(error, StandInUsedError):
+            reason, given = str(error), error.given
+        has_effects = not all(map(_is_other_business, statement.effects))
+        self.omissions.append(Omission(reason, _maker(frames), has_effects, given))
+        return True
+
+    def stand_in(self) -> StandIn:
+        return StandIn(self.omissions[-1].reason)
+
+    def imported(self, name: str) -> object:
+        return moved_name(name) or StandIn.for_import(name)
+
+    def package(self, name: str) -> object:
+        """`import torch.dropped` still gives `torch`."""
+        return importlib.import_module(name) if name in sys.modules else StandIn.for_import(name)
+
+    @contextmanager
+    def unless_unbindable(self) -> Iterator[None]:
+        """What cannot take a stand-in, such as a parameter, keeps a value that the code meant to replace."""
+        try:
+            yield
+        except (NameError, AttributeError):  # there is nothing to keep one
+            pass
+        except Exception as error:
+            is_of_a_weight = "Tensor" in str(error) or "Parameter" in str(error)  # which is loaded anyway
+            self.omissions[-1].has_effects |= not is_of_a_weight
+
+
+def _is_other_business(effect: str) -> bool:
+    if _ONLY_VALUES_OR_WORDS.match(effect):
+        return True
+    return bool(_OTHER_BUSINESS.search(effect)) and not _OF_AN_FFN.search(effect)
+
+
+def _frames(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _maker(frames: list[FrameType]) -> object:
+    for frame in frames:
+        if frame.f_code.co_name == "<module>":
+            break
+        if isinstance(maker := frame.f_locals.get("self"), nn.Module | PreTrainedConfig):
+            return maker
+    return None

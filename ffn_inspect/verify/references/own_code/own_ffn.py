@@ -1,0 +1,69 @@
+"""Run one FFN of a repository's model, even where the block around it cannot run."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from unittest.mock import patch
+
+from torch import Tensor
+
+from ffn_inspect.verify.loaded_case import Operands
+from ffn_inspect.verify.references.containment import contained
+from ffn_inspect.verify.references.ffn_module import FfnModule, are_same
+from ffn_inspect.verify.references.own_code.own_model import OwnModel
+from ffn_inspect.verify.references.own_code.stand_ins import StandIn
+from ffn_inspect.verify.results import UnconfirmedError
+
+
+class OwnFfn(FfnModule):
+    def __init__(self, model: OwnModel, operands: Operands) -> None:
+        super().__init__(model, operands)
+        self._leniency = model.builder.package.leniency
+        self._stand_ins = [part for part in self.module.modules() if isinstance(part, StandIn)]
+        # A norm from a missing package has no weights to show that the module holds more than the FFN.
+        if self._stand_ins and (operands.ffn.outside or self._holds_more(model, operands)):
+            self._is_whole = False
+
+    def _holds_more(self, model: OwnModel, operands: Operands) -> bool:
+        stored = (weight.name for weight in model.builder.checkpoint.weights)
+        own = {weight.name for weight in operands.ffn.inner_weights}
+        return any(name.startswith(f"{operands.ffn.path}.") and name not in own for name in stored)
+
+    def _output(self, x: Tensor) -> Tensor:
+        try:
+            return self._checked_output(x)
+        except UnconfirmedError:
+            if self._is_whole:
+                raise
+        with self._lenient_until_fed():
+            return self._checked_output(x)
+
+    def _checked_output(self, x: Tensor) -> Tensor:
+        """The module's other arguments are guesses, made from its outer input. None may reach the FFN."""
+        output = super()._output(x)
+        with contained(f"running {self.title}"):
+            usual, other = self._run(x, x)[0], self._run(x, -x)[0]
+        if usual is not None and usual.isfinite().all() and not are_same(other, usual):
+            raise UnconfirmedError(f"the FFN of {self.title} depends on something besides its input")
+        return output
+
+    @contextmanager
+    def _lenient_until_fed(self) -> Iterator[None]:
+        """The probes replace whatever the block computes before its FFN, so that part may fail."""
+        is_fed = False
+
+        def set_fed(value: bool) -> None:
+            nonlocal is_fed
+            is_fed = value
+
+        def leads_to_the_ffn(frame: FrameType) -> bool:
+            return not is_fed and frame.f_locals.get("self") is self.module
+
+        with ExitStack() as stack:
+            stack.enter_context(self._leniency.within(leads_to_the_ffn, is_remembered=False))
+            stack.enter_context(self.module.register_forward_pre_hook(lambda *_: set_fed(False)))
+            for projection in self._widening:
+                stack.enter_context(projection.register_forward_pre_hook(lambda *_: set_fed(True)))
+            for part in self._stand_ins:
+                stack.enter_context(patch.object(part, "forward", lambda *_, p=part, **__: p.refuse() if is_fed else p))
+            yield

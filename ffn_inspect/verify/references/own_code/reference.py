@@ -1,0 +1,45 @@
+"""The `Reference` that a repository's own code makes."""
+
+from collections.abc import Iterator
+
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
+from ffn_inspect.verify.references import MixtureReference, Runnable
+from ffn_inspect.verify.references.model_references import ModelReference
+from ffn_inspect.verify.references.own_code.own_ffn import OwnFfn
+from ffn_inspect.verify.references.own_code.own_mixture import OwnMixture
+from ffn_inspect.verify.references.own_code.own_model import OwnModel
+
+
+class OwnReference(ModelReference):
+    model: OwnModel
+
+    def __init__(self, model: OwnModel) -> None:
+        revision, script = model.builder.checkpoint.revision, model.builder.script
+        what = script.file if script else "own code"
+        commit = f" at {revision[:7]}" if revision else ""
+        super().__init__(f"the repository's {what}{commit}", model)
+        self._mixture: OwnMixture | None = None
+        self._drops_tokens = False
+
+    def ffn(self, operands: Operands) -> Runnable:
+        ffn = OwnFfn(self.model, operands)
+        self._ffn_modules.append(ffn.module)
+        return ffn
+
+    def mixture(self, loaded: LoadedCase) -> MixtureReference:
+        self._mixture = OwnMixture(self.model, loaded, shared=self._ffn_modules)
+        return self._mixture
+
+    def free(self) -> None:
+        if self._mixture and self._mixture.drops_tokens:
+            self._drops_tokens = True
+        self._mixture = None
+        super().free()
+
+    def notes(self, contradicts_catalog: bool) -> Iterator[str]:
+        yield from super().notes(contradicts_catalog)
+        if self._drops_tokens:
+            yield (
+                "the mixture treats a token differently among many that choose the same experts, as when an expert "
+                "has a capacity, so each token was run alone; that limit is not covered"
+            )
