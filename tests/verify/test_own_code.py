@@ -177,7 +177,8 @@ def test_only_the_layers_under_test_are_built(repository):
 
 
 def test_a_reference_cannot_reach_the_hub(repository, hub):  # noqa: F811
-    code = "import huggingface_hub\nhuggingface_hub.model_info('org/kernel')\n" + CODE
+    code = "import huggingface_hub\nCAP = huggingface_hub.model_info('org/kernel')\n" + CODE
+    code = code.replace(PRODUCTS, f"{PRODUCTS}; CAP and g.clamp_(max=1)")
     (verdict,) = verify_model(repository(code), layers=[0], trust_remote_code=True).blocks
     assert "offline" in verdict.reason
     assert not hub.requests

@@ -17,7 +17,7 @@ from transformers.integrations import hub_kernels
 from ffn_inspect import InspectError, measure_activations, verify_model
 from ffn_inspect.compute.model_code import limits
 from ffn_inspect.compute.model_code.classes import sealed
-from ffn_inspect.verify.references.skeleton import _for_ffns_only
+from ffn_inspect.verify.references.own_code.dated import as_it_expects
 from fixtures.hub_fixture import hub  # noqa: F401
 from fixtures.readers import with_tokenizer
 
@@ -193,7 +193,7 @@ def test_another_thread_is_heard_and_builds_whole_models(capsys, caplog):
         warnings.catch_warnings(record=True, action="always") as warned,
         ThreadPoolExecutor(1) as pool,
         sealed("failed"),
-        _for_ffns_only(transformers.LlamaForCausalLM, ()),
+        as_it_expects(),
     ):
         assert speak("ours")
         assert pool.submit(speak, "theirs").result() == was_offline

@@ -118,12 +118,12 @@ class Builder:
         for model_class in sorted(reversed(classes.values()), key=lambda found: found.__name__ != "Transformer"):
             if issubclass(model_class, nn.Module):
                 _, *parameters = inspect.signature(model_class.__init__).parameters.values()
-                annotation = parameters[0].annotation if parameters else None
-                if kind := settings.get(getattr(annotation, "__name__", str(annotation))):
+                annotation = parameters[0].annotation if parameters else ""
+                if kind := settings.get(annotation):
                     formats = {key: value for key, value in _UNQUANTIZED.items() if hasattr(kind, key)}
                     required = [p.name for p in parameters[1:] if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
                     rest = [StandIn(f"it needs the argument {name} of {model_class.__name__}") for name in required]
-                    return lambda: model_class(kind(**keys | formats), *rest)  # noqa: B023 (the loop ends here)
+                    return lambda: model_class(kind(**keys | formats), *rest)
         raise UnconfirmedError(f"{script.file} has no model that is built from a dataclass of arguments")
 
     @contextmanager
@@ -145,7 +145,8 @@ class Builder:
         with ExitStack() as patches:
             for found in self.package.classes():
                 construct = vars(found).get("__init__")
-                if construct and issubclass(found, nn.Module) and found.__name__.endswith(("DecoderLayer", "Block")):
+                is_layer = issubclass(found, nn.Module) and found.__name__.endswith(("DecoderLayer", "Block"))
+                if is_layer and inspect.isfunction(construct):
                     patches.enter_context(replaced(found, "__init__", if_needed(construct)))
             yield
 

@@ -27,7 +27,8 @@ _CONFIG_DEFAULTS: dict[str, object] = {
 _NEW_HOMES = ("transformers.pytorch_utils", "transformers.activations", "transformers.utils")
 # Steps that no FFN needs, and what they return instead of running.
 _SKIPPED_STEPS: list[tuple[object, str, object]] = [
-    (PreTrainedModel, "init_weights", None),
+    (PreTrainedModel, "initialize_weights", None),
+    (PreTrainedModel, "tie_weights", None),
     (PreTrainedModel, "get_expanded_tied_weights_keys", {}),
     (PreTrainedModel, "_check_and_adjust_attn_implementation", "eager"),
     (PreTrainedConfig, "validate", None),
@@ -46,12 +47,16 @@ def moved_name(dotted: str) -> object | None:
 
 
 def build_class(*args: Any, **kwargs: Any) -> Any:
-    """transformers 5 writes a constructor for a config that has none, which skips a parent's and so its defaults."""
+    """What a `class` statement does, with the methods that transformers 4 would have called."""
     made = builtins.__build_class__(*args, **kwargs)
+    for owner, name, _ in _SKIPPED_STEPS:
+        if owner is PreTrainedModel and PreTrainedModel in getattr(made, "__mro__", ()) and name in vars(made):
+            delattr(made, name)
+    # transformers 5 writes a constructor for a config that has none, which skips a parent's and so its defaults.
     if isinstance(made, type) and issubclass(made, PreTrainedConfig) and not inspect.get_annotations(made):
         inherits_one = any(_has_written_constructor(parent) for parent in made.__mro__[1:])
         if inherits_one and "__init__" in vars(made) and not _has_written_constructor(made):
-            del made.__init__
+            delattr(made, "__init__")
     return made
 
 

@@ -2,10 +2,12 @@
 
 import ast
 import importlib
+import inspect
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from enum import Enum, auto
 from types import CodeType, FrameType
 
 from msgspec import Struct
@@ -22,13 +24,25 @@ _CONSTRUCTOR = re.compile(r"__init__|_*post_init_*|_*(build|create|make|setup|in
 # What a statement without a result may do or check, and still be no concern of an FFN whose weights are loaded.
 _OTHER_BUSINESS = re.compile(
     r"(?<![a-z])(init(?!__)|reset_param|tie_|attn|attention|flash|heads|rope|rotary|alibi|pos_|embed|tokenizer|cache"
-    r"|checkpointing|freeze|requires_grad|cuda|logg|print|warn|ImportError)|\.(data|weight|bias)\.\w+_\(",
+    r"|checkpointing|freeze|requires_grad|cuda|logg|print|warn)|\.(data|weight|bias)\.\w+_\(",
     re.IGNORECASE,
 )
 _OF_AN_FFN = re.compile(r"mlp|ffn|feed_?forward|expert|moe|glu|(?<![a-z])act(ivation)?(?![a-z])", re.IGNORECASE)
-_ONLY_VALUES_OR_WORDS = re.compile(r"((torch\.)?(nn\.)?init|logger|logging|warnings)\.|(print|\w*(normal|uniform)_)\(")
+_NEVER_OF_A_FORMULA = re.compile(
+    r"^(__lenient__\.known\()?(((torch\.)?(nn\.)?init|logger|logging|warnings|Auto\w+|ALL_LAYERNORM_LAYERS)\."
+    r"|(print|\w*(normal|uniform)_|[\w.]+\.register_for_auto_class)\()"
+)
 
 Rule = Callable[[FrameType], bool]
+
+
+class Reach(Enum):
+    """What may differ for lack of a statement, apart from the names that it binds."""
+
+    NOTHING = auto()
+    MAKER = auto()  # the module in whose constructor it was
+    WITHIN_MAKER = auto()  # and every module that it holds
+    EVERYTHING = auto()
 
 
 class Omission(Struct):
@@ -36,13 +50,13 @@ class Omission(Struct):
 
     reason: str
     maker: object  # the module or config in whose constructor it was; None at the top of a file
-    has_effects: bool  # which may concern an FFN, and which no stand-in represents
+    reach: Reach
     given: tuple[nn.Module, ...]  # to a stand-in, where the real thing might have changed them
 
 
 def is_building(frame: FrameType) -> bool:
     """Whether the frame runs a file, a class's body or a constructor."""
-    is_function = frame.f_code.co_flags & 1  # CO_OPTIMIZED
+    is_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
     return not is_function or bool(_CONSTRUCTOR.fullmatch(frame.f_code.co_name))
 
 
@@ -59,7 +73,8 @@ class Leniency:
 
     def compiled(self, tree: ast.Module, file: str, path: str) -> CodeType:
         self._with_fallback[path] = rewriting.lines_with_fallback(tree)
-        rewriting.check_identities(tree)
+        rewriting.check_for_stand_ins(tree)
+        rewriting.quote_annotations(tree)
         return compile(rewriting.rewritten(tree, file, self._statements), path, "exec", dont_inherit=True)
 
     @contextmanager
@@ -75,17 +90,19 @@ class Leniency:
 
     def doubt(self, around: Collection[nn.Module], parts: Collection[nn.Module]) -> str | None:
         """Why the `parts` of an FFN, which lie within `around`, may not be as their code means them."""
-        concerned = {id(module) for module in (*around, *parts)}
+        holders = {id(module) for module in (*around, *parts)}
+        reached = {Reach.MAKER: {id(module) for module in parts}, Reach.WITHIN_MAKER: holders}
         for omission in self.omissions:
-            is_ours = id(omission.maker) in concerned or isinstance(omission.maker, PreTrainedConfig)
-            if (is_ours and omission.has_effects) or concerned.intersection(map(id, omission.given)):
+            is_reached = omission.reach is Reach.EVERYTHING or id(omission.maker) in reached.get(omission.reach, ())
+            if is_reached or holders.intersection(map(id, omission.given)):
                 return omission.reason
         return next(filter(None, map(stand_ins.missing_base, parts)), None)
 
     def last_failure(self, makers: list[object]) -> str | None:
         """What best explains that the last of these modules, each within the one before, lacks a part."""
+        maker = [found for found in makers if not type(found).__module__.startswith("torch.")][-1]
         for omission in reversed(self.omissions):
-            if omission.maker is makers[-1] or any(given in makers for given in omission.given):
+            if omission.maker is maker or any(given in makers for given in omission.given):
                 return omission.reason
         return None
 
@@ -103,8 +120,8 @@ class Leniency:
         given: tuple[nn.Module, ...] = ()
         if isinstance(error, StandInUsedError):
             reason, given = str(error), error.given
-        has_effects = not all(map(_is_other_business, statement.effects))
-        self.omissions.append(Omission(reason, _maker(frames), has_effects, given))
+        maker = _maker(frames)
+        self.omissions.append(Omission(reason, maker, _reach(statement, error, maker), given))
         return True
 
     def stand_in(self) -> StandIn:
@@ -126,13 +143,30 @@ class Leniency:
             pass
         except Exception as error:
             is_of_a_weight = "Tensor" in str(error) or "Parameter" in str(error)  # which is loaded anyway
-            self.omissions[-1].has_effects |= not is_of_a_weight
+            if not is_of_a_weight:
+                self.omissions[-1].reach = Reach.WITHIN_MAKER
 
 
-def _is_other_business(effect: str) -> bool:
-    if _ONLY_VALUES_OR_WORDS.match(effect):
+def _reach(statement: rewriting.Statement, error: BaseException | None, maker: object) -> Reach:
+    node = statement.node
+    # The model was made with this config, so a check that refuses it is about this machine, unless it is the FFN's.
+    if isinstance(node, ast.Raise) or (isinstance(node, ast.Assert) and isinstance(error, AssertionError)):
+        check = ast.unparse(node)
+        if isinstance(error, ImportError) or _is_other_business(check):
+            return Reach.NOTHING
+        return Reach.WITHIN_MAKER if _OF_AN_FFN.search(check) else Reach.MAKER
+    calls = [call for call in statement.calls if not _is_other_business(call)]
+    if maker is None:
+        return Reach.EVERYTHING if any(map(_OF_AN_FFN.search, calls)) else Reach.NOTHING
+    if not calls:
+        return Reach.NOTHING
+    return Reach.EVERYTHING if isinstance(maker, PreTrainedConfig) else Reach.WITHIN_MAKER
+
+
+def _is_other_business(code: str) -> bool:
+    if _NEVER_OF_A_FORMULA.match(code):
         return True
-    return bool(_OTHER_BUSINESS.search(effect)) and not _OF_AN_FFN.search(effect)
+    return bool(_OTHER_BUSINESS.search(code)) and not _OF_AN_FFN.search(code)
 
 
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:

@@ -1,6 +1,7 @@
 """Put a checkpoint's tensors into a repository's model, unless something that failed may have spoilt their place."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -90,6 +91,9 @@ def _as_first_of(count: int, expert: Tensor) -> Tensor:
 def _spellings(model: nn.Module, name: str) -> Iterator[str]:
     """A checkpoint may have been saved from the model with a head, or without."""
     yield name
+    for pattern, replacement in getattr(model, "_checkpoint_conversion_mapping", {}).items():  # as in transformers 4
+        if re.search(pattern, name):
+            yield re.sub(pattern, replacement, name)
     if prefix := getattr(model, "base_model_prefix", ""):
         yield f"{prefix}.{name}"
         yield name.removeprefix(f"{prefix}.")

@@ -40,9 +40,9 @@ class Statement(Struct, frozen=True):
         return f"{self.file}:{self.node.lineno}"
 
     @property
-    def effects(self) -> list[str]:
+    def calls(self) -> list[str]:
         """The parts of it that bind no name, so that no stand-in shows that they did not run."""
-        return [ast.unparse(n) for n in _in_scope(self.node) if isinstance(n, ast.Expr | ast.Raise | ast.Assert)]
+        return [ast.unparse(part) for part in _in_scope(self.node) if isinstance(part, ast.Expr)]
 
 
 def rewritten(tree: ast.Module, file: str, statements: list[Statement]) -> ast.Module:
@@ -68,7 +68,8 @@ def rewritten(tree: ast.Module, file: str, statements: list[Statement]) -> ast.M
             return inner
         statements.append(Statement(file, node))
         lines = [f"if not {HELPER}.excuses({len(statements) - 1}): raise", *_stand_ins_for(node)]
-        handler = ast.ExceptHandler(ast.Name("Exception", ast.Load()), None, ast.parse("\n".join(lines)).body)
+        failures = ast.parse("(Exception, SystemExit)", mode="eval").body
+        handler = ast.ExceptHandler(failures, None, ast.parse("\n".join(lines)).body)
         for part in ast.walk(handler):
             ast.copy_location(part, node)
         return ast.copy_location(ast.Try([inner], [handler], [], []), node)
@@ -85,12 +86,32 @@ def lines_with_fallback(tree: ast.Module) -> set[int]:
     return lines
 
 
-def check_identities(tree: ast.Module) -> None:
-    """Make `x is None` fail for a stand-in, as every other test of one does."""
+def check_for_stand_ins(tree: ast.Module) -> None:
+    """Make two uses fail that a stand-in cannot refuse by itself: `x is None`, and a file's call for a side effect."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Is | ast.IsNot):
-            known = ast.Attribute(ast.Name(HELPER, ast.Load()), "known", ast.Load())
-            node.left = ast.copy_location(ast.Call(known, [node.left], []), node)
+            node.left = _known(node.left)
+    for node in _in_scope(tree):
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+            node.value = _known(node.value)
+
+
+def _known(node: ast.expr) -> ast.expr:
+    known = ast.Attribute(ast.Name(HELPER, ast.Load()), "known", ast.Load())
+    return ast.copy_location(ast.Call(known, [node], []), node)
+
+
+def quote_annotations(tree: ast.Module) -> None:
+    """A function must not be lost for a type that cannot be imported."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg) and node.annotation:
+            node.annotation = _quoted(node.annotation)
+        elif isinstance(node, ast.FunctionDef) and node.returns:
+            node.returns = _quoted(node.returns)
+
+
+def _quoted(node: ast.expr) -> ast.expr:
+    return node if isinstance(node, ast.Constant) else ast.copy_location(ast.Constant(ast.unparse(node)), node)
 
 
 def _one_import_each(node: ast.stmt) -> Iterator[ast.stmt]:

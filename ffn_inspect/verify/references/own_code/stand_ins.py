@@ -49,6 +49,10 @@ class StandIn(nn.Module):
             return False
         return StandIn(self._reason, self._name)
 
+    def apply(self, *args: object) -> Any:
+        """A kernel's way to be called, as well as a module's way to be visited."""
+        return self.forward(*args)
+
     def __eq__(self, other: object) -> bool:
         return self is other if isinstance(other, nn.Module) else self.refuse()
 
