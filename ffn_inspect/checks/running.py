@@ -74,7 +74,9 @@ def _obstacle(context: Context, rule: Rule) -> Skip | None:
         is_declared = any(declared.origins.layers.certain for declared in context.inspection.declared)
         if not (rule.code == "FFN220" and is_declared):
             # Some model types have none. Tensors of no type may be anything, or hold FFNs that were overlooked.
-            return Skip("no FFN was found", decisive=not context.inspection.model_type)
+            library = context.inspection.library
+            has_none = library is not None and library.is_catalogued and not library.sites
+            return Skip("no FFN was found", decisive=not (context.inspection.model_type or has_none))
     if "config" in needs and not checkpoint.config:
         return Skip("there is no readable config")
     if "layers" in needs and context.gaps.has_unknown_losses:

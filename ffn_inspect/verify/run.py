@@ -24,7 +24,7 @@ def run(
     inspection: Inspection, job: Job, device: torch.device, loaded_cases: Iterable[LoadedCase], progress: Progress
 ) -> Verification:
     checkpoint = inspection.checkpoint
-    reference = reference_for(checkpoint, job, device)
+    reference = reference_for(inspection, job, device)
     verdicts: list[Verdict] = []
     of_engine: list[Verdict] = []
     vectors: dict[str, dict[str, Tensor]] = {}

@@ -3,10 +3,11 @@
 import torch
 import transformers
 
-from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import has_own_code, model_type_of
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.verify.plan import Job
 from ffn_inspect.verify.references import Reference
+from ffn_inspect.verify.references.library import LibraryReference
 from ffn_inspect.verify.references.model_references import TransformersReference
 from ffn_inspect.verify.references.own_code.building import Builder
 from ffn_inspect.verify.references.own_code.files import find_script
@@ -14,7 +15,10 @@ from ffn_inspect.verify.references.own_code.own_model import OwnModel
 from ffn_inspect.verify.references.own_code.reference import OwnReference
 
 
-def reference_for(checkpoint: Checkpoint, job: Job, device: torch.device) -> Reference:
+def reference_for(inspection: Inspection, job: Job, device: torch.device) -> Reference:
+    checkpoint = inspection.checkpoint
+    if inspection.library:
+        return LibraryReference(checkpoint, inspection.library)
     is_named = has_own_code(checkpoint.config)
     is_in_transformers = model_type_of(checkpoint.config) in transformers.CONFIG_MAPPING
     if not job.trust_remote_code:
