@@ -112,9 +112,8 @@ def repository(tmp_path):
 
 def verified(folder, **options):
     verification = verify_model(folder, trust_remote_code=True, **options)
-    return verification.status, " ".join(
-        verdict.reason or verdict.fits or "" for verdict in verification.blocks
-    ).strip()
+    said = [verdict.reason or verdict.fits for verdict in verification.blocks]
+    return verification.status, " ".join(filter(None, said))
 
 
 @pytest.mark.parametrize(

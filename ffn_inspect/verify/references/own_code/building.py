@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from functools import cached_property, partial
+from types import ModuleType
 from typing import Any, NoReturn
 
 import torch
@@ -17,7 +18,7 @@ from transformers.models.auto import auto_factory, configuration_auto
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.compute.model_code.classes import own_class, point_parts_at
 from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building, refuse_huge_counts
-from ffn_inspect.compute.model_code.process import replaced
+from ffn_inspect.compute.model_code.process import muted, replaced
 from ffn_inspect.detect.config import part_of
 from ffn_inspect.verify.references.containment import contained
 from ffn_inspect.verify.references.own_code import files
@@ -43,7 +44,7 @@ class Builder:
     @cached_property
     def package(self) -> Package:
         checkpoint, script = self.checkpoint, self.script
-        with or_unconfirmed():
+        with or_unconfirmed(), muted():  # parsing warns of dated syntax
             if script:
                 return Package(checkpoint.source, [script.file], [script.arguments_file])
             files.class_location(checkpoint.source, own_class(checkpoint))
@@ -112,19 +113,12 @@ class Builder:
         module = self.package.load(script.file)
         keys = json.loads((self.package.folder / script.arguments_file).read_bytes())
         refuse_huge_counts(keys)
-        classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
-        settings = {name: value for name, value in classes.items() if dataclasses.is_dataclass(value)}
-        # The whole model is defined after its parts.
-        for model_class in sorted(reversed(classes.values()), key=lambda found: found.__name__ != "Transformer"):
-            if issubclass(model_class, nn.Module):
-                _, *parameters = inspect.signature(model_class.__init__).parameters.values()
-                annotation = parameters[0].annotation if parameters else ""
-                if kind := settings.get(annotation):
-                    formats = {key: value for key, value in _UNQUANTIZED.items() if hasattr(kind, key)}
-                    required = [p.name for p in parameters[1:] if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-                    rest = [StandIn(f"it needs the argument {name} of {model_class.__name__}") for name in required]
-                    return lambda: model_class(kind(**keys | formats), *rest)
-        raise UnconfirmedError(f"{script.file} has no model that is built from a dataclass of arguments")
+        model_class, arguments_class = _model_and_arguments(module, script.file)
+        formats = {key: value for key, value in _UNQUANTIZED.items() if hasattr(arguments_class, key)}
+        others = list(inspect.signature(model_class).parameters.values())[1:]
+        required = [p.name for p in others if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD]
+        stand_ins = [StandIn(f"it needs the argument {name} of {model_class.__name__}") for name in required]
+        return lambda: model_class(arguments_class(**keys | formats), *stand_ins)
 
     @contextmanager
     def _only(self, layers: Collection[int], emptied: list[nn.Module]) -> Iterator[None]:
@@ -149,6 +143,20 @@ class Builder:
                 if is_layer and inspect.isfunction(construct):
                     patches.enter_context(replaced(found, "__init__", if_needed(construct)))
             yield
+
+
+def _model_and_arguments(module: ModuleType, file: str) -> tuple[Any, Any]:
+    """`Transformer`, or else the last module that takes a dataclass: the whole is defined after its parts."""
+    classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
+    found = {}
+    for name, value in classes.items():
+        parameters = inspect.signature(value).parameters.values() if issubclass(value, nn.Module) else ()
+        annotations = [str(parameter.annotation) for parameter in parameters]
+        if annotations and dataclasses.is_dataclass(classes.get(annotations[0])):
+            found[name] = value, classes[annotations[0]]
+    if not found:
+        raise UnconfirmedError(f"{file} has no model that is built from a dataclass of arguments")
+    return found.get("Transformer") or list(found.values())[-1]
 
 
 def _installed_config(keys: dict[str, Any]) -> Any:

@@ -71,7 +71,7 @@ class StandIn(nn.Module):
     __bool__ = __str__ = __format__ = __len__ = __index__ = __float__ = __contains__ = __neg__ = refuse
     __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = refuse
     __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = refuse
-    type = property(refuse)  # type: ignore[assignment]  # a usual key of a config, and a method of every module
+    type = property(refuse)  # a usual key of a config, and a method of every module
 
 
 class _ModuleOfUnknownBase(nn.Module):
