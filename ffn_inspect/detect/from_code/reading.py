@@ -1,0 +1,209 @@
+"""Build the model that a config's `auto_map` names, and list its FFNs under the checkpoint's names."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.detect.config import Config, part_of
+from ffn_inspect.detect.evidence import Decision, key_evidence
+from ffn_inspect.detect.from_code.files import OWN, Files
+from ffn_inspect.detect.from_code.found import Code, CodeFfn, Size, UnreadableCodeError
+from ffn_inspect.detect.from_code.interpreter import Interpreter
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.operators import LONGEST
+from ffn_inspect.detect.from_code.interpreter.values import (
+    Arguments,
+    Class,
+    Instance,
+    RaisedError,
+    SharedModuleChangedError,
+    Term,
+    Value,
+    keyed,
+)
+from ffn_inspect.detect.from_code.modules import Walker
+from ffn_inspect.detect.names import is_numbered, matrix_name, pattern_of, sounds_like_ffn
+from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.folding import fold
+from ffn_inspect.forms import Form
+from ffn_inspect.groups import by_key
+from ffn_inspect.progress import no_progress
+from ffn_inspect.sources.locate import locate
+from ffn_inspect.sources.source import Source
+from ffn_inspect.wording import printable
+
+_MOST_CLASSES = 3
+
+
+def read(checkpoint: Checkpoint) -> Code:
+    references = _model_references(checkpoint.config)
+    try:
+        source, notes, doubts = _source_of(checkpoint.source, references[0] if references else "")
+        with _without_collection():
+            code = _best_fitting(checkpoint, Files(source), references)
+    except (UnreadableCodeError, RaisedError) as error:
+        return _unread(str(error))
+    except InspectError as error:
+        return _unread(error.message)
+    except RecursionError:
+        return _unread("it is nested too deeply")
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        # Source can hand any value to any operation. Where Python would fail on it, so may the reader.
+        return _unread("it uses a value in a way that the reader does not follow")
+    ffns = {down: _with_keys_quoted(ffn, checkpoint.config).doubted(doubts) for down, ffn in code.ffns.items()}
+    return replace(code, ffns=ffns, notes=notes)
+
+
+def _unread(reason: str) -> Code:
+    return Code(notes=(printable(f"the model's own code was not read: {reason[:300]}"),))
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Syntax trees are many small objects that all stay alive. Collecting among them doubles the time to parse."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _model_references(config: Config) -> list[str]:
+    """Such as `modeling_x.XForCausalLM`. The class that saved the checkpoint is first."""
+    entries = part_of(config, ("auto_map",)).items()
+    references = [value for key, value in entries if key.startswith("AutoModel") and isinstance(value, str)]
+    saved = str(config.get("architectures"))
+    return sorted(dict.fromkeys(references), key=lambda reference: f"'{reference.rpartition('.')[2]}'" not in saved)
+
+
+def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...], tuple[str, ...]]:
+    """Where the files are, with a note and a doubt if that needs saying. `org/name--file.Class` is elsewhere."""
+    repository, _, name = reference.rpartition("--")
+    if not repository or repository == source.repo_id:
+        return source, (), ()
+    repository = printable(repository[:200])
+    if source.repo_id and repository.count("/") == 1:
+        other = locate(f"hf://{repository}", None, None, no_progress).source
+        return other, (f"the code is that of {repository} at {other.commit}, which the config does not pin",), ()
+    if not source.exists(f"{name.partition('.')[0]}.py"):
+        raise UnreadableCodeError(f"it is in {repository}")
+    return source, (), (f"a copy of the code was read, but the config names the one in {repository}",)
+
+
+def _best_fitting(checkpoint: Checkpoint, files: Files, references: list[str]) -> Code:
+    stored = {matrix_name(weight.name) for weight in checkpoint.weights}
+    for reference in references[:_MOST_CLASSES]:
+        code = _built(files, checkpoint.config, reference, stored)
+        if code.ffns:
+            return code
+    raise UnreadableCodeError("no FFN was found in it" + (" under the names of the tensors" if stored else ""))
+
+
+def _built(files: Files, config: Config, reference: str, stored: set[str]) -> Code:
+    """With as much shared among its modules as turns out to be right."""
+
+    def read_with(machine: Machine) -> Code:
+        return _code_of(machine, _model(machine, config, reference), stored)
+
+    with suppress(SharedModuleChangedError):
+        machine = Interpreter(files, shares_modules=True, shares_layers=True)
+        code = read_with(machine)
+        unread = (pattern_of(ffn.path) for ffn in code.ffns.values() if not ffn.shape)
+        if not machine.lacked_layer_number or not any(map(sounds_like_ffn, unread)):
+            return code
+        return read_with(Interpreter(files, shares_modules=True, shares_layers=False))
+    return read_with(Interpreter(files, shares_modules=False, shares_layers=False))
+
+
+def _model(machine: Machine, config: Config, reference: str) -> Instance:
+    model_class = _class_named(machine, reference)
+    config_reference = part_of(config, ("auto_map",)).get("AutoConfig")
+    if isinstance(config_reference, str):
+        config_class = _class_named(machine, config_reference)
+    else:
+        config_class = machine.attribute(model_class, "config_class")
+    if not isinstance(config_class, Class):
+        raise UnreadableCodeError("the class of its config is not known")
+    settings = machine.call(config_class, Arguments([], _copied(machine, config, "")))
+    model = machine.call_with(model_class, settings)
+    if not isinstance(model, Instance):
+        raise UnreadableCodeError(f"{model.op if isinstance(model, Term) else model_class.name} cannot be built")
+    return model
+
+
+def _code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
+    walker = Walker(machine)
+    contents = walker.contents(model)
+    ffns = [held.ffn for held in contents.ffns if is_numbered(held.ffn.path)]
+    if machine.unseen_change:
+        ffns = [
+            ffn.doubted((f"{machine.unseen_change} changes modules in a way that is not followed",)) for ffn in ffns
+        ]
+    if "register_parameter" in machine.unknown_calls:  # as MPT drops the biases of all its modules
+        ffns = [replace(ffn, shape=ffn.shape and replace(ffn.shape, biases=None)) for ffn in ffns]
+    code = _as_stored(ffns, contents.loose, stored)
+    return replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
+
+
+def _class_named(machine: Machine, reference: str) -> Class:
+    module, _, name = reference.rpartition("--")[2].rpartition(".")
+    found = machine.imported(f"{OWN}.{module}.{name}")
+    if not isinstance(found, Class):
+        is_there = machine.files.parsed(f"{OWN}.{module}")
+        raise UnreadableCodeError(f"{module}.py has no class {name}" if is_there else f"there is no {module}.py")
+    return found
+
+
+def _copied(machine: Machine, value: Value, path: str) -> Value:
+    """The code may change its config, so it gets a copy, whose values remember their keys."""
+    if not isinstance(value, dict | list):
+        return keyed(value, (path,))
+    if len(value) > LONGEST // 10:
+        return machine.term(f"{path}, which is too long,")
+    if isinstance(value, list):
+        return [_copied(machine, item, path) for item in value]
+    return {key: _copied(machine, item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
+
+
+def _as_stored(ffns: list[CodeFfn], loose: list[str], stored: set[str]) -> Code:
+    """A checkpoint may have been saved with a head that the class lacks, or without one that it has."""
+    prefixes = sorted({name.partition(".")[0] + "." for name in stored})[:64]
+    shifts = [(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
+
+    def shifted(path: str, shift: tuple[int, str]) -> str:
+        return fold(shift[1] + path.split(".", shift[0])[-1] + ".weight").removesuffix(".weight")
+
+    some = ffns[:: len(ffns) // 16 + 1]
+    shift = max(shifts, key=lambda shift: sum(shifted(ffn.down, shift) in stored for ffn in some))
+    moved = by_key((replace(ffn, path=shifted(ffn.path, shift)) for ffn in ffns), lambda ffn: ffn.down)
+    if stored and stored.isdisjoint(moved):
+        return Code()
+    gaps = tuple(shifted(path, shift) for path in loose)
+    return Code({down: _as_one(alike) for down, alike in moved.items()}, gaps)
+
+
+def _as_one(experts: list[CodeFfn]) -> CodeFfn:
+    """Experts that were built one by one, or an FFN whose matrices may be of several classes."""
+    first = experts[0]
+    if len(experts) == 1:
+        return first
+    shapes = [ffn.shape and replace(ffn.shape, experts=None) for ffn in experts]
+    is_alike = all((ffn.names, ffn.decision) == (first.names, first.decision) for ffn in experts)
+    if not is_alike or len(set(shapes)) > 1:
+        return replace(
+            first, shape=None, decision=Decision(Form(None, None), doubts=("the code builds it in several ways",))
+        )
+    if "*" not in first.path:
+        return first
+    count = sum(ffn.shape.experts.value if ffn.shape and ffn.shape.experts else 1 for ffn in experts)
+    return replace(first, shape=first.shape and replace(first.shape, experts=Size(count, ())))
+
+
+def _with_keys_quoted(ffn: CodeFfn, config: Config) -> CodeFfn:
+    evidence = tuple(key_evidence(config, each.key) if each.key else each for each in ffn.decision.evidence)
+    return replace(ffn, decision=replace(ffn.decision, evidence=evidence))
