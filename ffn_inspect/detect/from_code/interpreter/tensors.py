@@ -166,7 +166,7 @@ def _matrix(weight: Value, turned: bool) -> Matrix | None:
     while is_term(weight, "getitem", "chunk", "unbind", *RESHAPES, *TRANSPOSES) and weight.args:
         steps.append(weight)
         weight = weight.args[0]
-    shape = weight.args[0] if is_term(weight, "parameter") else ()
+    shape: tuple[int, ...] = weight.args[0] if is_term(weight, "parameter") else ()
     if len(shape) < 2 or not all(isinstance(size, int) and 0 < size < LARGEST_SIZE for size in shape):
         return None
     if weight.named.get("is_convolution"):
