@@ -39,9 +39,11 @@ CONVENTIONS = (
 )
 
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
-_WEIGHT_ENDINGS = (".linear.weight", ".base_layer.weight", ".weight")
+_WEIGHT_ENDINGS = (".parametrizations.weight.original", ".linear.weight", ".base_layer.weight", ".weight")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
-_OTHER_PART = re.compile(r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze)|merger|_embed\.#")
+_OTHER_PART = re.compile(
+    r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze|token_mixer)|merger|_embed\.#"
+)
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
 _MTP = re.compile(r"(^|[._])(mtp|nextn)($|[._])")
 _TOWERS = {
@@ -60,7 +62,7 @@ def matrix_name(weight_name: str) -> str:
 
 
 def bias_name(weight_name: str) -> str:
-    stem = weight_name.removesuffix("weight")
+    stem = weight_name.removesuffix("weight").removesuffix("parametrizations.weight.original")
     return f"{stem}bias" if stem != weight_name else f"{stem}_bias"
 
 
