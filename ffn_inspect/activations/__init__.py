@@ -1,7 +1,7 @@
 """Run real text through a model, and measure how sparse, dead, clamped and large its FFNs get."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -27,6 +27,7 @@ def measure_activations(
     tokens: int | None = None,
     context: int | None = None,
     limit: float | None = None,
+    rivals: bool = False,
     device: str | None = None,
     dtype: str | None = None,
     trust_remote_code: bool = False,
@@ -37,6 +38,7 @@ def measure_activations(
     """Measure each FFN on the UTF-8 file `text`, or on the built-in sample.
 
     At most `tokens` tokens run, in windows of `context`. `limit` is a clamp whose effect is counted, not applied.
+    With `rivals`, the text also runs under each rival form, to tell which one the weights were trained with.
     """
     require_verify_extra("activations")
     for name, value in (("tokens", tokens), ("context", context), ("limit", limit)):
@@ -61,6 +63,7 @@ def measure_activations(
         dtype = choose_dtype(checkpoint, place, dtype)
 
         from ffn_inspect.activations.loading import download, load_model, load_tokenizer, refuse_oversized
+        from ffn_inspect.activations.rivals.run import try_rivals
         from ffn_inspect.activations.run import run_windows, text_method
         from ffn_inspect.compute.model_code.classes import model_code, sealed
 
@@ -75,9 +78,14 @@ def measure_activations(
         with sealed(f"cannot run {checkpoint.name} on {place}"):
             loaded.to(place)
             expected = file.stat().st_size * len(tokenizer.encode(first)) // len(first.encode())
-        runs = windows(chain([first], pieces), tokenizer, context, tokens)
+        runs: Iterable[list[int]] = windows(chain([first], pieces), tokenizer, context, tokens)
+        if rivals:
+            runs = list(runs)  # the text may be a pipe, and it runs many times
         watched = _watched(runs, min(expected, tokens or expected), progress)
         measured = run_windows(loaded, stored, watched, limit, trust_remote_code)
+        tried = None
+        if rivals:
+            tried = try_rivals(loaded, tokenizer, measured.reached, list(runs), trust_remote_code, progress)
     notes = [*stored.notes, *measured.notes]
     if has_own_code(checkpoint.config) and not trust_remote_code:
         notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
@@ -94,10 +102,11 @@ def measure_activations(
         ffns=measured.ffns,
         unexamined=measured.unexamined,
         notes=tuple(notes),
+        rivals=tried,
     )
 
 
-def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> Iterator[list[int]]:
+def _watched(runs: Iterable[list[int]], expected: int, progress: Progress) -> Iterator[list[int]]:
     """The total is an estimate, as the text is read only once."""
     done = 0
     for run in runs:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ffn_inspect.activations.rivals.results import Rivals
 from ffn_inspect.detect.layer_ffn import Role
 from ffn_inspect.forms import Form
 from ffn_inspect.wording import counted
@@ -99,6 +100,7 @@ class Activations(Struct, frozen=True, kw_only=True):
     ffns: tuple[FfnActivity, ...]
     unexamined: tuple[Unexamined, ...]
     notes: tuple[str, ...]
+    rivals: Rivals | None = None  # if they were asked for
 
     @property
     def coverage(self) -> Coverage:

@@ -14,6 +14,7 @@ from ffn_inspect.activations.watch import Watcher, ffns_in_memory, is_convolutio
 from ffn_inspect.compute.device import true_float32
 from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.detect.inspection import Ffn, Inspection
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
@@ -27,6 +28,7 @@ class Measured(Struct, frozen=True):
     ffns: tuple[FfnActivity, ...]
     unexamined: tuple[Unexamined, ...]
     notes: tuple[str, ...]
+    reached: tuple[LayerFfn, ...]  # as they are in memory
 
 
 def run_windows(
@@ -35,13 +37,14 @@ def run_windows(
     """One window at a time, so that none is ever padded."""
     name = stored.checkpoint.name
     watcher = Watcher(model, ffns_in_memory(model, stored.checkpoint), limit)
-    forward, tokens = _text_entry(model), 0
+    forward, tokens = text_entry(model), 0
     with sealed(f"{name} does not run on text alone", trust_remote_code=trust_remote_code), true_float32(model.device):
         for window in windows:
             _refuse_foreign_tokens(model, window)
             watcher.real_rows = len(window) if stored.model_type in _SELF_PADDING else None
+            ids = torch.tensor([window], device=model.device)
             with watcher.products:
-                forward(torch.tensor([window], device=model.device))
+                forward(ids, ids)
             tokens += len(window)
     if not tokens:
         raise InspectError("the text has no tokens")
@@ -51,7 +54,8 @@ def run_windows(
         reasons = "; ".join(dict.fromkeys(part.reason for part in unexamined))
         raise InspectError(f"none of the FFNs of {name} could be examined: {reasons}")
     activity = tuple(_activity(alike, tokens) for alike in by_key(ran, lambda tally: tally.ffn.likeness).values())
-    return Measured(tokens, activity, unexamined, tuple(_notes(model, stored, ran, tokens)))
+    notes = tuple(_notes(model, stored, ran, tokens))
+    return Measured(tokens, activity, unexamined, notes, reached=tuple(tally.ffn for tally in ran))
 
 
 def text_method(model_class: type) -> str:
@@ -64,23 +68,25 @@ def text_method(model_class: type) -> str:
     return name
 
 
-def _text_entry(model: Any) -> Callable[[torch.Tensor], object]:
+def text_entry(model: Any, all_logits: bool = False) -> Callable[[torch.Tensor, torch.Tensor], object]:
+    """A function of the tokens that the model reads, and of those that a separate decoder is to write."""
     model = model.thinker.get_decoder() if hasattr(model, "thinker") else model  # the part of a Qwen-Omni that reads
     function = getattr(model, text_method(type(model)))
     accepted = inspect.signature(function).parameters
     image = accepted.get("pixel_values")
     if image and image.default is image.empty and hasattr(model, "language_model"):
-        return _text_entry(model.language_model)
-    options = {name: value for name, value in (("use_cache", False), ("logits_to_keep", 1)) if name in accepted}
+        return text_entry(model.language_model, all_logits)
+    wanted = {"use_cache": False, "logits_to_keep": 0 if all_logits else 1}
+    options = {name: value for name, value in wanted.items() if name in accepted}
 
-    def forward(ids: torch.Tensor) -> object:
+    def forward(ids: torch.Tensor, target: torch.Tensor) -> object:
         inputs = {"input_ids": ids}
         if "attention_mask" in accepted:
             inputs["attention_mask"] = torch.ones_like(ids)
         if "decoder_input_ids" in accepted:
             start = getattr(model.config, "decoder_start_token_id", None)
-            shifted = ids if start is None else torch.cat([ids.new_full((1, 1), start), ids[:, :-1]], dim=1)
-            inputs["decoder_input_ids"] = shifted
+            first = target[:, -1:] if start is None else target.new_full((1, 1), start)  # as mBART begins
+            inputs["decoder_input_ids"] = torch.cat([first, target[:, :-1]], dim=1)
         return function(**inputs, **options)
 
     return forward

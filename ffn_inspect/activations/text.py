@@ -34,7 +34,7 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 def windows(pieces: Iterable[str], tokenizer: Any, context: int, most: int | None) -> Iterator[list[int]]:
     """Runs of at most `context` tokens, each within the special tokens that the model expects; `most` in all."""
-    before, after = _special_tokens(tokenizer)
+    before, after = special_tokens(tokenizer)
     special, left = len(before) + len(after), most or sys.maxsize
     if min(context, left) <= special:
         raise InspectError(f"{min(context, left)} tokens leave no room for text beside this model's special tokens")
@@ -46,7 +46,7 @@ def windows(pieces: Iterable[str], tokenizer: Any, context: int, most: int | Non
         yield [*before, *run, *after]
 
 
-def _special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens(tokenizer: Any) -> tuple[list[int], list[int]]:
     encoded = tokenizer("a", return_special_tokens_mask=True)
     ids, mask = encoded["input_ids"], encoded["special_tokens_mask"]
     words = [at for at, is_special in enumerate(mask) if not is_special] or [len(ids)]

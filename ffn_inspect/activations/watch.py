@@ -1,8 +1,9 @@
-"""Follow a running model's matrix products, and hand each FFN's values to its tally.
+"""Follow a running model's matrix products through its FFNs.
 
 Forward hooks would not do: stacked experts have no module between their projections.
 """
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from typing import Any
 
@@ -38,22 +39,33 @@ def is_convolutional(ffn: LayerFfn) -> bool:
 class _Place(Struct, frozen=True):
     """What a parameter is to an FFN."""
 
-    tally: Tally
+    number: int  # of the FFN
     role: str
     projection: Projection
     expert: int | None  # if each expert has a parameter of its own
 
 
-class Watcher:
-    def __init__(self, model: nn.Module, ffns: tuple[LayerFfn, ...], limit: float | None) -> None:
-        self.parameters = dict(model.named_parameters())
-        device = next(model.parameters()).device
-        self.tallies = [Tally(ffn, limit, device) for ffn in ffns if ffn.is_stored]
+class Passage(Struct, frozen=True, kw_only=True):
+    """Some tokens on their way through one FFN or expert."""
+
+    number: int  # of the FFN
+    expert: int
+    values: dict[str, Tensor]  # in float32: `x`, `h`, and each projection's output with its bias, by its role
+    down: Tensor  # [outputs, inputs]
+    down_bias: Tensor | None  # if the product itself adds it
+    is_batched: bool  # whether all experts were multiplied at once
+
+
+class Follower(ABC):
+    """Within `products`, calls `passed` whenever the model has computed a down projection of one of `ffns`."""
+
+    def __init__(self, model: nn.Module, ffns: list[LayerFfn]) -> None:
+        self.ffns, self.parameters = ffns, dict(model.named_parameters())
         by_weight = {
-            (projection.weight.name, projection.weight.shape): (tally, role, projection)
-            for tally in self.tallies
-            if not is_convolutional(tally.ffn)
-            for role, projection in tally.ffn.projections.items()
+            (projection.weight.name, projection.weight.shape): (number, role, projection)
+            for number, ffn in enumerate(ffns)
+            if not is_convolutional(ffn)
+            for role, projection in ffn.projections.items()
         }
         self.places: dict[str, _Place] = {}
         for name, parameter in self.parameters.items():
@@ -65,39 +77,67 @@ class Watcher:
             if parameter.untyped_storage().nbytes() > parameter.nbytes or not parameter.is_contiguous():
                 parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
         self.products = Products(model, self._see, self.places)
-        self.pending: dict[tuple[Tally, int], dict[str, Tensor]] = defaultdict(dict)
-        self.real_rows: int | None = None  # set for a model that pads its input by itself
+        self.pending: dict[tuple[int, int], dict[str, Tensor]] = defaultdict(dict)
 
-    def _see(self, product: Product) -> None:
+    @abstractmethod
+    def passed(self, passage: Passage) -> Tensor | None:
+        """What it returns, if anything, replaces the down projection's product."""
+
+    def _see(self, product: Product) -> Tensor | None:
         if not len(product.inputs):
-            return
+            return None
         place = self.places[product.parameter]
-        first = self._first_expert(place, product)
         parts = zip(product.inputs.chunk(product.batched), product.outputs.chunk(product.batched), strict=True)
-        for expert, (inputs, outputs) in enumerate(parts, first):
-            outputs = outputs[: self.real_rows].float()
-            if place.projection.bias and not product.biased:
-                outputs = outputs + self._bias(place, place.projection.bias, expert)
-            seen = self.pending[place.tally, expert]
-            seen["h" if place.role == "down" else "x"] = inputs[: self.real_rows].float()
-            seen[place.role] = outputs
-            if place.role == "down":
-                self._finish(place.tally, expert, self.pending.pop((place.tally, expert)), product.batched > 1)
+        answers = [self._see_expert(place, product, at, *part) for at, part in enumerate(parts)]
+        replacements = [answer for answer in answers if answer is not None]
+        return torch.cat(replacements) if replacements else None
 
-    def _first_expert(self, place: _Place, product: Product) -> int:
-        if place.expert is not None:
-            return place.expert
-        return int(product.matrix.storage_offset()) // (place.projection.inputs * place.projection.outputs)
+    def _see_expert(self, place: _Place, product: Product, at: int, inputs: Tensor, outputs: Tensor) -> Tensor | None:
+        """`at` counts the experts within the product."""
+        matrix, size = product.matrix, place.projection.inputs * place.projection.outputs
+        offset = int(matrix.storage_offset()) + at * size
+        expert = offset // size if place.expert is None else place.expert
+        bias = self._bias(place, expert)
+        seen = self.pending[place.number, expert]
+        seen["h" if place.role == "down" else "x"] = inputs.float()
+        # Some code adds the bias after the product, as gpt-oss and Falcon do.
+        seen[place.role] = outputs.float() if bias is None or product.biased else outputs.float() + bias
+        if place.role != "down":
+            return None
+        del self.pending[place.number, expert]
+        if not self.ffns[place.number].projections.keys() <= seen.keys():
+            return None
+        passage = Passage(
+            number=place.number,
+            expert=expert,
+            values=seen,
+            down=matrix.as_strided(matrix.shape, matrix.stride(), offset),
+            down_bias=bias if product.biased else None,
+            is_batched=product.batched > 1,
+        )
+        return self.passed(passage)
 
-    def _bias(self, place: _Place, bias: Weight, expert: int) -> Tensor:
-        """For code that adds it after the product, as gpt-oss and Falcon do."""
-        biases = self.parameters[bias.name.replace(EXPERT, str(expert))].reshape(-1, place.projection.outputs)
+    def _bias(self, place: _Place, expert: int) -> Tensor | None:
+        if not place.projection.bias:
+            return None
+        name = place.projection.bias.name.replace(EXPERT, str(expert))
+        biases = self.parameters[name].reshape(-1, place.projection.outputs)
         return biases[expert if len(biases) > 1 else 0]
 
-    def _finish(self, tally: Tally, expert: int, seen: dict[str, Tensor], batched: bool) -> None:
-        if not tally.ffn.projections.keys() <= seen.keys():
-            return
-        if batched:  # Llama 4 gives every expert every token, and zeroes those that were not routed to it
+
+class Watcher(Follower):
+    """Hands each FFN's values to its tally."""
+
+    def __init__(self, model: nn.Module, ffns: tuple[LayerFfn, ...], limit: float | None) -> None:
+        super().__init__(model, [ffn for ffn in ffns if ffn.is_stored])
+        device = next(model.parameters()).device
+        self.tallies = [Tally(ffn, limit, device) for ffn in self.ffns]
+        self.real_rows: int | None = None  # set for a model that pads its input by itself
+
+    def passed(self, passage: Passage) -> None:
+        tally = self.tallies[passage.number]
+        seen = {name: values[: self.real_rows] for name, values in passage.values.items()}
+        if passage.is_batched:  # Llama 4 gives every expert every token, and zeroes those that were not routed to it
             routed = seen["x"].any(-1)
             seen = {name: values[routed] for name, values in seen.items()}
         if tally.ffn.fused:
@@ -108,4 +148,4 @@ class Watcher:
                 scale = self.parameters[extra.weights[role].name] if role in extra.weights else torch.tensor(1.0)
                 seen[role] = seen[role] * scale * factor
         if len(seen["h"]):
-            tally.add(expert, seen["x"], seen.get("gate"), seen["up"], seen["h"], seen["down"])
+            tally.add(passage.expert, seen["x"], seen.get("gate"), seen["up"], seen["h"], seen["down"])

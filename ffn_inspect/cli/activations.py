@@ -6,7 +6,18 @@ from typing import Annotated, Literal
 import typer
 
 from ffn_inspect.activations import measure_activations
-from ffn_inspect.cli.common import FINDING, FINE, Device, Json, Model, Revision, Subfolder, progress_display
+from ffn_inspect.activations.results import Activations
+from ffn_inspect.cli.common import (
+    COULD_NOT_TELL,
+    FINDING,
+    FINE,
+    Device,
+    Json,
+    Model,
+    Revision,
+    Subfolder,
+    progress_display,
+)
 from ffn_inspect.views.activations import activations_document
 from ffn_inspect.views.data.activations import activations_json
 from ffn_inspect.views.render import print_document
@@ -20,6 +31,9 @@ def command(
     tokens: Annotated[int | None, typer.Option(metavar="N", help="Stop after N tokens. Default: all.")] = None,
     context: Annotated[int | None, typer.Option(metavar="N", help="Tokens in one window. Default: 512.")] = None,
     limit: Annotated[float | None, typer.Option(metavar="L", help="Count what a clamp at L would change.")] = None,
+    rivals: Annotated[
+        bool, typer.Option("--rivals", help="Tell by the loss which form the weights were trained with.")
+    ] = False,
     device: Device = None,
     dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="Default: float32 if that fits.")] = None,
     trust_remote_code: Annotated[
@@ -32,7 +46,8 @@ def command(
 ) -> None:
     """Run real text, and tell how sparse, dead, clamped or large each FFN gets.
 
-    This downloads and runs the whole model. Exit 1 means that an FFN gave NaN or infinity.
+    This downloads and runs the whole model. Exit 1 means that an FFN gave NaN or infinity, or that a rival
+    clearly beats the config's form. Exit 2 with --rivals means that the text cannot tell.
     """
     with progress_display() as progress:
         result = measure_activations(
@@ -41,6 +56,7 @@ def command(
             tokens=tokens,
             context=context,
             limit=limit,
+            rivals=rivals,
             device=device,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
@@ -52,4 +68,12 @@ def command(
         print(activations_json(result))
     else:
         print_document(activations_document(result), format)
-    raise typer.Exit(FINDING if any(layer.non_finite for ffn in result.ffns for layer in ffn.layers) else FINE)
+    raise typer.Exit(_exit_code(result))
+
+
+def _exit_code(result: Activations) -> int:
+    if any(layer.non_finite for ffn in result.ffns for layer in ffn.layers):
+        return FINDING
+    if result.rivals is None:
+        return FINE
+    return {"fits": FINE, "beaten": FINDING, "unknown": COULD_NOT_TELL}[result.rivals.status]

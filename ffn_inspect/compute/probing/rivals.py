@@ -12,7 +12,7 @@ from ffn_inspect.compute.forward import Matrices, narrow, widen
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import Form
-from ffn_inspect.forms.formulas import hidden, split_fused
+from ffn_inspect.forms.formulas import Activation, hidden, split_fused
 
 _USUAL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
 _USUAL_LIMIT = 10.0
@@ -98,12 +98,11 @@ class Trial:
         self.gate, self.up = widen(matrices, x, extras)
 
     def hidden(self, variant: Variant) -> Tensor:
-        form, gate, up = variant.form, self.gate, self.up
+        gate, up = self.gate, self.up
         if variant.slip in (_NO_BIASES, _NO_TRANSFORMS):
             gate, up = widen(self._matrices(variant), self.x, self.extras)
-        elif variant.slip and gate is not None:
-            form, gate, up = _slipped(variant.slip, form, gate, up)
-        return hidden(form, gate if form.gated else None, up, self.extras.learned)
+            variant = Variant(variant.form)
+        return hidden_of(variant, gate, up, self.extras.learned)
 
     def output(self, variant: Variant, channels: int | None = None) -> Tensor:
         """A few `channels` of the output tell a rival as well as all do, at a fraction of the cost."""
@@ -116,6 +115,14 @@ class Trial:
         if variant.slip == _NO_BIASES:
             return replace(self.matrices, gate_bias=None, up_bias=None, down_bias=None)
         return self.untransformed() if variant.slip == _NO_TRANSFORMS else self.matrices
+
+
+def hidden_of(variant: Variant, gate: Tensor | None, up: Tensor, learned: Activation | None) -> Tensor:
+    """For a variant that leaves the widening products as they are."""
+    form = variant.form
+    if variant.slip and gate is not None:
+        form, gate, up = _slipped(variant.slip, form, gate, up)
+    return hidden(form, gate if form.gated else None, up, learned)
 
 
 def _slipped(slip: Mistake, form: Form, gate: Tensor, up: Tensor) -> tuple[Form, Tensor, Tensor]:
