@@ -15,7 +15,7 @@ STEPS = [
     {"layouts"},
     {"checkpoint"},
     {"detect"},
-    {"params", "compute"},
+    {"params", "compute", "trained"},
     {"checks", "verify", "diff", "activations"},
     {"views"},
     {"cli"},

@@ -96,11 +96,11 @@ class StoredMatrix:
             return self._decoded(start, stop)
         return self.oriented(self.whole())[start:stop]
 
-    def codes(self, start: int, stop: int) -> Codes:
+    def codes(self, start: int, stop: int, *, read_ahead: bool = True) -> Codes:
         """Rows of an unquantized weight, with the bits of each value as an integer."""
         held, rows = self._window
         if start < held.start or stop > held.stop:
-            held, rows = self._window = self._read_window(start, stop)
+            held, rows = self._window = self._read_window(start, stop, read_ahead)
         return rows[start - held.start : stop - held.start]
 
     def prefetch(self) -> None:
@@ -128,11 +128,11 @@ class StoredMatrix:
         except InspectError as error:
             raise UndecodableError(error.message, error.hint) from error
 
-    def _read_window(self, start: int, stop: int) -> tuple[range, Codes]:
+    def _read_window(self, start: int, stop: int, read_ahead: bool) -> tuple[range, Codes]:
         row_size, dtype = self.inputs * self.item_size, f"<i{self.item_size}"
         if self.transposed or self._raw:
             return range(self.outputs), self.oriented(np.frombuffer(self.raw().values.data, dtype))
-        if self.checkpoint.source.repo_id:
+        if read_ahead and self.checkpoint.source.repo_id:
             stop = min(max(stop, start + HUB_WINDOW // max(row_size, 1)), self.outputs)
         tensor = self.checkpoint.tensor(self.name)
         if tensor is None or tensor.nbytes != self.slices * self.outputs * row_size:

@@ -1,0 +1,80 @@
+"""The ways in which converters put the right values in the wrong places, each as a map of positions.
+
+Every function answers one question: if the mistake was made, where does the value lie that belongs here?
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+Positions = NDArray[np.int64]
+
+_SHARDS = (2, 3, 4, 6, 8, 16, 32)
+# For each code of a 32-bit word of eight, the place at which it is read.
+CODE_ORDERS = {
+    "the two codes of each byte are exchanged": (1, 0, 3, 2, 5, 4, 7, 6),
+    "the codes of each word are reversed": (7, 6, 5, 4, 3, 2, 1, 0),
+    "the bytes of each word are reversed": (6, 7, 4, 5, 2, 3, 0, 1),
+    "codes in AWQ's order are read in sequence": (0, 4, 1, 5, 2, 6, 3, 7),
+    "codes in sequence are read in AWQ's order": (0, 2, 4, 6, 1, 3, 5, 7),
+}
+
+
+class Joining(Struct, frozen=True):
+    """How the rows of gate and up lie in one matrix: in `shards` runs, each with its gate rows and its up rows."""
+
+    text: str
+    shards: int
+
+    def rows(self, channels: Positions, width: int) -> tuple[Positions, Positions]:
+        """The rows of these channels: those that come first in each shard, and those that come second."""
+        size = width // self.shards
+        first = channels // size * 2 * size + channels % size
+        return first, first + size
+
+
+def joinings(width: int, *, is_read_interleaved: bool) -> Iterator[Joining]:
+    """Each way to join gate and up, but for the one in which they are read."""
+    if is_read_interleaved:
+        yield Joining("gate and up lie in two halves, but are read as interleaved rows", 1)
+    else:
+        yield Joining("rows of gate and up are interleaved, but are read as two halves", width)
+    for shards in _SHARDS:
+        if width % shards == 0 and shards < width:
+            yield Joining(f"rows were joined from {shards} tensor-parallel shards", shards)
+
+
+def turns(flat: Positions, height: int, width: int) -> Iterator[tuple[str, Positions]]:
+    """Where values come from if the axes were exchanged, and the shape then put right without moving them.
+
+    Each is the other's inverse, so the same two say where values went.
+    """
+    if height == width > 1:
+        yield "equals the transpose", flat % height * width + flat // height
+    elif min(height, width) > 1:
+        yield "the transpose was reshaped", flat % height * width + flat // height
+        yield "reshaped where it should have been transposed", flat % width * height + flat // width
+
+
+def within_words(positions: Positions, order: tuple[int, ...]) -> Positions:
+    """`order` is one of `CODE_ORDERS`."""
+    return positions // len(order) * len(order) + np.array(order)[positions % len(order)]
+
+
+def string_order(count: int) -> Positions:
+    """The numbers as sorting their names leaves them: 0, 1, 10, 11, 2."""
+    return np.array(sorted(range(count), key=str))
+
+
+def expert_orders(count: int) -> Iterator[tuple[str, Positions]]:
+    """For each row of the router, the place at which its expert lies."""
+    numbers = np.arange(count)
+    if count > 10:
+        yield "experts are in string order (0, 1, 10, 11, …)", np.argsort(string_order(count))
+        yield "the router's rows are in string order (0, 1, 10, 11, …)", string_order(count)
+    if count > 2:
+        yield "experts are numbered one too high", np.roll(numbers, -1)
+        yield "experts are numbered one too low", np.roll(numbers, 1)
+    yield "experts are in reverse order", numbers[::-1]

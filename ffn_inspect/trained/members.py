@@ -1,0 +1,88 @@
+"""One dense FFN or one expert, with what has been measured of it so far."""
+
+from msgspec import Struct
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.errors import InspectError
+from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.trained.marks import CLOSER, FULL, GLANCE, Leans, Ties, leans_of, sample, ties_of
+from ffn_inspect.trained.quantized import Flaw, flaws_of
+from ffn_inspect.trained.sampling import Look, Sampler
+from ffn_inspect.trained.statistics import SIGN
+
+_FEWEST = 16  # channels or hidden dimensions; fewer cannot show anything
+
+
+class Member(Struct, eq=False, kw_only=True):
+    ffn: LayerFfn
+    expert: int | None
+    ties: Ties  # these two on the largest sample so far
+    leans: Leans | None
+    glanced: tuple[float, Leans | None]  # the weakest tie's score and the leans, on the sample that all members have
+    size: float  # of the values of its smallest matrix
+    direction: Floats | None  # the way that it leans, until its router has been read
+    flaws: tuple[Flaw, ...]
+
+    @property
+    def has_signal(self) -> bool:
+        leans = (self.leans.gate, self.leans.up) if self.leans else ()
+        return max([self.ties.strongest.score, *leans]) >= SIGN
+
+    @property
+    def place(self) -> str:
+        return place_of(self.ffn, self.expert)
+
+
+def place_of(ffn: LayerFfn, expert: int | None) -> str:
+    return f"layer {ffn.layer}" if expert is None else f"expert {expert} of layer {ffn.layer}"
+
+
+def sampler_of(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Sampler:
+    matrices = ffn.matrices(checkpoint, expert)
+    width, hidden = matrices["up"].shape
+    if min(width, hidden) < _FEWEST:
+        raise InspectError("the matrices are too small to show anything")
+    if ("gate" in matrices and matrices["gate"].shape != (width, hidden)) or matrices["down"].shape[1] != width:
+        raise InspectError("the shapes of the matrices do not fit together")
+    # A tie to down needs it to write into the space that up reads from.
+    if matrices["down"].shape[0] != hidden or ffn.extra("latent"):
+        if "gate" not in matrices:
+            raise InspectError("down writes into another space than up reads from")
+        del matrices["down"]
+    return Sampler(matrices)
+
+
+def glance_at(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Member:
+    """Whatever shows some signal, but not enough, is sampled further at once, while its bytes are at hand."""
+    sampler = sampler_of(checkpoint, ffn, expert)
+    leans, direction = leans_of(sampler, GLANCE) if ffn.form.gated is not False or ffn.experts else (None, None)
+    sampled = sample(sampler, GLANCE)
+    ties = ties_of(sampled)
+    member = Member(
+        ffn=ffn,
+        expert=expert,
+        ties=ties,
+        leans=leans,
+        glanced=(ties.weakest.score, leans),
+        size=min(each.size for each in sampled.values()),
+        direction=direction if ffn.mixture else None,
+        flaws=tuple(flaws_of(sampler)),
+    )
+    if member.has_signal and not member.flaws:
+        look_closer(member, sampler)
+    return member
+
+
+def look_closer(member: Member, sampler: Sampler, looks: tuple[Look, ...] = (CLOSER, FULL)) -> None:
+    """Take each larger sample until the ties and the leans are settled."""
+    for look in looks:
+        leans = member.leans
+        if leans and not (leans.look_sound or leans.prove_swap):
+            member.leans, direction = leans_of(sampler, look)
+            if member.direction is not None:
+                member.direction = direction
+        has_more = len(sampler.tied_channels(look)) > member.ties.weakest.count or look is CLOSER
+        if not member.ties.are_firm and has_more:
+            member.ties = ties_of(sample(sampler, look))
+        sampler.forget()

@@ -1,0 +1,184 @@
+"""Judge the channels of FFNs that are each other's peers: those at one place in the layers of one stack."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.errors import InspectError
+from ffn_inspect.trained.marks import CLOSER, sample, ties_of
+from ffn_inspect.trained.members import Member, glance_at, look_closer, place_of, sampler_of
+from ffn_inspect.trained.mistakes import Mistake, best_fit, explains, listed
+from ffn_inspect.trained.results import Doubt, Fault, Kind
+from ffn_inspect.trained.sampling import Look
+from ffn_inspect.trained.statistics import DEAD, PROOF, SIGN, Ranks
+
+_SEARCH = Look(channels=128, dimensions=512, leaning_rows=512)
+_SEARCHES = 6  # a stack, not counting those that find the mistake
+_NEIGHBOURS = 4  # are sampled where fewer FFNs than this were asked for
+_MOST_OWNERS = 128  # FFNs to which a matrix may belong
+
+NO_SIGNAL = "the weights show no sign of training"
+TOO_WEAK = "the signal is too weak to tell"
+
+
+class Stack:
+    def __init__(self, checkpoint: Checkpoint, members: list[Member], all_ffns: Sequence[LayerFfn]) -> None:
+        """`all_ffns` has those of the layers that were not asked for too."""
+        self._checkpoint = checkpoint
+        self._members = [member for member in members if not member.flaws]
+        self._all_ffns = all_ffns
+        self._neighbours: list[Member] = []
+        self._faults: dict[Member, Fault] = {}
+        self._strays: set[str] = set()  # the roles of the matrices that were found to belong elsewhere
+        self._likely: Mistake | None = None
+        self.is_untrained = False
+
+    def judge(self) -> Iterator[Fault | Doubt]:
+        if all(member.ties.are_firm for member in self._members):
+            return
+        silent = [member for member in self._members if not member.has_signal]
+        self._sample_neighbours()
+        self.is_untrained = not self._has_signal()
+        if self.is_untrained:
+            for member in self._members:
+                yield Doubt(subject="channels", reason=NO_SIGNAL, path=member.ffn.path, is_untrained=True)
+            return
+        list(self._checkpoint.source.map(self._look_closer, silent))
+        loose = [member for member in self._members if not member.ties.are_firm]
+        self._search(sorted(loose, key=lambda member: member.ties.weakest.strength))
+        usual = self._usual_strength()
+        size = sorted(member.size for member in self._peers)[len(self._peers) // 2]
+        for member in loose:
+            if member in self._faults:
+                yield self._faults[member]
+            elif member.ties.weakest.score < SIGN:
+                yield self._without_tie(member, usual, size)
+
+    @property
+    def _peers(self) -> list[Member]:
+        return self._members + self._neighbours
+
+    def _look_closer(self, member: Member) -> None:
+        look_closer(member, sampler_of(self._checkpoint, member.ffn, member.expert))
+
+    def _sample_neighbours(self) -> None:
+        if len(self._members) >= _NEIGHBOURS or all(member.ties.weakest.score >= SIGN for member in self._members):
+            return
+        own = {(member.ffn.path, member.expert) for member in self._members}
+        others = [place for place in self._places_near(self._members[0]) if (place[0].path, place[1]) not in own]
+        for ffn, expert in others[:_NEIGHBOURS]:
+            with suppress(InspectError):  # it was not asked for
+                self._neighbours.append(glance_at(self._checkpoint, ffn, expert))
+
+    def _places_near(self, member: Member) -> list[tuple[LayerFfn, int | None]]:
+        """The other experts of its layer, and its namesakes in other layers, the nearest first."""
+        own, number = member.ffn, member.expert or 0
+        places: list[tuple[int, LayerFfn, int | None]] = [
+            (abs(ffn.layer - own.layer), ffn, member.expert) for ffn in self._all_ffns if ffn.path != own.path
+        ]
+        if member.expert is not None:
+            places += [(abs(other - number), own, other) for other in range(own.experts or 0) if other != number]
+        return [(ffn, expert) for _, ffn, expert in sorted(places, key=lambda place: place[0])]
+
+    def _has_signal(self) -> bool:
+        """Chance gives a sign in one of a few thousand FFNs, so it takes proof. One FFN stands for all silent ones."""
+        if any(_is_trained(member) for member in self._peers):
+            return True
+        probe = self._members[len(self._members) // 2]
+        sampler = sampler_of(self._checkpoint, probe.ffn, probe.expert)
+        look_closer(probe, sampler, (CLOSER,))
+        if probe.has_signal:
+            look_closer(probe, sampler)
+        return _is_trained(probe) or self._find_mistake(probe, _SEARCH) or self._find_owner(probe, most=2)
+
+    def _search(self, loose: list[Member]) -> None:
+        searches = _SEARCHES
+        for member in loose:
+            if member in self._faults or self._find_mistake(member, CLOSER):
+                continue
+            self._find_owner(member, most=_MOST_OWNERS)
+            searches -= 1
+            if not searches:
+                return
+
+    def _find_mistake(self, member: Member, look: Look) -> bool:
+        fit = best_fit(sampler_of(self._checkpoint, member.ffn, member.expert), look, self._likely)
+        if fit:
+            self._likely = fit.mistake
+            self._faults[member] = fault_in(member, fit.mistake.kind, fit.cause, fit.figures, fit.roles)
+        return fit is not None
+
+    def _find_owner(self, member: Member, most: int) -> bool:
+        """Whether the one matrix without a tie was trained in another FFN."""
+        role = member.ties.stranger
+        if not role:
+            return False
+        own = sample(sampler_of(self._checkpoint, member.ffn, member.expert), _SEARCH)
+        stored = ties_of(own)
+        for ffn, expert in self._places_near(member)[:most]:
+            if (ffn.hidden_size, ffn.intermediate_size) != (member.ffn.hidden_size, member.ffn.intermediate_size):
+                continue
+            try:
+                theirs = sample(sampler_of(self._checkpoint, ffn, expert), _SEARCH)
+            except InspectError:  # it is reported where it is asked for
+                continue
+            ties = ties_of(theirs | {role: own[role]})
+            if explains(ties, stored):
+                figures = (
+                    f"tie {stored.weakest.score:.1f} here, and {ties.of(role).score:.1f} in {place_of(ffn, expert)}"
+                )
+                other = "layer" if expert == member.expert else "expert"
+                cause = f"{role} belongs to another {other}"
+                self._faults[member] = fault_in(member, "unmatched_channels", cause, figures, (role,))
+                self._strays.add(role)
+                return True
+        return False
+
+    def _usual_strength(self) -> float:
+        """That of the weakest tenth of the peers that have ties, so that a stack whose ties fade proves nothing."""
+        tied = [member for member in self._peers if member.ties.weakest.score >= SIGN and member not in self._faults]
+        strengths = sorted(member.ties.weakest.strength for member in tied)
+        return strengths[len(strengths) // 10] if strengths else 0.0
+
+    def _without_tie(self, member: Member, usual: float, usual_size: float) -> Fault | Doubt:
+        ties, role = member.ties, member.ties.stranger
+        if member.size < DEAD * usual_size or not ties.weakest.count:
+            return Doubt(subject="channels", reason="the weights are dead", path=member.ffn.path, expert=member.expert)
+        count = ties.weakest.count
+        expected = Ranks((1 + usual) * count, count).score
+        figures = f"tie {ties.weakest.score:.1f}"
+        if expected >= PROOF + SIGN:
+            figures += f", where its peers reach {expected:.1f}"
+        is_proven = expected >= PROOF + SIGN or role in self._strays
+        if role and len(ties.roles) == 3:
+            others = [other for other in ties.roles if other != role]
+            cause = f"{role} was not trained with {listed(others)}, or its channels are in another order"
+            return fault_in(member, "unmatched_channels", cause, figures, (role,), is_proven=is_proven)
+        if not is_proven:
+            return Doubt(subject="channels", reason=TOO_WEAK, path=member.ffn.path, expert=member.expert)
+        cause = f"{listed(ties.roles)} were not trained together"
+        if not member.has_signal:
+            cause += ", as when an FFN is never loaded"
+        return fault_in(member, "unmatched_channels", cause, figures, tuple(ties.roles))
+
+
+def _is_trained(member: Member) -> bool:
+    leans = member.leans
+    return member.ties.strongest.score >= PROOF or bool(leans and max(leans.gate, leans.up) >= PROOF)
+
+
+def fault_in(
+    member: Member, kind: Kind, cause: str, figures: str, roles: tuple[str, ...], *, is_proven: bool = True
+) -> Fault:
+    projections = member.ffn.projections
+    names = (projections.get(role, member.ffn.up).weight.name for role in roles)
+    return Fault(
+        kind=kind,
+        cause=cause,
+        figures=figures,
+        path=member.ffn.path,
+        tensors=tuple(dict.fromkeys(names)),
+        experts=() if member.expert is None else (member.expert,),
+        is_proven=is_proven,
+    )
