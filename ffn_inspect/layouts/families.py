@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from typing import Protocol
 
 from msgspec import Struct
 
-from ffn_inspect.formats.tensors import Stored, Tensor
+from ffn_inspect.formats.store import Store
+from ffn_inspect.formats.tensors import Stored
 from ffn_inspect.groups import by_key
-from ffn_inspect.sources.source import Source
 
 _ROLES = {
     suffix: role
@@ -34,7 +33,7 @@ UNUSED_ROLES = ("input_scale", "other", "smoothing", "transform")  # no part of 
 _ALSO_PARAMETERS = ("scale", "scales", "biases", "scale_weight", "scale_input")
 _ALWAYS_COMPANIONS = ("weight_scale_inv", "weight.")
 _SUFFIXES = tuple(_ROLES)
-_COMPANION = re.compile(rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z")
+_COMPANION = rf"[._]({'|'.join(map(re.escape, _ROLES))})\Z"  # compiled on first use, which few checkpoints have
 # compressed-tensors' rotations of queries and keys, which cancel within attention.
 _ATTENTION_TRANSFORMS = ("_q_attn.weight", "_q_attn.perm", "_k_cache.weight", "_k_cache.perm")
 _VALUES = {".": (".weight", ".weight_packed", ".qweight", ".blocks"), "_": ("", "_blocks")}
@@ -42,25 +41,12 @@ _PACKED_DTYPES = ("U8", "I8", "U32", "I32", "F4", "F6_", "F8_")
 _SMALL_DATA_LIMIT = 4096
 
 
-class StoredTensors(Protocol):
-    """What recognition needs to know of a checkpoint's files."""
-
-    source: Source
-    stored: tuple[Stored, ...]
-
-    def tensors(self, stored: Stored) -> list[Tensor]: ...
-
-    def expert_ids(self, stored: Stored) -> tuple[int, ...]: ...
-
-    def holds(self, tensor: Tensor, stop: int) -> bool: ...
-
-
 class Family(Struct, frozen=True):
     """Experts whose companions differ in shape or dtype give several of one role, the commonest first."""
 
     values: Stored
     companions: dict[str, list[Stored]]
-    store: StoredTensors
+    store: Store
 
     def get(self, role: str) -> Stored | None:
         return self.companions[role][0] if role in self.companions else None
@@ -124,7 +110,7 @@ def is_bookkeeping(name: str) -> bool:
     """Whether a tensor that no weight claims is still a quantizer's and no parameter, such as `self_attn.k_scale`."""
     if name.endswith(_ATTENTION_TRANSFORMS):
         return True
-    found = _COMPANION.search(name) if name.endswith(_SUFFIXES) else None
+    found = re.search(_COMPANION, name) if name.endswith(_SUFFIXES) else None
     return bool(found and found[1] not in _ALSO_PARAMETERS and found[0].startswith("."))
 
 
@@ -139,12 +125,13 @@ def is_known_name(stored: Stored) -> bool:
     return stored.name.endswith((*_VALUES["."], "_proj", "_blocks"))
 
 
-def find_families(tensors: Sequence[Stored], store: StoredTensors, is_quantized: bool) -> list[Family]:
+def find_families(tensors: Sequence[Stored], store: Store, is_quantized: bool) -> list[Family]:
     by_name = by_key(tensors, lambda stored: stored.name)
     companions: dict[Stored, dict[str, list[Stored]]] = {}
     claimed = set()
     for stored in sorted((s for s in tensors if s.name.endswith(_SUFFIXES)), key=lambda s: -s.count):
-        if not (found := _COMPANION.search(stored.name)):
+        found = re.search(_COMPANION, stored.name)
+        if not found:
             continue
         stem, suffix = stored.name[: found.start()], found[1]
         owners = [owner for ending in _VALUES[found[0][0]] for owner in by_name.get(stem + ending, ())]

@@ -1,0 +1,230 @@
+"""Run the reference's MoE module while it holds one expert at a time.
+
+The module runs with its experts stood in for: once to note what each would receive, and again, after each has really
+been run on that, with their answers.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from ffn_inspect.compute.probing.mixture_probes import Tokens
+from ffn_inspect.verify.loaded_case import LoadedCase, LoadedFfn
+from ffn_inspect.verify.references import Answer, Runnable
+from ffn_inspect.verify.references.containment import Guard, contained
+from ffn_inspect.verify.references.whole_model import Placed, WholeModel
+from ffn_inspect.verify.results import UnconfirmedError
+
+_TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
+# llm-compressor gives each expert a module, and mlx-lm stacks each projection by itself.
+_SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.\d+|switch_mlp)\.(?P<role>gate|up|down)_proj\.weight")
+
+
+class _Experts:
+    """Experts come in three shapes: a module each, a stack that is told the router's choice, or one that is not."""
+
+    def __init__(self, whole: WholeModel, loaded: LoadedCase, first: LoadedFfn) -> None:
+        self._whole, self.count = whole, len(loaded.expert_numbers)
+        self._joins = False
+        try:
+            self.placed = whole.load(first.tensors, self.count)
+        except UnconfirmedError:
+            joined = _joined(first.tensors) if loaded.checkpoint.quantization else None
+            if not joined:
+                raise
+            self.placed = whole.load(joined, self.count)
+            if not getattr(self.placed.owner, "is_concatenated", True):
+                raise
+            self._joins = whole.has_joined_experts = True
+        self._held = first.expert
+        # Where the layer as a whole is not recomputed, a norm after each expert is no part of the comparison.
+        self._skips_norm = not loaded.can_recompute_whole
+        model, path = self.placed.model, self.placed.path
+        outer = path.rpartition(".")[0]
+        self.is_modular = isinstance(model.get_submodule(outer), nn.ModuleList | nn.ModuleDict) and "expert" in outer
+        self.path = outer if self.is_modular or outer.endswith("experts") else path
+        self.module = model.get_submodule(self.path)
+        arguments = inspect.signature(self.module.forward).parameters
+        self.is_told = not self.is_modular and len(arguments) >= 3
+        if not self.is_modular and not self.path.endswith("experts"):
+            raise UnconfirmedError(f"the experts of {type(self.module).__name__} cannot be run apart from its router")
+        self.title = type(self.placed.owner if self.is_modular else self.module).__name__
+
+    def hold(self, expert: LoadedFfn) -> None:
+        if expert.expert != self._held:
+            self.placed.free()
+            tensors = _joined(expert.tensors) if self._joins else expert.tensors
+            self.placed, self._held = self._whole.load(tensors, self.count, self.placed), expert.expert
+
+    def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        module = self.placed.owner if self.is_modular else self.module
+        with contained(f"running {self.title}"), ExitStack() as stand_ins:
+            for name, child in module.named_children() if self._skips_norm else ():
+                if name.startswith("post") and name.endswith("norm"):
+                    stand_ins.enter_context(patch.object(child, "forward", lambda y, *_: y))
+            with Guard(module, x.device):
+                if not self.is_told:
+                    return _first(module(x.clone())).reshape(x.shape)
+                # The stack has been cut down to this expert, which is therefore number 0.
+                first = torch.zeros(len(x), 1, dtype=torch.long, device=x.device)
+                weights = torch.ones(len(x), 1, device=x.device) if weights is None else weights
+                return _first(module(x.clone(), first, weights)).reshape(x.shape)
+
+    @contextmanager
+    def answering(self, answer: Answer) -> Iterator[None]:
+        def one(number: int) -> Callable[[Tensor], Tensor]:
+            return lambda x: answer(number, x.reshape(-1, x.shape[-1]), None).reshape(x.shape) if x.numel() else x
+
+        def told(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+            rows = x.reshape(-1, x.shape[-1])
+            chosen, weights, y = chosen.reshape(len(rows), -1), weights.reshape(len(rows), -1), torch.zeros_like(rows)
+            for number in chosen.unique().tolist():
+                tokens, ranks = torch.where(chosen == number)
+                y.index_add_(0, tokens, answer(number, rows[tokens], weights[tokens, ranks, None]))
+            return y.reshape(x.shape)
+
+        def untold(x: Tensor) -> Tensor:
+            copies = x.reshape(self.count, -1, x.shape[-1])
+            return torch.cat([answer(n, rows, None) if rows.any() else rows for n, rows in enumerate(copies)])
+
+        with ExitStack() as stand_ins:
+            for number, expert in enumerate(self.module.children() if self.is_modular else ()):
+                stand_ins.enter_context(patch.object(expert, "forward", one(number)))
+            if not self.is_modular:
+                stand_ins.enter_context(patch.object(self.module, "forward", told if self.is_told else untold))
+            yield
+
+
+def _joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """One expert as a stack of the shape that transformers keeps in memory; nothing if its names are others."""
+    matches = [_SPLIT_EXPERT.fullmatch(name) for name in tensors]
+    by_role = {match["role"]: tensors[match.string] for match in matches if match}
+    if not matches[0] or len(by_role) != 3 or len(tensors) != 3:
+        return {}
+    gate, up, down = (by_role[role].flatten(0, -2)[None] for role in ("gate", "up", "down"))
+    path = f"{matches[0]['mixture']}.experts"
+    return {f"{path}.gate_up_proj": torch.cat([gate, up], 1), f"{path}.down_proj": down}
+
+
+class MixtureModule:
+    """Each part is loaded when it is first needed, so that experts can be compared where their router cannot."""
+
+    def __init__(self, whole: WholeModel, loaded: LoadedCase, shared: list[nn.Module]) -> None:
+        self._whole, self._loaded, self._shared = whole, loaded, shared
+        self._width = loaded.case.ffn.down.outputs
+        self._loaded_experts: _Experts | None = None
+
+    def expert(self, expert: LoadedFfn) -> Runnable:
+        if self._loaded_experts is None:
+            self._loaded_experts = _Experts(self._whole, self._loaded, expert)
+        self._loaded_experts.hold(expert)
+        return self._loaded_experts
+
+    @property
+    def _experts(self) -> _Experts:
+        if self._loaded_experts is None:
+            self._loaded_experts = _Experts(self._whole, self._loaded, self._loaded.leading_expert())
+        return self._loaded_experts
+
+    @cached_property
+    def _parts(self) -> dict[str, Placed]:
+        weights, beside = self._loaded.routable.weights, self._experts.placed
+        parts = {}
+        for role, values in self._loaded.parts.items():
+            try:
+                parts[role] = self._whole.load({weights[role].name: values}, beside=beside)
+            except UnconfirmedError:
+                if not weights[role].name.endswith(f".{role}"):  # one without a role may well be unused
+                    raise
+        return parts
+
+    @cached_property
+    def _is_loose(self) -> bool:
+        """Gemma 4's router and experts lie in the decoder layer, with no module around just the two."""
+        both = self._parts["router"] + self._experts.placed
+        return both.path.endswith(f".{self._loaded.case.ffn.layer}") and "Layer" in type(both.owner).__name__
+
+    @cached_property
+    def module(self) -> nn.Module:
+        router = self._parts["router"]
+        around = (router + self._experts.placed).owner
+        if self._is_loose:
+            return next(child for child in around.children() if router.owner in child.modules())
+        return around
+
+    @property
+    def title(self) -> str:
+        return type(self.module).__name__
+
+    @property
+    def adds_shared(self) -> bool:
+        return all(module in self.module.modules() for module in self._shared)
+
+    def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
+        with contained(f"running {self.title}"), ExitStack() as stand_ins:
+            for module in () if with_shared else self._shared:
+                stand_ins.enter_context(patch.object(module, "forward", lambda x, *_, **__: torch.zeros_like(x)))
+            stand_ins.enter_context(self._experts.answering(answer))
+            with Guard(self.module, tokens.x.device):
+                return self._call(tokens)
+
+    def expert_weights(self, tokens: Tokens) -> Tensor:
+        if self._experts.is_modular:
+            firsts = range(0, self._experts.count, self._width)
+            return torch.cat([self._weights_in_the_sum(tokens, first) for first in firsts], -1)
+        positions = torch.arange(len(tokens.x), device=tokens.x.device).split(_TOKENS_AT_ONCE)
+        return torch.cat([self._weights_on_arrival(tokens.only(some)) for some in positions])
+
+    def _weights_on_arrival(self, tokens: Tokens) -> Tensor:
+        arrived: list[Tensor] = []
+
+        def note(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            arrived.extend(args)
+            raise _SeenEnough("the experts were reached")
+
+        with self._experts.module.register_forward_pre_hook(note), suppress(_SeenEnough):
+            self.output(tokens, lambda _, x, __: x, with_shared=False)
+        count, x = self._experts.count, tokens.x
+        with contained(f"reading the choices of {self.title}"):
+            if not self._experts.is_told:
+                return torch.div(arrived[0].reshape(count, *x.shape).norm(dim=-1), x.norm(dim=-1)).T
+            _, chosen, weights = (tensor.reshape(len(x), -1) for tensor in arrived)
+            return x.new_zeros(len(x), count).scatter_add(-1, chosen.long(), weights.float())
+
+    def _weights_in_the_sum(self, tokens: Tokens, first: int) -> Tensor:
+        """If expert `first + n` answers with the `n`th unit vector, the weighted sum spells out the weights."""
+        channels, summed = torch.arange(self._width, device=tokens.x.device), list[Tensor]()
+
+        def unit(number: int, x: Tensor, _: Tensor | None) -> Tensor:
+            return torch.zeros_like(x) + (channels == number - first)
+
+        with ExitStack() as hooks:
+            for role in self._parts.keys() & {"latent_norm", "latent_up", "output_norm"}:
+                module = self._parts[role].owner
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, args: summed.append(args[0].clone())))
+            summed.append(self.output(tokens, unit, with_shared=False))
+        return summed[0].reshape(len(tokens.x), -1)[:, : self._experts.count - first]
+
+    def _call(self, tokens: Tokens) -> Tensor:
+        if self._is_loose:
+            *_, weights, chosen = self.module(tokens.x.clone())
+            return _first(self._experts.module(tokens.x.clone(), chosen, weights))
+        ids = {} if tokens.ids is None else {"input_ids": tokens.ids[:, None]}
+        # Each token is a sequence of its own, as some routers drop tokens beyond an expert's capacity in one.
+        return _first(self.module(tokens.x[:, None].clone(), **ids)).reshape(tokens.x.shape)
+
+
+class _SeenEnough(UnconfirmedError):
+    """Ends a run early, and passes through `contained`."""
+
+
+def _first(result: Any) -> Tensor:
+    output: Tensor = result[0] if isinstance(result, tuple) else result
+    return output
