@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from itertools import combinations
 
+import numpy as np
 from msgspec import Struct
 
 from ffn_inspect.layouts.dtypes import Floats
@@ -10,45 +11,37 @@ from ffn_inspect.trained.sampling import Look, Sampler
 from ffn_inspect.trained.statistics import PROOF, SIGN, Directions, Ranks, directions, lean, tie
 
 # Nearly every sound FFN is settled at a glance. The others get each larger sample in turn.
-GLANCE = Look(channels=64, dimensions=256, leaning_rows=64)
+GLANCE = Look(channels=64, dimensions=512, leaning_rows=64)
+SECOND = Look(channels=128, dimensions=512, leaning_rows=256)
 CLOSER = Look(channels=256, dimensions=1024, leaning_rows=512)
 FULL = Look(channels=1024, dimensions=2048, leaning_rows=4096)
-_LEANING_DIMENSIONS = 2048
 # The ties of most trained FFNs have twice this strength. A mistake that spares a quarter of the channels leaves less.
 _FIRM = 1.0
 
 
 class Ties(Struct, frozen=True):
     pairs: dict[tuple[str, str], Ranks]
-
-    def of(self, role: str) -> Ranks:
-        """Its strongest tie to another matrix."""
-        return max((ranks for pair, ranks in self.pairs.items() if role in pair), key=_score)
+    best: dict[str, Ranks]  # each matrix's strongest tie to another
+    weakest: Ranks  # of those; if it is a tie, all the matrices belong together
+    strongest: Ranks
 
     @property
     def roles(self) -> list[str]:
-        return list(dict.fromkeys(role for pair in self.pairs for role in pair))
-
-    @property
-    def weakest(self) -> Ranks:
-        """If this is a tie, all the matrices belong together."""
-        return min(map(self.of, self.roles), key=_score)
-
-    @property
-    def strongest(self) -> Ranks:
-        return max(self.pairs.values(), key=_score)
+        return list(self.best)
 
     @property
     def stranger(self) -> str | None:
         """The one matrix without a tie, if the others have one. Of two matrices, the second counts as that."""
-        loose = [role for role in self.roles if self.of(role).score < SIGN]
+        loose = [role for role in self.roles if self.best[role].score < SIGN]
         if len(self.pairs) == 1:
             return loose[-1] if loose else None
         return loose[0] if len(loose) == 1 and self.strongest.score >= PROOF else None
 
     @property
     def are_firm(self) -> bool:
-        return self.weakest.strength >= _FIRM and self.weakest.score >= SIGN
+        # Some sound gates are tied only loosely.
+        strengths = (ranks.strength for role, ranks in self.best.items() if role != "gate")
+        return self.weakest.score >= SIGN and min(strengths) >= _FIRM
 
 
 def _score(ranks: Ranks) -> float:
@@ -86,15 +79,24 @@ def sample(sampler: Sampler, look: Look) -> dict[str, Directions]:
 
 
 def ties_of(sampled: Mapping[str, Directions]) -> Ties:
-    return Ties({(one, other): tie(sampled[one], sampled[other]) for one, other in combinations(sampled, 2)})
+    pairs = {(one, other): tie(sampled[one], sampled[other]) for one, other in combinations(sampled, 2)}
+    ordered = sorted(pairs, key=lambda pair: pairs[pair].score, reverse=True)
+    best = {role: next(pairs[pair] for pair in ordered if role in pair) for role in sampled}
+    return Ties(pairs, best, min(best.values(), key=_score), pairs[ordered[0]])
 
 
-def leans_of(sampler: Sampler, look: Look) -> tuple[Leans | None, Floats]:
-    """With the way that the rows before the activation lean, whether they are stored as gate or as up."""
-    channels, dimensions = sampler.channels(look.leaning_rows), sampler.dimensions(_LEANING_DIMENSIONS)
-    up = directions(sampler.vectors("up", channels, dimensions))
-    if "gate" not in sampler.matrices:
-        return None, up.vectors.sum(axis=0)
-    gate = directions(sampler.vectors("gate", channels, dimensions))
-    leans = Leans(lean(gate), lean(up))
-    return leans, (up if leans.prove_swap else gate).vectors.sum(axis=0)
+def sample_rows(sampler: Sampler, look: Look) -> dict[str, Directions]:
+    """Of gate and up alone, which are cheaper to read than down."""
+    channels, dimensions = sampler.channels(look.leaning_rows), sampler.dimensions(look.dimensions)
+    roles = (role for role in sampler.matrices if role != "down")
+    return {role: directions(sampler.vectors(role, channels, dimensions)) for role in roles}
+
+
+def leans_of(sampled: Mapping[str, Directions]) -> Leans | None:
+    return Leans(lean(sampled["gate"]), lean(sampled["up"])) if "gate" in sampled else None
+
+
+def direction_of(sampled: Mapping[str, Directions], leans: Leans | None) -> Floats:
+    """The way that the rows before the activation lean, whether they are stored as gate or as up."""
+    rows = sampled["gate" if leans and not leans.prove_swap else "up"].vectors
+    return np.ones(len(rows), np.float32) @ rows

@@ -6,7 +6,19 @@ from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.dtypes import Floats
-from ffn_inspect.trained.marks import CLOSER, FULL, GLANCE, Leans, Ties, leans_of, sample, ties_of
+from ffn_inspect.trained.marks import (
+    CLOSER,
+    FULL,
+    GLANCE,
+    SECOND,
+    Leans,
+    Ties,
+    direction_of,
+    leans_of,
+    sample,
+    sample_rows,
+    ties_of,
+)
 from ffn_inspect.trained.quantized import Flaw, flaws_of
 from ffn_inspect.trained.sampling import Look, Sampler
 from ffn_inspect.trained.statistics import SIGN
@@ -56,9 +68,8 @@ def sampler_of(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Sam
 def glance_at(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Member:
     """Whatever shows some signal, but not enough, is sampled further at once, while its bytes are at hand."""
     sampler = sampler_of(checkpoint, ffn, expert)
-    leans, direction = leans_of(sampler, GLANCE) if ffn.form.gated is not False or ffn.experts else (None, None)
     sampled = sample(sampler, GLANCE)
-    ties = ties_of(sampled)
+    ties, leans = ties_of(sampled), leans_of(sampled)
     member = Member(
         ffn=ffn,
         expert=expert,
@@ -66,7 +77,7 @@ def glance_at(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Memb
         leans=leans,
         glanced=(ties.weakest.score, leans),
         size=min(each.size for each in sampled.values()),
-        direction=direction if ffn.mixture else None,
+        direction=direction_of(sampled, leans) if ffn.mixture else None,
         flaws=tuple(flaws_of(sampler)),
     )
     if member.has_signal and not member.flaws:
@@ -74,15 +85,12 @@ def glance_at(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Memb
     return member
 
 
-def look_closer(member: Member, sampler: Sampler, looks: tuple[Look, ...] = (CLOSER, FULL)) -> None:
+def look_closer(member: Member, sampler: Sampler, looks: tuple[Look, ...] = (SECOND, CLOSER, FULL)) -> None:
     """Take each larger sample until the ties and the leans are settled."""
     for look in looks:
         leans = member.leans
         if leans and not (leans.look_sound or leans.prove_swap):
-            member.leans, direction = leans_of(sampler, look)
-            if member.direction is not None:
-                member.direction = direction
-        has_more = len(sampler.tied_channels(look)) > member.ties.weakest.count or look is CLOSER
-        if not member.ties.are_firm and has_more:
+            member.leans = leans_of(sample_rows(sampler, look))
+        if not member.ties.are_firm:
             member.ties = ties_of(sample(sampler, look))
         sampler.forget()

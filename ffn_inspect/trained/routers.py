@@ -23,6 +23,7 @@ class Misrouting(Struct, frozen=True):
 class RouterReading(Struct, frozen=True):
     score: float
     is_confirmed: bool = False
+    has_strays: bool = False  # some row seems to match another expert, which a larger sample may prove
     misrouting: Misrouting | None = None
 
 
@@ -41,7 +42,14 @@ def read_router(router: Floats, leans: Floats) -> RouterReading:
     # A few experts have too few orders for ranks to show anything, so the matches themselves count too.
     is_matched = 2 * np.count_nonzero(partners == np.arange(count)) > count
     misrouting = _named_order(likeness, partners) or _exchanges(likeness, partners, score)
-    return RouterReading(score, bool(score >= SIGN or is_matched), misrouting)
+    return RouterReading(score, bool(score >= SIGN or is_matched), _has_strays(likeness), misrouting)
+
+
+def _has_strays(likeness: Floats) -> bool:
+    """Whether a row is far more like another expert than like its own, and so is that expert's row."""
+    best, own = likeness.argmax(axis=1), likeness.diagonal()
+    is_stray = likeness.max(axis=1) > np.maximum(2 * own, SIGN - 1)
+    return bool((is_stray & is_stray[best]).any())
 
 
 def _whitened(rows: Floats) -> Floats:

@@ -6,14 +6,13 @@ from contextlib import suppress
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
-from ffn_inspect.trained.marks import CLOSER, sample, ties_of
+from ffn_inspect.trained.marks import CLOSER, SECOND, sample, ties_of
 from ffn_inspect.trained.members import Member, glance_at, look_closer, place_of, sampler_of
 from ffn_inspect.trained.mistakes import Mistake, best_fit, explains, listed
 from ffn_inspect.trained.results import Doubt, Fault, Kind
 from ffn_inspect.trained.sampling import Look
 from ffn_inspect.trained.statistics import DEAD, PROOF, SIGN, Ranks
 
-_SEARCH = Look(channels=128, dimensions=512, leaning_rows=512)
 _SEARCHES = 6  # a stack, not counting those that find the mistake
 _NEIGHBOURS = 4  # are sampled where fewer FFNs than this were asked for
 _MOST_OWNERS = 128  # FFNs to which a matrix may belong
@@ -90,7 +89,7 @@ class Stack:
         look_closer(probe, sampler, (CLOSER,))
         if probe.has_signal:
             look_closer(probe, sampler)
-        return _is_trained(probe) or self._find_mistake(probe, _SEARCH) or self._find_owner(probe, most=2)
+        return _is_trained(probe) or self._find_mistake(probe, SECOND) or self._find_owner(probe, most=2)
 
     def _search(self, loose: list[Member]) -> None:
         searches = _SEARCHES
@@ -114,19 +113,19 @@ class Stack:
         role = member.ties.stranger
         if not role:
             return False
-        own = sample(sampler_of(self._checkpoint, member.ffn, member.expert), _SEARCH)
+        own = sample(sampler_of(self._checkpoint, member.ffn, member.expert), SECOND)
         stored = ties_of(own)
         for ffn, expert in self._places_near(member)[:most]:
             if (ffn.hidden_size, ffn.intermediate_size) != (member.ffn.hidden_size, member.ffn.intermediate_size):
                 continue
             try:
-                theirs = sample(sampler_of(self._checkpoint, ffn, expert), _SEARCH)
+                theirs = sample(sampler_of(self._checkpoint, ffn, expert), SECOND)
             except InspectError:  # it is reported where it is asked for
                 continue
             ties = ties_of(theirs | {role: own[role]})
             if explains(ties, stored):
                 figures = (
-                    f"tie {stored.weakest.score:.1f} here, and {ties.of(role).score:.1f} in {place_of(ffn, expert)}"
+                    f"tie {stored.weakest.score:.1f} here, and {ties.best[role].score:.1f} in {place_of(ffn, expert)}"
                 )
                 other = "layer" if expert == member.expert else "expert"
                 cause = f"{role} belongs to another {other}"

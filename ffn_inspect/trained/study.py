@@ -1,6 +1,7 @@
 """Sample every FFN that is asked for, and gather what the weights say."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,13 +11,17 @@ from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.groups import by_key
+from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.trained.gates import judge_gate
-from ffn_inspect.trained.members import Member, glance_at
+from ffn_inspect.trained.marks import direction_of, sample_rows
+from ffn_inspect.trained.members import Member, glance_at, sampler_of
 from ffn_inspect.trained.results import Doubt, Fault, GateEvidence, LayerScores, Study
 from ffn_inspect.trained.routers import RouterReading, read_router
+from ffn_inspect.trained.sampling import Look
 from ffn_inspect.trained.stacks import TOO_WEAK, Stack
 
+_FOR_ROUTERS = Look(channels=0, dimensions=4096, leaning_rows=256)
 _Outcome = Fault | Doubt | GateEvidence | LayerScores
 
 
@@ -135,9 +140,18 @@ def _router_of(checkpoint: Checkpoint, ffn: LayerFfn, members: list[Member]) -> 
         return None
     try:
         router = open_weight(checkpoint, weight, transposed=weight.shape != shape).values()
+        reading = read_router(router[:, : len(leans[0])], np.array(leans))
+        is_settled = reading.misrouting or (reading.is_confirmed and not reading.has_strays)
+        if is_settled or 2 * sum(member.has_signal for member in members) < len(members):
+            return reading
+        leans = list(checkpoint.source.map(partial(_direction, checkpoint), members))
     except InspectError:
         return None
     return read_router(router[:, : len(leans[0])], np.array(leans))
+
+
+def _direction(checkpoint: Checkpoint, member: Member) -> Floats:
+    return direction_of(sample_rows(sampler_of(checkpoint, member.ffn, member.expert), _FOR_ROUTERS), member.leans)
 
 
 def _judge_router(ffn: LayerFfn, reading: RouterReading | None) -> Iterator[Fault | Doubt]:
