@@ -83,7 +83,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
         A stack is cut into `experts` equal slices of its first axis (by default, one for each index). The axis stays.
         """
-        members = self._members(weight, expert)
+        members = self.members(weight, expert)
         shape, rows = weight.shape, None
         if expert is not None and not weight.per_expert:
             length = shape[0] if shape else 0
@@ -114,7 +114,8 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
 
         return RawTransform(transform, *map(read, transform.stored))
 
-    def _members(self, weight: Weight, expert: int | None) -> dict[str, Tensor]:
+    def members(self, weight: Weight, expert: int | None) -> dict[str, Tensor]:
+        """The tensors that its values are decoded from, by role."""
         if weight.per_expert and expert is None:
             raise InspectError(f"{weight.name} stands for one tensor an expert; say which to read")
         if weight.name.count(EXPERT) > 1:

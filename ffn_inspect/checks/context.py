@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checks.expectations import Expectations
 from ffn_inspect.checks.gaps import Gaps
@@ -18,6 +19,7 @@ from ffn_inspect.progress import Progress
 
 if TYPE_CHECKING:
     from ffn_inspect.checks.values.scan import Scan
+    from ffn_inspect.trained.results import Study
 
 
 class Options(Struct, frozen=True, kw_only=True):
@@ -49,6 +51,21 @@ class Context:
         from ffn_inspect.checks.values.scan import scan_weights
 
         return scan_weights(self.inspection, self.options.layers, self.options.progress)
+
+    @cached_property
+    def study(self) -> "Study":
+        from ffn_inspect.trained.settling import settling_notes, with_gates_settled
+        from ffn_inspect.trained.study import study_weights
+
+        layers = self.options.layers
+        ffns = with_gates_settled(self.checkpoint, self.ffns)
+        asked = [ffn for ffn in ffns if layers is None or any(ffn.layer in span for span in layers)]
+        study = study_weights(self.checkpoint, asked, all_ffns=ffns, progress=self.options.progress)
+        return replace(study, notes=(*study.notes, *settling_notes(asked)))
+
+    @property
+    def study_if_made(self) -> "Study | None":
+        return vars(self).get("study")
 
     def known_at(self, site: Site | None) -> Known | None:
         return next((known for known in self.inspection.architecture.known if known.site == site), None)

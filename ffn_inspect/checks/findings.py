@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ffn_inspect.trained.results import LayerScores
+
 Severity = Literal["error", "warning", "note"]
 Status = Literal["passed", "failed", "unchecked"]
 
@@ -49,6 +51,7 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     bytes_read: int | None = None  # of weights, if they were asked for
     scope: str = ""  # what the verdict covers, in words
     notes: tuple[str, ...] = ()
+    scores: tuple[LayerScores, ...] = ()  # of the trained weights' statistics, for each FFN that was sampled
     unchecked: str | None = None  # why the absence of findings would prove nothing
 
     def fails(self, finding: Finding) -> bool:

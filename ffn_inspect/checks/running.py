@@ -32,7 +32,7 @@ def run_rules(context: Context, rules: Sequence[Rule], strict: bool) -> CheckRes
         if not skips and all(finding.severity == "note" for finding in own):
             passed.append(rule.code)
     left_out = sum(_is_asked(context, rule) and rule not in rules for rule in RULES.values())
-    source = checkpoint.source
+    source, study = checkpoint.source, context.study_if_made
     return CheckResult(
         model=checkpoint.name,
         revision=checkpoint.revision,
@@ -45,7 +45,8 @@ def run_rules(context: Context, rules: Sequence[Rule], strict: bool) -> CheckRes
         skipped=tuple(skipped),
         bytes_read=context.scan.nbytes if any("values" in rule.needs for rule in ran) else None,
         scope=scope_of(context, ran, left_out),
-        notes=checkpoint.notes,
+        notes=(*checkpoint.notes, *(study.notes if study else ())),
+        scores=study.scores if study else (),
         unchecked=_why_unchecked(context, skipped, ran),
     )
 

@@ -13,7 +13,7 @@ Basis = Literal["catalog", "inferred", "unknown"]
 class Evidence(Struct, frozen=True):
     """One fact that speaks for an answer."""
 
-    kind: Literal["shapes", "key", "ignored_key", "default", "catalog"]
+    kind: Literal["shapes", "key", "ignored_key", "default", "catalog", "weights"]
     text: str
     key: str | None = None  # the config key that it is about, as a dotted path
 

@@ -130,6 +130,7 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
     is_placed: bool = True  # false if a config does not say which layers have it; `layer` is then 0
     path: str  # what the names of its tensors begin with, such as `model.layers.3.mlp.experts`
     projections: dict[str, Projection] = {}  # `gate`, `up`, `down`; a fused matrix is `up`, and there is no `gate`
+    is_gate_assumed: bool = False  # neither the catalog nor a name says which matrix, or which half, is the gate
     mixture: Mixture | None = None  # of routed experts
     shared: tuple["LayerFfn", ...] = ()  # the shared experts of that mixture, which are records of their own too
     input_norm: tuple[Weight, ...] = ()  # of the norm that feeds it, if that is known

@@ -1,12 +1,12 @@
 """Recognise values that are all there, but in other places: halves swapped, axes exchanged, experts reordered."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.checkpoint.rearrangements import Positions, turns
 from ffn_inspect.diff.results import Relation, Verdict
 from ffn_inspect.forms.fusion import fused_rows
 from ffn_inspect.layouts.dtypes import Floats
@@ -15,7 +15,6 @@ FAR = 0.5  # a rearranged matrix has an error of about √2, and no quantization
 _SAMPLES = 1024
 _FINGERPRINT = 2048
 
-Positions = NDArray[np.int64]
 Rival = tuple[Relation, str, Positions]  # with the flat position in A from which each sample of B would have come
 
 _ORDERS = ("gate_first", "up_first", "interleaved", "interleaved_up_first")
@@ -64,24 +63,15 @@ def _rivals(part: str, parts: tuple[str, ...], height: int, width: int) -> tuple
     """Positions count through the matrices of `parts`, one after the other."""
     samples = np.random.default_rng(0).integers(height * width, size=_SAMPLES)
     own = parts.index(part) * height * width
-    rivals: list[Rival] = [("transposed", text, own + moved) for text, moved in _turns(samples, height, width)]
+    rivals: list[Rival] = [("transposed", text, own + moved) for text, moved in turns(samples, height, width)]
     if len(parts) == 2:
         for (stored, read), text in _REFUSIONS.items():
             fused = _fused(samples, part, read, height, width)
             rivals.append(("swapped", text, _unfused(fused, stored, height, width)))
         for order in _ORDERS:
-            for text, moved in _turns(_fused(samples, part, order, height, width), 2 * height, width):
+            for text, moved in turns(_fused(samples, part, order, height, width), 2 * height, width):
                 rivals.append(("transposed", f"{text}, while fused", _unfused(moved, order, height, width)))
     return samples, rivals
-
-
-def _turns(flat: Positions, height: int, width: int) -> Iterator[tuple[str, Positions]]:
-    """Where values come from if the axes were exchanged, and the shape then put right without moving them."""
-    if height == width > 1:
-        yield "equals the transpose", flat % height * width + flat // height
-    elif min(height, width) > 1:
-        yield "the transpose was reshaped", flat % height * width + flat // height
-        yield "reshaped where it should have been transposed", flat % width * height + flat // width
 
 
 def _fused(flat: Positions, half: str, order: str, height: int, width: int) -> Positions:

@@ -7,8 +7,9 @@ import numpy as np
 from msgspec import Struct
 
 from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.trained.results import PROOF, SIGN
 from ffn_inspect.trained.sampling import Look, Sampler
-from ffn_inspect.trained.statistics import PROOF, SIGN, Directions, Ranks, directions, lean, tie
+from ffn_inspect.trained.statistics import Directions, Ranks, directions, lean, tie
 
 # Nearly every sound FFN is settled at a glance. The others get each larger sample in turn.
 GLANCE = Look(channels=64, dimensions=512, leaning_rows=64)

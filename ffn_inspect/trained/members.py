@@ -1,11 +1,15 @@
 """One dense FFN or one expert, with what has been measured of it so far."""
 
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.sources.transport import RefusedError, UnreachableError
 from ffn_inspect.trained.marks import (
     CLOSER,
     FULL,
@@ -20,10 +24,13 @@ from ffn_inspect.trained.marks import (
     ties_of,
 )
 from ffn_inspect.trained.quantized import Flaw, flaws_of
+from ffn_inspect.trained.results import SIGN, Doubt, Fault, Kind, Subject
 from ffn_inspect.trained.sampling import Look, Sampler
-from ffn_inspect.trained.statistics import SIGN
 
-_FEWEST = 16  # channels or hidden dimensions; fewer cannot show anything
+_FEWEST = 16  # channels or hidden dimensions
+TOO_SMALL = "the matrices are too small to show anything"
+
+Result = TypeVar("Result")
 
 
 class Member(Struct, eq=False, kw_only=True):
@@ -42,19 +49,55 @@ class Member(Struct, eq=False, kw_only=True):
         return max([self.ties.strongest.score, *leans]) >= SIGN
 
     @property
-    def place(self) -> str:
-        return place_of(self.ffn, self.expert)
+    def experts(self) -> tuple[int, ...]:
+        return () if self.expert is None else (self.expert,)
+
+    def fault(self, kind: Kind, cause: str, figures: str, roles: Sequence[str], *, is_proven: bool = True) -> Fault:
+        names = (self.ffn.projections.get(role, self.ffn.up).weight.name for role in roles)
+        return Fault(
+            kind=kind,
+            cause=cause,
+            figures=figures,
+            path=self.ffn.path,
+            tensors=tuple(dict.fromkeys(names)),
+            experts=self.experts,
+            is_proven=is_proven,
+        )
+
+    def doubt(self, subject: Subject, reason: str) -> Doubt:
+        return Doubt(subject=subject, reason=reason, path=self.ffn.path, experts=self.experts)
 
 
-def place_of(ffn: LayerFfn, expert: int | None) -> str:
-    return f"layer {ffn.layer}" if expert is None else f"expert {expert} of layer {ffn.layer}"
+def peer_key(ffn: LayerFfn) -> tuple[str, str, bool]:
+    """Equal for the FFNs at one place in the layers of one stack."""
+    return ffn.stack, ffn.module, ffn.mtp
+
+
+def experts_of(checkpoint: Checkpoint, ffn: LayerFfn) -> Sequence[int | None]:
+    if not ffn.experts:
+        return [None]
+    return ffn.down.expert_numbers(checkpoint) or range(ffn.experts)
+
+
+def unless_unreadable(read: Callable[..., Result], *arguments: Any) -> Result | str:
+    """Or why not. Damage is for other rules to report, but a failure of the network ends the command."""
+    try:
+        return read(*arguments)
+    except (UnreachableError, RefusedError):
+        raise
+    except InspectError as error:
+        return error.message
+
+
+def is_too_small(ffn: LayerFfn) -> bool:
+    return min(ffn.up.inputs, ffn.down.inputs) < _FEWEST
 
 
 def sampler_of(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Sampler:
+    if is_too_small(ffn):
+        raise InspectError(TOO_SMALL)
     matrices = ffn.matrices(checkpoint, expert)
     width, hidden = matrices["up"].shape
-    if min(width, hidden) < _FEWEST:
-        raise InspectError("the matrices are too small to show anything")
     if ("gate" in matrices and matrices["gate"].shape != (width, hidden)) or matrices["down"].shape[1] != width:
         raise InspectError("the shapes of the matrices do not fit together")
     # A tie to down needs it to write into the space that up reads from.

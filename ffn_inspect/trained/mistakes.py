@@ -11,9 +11,9 @@ from ffn_inspect.checkpoint.rearrangements import CODE_ORDERS, Joining, Position
 from ffn_inspect.layouts.awq import AWQ
 from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.trained.marks import Ties, sample, ties_of
-from ffn_inspect.trained.results import Kind
+from ffn_inspect.trained.results import PROOF, Kind
 from ffn_inspect.trained.sampling import Look, Sampler, scattered, stored_rows
-from ffn_inspect.trained.statistics import PROOF, Directions, directions
+from ffn_inspect.trained.statistics import Directions, directions
 
 Undo = Callable[[Sampler, str, Positions, Positions], Floats]
 """Like `Sampler.vectors`, but from where the mistake would have put the values."""
@@ -138,7 +138,7 @@ def _turned(which: int, sampler: Sampler, role: str, channels: Positions, dimens
         flat = stored_rows(matrix, channels)[:, None] * width + dimensions
     # The map that brings a value back is the inverse of the one that took it away.
     places = [moved for _, moved in turns(flat, height, width)][::-1]
-    return scattered(matrix.stored, places[-1 - which if matrix.stored.transposed else which])
+    return scattered(sampler.excerpts[matrix.stored], places[-1 - which if matrix.stored.transposed else which])
 
 
 def _repacked(

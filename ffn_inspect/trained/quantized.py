@@ -1,6 +1,7 @@
 """Faults that make a quantized matrix wrong as a whole: its zero points, and the signs and sizes of its scales."""
 
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
 from msgspec import Struct
@@ -18,9 +19,9 @@ from ffn_inspect.trained.sampling import Sampler
 
 # In these a code less its zero point is a whole number of steps. auto-round gives half of their scales a minus sign.
 _STEPPED = (gptq.GPTQ.name, awq.AWQ.name, packed_int.PACKED_INT.name, int8.INT8.name)
-_ROWS = 32
+_ROWS, _COLUMNS = 32, 512  # the corner of a matrix that shows where its values centre, and how large they are
 _FEWEST_SIGNS = 40  # fair coins that all fall one way, less than once in 10¹² tries
-_HUGE = 10.0  # as a root mean square; the largest of trained matrices, T5's, are near 1
+_HUGE = 10.0  # as a mean magnitude; the largest of trained matrices, T5's, are near 1
 _ALIVE = 0.1  # of the median norm of a matrix's vectors
 
 
@@ -32,12 +33,14 @@ class Flaw(Struct, frozen=True):
 
 
 def flaws_of(sampler: Sampler) -> Iterator[Flaw]:
-    for stored in dict.fromkeys(matrix.stored for matrix in sampler.matrices.values()):
-        if not stored.weight.layout or "scale" not in stored.raw().companions:
+    for stored, excerpts in sampler.excerpts.items():
+        if not stored.weight.companion("scale") or not stored.weight.layout:
             continue
-        raw = stored.raw()
-        found = _zero_points(raw) or _negative_scales(raw) or _inverted_scales(raw) or _zero_scales(sampler, stored)
-        if found:
+        raw = excerpts.raw(range(min(_ROWS, excerpts.height)), range(min(_COLUMNS, excerpts.width)))
+        if "scale" not in raw.companions:
+            continue
+        found = _zero_points(raw) or _negative_scales(raw) or _inverted_scales(raw)
+        if found := found or _zero_scales(sampler, stored, raw):
             yield Flaw(*found, tensor=stored.weight.name)
 
 
@@ -48,14 +51,14 @@ def _zero_points(raw: RawWeight) -> _Found:
     """Trained values centre on 0, so codes centre on their zero point."""
     if raw.weight.layout not in _STEPPED:
         return None
-    steps = _unscaled(raw, 0, _ROWS)
     bits = raw.weight.bits or 8
     if bits <= 4:
+        steps = _unscaled(raw, 0, _ROWS)[:, :_COLUMNS]
         offset = float(np.median(steps.mean(axis=1)))
         figures = f"the values centre on {offset:+.2f} steps"
     elif raw.quantization and raw.quantization.raw.get("sym") is True and raw.weight.layout == gptq.GPTQ.name:
         # Finer steps are lost among the values, but a symmetric scheme fixes the zero point.
-        blank = RawTensor(raw.values.dtype, raw.values.shape, bytearray(len(raw.values.data)))
+        blank = RawTensor(raw.values.dtype, raw.values.shape, cast(bytearray, np.zeros(len(raw.values.data), np.uint8)))
         zero = -float(np.median(_unscaled(replace(raw, values=blank), 0, 1)))
         offset = 2 ** (bits - 1) - zero
         figures = f"the scheme is symmetric, but they are read as {zero:g}"
@@ -104,24 +107,23 @@ def _inverted_scales(raw: RawWeight) -> _Found:
 
 def _size(raw: RawWeight) -> float:
     with np.errstate(all="ignore"):
-        return float(np.median(np.sqrt(np.square(dequantized(raw, 0, 8), dtype=np.float64).mean(axis=1))))
+        return float(np.median(np.abs(dequantized(raw, 0, 8)[:, :_COLUMNS]).mean(axis=1)))
 
 
-def _zero_scales(sampler: Sampler, stored: StoredMatrix) -> _Found:
+def _zero_scales(sampler: Sampler, stored: StoredMatrix, corner: RawWeight) -> _Found:
     """A dead channel's scale rightly underflows, but then the channel's other vectors are dead too."""
-    raw = stored.raw()
-    scales = _numbers(raw, "scale")
-    if scales.all() or not scales.any() or stored.transposed or stored.is_transformed:
+    excerpts, scales = sampler.excerpts[stored], _numbers(corner, "scale")
+    if scales.all() or not scales.any() or excerpts.is_turned or stored.is_transformed or not excerpts.has_own_rows:
         return None
-    if raw.weight.shape[-1] != stored.inputs:
-        return None
+    raw = excerpts.raw(range(excerpts.height), range(excerpts.width))
     erased: list[int] = []
     step = max(SLAB // stored.inputs, 1)
     for start in range(0, stored.outputs, step):
-        is_flat = np.ptp(dequantized(raw, start, start + step), axis=1) == 0
-        if is_flat.any():
-            has_codes = np.ptp(_unscaled(raw, start, start + step), axis=1) > 0
-            erased += (start + np.flatnonzero(is_flat & has_codes)).tolist()
+        with np.errstate(all="ignore"):
+            is_flat = np.ptp(dequantized(raw, start, start + step), axis=1) == 0
+            if is_flat.any():
+                has_codes = np.ptp(_unscaled(raw, start, start + step), axis=1) > 0
+                erased += (start + np.flatnonzero(is_flat & has_codes)).tolist()
     for role, matrix in sampler.matrices.items():
         rows = [row for row in erased if matrix.stored is stored and row in matrix.rows][:_ROWS]
         for row in rows:

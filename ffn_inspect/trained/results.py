@@ -1,5 +1,6 @@
-"""What a study of the weights finds."""
+"""What a study of the weights finds, and the scores that it takes to find it."""
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -14,6 +15,15 @@ Kind = Literal[
     "scales",
 ]
 Subject = Literal["channels", "gate", "router"]
+
+_FFNS, _TESTS_OF_EACH, _RISK = 100_000, 100, 1e-4
+# By the union bound, chance takes any score of such a model this high in fewer than one model of 10,000.
+PROOF = math.sqrt(2 * math.log(_FFNS * _TESTS_OF_EACH / _RISK))
+# Enough to stop looking, never to report a fault. Chance reaches it less than once in 3,000 tests.
+SIGN = 4.0
+
+NO_SIGNAL = "the weights show no sign of training"
+TOO_WEAK = "the signal is too weak to tell"
 
 
 class Fault(Struct, frozen=True, kw_only=True):
@@ -32,8 +42,7 @@ class Doubt(Struct, frozen=True, kw_only=True):
     subject: Subject
     reason: str
     path: str
-    expert: int | None = None
-    is_untrained: bool = False  # nothing in its stack has any signal
+    experts: tuple[int, ...] = ()
 
 
 class LayerScores(Struct, frozen=True, kw_only=True):
@@ -43,24 +52,16 @@ class LayerScores(Struct, frozen=True, kw_only=True):
     stack: str
     module: str
     layer: int
-    tie: float | None = None  # of the matrix that is least tied to the others
+    experts: int | None
+    tie: float  # of the matrix that is least tied to the others
     gate_lean: float | None = None
     up_lean: float | None = None
     router: float | None = None
     has_fault: bool = False
 
 
-class GateEvidence(Struct, frozen=True):
-    """Which matrix the weights show to be the gate, where neither the catalog nor a name says."""
-
-    path: str
-    is_as_assumed: bool
-    text: str
-
-
 class Study(Struct, frozen=True, kw_only=True):
     faults: tuple[Fault, ...] = ()
     doubts: tuple[Doubt, ...] = ()
-    gates: tuple[GateEvidence, ...] = ()
     scores: tuple[LayerScores, ...] = ()
-    ffns: int = 0  # how many FFNs and experts were sampled
+    notes: tuple[str, ...] = ()

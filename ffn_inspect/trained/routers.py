@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint.rearrangements import Positions, expert_orders
 from ffn_inspect.layouts.dtypes import Floats
-from ffn_inspect.trained.statistics import PROOF, SIGN, diagonal_ranks, directions
+from ffn_inspect.trained.results import PROOF, SIGN
+from ffn_inspect.trained.statistics import diagonal_ranks, directions
 
 _FEWEST_EXPERTS = 4
 _RIDGE = 0.01  # of the mean eigenvalue: keeps whitening from blowing up directions that hold only noise

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix
+from ffn_inspect.checkpoint.excerpts import Excerpts
+from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, stored_of
 from ffn_inspect.checkpoint.rearrangements import Positions
-from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, Floats, widened
+from ffn_inspect.layouts.dtypes import Floats, widened
 
-_LOCAL_SLAB, _REMOTE_SLAB = 1 << 19, 1 << 23  # values a read
+_LOCAL_SLAB, _REMOTE_SLAB = 1 << 19, 1 << 21  # values a read
 _WORD = 8  # samples begin at a multiple of this, so that they hold whole words of packed codes
 
 
@@ -27,6 +28,7 @@ class Sampler:
     def __init__(self, matrices: dict[str, Matrix]) -> None:
         self.matrices = {role: matrices[role] for role in ("gate", "up", "down") if role in matrices}
         self.width, self.hidden = matrices["up"].shape
+        self.excerpts = {stored: Excerpts(stored) for stored in stored_of(self.matrices.values())}
         self._blocks: dict[tuple[StoredMatrix, bytes, bytes], Floats] = {}
 
     def channels(self, count: int) -> Positions:
@@ -56,7 +58,7 @@ class Sampler:
             return self.block(stored, rows, columns)[row_order][:, column_order]
         key = stored, rows.tobytes(), columns.tobytes()
         if key not in self._blocks:
-            self._blocks[key] = _read_block(stored, rows, columns)
+            self._blocks[key] = _read_block(self.excerpts[stored], rows, columns)
         return self._blocks[key]
 
     def forget(self) -> None:
@@ -70,35 +72,36 @@ def stored_rows(matrix: Matrix, rows: Positions) -> Positions:
     return first + step * rows
 
 
-def scattered(stored: StoredMatrix, flat: Positions) -> Floats:
+def scattered(excerpts: Excerpts, flat: Positions) -> Floats:
     """The values at positions that count through `[outputs, inputs]`."""
+    if excerpts.is_turned:
+        flat = flat % excerpts.height * excerpts.width + flat // excerpts.height
     order = np.argsort(flat, axis=None, kind="stable")
-    rows, columns = np.divmod(flat.reshape(-1)[order], stored.inputs)
+    rows, columns = np.divmod(flat.reshape(-1)[order], excerpts.width)
     found = np.empty(flat.size, np.float32)
-    for part, start, slab in _slabs(stored, rows):
+    for part, start, slab in _slabs(excerpts, rows, range(excerpts.width)):
         found[order[part]] = widened(slab[rows[part] - start, columns[part]])
     return found.reshape(flat.shape)
 
 
-def _read_block(stored: StoredMatrix, rows: Positions, columns: Positions) -> Floats:
-    parts = [slab[:, _index(columns)][_index(rows[part] - start)] for part, start, slab in _slabs(stored, rows)]
-    # Joining copies, which also lets go of the whole rows that were read.
-    return widened(np.concatenate(parts))
+def _read_block(excerpts: Excerpts, rows: Positions, columns: Positions) -> Floats:
+    if excerpts.is_turned:
+        rows, columns = columns, rows
+    slabs = _slabs(excerpts, rows, range(columns[0], columns[-1] + 1))
+    # Copies, so as to let go of the whole rows that were read.
+    parts = [slab[:, _index(columns)][_index(rows[part] - start)].copy() for part, start, slab in slabs]
+    block = widened(np.concatenate(parts) if len(parts) > 1 else parts[0])
+    return block.T if excerpts.is_turned else block
 
 
-def _slabs(stored: StoredMatrix, rows: Positions) -> Iterator[tuple[slice, int, np.ndarray]]:
+def _slabs(excerpts: Excerpts, rows: Positions, columns: range) -> Iterator[tuple[slice, int, np.ndarray]]:
     """Runs that cover some ascending rows: which of those each holds, its first row, and its unconverted values."""
-    size = _REMOTE_SLAB if stored.checkpoint.source.repo_id else _LOCAL_SLAB
+    size = _REMOTE_SLAB if excerpts.stored.checkpoint.source.repo_id else _LOCAL_SLAB
     done = 0
     while done < len(rows):
         start = int(rows[done])
-        end = int(rows.searchsorted(start + max(size // stored.inputs, 1)))
-        stop = int(rows[end - 1]) + 1
-        dtype = NUMPY_DTYPES.get(stored.weight.values.dtype)
-        if stored.item_size and dtype is not None:
-            yield slice(done, end), start, stored.codes(start, stop, read_ahead=False).view(dtype)
-        else:
-            yield slice(done, end), start, stored.values(start, stop)
+        end = int(rows.searchsorted(start + max(size // excerpts.width, 1)))
+        yield slice(done, end), start, excerpts.values(range(start, int(rows[end - 1]) + 1), columns)
         done = end
 
 

@@ -1,24 +1,19 @@
 """Judge the channels of FFNs that are each other's peers: those at one place in the layers of one stack."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.errors import InspectError
 from ffn_inspect.trained.marks import CLOSER, SECOND, sample, ties_of
-from ffn_inspect.trained.members import Member, glance_at, look_closer, place_of, sampler_of
+from ffn_inspect.trained.members import Member, glance_at, look_closer, sampler_of, unless_unreadable
 from ffn_inspect.trained.mistakes import Mistake, best_fit, explains, listed
-from ffn_inspect.trained.results import Doubt, Fault, Kind
+from ffn_inspect.trained.results import NO_SIGNAL, PROOF, SIGN, TOO_WEAK, Doubt, Fault
 from ffn_inspect.trained.sampling import Look
-from ffn_inspect.trained.statistics import DEAD, PROOF, SIGN, Ranks
+from ffn_inspect.trained.statistics import DEAD, Directions, Ranks
 
 _SEARCHES = 6  # a stack, not counting those that find the mistake
 _NEIGHBOURS = 4  # are sampled where fewer FFNs than this were asked for
 _MOST_OWNERS = 128  # FFNs to which a matrix may belong
-
-NO_SIGNAL = "the weights show no sign of training"
-TOO_WEAK = "the signal is too weak to tell"
 
 
 class Stack:
@@ -41,7 +36,7 @@ class Stack:
         self.is_untrained = not self._has_signal()
         if self.is_untrained:
             for member in self._members:
-                yield Doubt(subject="channels", reason=NO_SIGNAL, path=member.ffn.path, is_untrained=True)
+                yield Doubt(subject="channels", reason=NO_SIGNAL, path=member.ffn.path)
             return
         list(self._checkpoint.source.map(self._look_closer, silent))
         loose = [member for member in self._members if not member.ties.are_firm]
@@ -67,8 +62,9 @@ class Stack:
         own = {(member.ffn.path, member.expert) for member in self._members}
         others = [place for place in self._places_near(self._members[0]) if (place[0].path, place[1]) not in own]
         for ffn, expert in others[:_NEIGHBOURS]:
-            with suppress(InspectError):  # it was not asked for
-                self._neighbours.append(glance_at(self._checkpoint, ffn, expert))
+            neighbour = unless_unreadable(glance_at, self._checkpoint, ffn, expert)
+            if isinstance(neighbour, Member):
+                self._neighbours.append(neighbour)
 
     def _places_near(self, member: Member) -> list[tuple[LayerFfn, int | None]]:
         """The other experts of its layer, and its namesakes in other layers, the nearest first."""
@@ -105,7 +101,11 @@ class Stack:
         fit = best_fit(sampler_of(self._checkpoint, member.ffn, member.expert), look, self._likely)
         if fit:
             self._likely = fit.mistake
-            self._faults[member] = fault_in(member, fit.mistake.kind, fit.cause, fit.figures, fit.roles)
+            # Code that we have not seen may well read its fused matrix in that way.
+            is_proven = not (fit.mistake.kind == "mixed_gate" and member.ffn.is_gate_assumed)
+            self._faults[member] = member.fault(
+                fit.mistake.kind, fit.cause, fit.figures, fit.roles, is_proven=is_proven
+            )
         return fit is not None
 
     def _find_owner(self, member: Member, most: int) -> bool:
@@ -113,26 +113,27 @@ class Stack:
         role = member.ties.stranger
         if not role:
             return False
-        own = sample(sampler_of(self._checkpoint, member.ffn, member.expert), SECOND)
+        own = self._sample(member.ffn, member.expert)
         stored = ties_of(own)
         for ffn, expert in self._places_near(member)[:most]:
             if (ffn.hidden_size, ffn.intermediate_size) != (member.ffn.hidden_size, member.ffn.intermediate_size):
                 continue
-            try:
-                theirs = sample(sampler_of(self._checkpoint, ffn, expert), SECOND)
-            except InspectError:  # it is reported where it is asked for
+            theirs = unless_unreadable(self._sample, ffn, expert)
+            if isinstance(theirs, str) or theirs.keys() != own.keys():
                 continue
             ties = ties_of(theirs | {role: own[role]})
             if explains(ties, stored):
-                figures = (
-                    f"tie {stored.weakest.score:.1f} here, and {ties.best[role].score:.1f} in {place_of(ffn, expert)}"
-                )
+                place = f"layer {ffn.layer}" if expert is None else f"expert {expert} of layer {ffn.layer}"
+                figures = f"tie {stored.weakest.score:.1f} here, and {ties.best[role].score:.1f} in {place}"
                 other = "layer" if expert == member.expert else "expert"
                 cause = f"{role} belongs to another {other}"
-                self._faults[member] = fault_in(member, "unmatched_channels", cause, figures, (role,))
+                self._faults[member] = member.fault("unmatched_channels", cause, figures, (role,))
                 self._strays.add(role)
                 return True
         return False
+
+    def _sample(self, ffn: LayerFfn, expert: int | None) -> dict[str, Directions]:
+        return sample(sampler_of(self._checkpoint, ffn, expert), SECOND)
 
     def _usual_strength(self) -> float:
         """That of the weakest tenth of the peers that have ties, so that a stack whose ties fade proves nothing."""
@@ -143,7 +144,7 @@ class Stack:
     def _without_tie(self, member: Member, usual: float, usual_size: float) -> Fault | Doubt:
         ties, role = member.ties, member.ties.stranger
         if member.size < DEAD * usual_size or not ties.weakest.count:
-            return Doubt(subject="channels", reason="the weights are dead", path=member.ffn.path, expert=member.expert)
+            return member.doubt("channels", "the weights are dead")
         count = ties.weakest.count
         expected = Ranks((1 + usual) * count, count).score
         figures = f"tie {ties.weakest.score:.1f}"
@@ -153,31 +154,15 @@ class Stack:
         if role and len(ties.roles) == 3:
             others = [other for other in ties.roles if other != role]
             cause = f"{role} was not trained with {listed(others)}, or its channels are in another order"
-            return fault_in(member, "unmatched_channels", cause, figures, (role,), is_proven=is_proven)
+            return member.fault("unmatched_channels", cause, figures, (role,), is_proven=is_proven)
         if not is_proven:
-            return Doubt(subject="channels", reason=TOO_WEAK, path=member.ffn.path, expert=member.expert)
+            return member.doubt("channels", TOO_WEAK)
         cause = f"{listed(ties.roles)} were not trained together"
         if not member.has_signal:
             cause += ", as when an FFN is never loaded"
-        return fault_in(member, "unmatched_channels", cause, figures, tuple(ties.roles))
+        return member.fault("unmatched_channels", cause, figures, tuple(ties.roles))
 
 
 def _is_trained(member: Member) -> bool:
     leans = member.leans
     return member.ties.strongest.score >= PROOF or bool(leans and max(leans.gate, leans.up) >= PROOF)
-
-
-def fault_in(
-    member: Member, kind: Kind, cause: str, figures: str, roles: tuple[str, ...], *, is_proven: bool = True
-) -> Fault:
-    projections = member.ffn.projections
-    names = (projections.get(role, member.ffn.up).weight.name for role in roles)
-    return Fault(
-        kind=kind,
-        cause=cause,
-        figures=figures,
-        path=member.ffn.path,
-        tensors=tuple(dict.fromkeys(names)),
-        experts=() if member.expert is None else (member.expert,),
-        is_proven=is_proven,
-    )

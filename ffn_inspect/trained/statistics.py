@@ -12,12 +12,6 @@ from numpy.typing import NDArray
 
 from ffn_inspect.layouts.dtypes import Floats
 
-_FFNS, _TESTS_OF_EACH, _RISK = 100_000, 100, 1e-4
-# By the union bound, chance takes any score of such a model this high in fewer than one model of 10,000.
-PROOF = math.sqrt(2 * math.log(_FFNS * _TESTS_OF_EACH / _RISK))
-# Enough to stop looking, never to report a fault. Chance reaches it less than once in 3,000 tests.
-SIGN = 4.0
-
 DEAD = 0.01  # of a large norm: a vector below this share has decayed, and its direction means nothing
 _LEAN_BLOCK = 8  # rows that are set against the same sum of earlier ones
 _TIE_BLOCK = 128  # channels that are ranked among each other, so that the cost is linear in the channels

@@ -9,20 +9,29 @@ from msgspec.structs import replace
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.errors import InspectError
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.trained.gates import judge_gate
+from ffn_inspect.trained.input_scales import input_scale_fault
 from ffn_inspect.trained.marks import direction_of, sample_rows
-from ffn_inspect.trained.members import Member, glance_at, sampler_of
-from ffn_inspect.trained.results import Doubt, Fault, GateEvidence, LayerScores, Study
+from ffn_inspect.trained.members import (
+    TOO_SMALL,
+    Member,
+    experts_of,
+    glance_at,
+    is_too_small,
+    peer_key,
+    sampler_of,
+    unless_unreadable,
+)
+from ffn_inspect.trained.results import NO_SIGNAL, TOO_WEAK, Doubt, Fault, LayerScores, Study
 from ffn_inspect.trained.routers import RouterReading, read_router
 from ffn_inspect.trained.sampling import Look
-from ffn_inspect.trained.stacks import TOO_WEAK, Stack
+from ffn_inspect.trained.stacks import Stack
 
 _FOR_ROUTERS = Look(channels=0, dimensions=4096, leaning_rows=256)
-_Outcome = Fault | Doubt | GateEvidence | LayerScores
+_Outcome = Fault | Doubt | LayerScores
 
 
 def study_weights(
@@ -35,7 +44,7 @@ def study_weights(
 ) -> Study:
     """`all_ffns` may be sampled to see what a suspect lacks. With only some `experts`, no router is tested."""
     ffns = [ffn for ffn in ffns if ffn.is_stored]
-    total = sum(len(_experts_of(ffn, experts)) for ffn in ffns)
+    total = sum(ffn.experts or 1 for ffn in ffns)
     done = 0
 
     def advance(count: int) -> None:
@@ -43,31 +52,23 @@ def study_weights(
         done += count
         progress("sampling channels", done, total)
 
-    peers = by_key((ffn for ffn in all_ffns or ffns if ffn.is_stored), _place)
+    peers = by_key((ffn for ffn in all_ffns or ffns if ffn.is_stored), peer_key)
     outcomes: list[_Outcome] = []
-    for place, asked in by_key(ffns, _place).items():
+    for place, asked in by_key(ffns, peer_key).items():
         outcomes += _study_stack(checkpoint, asked, peers[place], experts, advance)
     faults = tuple(each for each in outcomes if isinstance(each, Fault))
     faulty = {fault.path for fault in faults}
+    doubts = tuple(dict.fromkeys(each for each in outcomes if isinstance(each, Doubt)))
+    silent = {doubt.path for doubt in doubts if doubt.reason == NO_SIGNAL}
+    stacks = dict.fromkeys(ffn.stack for ffn in ffns if ffn.path in silent)
     return Study(
         faults=faults,
-        doubts=tuple(dict.fromkeys(each for each in outcomes if isinstance(each, Doubt))),
-        gates=tuple(each for each in outcomes if isinstance(each, GateEvidence)),
+        doubts=doubts,
+        notes=tuple(f"FFNs of {stack} look untrained: that suits a test model, but not a release" for stack in stacks),
         scores=tuple(
             replace(each, has_fault=each.path in faulty) for each in outcomes if isinstance(each, LayerScores)
         ),
-        ffns=total,
     )
-
-
-def _place(ffn: LayerFfn) -> tuple[str, str, bool]:
-    return ffn.stack, ffn.module, ffn.mtp
-
-
-def _experts_of(ffn: LayerFfn, experts: Sequence[int] | None) -> Sequence[int | None]:
-    if not ffn.experts:
-        return [None]
-    return range(ffn.experts) if experts is None else experts
 
 
 def _study_stack(
@@ -77,38 +78,44 @@ def _study_stack(
     experts: Sequence[int] | None,
     advance: Callable[[int], None],
 ) -> Iterator[_Outcome]:
-    def glance(place: tuple[LayerFfn, int | None]) -> Member | Doubt:
-        ffn, expert = place
-        try:
-            return glance_at(checkpoint, ffn, expert)
-        except InspectError as error:
-            reason = error.message.replace(f"{ffn.path}.", "")
-            return Doubt(subject="channels", reason=reason, path=ffn.path, expert=expert)
-
     members: list[Member] = []
     routers: dict[str, RouterReading] = {}
     for ffn in ffns:
-        glances = list(checkpoint.source.map(glance, [(ffn, expert) for expert in _experts_of(ffn, experts)]))
-        own = [each for each in glances if isinstance(each, Member)]
-        yield from (each for each in glances if isinstance(each, Doubt))
-        if reading := _router_of(checkpoint, ffn, own):
+        own: list[Member] = []
+        if is_too_small(ffn):
+            yield Doubt(subject="channels", reason=TOO_SMALL, path=ffn.path)
+        else:
+            numbers = experts if ffn.experts and experts is not None else experts_of(checkpoint, ffn)
+            glances = checkpoint.source.map(partial(unless_unreadable, glance_at, checkpoint, ffn), numbers)
+            for expert, glance in zip(numbers, glances, strict=True):
+                if isinstance(glance, Member):
+                    own.append(glance)
+                else:
+                    reason = glance.replace(f"{ffn.path}.", "")
+                    yield Doubt(
+                        subject="channels", reason=reason, path=ffn.path, experts=() if expert is None else (expert,)
+                    )
+        if isinstance(fault := unless_unreadable(input_scale_fault, checkpoint, ffn), Fault):
+            yield fault
+        if isinstance(reading := unless_unreadable(_router_of, checkpoint, ffn, own), RouterReading):
             routers[ffn.path] = reading
         if own:
-            yield _scores(ffn, own, reading)
+            yield _scores(ffn, own, routers.get(ffn.path))
         for member in own:
             member.direction = None
             yield from _flaws(member)
         members += own
-        advance(len(glances))
+        advance(ffn.experts or 1)
 
     stack = Stack(checkpoint, members, peers)
     judged = list(stack.judge())
     yield from judged
     if stack.is_untrained:
+        yield from (Doubt(subject="router", reason=NO_SIGNAL, path=ffn.path) for ffn in ffns if ffn.mixture)
         return
     spoiled = {(each.path, each.experts) for each in judged if isinstance(each, Fault)}
     for member in members:
-        is_spoiled = member.flaws or (member.ffn.path, () if member.expert is None else (member.expert,)) in spoiled
+        is_spoiled = member.flaws or (member.ffn.path, member.experts) in spoiled
         if not is_spoiled and (outcome := judge_gate(member)):
             yield outcome
     for ffn in ffns:
@@ -117,7 +124,6 @@ def _study_stack(
 
 
 def _flaws(member: Member) -> Iterator[Fault]:
-    experts = () if member.expert is None else (member.expert,)
     for flaw in member.flaws:
         yield Fault(
             kind=flaw.kind,
@@ -125,7 +131,7 @@ def _flaws(member: Member) -> Iterator[Fault]:
             figures=flaw.figures,
             path=member.ffn.path,
             tensors=(flaw.tensor,),
-            experts=experts,
+            experts=member.experts,
         )
 
 
@@ -138,15 +144,12 @@ def _router_of(checkpoint: Checkpoint, ffn: LayerFfn, members: list[Member]) -> 
     shape = ffn.experts, ffn.up.inputs
     if weight.shape not in (shape, shape[::-1]) or len({len(lean) for lean in leans}) > 1:
         return None
-    try:
-        router = open_weight(checkpoint, weight, transposed=weight.shape != shape).values()
-        reading = read_router(router[:, : len(leans[0])], np.array(leans))
-        is_settled = reading.misrouting or (reading.is_confirmed and not reading.has_strays)
-        if is_settled or 2 * sum(member.has_signal for member in members) < len(members):
-            return reading
-        leans = list(checkpoint.source.map(partial(_direction, checkpoint), members))
-    except InspectError:
-        return None
+    router = open_weight(checkpoint, weight, transposed=weight.shape != shape).values()
+    reading = read_router(router[:, : len(leans[0])], np.array(leans))
+    is_settled = reading.misrouting or (reading.is_confirmed and not reading.has_strays)
+    if is_settled or 2 * sum(member.has_signal for member in members) < len(members):
+        return reading
+    leans = list(checkpoint.source.map(partial(_direction, checkpoint), members))
     return read_router(router[:, : len(leans[0])], np.array(leans))
 
 
@@ -177,6 +180,7 @@ def _scores(ffn: LayerFfn, members: list[Member], router: RouterReading | None) 
         stack=ffn.stack,
         module=ffn.module,
         layer=ffn.layer,
+        experts=ffn.experts,
         tie=min(member.glanced[0] for member in members),
         gate_lean=min((each.gate for each in leans), default=None),
         up_lean=max((each.up for each in leans), default=None),

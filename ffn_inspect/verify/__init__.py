@@ -6,12 +6,15 @@ from itertools import chain
 from os import PathLike
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ffn_inspect.compute.model_code.process import TURN
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.errors import InspectError, require_verify_extra
 from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.threads import read_ahead
+from ffn_inspect.trained.settling import with_gates_settled
 from ffn_inspect.verify.plan import Job, all_cases, chosen, named
 from ffn_inspect.verify.reading import interruptible, read_case
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
@@ -56,6 +59,7 @@ def verify_model(
     engine = None if against is None else AnswerFile(Path(against))
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
     inspection.checkpoint.require_resolved()
+    inspection = replace(inspection, layer_ffns=with_gates_settled(inspection.checkpoint, inspection.layer_ffns))
     possible = all_cases(inspection, spec)
     cases = named(possible, engine.names) if engine and engine.names else chosen(possible, layers, all_layers)
     job = Job(

@@ -14,7 +14,7 @@ from ffn_inspect.forms import Form
 from ffn_inspect.wording import counted
 
 Status = Literal["verified", "mismatch", "unconfirmed"]
-Part = Literal["dense", "routed_experts", "shared_experts", "router", "routed_sum", "sum"]
+Part = Literal["dense", "routed_experts", "shared_experts", "router", "routed_sum", "sum", "weights"]
 Precision = Literal["float32", "float16", "bfloat16"]
 
 # Relative L2 error. Rounding alone gives about 4e-7, 6e-4 and 5e-3; a clamp at 10 on the wrong side of SiLU, 4e-5.

@@ -8,10 +8,12 @@ from torch import Tensor
 from ffn_inspect.compute.device import device_title, true_float32
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.progress import Progress
+from ffn_inspect.trained.settling import settling_notes
 from ffn_inspect.verify.coverage import CoverageCount
 from ffn_inspect.verify.engines.answers import Answers
 from ffn_inspect.verify.engines.judge_engine import judge_engine
 from ffn_inspect.verify.judging.case import verify_case
+from ffn_inspect.verify.judging.weights import judge_weights
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.plan import Case, Job, not_covered
 from ffn_inspect.verify.references import Reference
@@ -37,6 +39,7 @@ def run(
             case = loaded.case
             found = verify_case(loaded, reference, job.all_experts)
             found = [reference.tempered(verdict, case.is_claim_refuted_by(verdict)) for verdict in found]
+            found += judge_weights(loaded, inspection.layer_ffns)
             verdicts += found
             if job.export:
                 try:
@@ -71,9 +74,11 @@ def run(
 
 
 def _notes(cases: list[Case], reference: Reference, verdicts: list[Verdict]) -> Iterator[str]:
+    yield from settling_notes([ffn for case in cases for ffn in case.ffns])
     if not reference.was_loaded:
         return
-    is_detection_wrong = any(verdict.status == "mismatch" and verdict.origin == "detected" for verdict in verdicts)
+    of_formulas = [verdict for verdict in verdicts if verdict.part != "weights"]
+    is_detection_wrong = any(verdict.status == "mismatch" and verdict.origin == "detected" for verdict in of_formulas)
     yield from reference.notes(is_detection_wrong and any(case.ffn.basis == "catalog" for case in cases))
     weights = [weight for case in cases if not case.unexplained for ffn in case.ffns for weight in ffn.inner_weights]
     layouts = ", ".join(sorted({weight.layout for weight in weights if weight.layout}))

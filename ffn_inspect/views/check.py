@@ -2,16 +2,32 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from ffn_inspect.checks import CheckResult, Finding
 from ffn_inspect.checks.findings import SEVERITIES
 from ffn_inspect.checks.places import some
 from ffn_inspect.groups import by_key
-from ffn_inspect.views.document import Block, Document, Paragraph, Section, Span, Table, Tone, quiet, strong
+from ffn_inspect.trained.results import SIGN, LayerScores
+from ffn_inspect.views.document import (
+    Block,
+    Document,
+    LayerPlot,
+    Paragraph,
+    Pictures,
+    Section,
+    Series,
+    Span,
+    Table,
+    Tone,
+    quiet,
+    strong,
+)
 from ffn_inspect.views.facts import short_revision
 from ffn_inspect.wording import counted, short_bytes
 
 _TONES: dict[str, Tone] = {"error": "bad", "warning": "doubt", "note": "accent"}
+_LEVELS = {"chance stays below": SIGN}
 _VERDICTS = {
     "passed": strong("✓ passed", "good"),
     "failed": strong("✗ failed", "bad"),
@@ -26,6 +42,8 @@ def check_document(results: Sequence[CheckResult]) -> Document:
 
 def _section(result: CheckResult) -> Section:
     blocks: list[Block] = [paragraph for finding in result.findings for paragraph in _finding(finding)]
+    if result.scores:
+        blocks.append(Pictures(partial(_score_plots, result.scores)))
     blocks.append(_skipped(result))
     blocks.append(Table([(Span("note", "accent"), note) for note in result.notes]))
     blocks.append(Paragraph((_VERDICTS[result.status], "  ", _summary(result))))
@@ -40,6 +58,23 @@ def _finding(finding: Finding) -> Iterator[Paragraph]:
         yield Paragraph(quiet(f"tensors: {some(finding.tensors)}"), depth=2)
     if finding.hint:
         yield Paragraph((Span("help: ", "accent"), finding.hint), depth=2)
+
+
+def _score_plots(scores: Sequence[LayerScores]) -> Iterator[LayerPlot]:
+    for (stack, module), layers in by_key(scores, lambda each: (each.stack, each.module)).items():
+        place = f"{stack}.#.{module}".removesuffix(".") + (", the worst expert" if layers[0].experts else "")
+        faulty = [each.layer for each in layers if each.has_fault]
+        ties = {each.layer: each.tie for each in layers}
+        yield LayerPlot("tie between the matrices", place, [Series("tie", ties)], levels=_LEVELS, marked=faulty)
+        gates = {each.layer: each.gate_lean for each in layers if each.gate_lean is not None}
+        ups = {each.layer: each.up_lean for each in layers if each.up_lean is not None}
+        if gates:
+            lines = [Series("gate, which leans", gates), Series("up, which should not", ups, colour=1)]
+            yield LayerPlot("lean of the rows", place, lines, levels=_LEVELS, marked=faulty)
+        routers = {each.layer: each.router for each in layers if each.router is not None}
+        if routers:
+            lines = [Series("router", routers)]
+            yield LayerPlot("router against its experts", stack, lines, levels=_LEVELS, marked=faulty)
 
 
 def _skipped(result: CheckResult) -> Table:

@@ -139,6 +139,7 @@ class LayerPlot(Struct, frozen=True):
     lines: Sequence[Series]
     scale: Literal["linear", "log", "percent"] = "linear"
     levels: Mapping[str, float] = {}  # drawn across the plot, under their names
+    marked: Collection[int] = ()  # layers with a fault, which get a band behind the lines
 
 
 class ExpertMap(Struct, frozen=True):

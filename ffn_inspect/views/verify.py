@@ -35,6 +35,7 @@ _PARTS = {
     "shared_experts": "shared experts",
     "routed_sum": "routed sum",
     "sum": "whole block",
+    "weights": "weights",
 }
 _FAMILIES = {
     Kind.ACTIVATION: "activation {}",
@@ -120,7 +121,7 @@ def _errors(parts: list[Alike]) -> Iterator[Table]:
         return
     scales = sorted({scale for verdict in verdicts if verdict.part != "router" for scale in verdict.errors}) or [1.0]
     rows = []
-    for alike in parts:
+    for alike in (alike for alike in parts if alike[0].part != "weights"):
         first = alike[0]
         label = Span(_MARKS[first.status], _TONES[first.status]), f" {_PARTS[first.part]}"
         rows.append([label, *(_error(alike, scale) for scale in scales)])
@@ -145,6 +146,10 @@ def _error_text(error: float) -> str:
 def _findings(case: list[Verdict], is_engine: bool) -> Iterator[Row]:
     """One explained mismatch stands for those that have no explanation."""
     faulty = [verdict for verdict in case if verdict.status != "verified"]
+    for verdict in faulty:
+        if verdict.part == "weights":
+            yield strong("weights", "bad"), strong(str(verdict.reason))
+    faulty = [verdict for verdict in faulty if verdict.part != "weights"]
     explained = [verdict for verdict in faulty if verdict.status == "unconfirmed" or verdict.mistake or verdict.fits]
     shown = explained if any(verdict.status == "mismatch" for verdict in explained) else faulty
     for finding, same in by_key(shown, lambda verdict: _finding(verdict, is_engine)).items():

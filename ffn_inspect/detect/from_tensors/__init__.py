@@ -121,6 +121,9 @@ def _describe(
         experts=experts,
         fused=fused,
         projections=projections,
+        is_gate_assumed=question.gated
+        and not (is_as_known and not is_guess)
+        and "gate" not in (found.names.gate or ""),
         biases=tuple(name for name, projection in projections.items() if projection.bias),
         extras=find_extras(tensors, decision.value, site, config, layer),
         evidence=(*shapes, *decision.evidence),

@@ -35,4 +35,5 @@ def _fields(result: CheckResult) -> dict[str, Any]:
         "skipped": [{"code": s.code, "name": s.name, "reason": s.reason, "partly": s.partly} for s in result.skipped],
         "bytes_read": result.bytes_read,
         "notes": result.notes,
+        "scores": [asdict(scores) for scores in result.scores],
     }

@@ -22,7 +22,7 @@ from ffn_inspect.views.document import ExpertMap, LayerPlot, Series
 from ffn_inspect.wording import short_count
 
 # matplotlib wants real colours. These stand in for the style sheet's variables, and are exchanged afterwards.
-_VARIABLES = ("quiet", "line", "yellow", *(f"c{number}" for number in range(9)))
+_VARIABLES = ("quiet", "line", "yellow", "red", *(f"c{number}" for number in range(9)))
 _COLOURS = {name: f"#0102{number:02x}" for number, name in enumerate(_VARIABLES)}
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -69,6 +69,8 @@ def layer_plot(plot: LayerPlot) -> Plot:
         for series in plot.lines:
             dots = "o" if len(series.points) <= _MOST_DOTS else ""
             _draw(axes, series, marker=dots, markersize=3, clip_on=False, zorder=3)
+        for layer in plot.marked:
+            axes.axvspan(layer - 0.5, layer + 0.5, color=_COLOURS["red"], alpha=0.2, linewidth=0)
         for name, level in plot.levels.items():
             axes.axhline(level, color=_COLOURS["yellow"], linewidth=0.8, linestyle=(0, (4, 2)))
             axes.text(0.01, level, name, color=_COLOURS["yellow"], va="bottom", transform=axes.get_yaxis_transform())
