@@ -9,16 +9,19 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from ffn_inspect.layouts.awq import ORDER as AWQ_ORDER
+
 Positions = NDArray[np.int64]
 
 _SHARDS = (2, 3, 4, 6, 8, 16, 32)
-# For each code of a 32-bit word of eight, the place at which it is read.
-CODE_ORDERS = {
+Order = tuple[int, ...]
+"""For each of the eight codes of a 32-bit word, its place there."""
+
+IN_SEQUENCE: Order = (0, 1, 2, 3, 4, 5, 6, 7)
+_REORDERINGS: dict[str, Order] = {
     "the two codes of each byte are exchanged": (1, 0, 3, 2, 5, 4, 7, 6),
     "the codes of each word are reversed": (7, 6, 5, 4, 3, 2, 1, 0),
     "the bytes of each word are reversed": (6, 7, 4, 5, 2, 3, 0, 1),
-    "codes in AWQ's order are read in sequence": (0, 4, 1, 5, 2, 6, 3, 7),
-    "codes in sequence are read in AWQ's order": (0, 2, 4, 6, 1, 3, 5, 7),
 }
 
 
@@ -58,8 +61,19 @@ def turns(flat: Positions, height: int, width: int) -> Iterator[tuple[str, Posit
         yield "reshaped where it should have been transposed", flat % width * height + flat // width
 
 
-def within_words(positions: Positions, order: tuple[int, ...]) -> Positions:
-    """`order` is one of `CODE_ORDERS`."""
+def code_orders(read: Order) -> Iterator[tuple[str, Order]]:
+    """Other orders in which 4-bit codes can have been packed, each as the places at which this reader finds them."""
+    written = {text: tuple(moved[place] for place in read) for text, moved in _REORDERINGS.items()}
+    written |= {
+        "codes are packed in sequence, not in AWQ's order": IN_SEQUENCE,
+        "codes are packed in AWQ's order": AWQ_ORDER,
+    }
+    for text, places in written.items():
+        if places != read:
+            yield text, tuple(map(read.index, places))
+
+
+def within_words(positions: Positions, order: Order) -> Positions:
     return positions // len(order) * len(order) + np.array(order)[positions % len(order)]
 
 

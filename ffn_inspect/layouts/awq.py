@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ffn_inspect.layouts.dtypes import Floats
     from ffn_inspect.layouts.rows import Rows
 
-_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs lies
+ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs lies
 
 
 def recognise(family: Family, scheme: Quantization) -> Match | None:
@@ -32,8 +32,8 @@ def recognise(family: Family, scheme: Quantization) -> Match | None:
 
 
 def decode(rows: "Rows") -> "Floats":
-    values = rows.nibbles_down(rows.words("values").T, _ORDER)
-    rows.add(values, -rows.nibbles_down(rows.words("zero").T, _ORDER))
+    values = rows.nibbles_down(rows.words("values").T, ORDER)
+    rows.add(values, -rows.nibbles_down(rows.words("zero").T, ORDER))
     return rows.multiply(values, rows.per_block("scale"))
 
 

@@ -7,11 +7,20 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.rearrangements import CODE_ORDERS, Joining, Positions, joinings, turns, within_words
-from ffn_inspect.layouts.awq import AWQ
+from ffn_inspect.checkpoint.rearrangements import (
+    IN_SEQUENCE,
+    Joining,
+    Order,
+    Positions,
+    code_orders,
+    joinings,
+    turns,
+    within_words,
+)
+from ffn_inspect.layouts import awq
 from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.trained.marks import Ties, sample, ties_of
-from ffn_inspect.trained.results import PROOF, Kind
+from ffn_inspect.trained.results import PROOF, SIGN, Kind
 from ffn_inspect.trained.sampling import Look, Sampler, scattered, stored_rows
 from ffn_inspect.trained.statistics import Directions, directions
 
@@ -49,7 +58,9 @@ def listed(roles: tuple[str, ...] | list[str]) -> str:
 
 def explains(ties: Ties, stored: Ties) -> bool:
     """Whether these ties are beyond chance, and far better than those of the matrices as they are stored."""
-    return ties.weakest.score >= PROOF and ties.weakest.strength > 2 * stored.weakest.strength
+    restored = [ranks for pair, ranks in ties.pairs.items() if ranks.strength > 2 * stored.pairs[pair].strength]
+    is_whole = ties.weakest.score >= SIGN and ties.weakest.strength > 2 * stored.weakest.strength
+    return is_whole and any(ranks.score >= PROOF for ranks in restored)
 
 
 def best_fit(sampler: Sampler, look: Look, likely: Mistake | None = None) -> Fit | None:
@@ -110,7 +121,7 @@ def _mistakes(sampler: Sampler) -> Iterator[Mistake]:
     if sampler.width % 16 == sampler.hidden % 8 == 0:
         # Unquantized values can still come from codes that were unpacked in the wrong order.
         kind: Kind = "code_order" if up.weight.layout else "unmatched_channels"
-        for text, order in CODE_ORDERS.items():
+        for text, order in code_orders(awq.ORDER if up.weight.layout == awq.AWQ.name else IN_SEQUENCE):
             yield Mistake(kind, f"in {{roles}}, {text}", partial(_repacked, order), choices)
     # Between two matrices, a shift of one is the opposite shift of the other.
     alone = tuple((role,) for role in (roles if len(roles) == 3 else roles[-1:]))
@@ -141,10 +152,8 @@ def _turned(which: int, sampler: Sampler, role: str, channels: Positions, dimens
     return scattered(sampler.excerpts[matrix.stored], places[-1 - which if matrix.stored.transposed else which])
 
 
-def _repacked(
-    order: tuple[int, ...], sampler: Sampler, role: str, channels: Positions, dimensions: Positions
-) -> Floats:
-    packs_outputs = sampler.matrices[role].weight.layout == AWQ.name
+def _repacked(order: Order, sampler: Sampler, role: str, channels: Positions, dimensions: Positions) -> Floats:
+    packs_outputs = sampler.matrices[role].weight.layout == awq.AWQ.name
     if (role == "down") != packs_outputs:
         return sampler.vectors(role, within_words(channels, order), dimensions)
     return sampler.vectors(role, channels, within_words(dimensions, order))

@@ -22,7 +22,7 @@ _STEPPED = (gptq.GPTQ.name, awq.AWQ.name, packed_int.PACKED_INT.name, int8.INT8.
 _ROWS, _COLUMNS = 32, 512  # the corner of a matrix that shows where its values centre, and how large they are
 _FEWEST_SIGNS = 40  # fair coins that all fall one way, less than once in 10¹² tries
 _HUGE = 10.0  # as a mean magnitude; the largest of trained matrices, T5's, are near 1
-_ALIVE = 0.1  # of the median norm of a matrix's vectors
+_ALIVE = 0.1  # of the mean magnitude of a matrix's values
 
 
 class Flaw(Struct, frozen=True):
@@ -111,7 +111,7 @@ def _size(raw: RawWeight) -> float:
 
 
 def _zero_scales(sampler: Sampler, stored: StoredMatrix, corner: RawWeight) -> _Found:
-    """A dead channel's scale rightly underflows, but then the channel's other vectors are dead too."""
+    """A dead channel's scale rightly underflows, but then its column of down is dead too."""
     excerpts, scales = sampler.excerpts[stored], _numbers(corner, "scale")
     if scales.all() or not scales.any() or excerpts.is_turned or stored.is_transformed or not excerpts.has_own_rows:
         return None
@@ -133,18 +133,17 @@ def _zero_scales(sampler: Sampler, stored: StoredMatrix, corner: RawWeight) -> _
 
 
 def _is_live(sampler: Sampler, role: str, row: int) -> bool:
-    """By the matrices that still have it. A row of down is a hidden dimension, and so a column of the others."""
-    others = [other for other in sampler.matrices if other != role]
-    channels, dimensions = sampler.channels(_ROWS), sampler.dimensions(256)
-    for other in others:
-        typical = float(np.median(np.abs(sampler.vectors(other, channels, dimensions))))
-        if role == "down":
-            own = sampler.vectors(other, channels, np.array([row]))
-        else:
-            own = sampler.vectors(other, np.array([row]), dimensions)
-        if not np.abs(own).mean() > _ALIVE * typical > 0:
-            return False
-    return True
+    """By the other end of the FFN. A row of down is a hidden dimension, and so a column of up."""
+    channels, dimensions = sampler.channels(_ROWS), sampler.dimensions(_COLUMNS)
+    other = "up" if role == "down" else "down"
+    if other not in sampler.matrices:
+        return False
+    typical = float(np.abs(sampler.vectors(other, channels, dimensions)).mean())
+    if role == "down":
+        own = sampler.vectors(other, channels, np.array([row]))
+    else:
+        own = sampler.vectors(other, np.array([row]), dimensions)
+    return bool(np.abs(own).mean() > _ALIVE * typical > 0)
 
 
 def _numbers(raw: RawWeight, role: str) -> Floats:

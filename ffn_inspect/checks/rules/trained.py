@@ -14,7 +14,11 @@ def _findings(context: Context, kind: Kind, hint: str) -> Outcomes:
     faults = (fault for fault in context.study.faults if fault.kind == kind)
     for (cause, is_proven), alike in by_key(faults, lambda fault: (fault.cause, fault.is_proven)).items():
         first = alike[0]
-        figures = first.figures if len(alike) == 1 else f"in the first, {first.figures}"
+        figures = (
+            first.figures
+            if len({(fault.path, fault.experts) for fault in alike}) == 1
+            else f"in the first, {first.figures}"
+        )
         yield Finding(
             f"{_places(alike)}: {cause} ({figures})",
             hint if is_proven else f"unless the model's code expects this, {hint}",
