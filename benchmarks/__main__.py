@@ -8,6 +8,8 @@ from functools import partial
 from importlib.resources import files
 from pathlib import Path
 
+from huggingface_hub import snapshot_download
+
 import ffn_inspect
 from benchmarks import inputs
 from benchmarks.timing import Command, time_call, time_commands
@@ -26,6 +28,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "Qwen3-30B-x10": partial(inputs.qwen3_moe, layers=480),
 }
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOCAL_METADATA = "import sys, huggingface_hub as hub; hub.get_local_safetensors_metadata(sys.argv[1])"
 REMOTE_METADATA = "import sys, huggingface_hub as hub; hub.get_safetensors_metadata(sys.argv[1])"
 ONE_FFN = """import sys, torch, transformers
@@ -93,6 +96,12 @@ def weights(bench: Bench) -> Iterator[str]:
     dense = bench.input("dense") / "model.safetensors"
     us, peer = ours("check", "--weights", dense.parent), bench.peer("sft", "check", dense)
     yield bench.row("`check --weights`, 2.2 GB", us, "`sft check`", peer, "0.25")
+    granite = Path(snapshot_download(MIXTURE, allow_patterns=["config.json", "model.safetensors"]))
+    copy = bench.folder / "granite.safetensors"  # sft follows symbolic links, and then misses the suffix
+    if not copy.exists():
+        shutil.copyfile(granite / "model.safetensors", copy)
+    us, peer = ours("check", "--weights", granite), bench.peer("sft", "check", copy)
+    yield bench.row("`check --weights`, granite's 768 experts", us, "`sft check`", peer, "0.5")
     for name, kind, code in (("dense-copy", "a copy", 0), ("dense-tuned", "a fine-tune", 1)):
         us = ours("diff", dense.parent, bench.input(name), exits_with=code)
         peer = bench.peer("sft", "diff", "--delta", dense, bench.input(name) / dense.name)

@@ -74,7 +74,8 @@ def code_orders(read: Order) -> Iterator[tuple[str, Order]]:
 
 
 def within_words(positions: Positions, order: Order) -> Positions:
-    return positions // len(order) * len(order) + np.array(order)[positions % len(order)]
+    moved: Positions = positions // len(order) * len(order) + np.array(order)[positions % len(order)]
+    return moved
 
 
 def string_order(count: int) -> Positions:

@@ -24,7 +24,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.views.render import print_document
 from ffn_inspect.wording import printable
 
-Format = Literal["text", "json", "junit", "sarif", "github"]
+Format = Literal["text", "json", "html", "junit", "sarif", "github"]
 
 
 def _list_rules(asked: bool) -> None:
@@ -64,7 +64,7 @@ def command(
     list_rules: Annotated[
         bool, typer.Option("--list-rules", callback=_list_rules, is_eager=True, help="List the rules and exit.")
     ] = False,
-    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, junit, sarif or github.")] = "text",
+    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, html, junit, sarif or github.")] = "text",
     json: Json = False,
 ) -> None:
     """Tell whether a checkpoint is sound: its files, its config against its tensors, and its quantization.
@@ -119,10 +119,10 @@ def command(
 
 
 def _print(results: list[CheckResult], format: Format) -> None:
-    if format == "text":
+    if format in ("text", "html"):
         from ffn_inspect.views.check import check_document
 
-        print_document(check_document(results))
+        print_document(check_document(results), format)
     elif format == "json":
         from ffn_inspect.views.data.check import check_json
 

@@ -15,7 +15,7 @@ from ffn_inspect.trained.statistics import Directions, Ranks, directions, lean, 
 GLANCE = Look(channels=64, dimensions=512, leaning_rows=64)
 SECOND = Look(channels=128, dimensions=512, leaning_rows=256)
 CLOSER = Look(channels=256, dimensions=1024, leaning_rows=512)
-FULL = Look(channels=1024, dimensions=2048, leaning_rows=4096)
+FULL = Look(channels=1024, dimensions=2048, leaning_rows=2048)
 # The ties of most trained FFNs have twice this strength. A mistake that spares a quarter of the channels leaves less.
 _FIRM = 1.0
 
@@ -25,6 +25,7 @@ class Ties(Struct, frozen=True):
     best: dict[str, Ranks]  # each matrix's strongest tie to another
     weakest: Ranks  # of those; if it is a tie, all the matrices belong together
     strongest: Ranks
+    copies: tuple[tuple[str, str], ...]  # pairs with the same values, which is no tie that training made
 
     @property
     def roles(self) -> list[str]:
@@ -66,6 +67,10 @@ class Leans(Struct, frozen=True):
         return _leans_alone(self.up, self.gate)
 
     @property
+    def are_both_proven(self) -> bool:
+        return min(self.gate, self.up) >= PROOF
+
+    @property
     def figures(self) -> str:
         return f"lean {self.gate:.1f} in gate and {self.up:.1f} in up"
 
@@ -81,9 +86,16 @@ def sample(sampler: Sampler, look: Look) -> dict[str, Directions]:
 
 def ties_of(sampled: Mapping[str, Directions]) -> Ties:
     pairs = {(one, other): tie(sampled[one], sampled[other]) for one, other in combinations(sampled, 2)}
+    copies = tuple((one, other) for one, other in pairs if _are_copies(sampled[one], sampled[other]))
+    pairs |= dict.fromkeys(copies, Ranks())
     ordered = sorted(pairs, key=lambda pair: pairs[pair].score, reverse=True)
     best = {role: next(pairs[pair] for pair in ordered if role in pair) for role in sampled}
-    return Ties(pairs, best, min(best.values(), key=_score), pairs[ordered[0]])
+    return Ties(pairs, best, min(best.values(), key=_score), pairs[ordered[0]], copies)
+
+
+def _are_copies(one: Directions, other: Directions) -> bool:
+    """Up to rounding, in each of the first rows."""
+    return bool(np.vecdot(one.vectors[:8], other.vectors[:8]).min() > 0.97)
 
 
 def sample_rows(sampler: Sampler, look: Look) -> dict[str, Directions]:

@@ -1,6 +1,6 @@
 """One dense FFN or one expert, with what has been measured of it so far."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -29,7 +29,9 @@ from ffn_inspect.trained.sampling import Look, Sampler
 
 _FEWEST = 16  # channels or hidden dimensions
 TOO_SMALL = "the matrices are too small to show anything"
+_AT_ONCE = 16
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
@@ -47,6 +49,16 @@ class Member(Struct, eq=False, kw_only=True):
     def has_signal(self) -> bool:
         leans = (self.leans.gate, self.leans.up) if self.leans else ()
         return max([self.ties.strongest.score, *leans]) >= SIGN
+
+    @property
+    def has_odd_leans(self) -> bool:
+        """Neither gate nor up leans alone, in a form where one should."""
+        leans = self.leans
+        return bool(leans and not (leans.look_sound or leans.prove_swap or broken_symmetry(self.ffn)))
+
+    @property
+    def is_settled(self) -> bool:
+        return self.ties.are_firm and not self.has_odd_leans
 
     @property
     def experts(self) -> tuple[int, ...]:
@@ -68,6 +80,18 @@ class Member(Struct, eq=False, kw_only=True):
         return Doubt(subject=subject, reason=reason, path=self.ffn.path, experts=self.experts)
 
 
+def broken_symmetry(ffn: LayerFfn) -> str | None:
+    """Why negating a channel's up row and down column would change what this FFN computes."""
+    norm = ffn.extra("norm")
+    if ffn.form.up_offset:
+        return "the form adds a constant to up, so that up can lean too"
+    if norm and norm.values.get("type") not in ("rms", "l2"):
+        return "a norm subtracts the mean of the channels, so that up can lean too"
+    if ffn.extra("clipping"):
+        return "up is clipped to bounds of its own, so that it can lean too"
+    return None
+
+
 def peer_key(ffn: LayerFfn) -> tuple[str, str, bool]:
     """Equal for the FFNs at one place in the layers of one stack."""
     return ffn.stack, ffn.module, ffn.mtp
@@ -77,6 +101,12 @@ def experts_of(checkpoint: Checkpoint, ffn: LayerFfn) -> Sequence[int | None]:
     if not ffn.experts:
         return [None]
     return ffn.down.expert_numbers(checkpoint) or range(ffn.experts)
+
+
+def in_batches(checkpoint: Checkpoint, read: Callable[[Item], Result], items: Sequence[Item]) -> Iterator[Result]:
+    """Several at once where that is faster, but few enough that their samples take little memory."""
+    for start in range(0, len(items), _AT_ONCE):
+        yield from checkpoint.source.map(read, items[start : start + _AT_ONCE])
 
 
 def unless_unreadable(read: Callable[..., Result], *arguments: Any) -> Result | str:
@@ -131,8 +161,7 @@ def glance_at(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Memb
 def look_closer(member: Member, sampler: Sampler, looks: tuple[Look, ...] = (SECOND, CLOSER, FULL)) -> None:
     """Take each larger sample until the ties and the leans are settled."""
     for look in looks:
-        leans = member.leans
-        if leans and not (leans.look_sound or leans.prove_swap):
+        if member.leans and member.has_odd_leans and not member.leans.are_both_proven:
             member.leans = leans_of(sample_rows(sampler, look))
         if not member.ties.are_firm:
             member.ties = ties_of(sample(sampler, look))

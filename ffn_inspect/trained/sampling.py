@@ -11,6 +11,7 @@ from ffn_inspect.checkpoint.rearrangements import Positions
 from ffn_inspect.layouts.dtypes import Floats, widened
 
 _LOCAL_SLAB, _REMOTE_SLAB = 1 << 19, 1 << 21  # values a read
+_ROLES: tuple[str, ...] = ("gate", "up", "down")
 _WORD = 8  # samples begin at a multiple of this, so that they hold whole words of packed codes
 
 
@@ -26,7 +27,7 @@ class Sampler:
     """It keeps what it has read, so each thread needs its own."""
 
     def __init__(self, matrices: dict[str, Matrix]) -> None:
-        self.matrices = {role: matrices[role] for role in ("gate", "up", "down") if role in matrices}
+        self.matrices = {role: matrices[role] for role in _ROLES if role in matrices}
         self.width, self.hidden = matrices["up"].shape
         self.excerpts = {stored: Excerpts(stored) for stored in stored_of(self.matrices.values())}
         self._blocks: dict[tuple[StoredMatrix, bytes, bytes], Floats] = {}

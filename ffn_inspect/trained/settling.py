@@ -10,9 +10,8 @@ from ffn_inspect.detect.evidence import Evidence
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms.fusion import Fused
 from ffn_inspect.groups import by_key
-from ffn_inspect.trained.gates import broken_symmetry
 from ffn_inspect.trained.marks import CLOSER, FULL, Leans, leans_of, sample, sample_rows, ties_of
-from ffn_inspect.trained.members import experts_of, peer_key, sampler_of, unless_unreadable
+from ffn_inspect.trained.members import broken_symmetry, experts_of, peer_key, sampler_of, unless_unreadable
 from ffn_inspect.trained.results import PROOF
 
 _WITNESSES = 3  # FFNs of a stack; they all run the same code, so one that differs is outvoted and later reported

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.trained.marks import CLOSER, SECOND, sample, ties_of
-from ffn_inspect.trained.members import Member, glance_at, look_closer, sampler_of, unless_unreadable
+from ffn_inspect.trained.members import Member, glance_at, in_batches, look_closer, sampler_of, unless_unreadable
 from ffn_inspect.trained.mistakes import Mistake, best_fit, explains, listed
 from ffn_inspect.trained.results import NO_SIGNAL, PROOF, SIGN, TOO_WEAK, Doubt, Fault
 from ffn_inspect.trained.sampling import Look
@@ -29,7 +29,7 @@ class Stack:
         self.is_untrained = False
 
     def judge(self) -> Iterator[Fault | Doubt]:
-        if all(member.ties.are_firm for member in self._members):
+        if all(member.is_settled for member in self._members):
             return
         silent = [member for member in self._members if not member.has_signal]
         self._sample_neighbours()
@@ -38,8 +38,8 @@ class Stack:
             for member in self._members:
                 yield Doubt(subject="channels", reason=NO_SIGNAL, path=member.ffn.path)
             return
-        list(self._checkpoint.source.map(self._look_closer, silent))
-        loose = [member for member in self._members if not member.ties.are_firm]
+        list(in_batches(self._checkpoint, self._look_closer, silent))
+        loose = [member for member in self._members if not member.is_settled]
         self._search(sorted(loose, key=lambda member: member.ties.weakest.strength))
         usual = self._usual_strength()
         size = sorted(member.size for member in self._peers)[len(self._peers) // 2]

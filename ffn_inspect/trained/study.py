@@ -20,6 +20,7 @@ from ffn_inspect.trained.members import (
     Member,
     experts_of,
     glance_at,
+    in_batches,
     is_too_small,
     peer_key,
     sampler_of,
@@ -86,7 +87,7 @@ def _study_stack(
             yield Doubt(subject="channels", reason=TOO_SMALL, path=ffn.path)
         else:
             numbers = experts if ffn.experts and experts is not None else experts_of(checkpoint, ffn)
-            glances = checkpoint.source.map(partial(unless_unreadable, glance_at, checkpoint, ffn), numbers)
+            glances = in_batches(checkpoint, partial(unless_unreadable, glance_at, checkpoint, ffn), numbers)
             for expert, glance in zip(numbers, glances, strict=True):
                 if isinstance(glance, Member):
                     own.append(glance)
@@ -149,7 +150,7 @@ def _router_of(checkpoint: Checkpoint, ffn: LayerFfn, members: list[Member]) -> 
     is_settled = reading.misrouting or (reading.is_confirmed and not reading.has_strays)
     if is_settled or 2 * sum(member.has_signal for member in members) < len(members):
         return reading
-    leans = list(checkpoint.source.map(partial(_direction, checkpoint), members))
+    leans = list(in_batches(checkpoint, partial(_direction, checkpoint), members))
     return read_router(router[:, : len(leans[0])], np.array(leans))
 
 

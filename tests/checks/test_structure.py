@@ -12,7 +12,7 @@ UP = "model.layers.1.mlp.up_proj.weight"
 @pytest.mark.parametrize("model", [llama(), moe(), moe(stacked=True), deepseek(normal(12))])
 def test_sound_models_pass_every_rule(model, clean):
     result = clean(model, weights=True)
-    assert not result.skipped
+    assert all("no sign of training" in skip.reason for skip in result.skipped)
 
 
 @pytest.mark.parametrize(

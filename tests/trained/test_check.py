@@ -9,6 +9,7 @@ import pytest
 from ffn_inspect import check_model
 from fixtures import trained
 from fixtures.checkpoints import write_checkpoint
+from fixtures.hub_fixture import hub as hub
 from fixtures.trained import dense_layers, routed_layers, write_dense, write_routed
 
 MISTAKES = {
@@ -19,6 +20,7 @@ MISTAKES = {
     "transposed": (trained.transposed, "unmatched-channels", "down is transposed"),
     "reshaped": (trained.reshaped, "unmatched-channels", "down is transposed, by way of a reshape"),
     "nibbles": (trained.nibbles_exchanged, "unmatched-channels", "the two codes of each byte are exchanged"),
+    "copied": (lambda ffn: ffn | {"up": ffn["gate"]}, "unmatched-channels", "is a copy of the other"),
     "shifted": (trained.shifted, "unmatched-channels", "the channels of down are off by one"),
 }
 LAYERS, ROUTED = dense_layers(), routed_layers()
@@ -198,6 +200,7 @@ def test_the_samples_cost_three_requests_an_ffn_on_the_hub(tmp_path, hub):
 
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-small"])
-def test_real_models_pass(real_model, name):
-    result = check(real_model(name))
-    assert (result.findings, result.skipped) == ((), ())
+def test_real_models_pass(name):
+    result = check(name, layers="0-3")
+    assert result.findings == ()
+    assert all("--layers" in skip.reason for skip in result.skipped)

@@ -1,8 +1,8 @@
 """`verify` on weights that its reference, which reads the same tensors, would agree with."""
 
-import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from ffn_inspect import check_model, verify_model
 from fixtures import trained
@@ -40,8 +40,6 @@ def test_the_router_is_tested_when_all_experts_are_read(tmp_path):
 
 
 def test_exported_vectors_follow_the_order_that_the_weights_show(tmp_path):
-    from safetensors.torch import load_file
-
     folder = write_dense(tmp_path / "model", list(map(trained.swapped, LAYERS)), fused=True, model_type="novel")
     verification = verify_model(folder, export=tmp_path / "vectors.safetensors")
     assert any("the weights show that the second half" in note for note in verification.notes)
@@ -50,7 +48,7 @@ def test_exported_vectors_follow_the_order_that_the_weights_show(tmp_path):
     }
     x, (gate, up, down) = vectors["input"], map(torch.from_numpy, LAYERS[0].values())
     expected = (torch.nn.functional.silu(x @ gate.T) * (x @ up.T)) @ down.T
-    assert (vectors["output"] - expected).norm() < 1e-4 * expected.norm()
+    assert (vectors["expected_output"] - expected).norm() < 1e-4 * expected.norm()
 
 
 def test_gradient_descent_itself_leaves_the_marks(tmp_path):
@@ -67,7 +65,7 @@ def test_gradient_descent_itself_leaves_the_marks(tmp_path):
         optimizer.zero_grad()
         (output - target).square().mean().backward()
         optimizer.step()
-    weights = {role: np.array(matrix.detach()) for role, matrix in ffn.items()}
+    weights = {role: matrix.detach().numpy() for role, matrix in ffn.items()}
     names = []
     for number, make in enumerate((dict, trained.swapped, trained.interleaved)):
         result = check_model(write_dense(tmp_path / str(number), [make(weights)]), weights=True, select="FFN52")
