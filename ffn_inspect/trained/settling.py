@@ -13,6 +13,7 @@ from ffn_inspect.groups import by_key
 from ffn_inspect.trained.marks import CLOSER, FULL, Leans, leans_of, sample, sample_rows, ties_of
 from ffn_inspect.trained.members import broken_symmetry, experts_of, peer_key, sampler_of, unless_unreadable
 from ffn_inspect.trained.results import PROOF
+from ffn_inspect.trained.statistics import on_one_thread
 
 _WITNESSES = 3  # FFNs of a stack; they all run the same code, so one that differs is outvoted and later reported
 _GATES: dict[Fused, str] = {
@@ -28,7 +29,8 @@ def with_gates_settled(checkpoint: Checkpoint, ffns: Sequence[LayerFfn]) -> tupl
     assumed = (ffn for ffn in ffns if ffn.is_gate_assumed and ffn.is_stored and not broken_symmetry(ffn))
     for peers in by_key(assumed, lambda ffn: (peer_key(ffn), ffn.fused)).values():
         witnesses = peers[:: max(len(peers) // _WITNESSES, 1)][:_WITNESSES]
-        votes = [vote for ffn in witnesses if (vote := _trained_order(checkpoint, ffn))]
+        with on_one_thread():
+            votes = [vote for ffn in witnesses if (vote := _trained_order(checkpoint, ffn))]
         for order, count in Counter(order for order, _ in votes).items():
             if 2 * count > len(votes):
                 leans = next(leans for each, leans in votes if each == order)

@@ -4,11 +4,13 @@ The bounds are exact, and assume nothing about the distribution of the values. d
 """
 
 import math
-from functools import lru_cache
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from ffn_inspect.layouts.dtypes import Floats
 
@@ -45,6 +47,17 @@ class Directions(Struct, frozen=True):
     vectors: Floats
     is_live: NDArray[np.bool_]
     size: float  # the root mean square of a large vector's values
+
+
+def on_one_thread() -> AbstractContextManager[object]:
+    """These products are small. BLAS's threads gain nothing on them, and on a busy machine wait ten times as long."""
+    limit: AbstractContextManager[object] = _thread_pools().limit(limits=1, user_api="blas")
+    return limit
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def directions(rows: Floats) -> Directions:

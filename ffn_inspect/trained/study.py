@@ -30,6 +30,7 @@ from ffn_inspect.trained.results import NO_SIGNAL, TOO_WEAK, Doubt, Fault, Layer
 from ffn_inspect.trained.routers import RouterReading, read_router
 from ffn_inspect.trained.sampling import Look
 from ffn_inspect.trained.stacks import Stack
+from ffn_inspect.trained.statistics import on_one_thread
 
 _FOR_ROUTERS = Look(channels=0, dimensions=4096, leaning_rows=256)
 _Outcome = Fault | Doubt | LayerScores
@@ -55,8 +56,9 @@ def study_weights(
 
     peers = by_key((ffn for ffn in all_ffns or ffns if ffn.is_stored), peer_key)
     outcomes: list[_Outcome] = []
-    for place, asked in by_key(ffns, peer_key).items():
-        outcomes += _study_stack(checkpoint, asked, peers[place], experts, advance)
+    with on_one_thread():
+        for place, asked in by_key(ffns, peer_key).items():
+            outcomes += _study_stack(checkpoint, asked, peers[place], experts, advance)
     faults = tuple(each for each in outcomes if isinstance(each, Fault))
     faulty = {fault.path for fault in faults}
     doubts = tuple(dict.fromkeys(each for each in outcomes if isinstance(each, Doubt)))
