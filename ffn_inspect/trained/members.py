@@ -40,7 +40,6 @@ class Member(Struct, eq=False, kw_only=True):
     expert: int | None
     ties: Ties  # these two on the largest sample so far
     leans: Leans | None
-    glanced: tuple[float, Leans | None]  # the weakest tie's score and the leans, on the sample that all members have
     size: float  # of the values of its smallest matrix
     direction: Floats | None  # the way that it leans, until its router has been read
     flaws: tuple[Flaw, ...]
@@ -148,7 +147,6 @@ def glance_at(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Memb
         expert=expert,
         ties=ties,
         leans=leans,
-        glanced=(ties.weakest.score, leans),
         size=min(each.size for each in sampled.values()),
         direction=direction_of(sampled, leans) if ffn.mixture else None,
         flaws=tuple(flaws_of(sampler)),

@@ -46,7 +46,7 @@ class Doubt(Struct, frozen=True, kw_only=True):
 
 
 class LayerScores(Struct, frozen=True, kw_only=True):
-    """One FFN's scores on samples of equal size, so that layers compare. Of experts, each is the worst one's."""
+    """One FFN's scores, on the sample that settled it. Of experts, each is the worst one's."""
 
     path: str
     stack: str

@@ -67,7 +67,7 @@ def study_weights(
     return Study(
         faults=faults,
         doubts=doubts,
-        notes=tuple(f"FFNs of {stack} look untrained: that suits a test model, but not a release" for stack in stacks),
+        notes=tuple(f"{stack}: no FFN shows the marks of training, as in a test model" for stack in stacks),
         scores=tuple(
             replace(each, has_fault=each.path in faulty) for each in outcomes if isinstance(each, LayerScores)
         ),
@@ -102,8 +102,6 @@ def _study_stack(
             yield fault
         if isinstance(reading := unless_unreadable(_router_of, checkpoint, ffn, own), RouterReading):
             routers[ffn.path] = reading
-        if own:
-            yield _scores(ffn, own, routers.get(ffn.path))
         for member in own:
             member.direction = None
             yield from _flaws(member)
@@ -113,6 +111,8 @@ def _study_stack(
     stack = Stack(checkpoint, members, peers)
     judged = list(stack.judge())
     yield from judged
+    for path, own in by_key(members, lambda member: member.ffn.path).items():
+        yield _scores(own[0].ffn, own, routers.get(path))
     if stack.is_untrained:
         yield from (Doubt(subject="router", reason=NO_SIGNAL, path=ffn.path) for ffn in ffns if ffn.mixture)
         return
@@ -177,14 +177,14 @@ def _judge_router(ffn: LayerFfn, reading: RouterReading | None) -> Iterator[Faul
 
 
 def _scores(ffn: LayerFfn, members: list[Member], router: RouterReading | None) -> LayerScores:
-    leans = [member.glanced[1] for member in members if member.glanced[1]]
+    leans = [member.leans for member in members if member.leans]
     return LayerScores(
         path=ffn.path,
         stack=ffn.stack,
         module=ffn.module,
         layer=ffn.layer,
         experts=ffn.experts,
-        tie=min(member.glanced[0] for member in members),
+        tie=min(member.ties.weakest.score for member in members),
         gate_lean=min((each.gate for each in leans), default=None),
         up_lean=max((each.up for each in leans), default=None),
         router=router.score if router else None,

@@ -27,7 +27,7 @@ from ffn_inspect.views.facts import short_revision
 from ffn_inspect.wording import counted, short_bytes
 
 _TONES: dict[str, Tone] = {"error": "bad", "warning": "doubt", "note": "accent"}
-_LEVELS = {"chance stays below": SIGN}
+_LEVELS = {"chance": SIGN}
 _VERDICTS = {
     "passed": strong("✓ passed", "good"),
     "failed": strong("✗ failed", "bad"),

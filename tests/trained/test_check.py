@@ -97,7 +97,7 @@ def test_without_a_cause_or_a_sound_layer_a_loose_down_is_only_a_warning(tmp_pat
 def test_an_untrained_model_gets_a_note(tmp_path):
     result = check(write_dense(tmp_path, list(map(trained.untrained, LAYERS))), strict=True)
     assert (result.status, result.findings) == ("passed", ())
-    assert "look untrained" in result.notes[0]
+    assert "no FFN shows the marks of training" in result.notes[0]
     assert "FFN521" not in result.passed
 
 
