@@ -14,7 +14,7 @@ SURE: tuple[Basis, ...] = ("catalog", "code")  # the code that computes it has b
 class Evidence(Struct, frozen=True):
     """One fact that speaks for an answer."""
 
-    kind: Literal["shapes", "key", "ignored_key", "default", "catalog", "code"]
+    kind: Literal["shapes", "key", "ignored_key", "default", "catalog", "code", "weights"]
     text: str
     key: str | None = None  # the config key that it is about, as a dotted path
 
