@@ -6,4 +6,4 @@
   # A shard or a config cannot be judged alone, so a change to any of them checks the whole folder.
   pass_filenames: false
   args: [.]
-  files: '(\.safetensors|\.safetensors\.index.*\.json|config\.json|params\.json)$'
+  files: '(\.safetensors|pytorch_model.*\.bin|\.(safetensors|bin)\.index.*\.json|config\.json|params\.json)$'

@@ -110,8 +110,7 @@ def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> It
 def _refuse_unrunnable(stored: Inspection) -> None:
     checkpoint = stored.checkpoint
     if not checkpoint.weights:
-        hint = "pickled and GGUF weights are never opened; convert them to safetensors"
-        raise InspectError(f"{checkpoint.name} has no safetensors weights to run", hint)
+        raise InspectError(f"{checkpoint.name} has no weights to run")
     if checkpoint.partial:
         raise InspectError(f"{checkpoint.name} is one shard of several", "give the model's folder")
     if not stored.ffns:

@@ -1,7 +1,7 @@
 """A checkpoint as a transformers model with its tokenizer.
 
 transformers never sees the weight files. It is handed the tensors that our reader finds, so what runs is what was
-inspected: that commit, safetensors only, and dequantized where need be.
+inspected: that commit, with no pickle run, and dequantized where need be.
 """
 
 import re

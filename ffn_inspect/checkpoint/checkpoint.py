@@ -26,6 +26,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     files: tuple[str, ...]  # those that hold the tensors
     index_file: str | None
     weights: tuple[Weight, ...]  # empty with a config alone
+    aliases: tuple[tuple[str, ...], ...]  # groups of names under which a file stores one tensor
     quantization: Quantization | None
     partial: bool  # only one shard of several was asked for
     notes: tuple[str, ...]

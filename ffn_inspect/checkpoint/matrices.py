@@ -137,6 +137,8 @@ class StoredMatrix:
         tensor = self.checkpoint.tensor(self.name)
         if tensor is None or tensor.nbytes != self.slices * self.outputs * row_size:
             raise InspectError(f"{self.name} does not have the size that its shape needs")
+        if self.checkpoint.store.is_strided(tensor):
+            start, stop = 0, self.outputs
         if self.slices > 1:
             tensor = tensor.of_expert(self.expert or 0, self.slices)
         content = self.checkpoint.read(tensor, start * row_size, stop * row_size)

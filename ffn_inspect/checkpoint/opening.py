@@ -65,6 +65,7 @@ def open_checkpoint(
         files=files,
         index_file=stored.index_file,
         weights=weights,
+        aliases=tuple(stored.aliases),
         quantization=quantization,
         partial=stored.partial,
         notes=tuple(notes),
@@ -88,7 +89,7 @@ def _has_unknown_packing(weights: tuple[Weight, ...], quantization: Quantization
 
 def _config_alone_note(source: Source) -> str:
     verb = "is" if source.exists(ADAPTER_CONFIG) else "are"
-    found = other_weights(source) or "no safetensors weights"
+    found = other_weights(source) or "no weights"
     return f"from the config alone, as there {verb} {found}: shapes and dtypes were not seen"
 
 

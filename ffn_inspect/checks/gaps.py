@@ -12,7 +12,7 @@ from ffn_inspect.detect.inspection import Inspection, projection_patterns
 from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.formats.folding import fold_all
 from ffn_inspect.formats.problems import UnreadableError
-from ffn_inspect.formats.safetensors.index import names_by_file, read_index
+from ffn_inspect.formats.sharded.index import names_by_file, read_index
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts import layouts_written_by
 

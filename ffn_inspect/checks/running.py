@@ -114,7 +114,7 @@ def _why_unchecked(context: Context, skipped: list[Skip], ran: list[Rule]) -> st
     checkpoint = context.checkpoint
     if not checkpoint.weights:
         other = other_weights(checkpoint.source)
-        return f"no tensors could be read: found {other or 'no readable safetensors weights'}"
+        return f"no tensors could be read: found {other or 'no readable weights'}"
     if decisive := next((skip for skip in skipped if skip.decisive), None):
         return decisive.reason
     return None if ran else "none of the selected rules could run"

@@ -32,7 +32,7 @@ def _root(
     """Tell exactly what a checkpoint's feed-forward blocks compute, and prove it.
 
     `ffn-inspect MODEL` is short for `ffn-inspect show MODEL`. MODEL is a Hub id or URL, a folder, a config.json,
-    an index or one .safetensors file.
+    an index or one file of weights.
 
     Exit 0: fine. Exit 1: a finding. Exit 2: could not tell.
     """

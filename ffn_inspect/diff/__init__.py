@@ -65,7 +65,7 @@ def diff_models(
     unrecognised = unrecognised_weights(one, other, ledger)
     bare = [name for name, side in (("A", one), ("B", other)) if not side.checkpoint.weights]
     if bare and not headers_only:
-        ledger.skip(f"all values, as there are no safetensors weights in {' or '.join(bare)}")
+        ledger.skip(f"all values, as there are no weights in {' or '.join(bare)}")
     elif not headers_only:
         from ffn_inspect.diff.comparer import Job
         from ffn_inspect.diff.values import compare_values

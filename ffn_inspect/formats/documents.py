@@ -12,7 +12,7 @@ CONFIG = "config.json"
 MISTRAL_CONFIG = "params.json"
 ADAPTER_CONFIG = "adapter_config.json"
 PIPELINE_INDEX = "model_index.json"
-_NOT_CONFIGS = (PIPELINE_INDEX, ADAPTER_CONFIG, "pytorch_model.bin.index.json")  # each stands for its folder
+_NOT_CONFIGS = (PIPELINE_INDEX, ADAPTER_CONFIG)  # each stands for its folder
 CONFIG_LIMIT = 20_000_000
 NESTING_LIMIT = 32
 

@@ -1,6 +1,6 @@
 """What a file format provides: a function that finds a model, and the files that hold its tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol
 
 from msgspec import Struct
@@ -25,6 +25,10 @@ class TensorFile(Protocol):
     def patterns(self) -> dict[Pattern, int]:
         """How many tensors of each pattern it holds."""
 
+    @property
+    def strided(self) -> Collection[str]:
+        """The tensors whose bytes are not in row-major order. A part of one can cost as much to read as all of it."""
+
     def starts(self, source: Source) -> dict[Pattern, dict[str, int]]:
         """Where in the file each tensor begins, by its name. Tensors may share bytes."""
 
@@ -41,6 +45,7 @@ class StoredModel(Struct, frozen=True, kw_only=True):
     index_file: str | None = None
     partial: bool = False  # only one file of several was asked for
     lacks_config: bool = False  # a folder's weights need a config beside them, and have none
+    aliases: Sequence[tuple[str, ...]] = ()  # each group names one tensor
     notes: Sequence[str] = ()
     problems: Sequence[Problem] = ()
 

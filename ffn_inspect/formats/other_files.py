@@ -17,19 +17,19 @@ def adapter_text(source: Source) -> str:
 
 
 def other_weights(source: Source) -> str | None:
-    """In words, the weights that are there in place of safetensors."""
+    """In words, the weights that are there in place of a model's."""
     files = source.list_files()
     if ADAPTER_CONFIG in files:
         return f"only {adapter_text(source)}"
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) and file != "training_args.bin" for file in files):
-        return "only pickled weights (.bin or .pt), which are never opened"
+        return "only .bin or .pt files that are not named like a whole model's weights"
     if any(file.endswith(".gguf") for file in files):
         return "only GGUF weights, which are not read"
     return None
 
 
 def nothing_to_read(source: Source, name: str) -> InspectError:
-    """Why a folder with neither config nor safetensors gives no answer, and where to look instead."""
+    """Why a folder with neither config nor weights gives no answer, and where to look instead."""
     files = source.list_files()
     base = adapter_base(source) if ADAPTER_CONFIG in files else None
     if base:
@@ -40,10 +40,8 @@ def nothing_to_read(source: Source, name: str) -> InspectError:
     if PIPELINE_INDEX in files:
         return InspectError(f"{name} is a diffusers pipeline, with a model in each of several folders", hint)
     if other := other_weights(source):
-        return InspectError(
-            f"{name} has no config.json and {other}", hint or "inspect the safetensors model that it was made from"
-        )
-    return InspectError(f"{name} has no config.json and no safetensors files", hint)
+        return InspectError(f"{name} has no config.json and {other}", hint or "give the file that you mean as MODEL")
+    return InspectError(f"{name} has no config.json and no weights", hint)
 
 
 def _holds_config(source: Source, folder: str) -> bool:

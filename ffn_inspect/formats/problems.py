@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from ffn_inspect.errors import InspectError
 
+WRITE_AGAIN = "the file is damaged; fetch or write it again"
+
 ProblemKind = Literal[
     "missing_shard",
     "truncated",

@@ -5,11 +5,12 @@ from ffn_inspect.formats.documents import find_config, read_config
 from ffn_inspect.formats.interface import Format, StoredModel
 from ffn_inspect.formats.other_files import nothing_to_read
 from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.pytorch import model as pytorch
 from ffn_inspect.formats.safetensors import model as safetensors
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.locate import Location
 
-FORMATS: tuple[Format, ...] = (safetensors.find_model,)  # in order of preference
+FORMATS: tuple[Format, ...] = (safetensors.find_model, pytorch.find_model)  # in order of preference
 
 
 def read_model(location: Location, thorough: bool, progress: Progress) -> StoredModel:
@@ -20,7 +21,7 @@ def read_model(location: Location, thorough: bool, progress: Progress) -> Stored
             return model
     if location.file and not location.file.lower().endswith(".json"):
         raise InspectError(
-            f"{location.name} is not a .safetensors or .json file; pickled and GGUF weights are never opened",
+            f"{location.name} is not a .safetensors, .bin, .pt, .pth or .json file",
             "give its folder, for what the config there can tell",
         )
     config_file = find_config(location)

@@ -77,6 +77,18 @@ class Store:
         """Whether the file really has the tensor's first `stop` bytes."""
         return tensor.start + stop <= self._files[tensor.file].size
 
+    def is_strided(self, tensor: Tensor) -> bool:
+        """If so, its range of the file does not hold its values in order, and it is best read whole."""
+        return tensor.name in self._files[tensor.file].strided
+
+    def peek(self, tensor: Tensor) -> bytes:
+        """A small tensor that serves as metadata, which the source can keep."""
+        if not self.is_strided(tensor):
+            return self.source.peek(tensor.file, tensor.start, tensor.stop)[0]
+        content = bytearray(tensor.nbytes)
+        self.read_into(tensor, 0, memoryview(content))
+        return bytes(content)
+
     def read_into(self, tensor: Tensor, start: int, buffer: memoryview, advance: Advance | None = None) -> None:
         self._files[tensor.file].read_into(self.source, tensor, start, buffer, advance)
 

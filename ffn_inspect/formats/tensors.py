@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 EXPERT = "*"  # stands for the expert number in a folded name: `model.layers.3.mlp.experts.*.up_proj.weight`
+AXES_LIMIT = 32
 
 DTYPE_BITS = {
     dtype: bits

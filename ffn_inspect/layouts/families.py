@@ -63,7 +63,7 @@ class Family(Struct, frozen=True):
         tensor = self.store.tensors(stored)[0]
         if not self.store.holds(tensor, tensor.nbytes):
             return b""
-        return self.store.source.peek(tensor.file, tensor.start, tensor.stop)[0]
+        return self.store.peek(tensor)
 
     @property
     def logical_name(self) -> str:

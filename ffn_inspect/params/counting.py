@@ -10,7 +10,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.ffn_sizes import entry_size
-from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored
+from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored, with_aliases_tied
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
 from ffn_inspect.params.reconciliation import bytes_of, reconciliation
 from ffn_inspect.params.report import CountBasis, Layer, Params
@@ -35,7 +35,9 @@ def _from_headers(inspection: Inspection) -> Params:
         except InspectError:
             notes.append("the biases outside the FFNs could not be read, so any that the quantizer added are counted")
     by_kind = defaultdict(list)
-    for placed, kind in zip(weights, parameter_kinds(weights, checkpoint.config, zero_biases), strict=True):
+    kinds = parameter_kinds(weights, checkpoint.config, zero_biases)
+    kinds = with_aliases_tied(weights, kinds, checkpoint.aliases, checkpoint.config)
+    for placed, kind in zip(weights, kinds, strict=True):
         by_kind[kind].append(placed)
     counted, further = by_kind["parameter"], by_kind["mtp"]
     computed = {} if checkpoint.partial else dict(unstored(weights, checkpoint.config))

@@ -76,6 +76,21 @@ def parameter_kinds(weights: Sequence[Placed], config: Config, zero_biases: set[
     return found
 
 
+def with_aliases_tied(
+    weights: Sequence[Placed], kinds: list[ParameterKind], aliases: Sequence[tuple[str, ...]], config: Config
+) -> list[ParameterKind]:
+    """A tensor that a file stores under several names is one parameter, but for a head that the config unties."""
+    if not aliases:
+        return kinds
+    counted = {placed.weight.values.name for placed, kind in zip(weights, kinds, strict=True) if kind == "parameter"}
+    if config.get(TIE_KEY) is False:
+        counted = {name for name in counted if not name.endswith(_HEADS)}
+    copies: set[str] = set()
+    for names in aliases:
+        copies.update([name for name in names if name in counted][1:])
+    return ["tied" if p.weight.values.name in copies else kind for p, kind in zip(weights, kinds, strict=True)]
+
+
 def unstored(weights: Sequence[Placed], config: Config) -> Iterator[tuple[str, int]]:
     """The name and size of each parameter that transformers computes and the files lack."""
     for scope, fact in _facts(config):

@@ -75,7 +75,7 @@ def _downloaded_snapshot(
         path = find_snapshot(_client_cache(repo_id), revision)
     except (InspectError, OSError):
         return None
-    if last and (last.commit == path.name or not any(path.glob("*.safetensors"))):
+    if last and (last.commit == path.name or not any([*path.glob("*.safetensors"), *path.glob("*pytorch_model*.bin")])):
         return None
     snapshot = Folder(path / subfolder, path.name)
     snapshot.unlisted = InspectError(f"{repo_id} is only partly downloaded, and {error.message}", error.hint)

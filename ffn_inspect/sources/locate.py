@@ -71,7 +71,7 @@ def _locate_on_hub(model: str, revision: str | None, subfolder: str, progress: P
     if own_revision and revision and own_revision != revision:
         raise InspectError(f"MODEL names revision {own_revision}, but --revision names {revision}")
     file = None
-    if path.lower().endswith((*_FILE_ENDINGS, ".bin", ".gguf", ".md")):
+    if path.lower().endswith((*_FILE_ENDINGS, ".bin", ".pt", ".pth", ".gguf", ".md")):
         path, _, file = path.rpartition("/")
     folder = _joined(path, subfolder)
     if folder and not stays_inside(folder):

@@ -231,7 +231,7 @@ class Transport:
 
 
 def _holds_weights(file: str) -> bool:
-    return file.lower().endswith(".safetensors")
+    return file.lower().endswith((".safetensors", ".bin", ".pt", ".pth"))
 
 
 def _is_on_hub(url: str) -> bool:

@@ -81,7 +81,7 @@ def all_cases(inspection: Inspection, claim: Spec | None = None) -> list[Case]:
 def _refuse_without_ffns(inspection: Inspection) -> None:
     name = inspection.checkpoint.name
     if not inspection.checkpoint.weights:
-        raise InspectError(f"nothing to verify: there are no safetensors weights in {name}")
+        raise InspectError(f"nothing to verify: there are no weights in {name}")
     if not inspection.layer_ffns:
         raise InspectError(f"nothing to verify: {inspection.why_no_ffn}")
 

@@ -1,5 +1,4 @@
 import json
-import shutil
 
 import pytest
 import torch
@@ -199,14 +198,14 @@ def test_a_model_too_big_is_refused_before_the_download(cli, hub, reader, text, 
     assert measure_activations(folder, text=text).dtype == "bfloat16"
 
 
-def _pickled(folder):
-    shutil.move(folder / "model.safetensors", folder / "pytorch_model.bin")
+def _without_weights(folder):
+    (folder / "model.safetensors").unlink()
 
 
 @pytest.mark.parametrize(
     ("spoil", "arguments", "message"),
     [
-        (_pickled, (), "no safetensors weights"),
+        (_without_weights, (), "no weights"),
         (lambda f: [file.unlink() for file in f.glob("tokenizer*")], (), "has no tokenizer"),
         (lambda f: (f / "tokenizer.json").unlink(), (), "tokenizer"),
         (lambda f: (f / "config.json").unlink(), (), "without a model_type"),

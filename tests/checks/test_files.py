@@ -130,8 +130,8 @@ def test_new_and_unknown_dtypes_do_not_stop_the_check(only, check):
     assert "FFN501" not in result.passed
 
 
-def test_pickled_weights_are_not_checked(tmp_path, cli):
-    (llama().drop("model").save(tmp_path) / "pytorch_model.bin").write_bytes(b"x")
+def test_another_librarys_weights_are_not_checked(tmp_path, cli):
+    (llama().drop("model").save(tmp_path) / "openvino_model.bin").write_bytes(b"x")
     outcome = cli("check", tmp_path)
     assert outcome.code == 2
     assert "not checked" in outcome.out

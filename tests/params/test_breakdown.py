@@ -145,7 +145,7 @@ def test_one_shard_is_labelled(tmp_path):
 @pytest.mark.parametrize("nest", [lambda c: c, lambda c: {"model_type": "unheard_of", "llm_config": c}])
 def test_a_config_gives_the_ffns_and_no_total(tmp_path, nest):
     config = LLAMA | {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "hidden_act": "silu"}
-    (write_checkpoint(tmp_path, nest(config), {}) / "pytorch_model.bin").touch()
+    write_checkpoint(tmp_path, nest(config), {})
     report = count_params(tmp_path)
     assert (report.basis, report.total, report.active, report.ffn) == ("config", None, None, 4_328_521_728)
     assert (report.budgets[0].intermediate_size, report.budgets[0].equal_budget_width) == (11008, 10923)

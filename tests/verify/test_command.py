@@ -55,7 +55,7 @@ def test_bad_options(cli, tiny, options, message):
 def test_a_config_alone_has_nothing_to_verify(cli, tiny, altered):
     outcome = cli("verify", altered(tiny("llama"), dict.clear))
     assert outcome.code == 2
-    assert "no safetensors weights" in outcome.err
+    assert "no weights" in outcome.err
 
 
 def test_the_exported_file(cli, tiny, tmp_path):

@@ -5,7 +5,7 @@ from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.places import layers_of, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
-from ffn_inspect.formats.safetensors.index import total_parameters
+from ffn_inspect.formats.sharded.index import total_parameters
 from ffn_inspect.wording import counted
 
 
@@ -46,7 +46,7 @@ def lfs_pointer(context: Context) -> Outcomes:
 
 @rule("FFN104", "error", "files")
 def broken_header(context: Context) -> Outcomes:
-    """A safetensors header cannot be parsed, or its offsets do not fit its shapes."""
+    """A file's header, zip directory or pickle cannot be parsed, or its offsets do not fit its shapes."""
     return problems_of(context, "broken_header", "oversized_header", "inconsistent_header")
 
 

@@ -10,7 +10,7 @@ from ffn_inspect.checkpoint import DTYPE_BITS, Stored, Tensor, Weight
 from ffn_inspect.checks.places import layers_of
 from ffn_inspect.checks.values.infinities import is_mask_or_bound, may_hold_negative_infinity
 from ffn_inspect.checks.values.magnitudes import CODES, Format, Summary, format_of
-from ffn_inspect.checks.values.streaming import Range, summarise_ranges
+from ffn_inspect.checks.values.streaming import Range, summarise_in_memory, summarise_ranges
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import expert_number
@@ -86,7 +86,12 @@ def scan_weights(inspection: Inspection, layers: Sequence[range] | None, progres
                 scan.other_tensors += 1
             else:
                 scan.ffn_tensors += 1
-            for expert, piece in _slices(tensor, part.stored, stacked.get(part.weight.name), part.format):
+            slices = _slices(tensor, part.stored, stacked.get(part.weight.name), part.format)
+            if checkpoint.store.is_strided(tensor):
+                _judge_strided(scan, part, slices, memoryview(checkpoint.read(tensor)))
+                advance(tensor.nbytes)
+                continue
+            for expert, piece in slices:
                 batch.append((part, expert, Range(piece.file, piece.start, piece.stop, part.format)))
             if len(batch) >= _BATCH:
                 flush()
@@ -174,6 +179,14 @@ def _slices(tensor: Tensor, stored: Stored, experts: int | None, format: Format)
     if not experts or not is_stack or tensor.nbytes % (experts * format.size):
         return [(expert_number(tensor.name, stored.name), tensor)]
     return [(expert, tensor.of_expert(expert, experts)) for expert in range(experts)]
+
+
+def _judge_strided(scan: Scan, part: _Part, slices: list[tuple[int | None, Tensor]], content: memoryview) -> None:
+    """Its slices are no ranges of the file, so they are cut from the whole tensor."""
+    assert part.format
+    for number, (expert, piece) in enumerate(slices):
+        own = content[number * piece.nbytes : (number + 1) * piece.nbytes]
+        _judge(scan, part, expert, summarise_in_memory(own, part.format), nbytes=piece.nbytes)
 
 
 def _judge(scan: Scan, part: _Part, expert: int | None, summary: Summary, nbytes: int) -> None:

@@ -61,6 +61,11 @@ def summarise_ranges(source: Source, ranges: Sequence[Range], advance: Advance) 
     return summaries
 
 
+def summarise_in_memory(content: memoryview, format: Format) -> Summary:
+    pieces = (content[start : start + LOCAL_BUFFER] for start in range(0, len(content), LOCAL_BUFFER))
+    return sum((summarise(piece, format) for piece in pieces), Summary())
+
+
 def _reads(ranges: Sequence[Range], size: int) -> Iterator[list[Piece]]:
     """In the order of the files: large ranges cut up, and small neighbours joined."""
     pieces: list[Piece] = []

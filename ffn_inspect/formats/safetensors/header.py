@@ -16,15 +16,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ffn_inspect.formats.folding import fold_all
-from ffn_inspect.formats.problems import Problem, ProblemKind, UnreadableError, refuse_lfs_pointer
-from ffn_inspect.formats.tensors import DTYPE_BITS, Pattern, Tensor
-from ffn_inspect.sources.source import FETCH_AGAIN, Advance, Source
+from ffn_inspect.formats.problems import WRITE_AGAIN, Problem, ProblemKind, UnreadableError, refuse_lfs_pointer
+from ffn_inspect.formats.sharded.container import Shard
+from ffn_inspect.formats.tensors import AXES_LIMIT, DTYPE_BITS, Pattern
+from ffn_inspect.sources.source import FETCH_AGAIN, Source
 from ffn_inspect.wording import counted, short_bytes
 
 HEADER_LIMIT = 100_000_000  # that of the safetensors library
-AXES_LIMIT = 32
 _FIRST_READ = 65_536
-_WRITE_AGAIN = "the file is damaged; fetch or write it again"
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"PK\x03\x04": "a zip archive, as torch.save writes", b"<!DOC": "a web page"}
 
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -42,16 +41,7 @@ class Header(Struct, frozen=True):
     file_size: int
 
 
-class Shard(Struct, frozen=True):
-    """The summary of a file. An unreadable one has only a problem."""
-
-    file: str
-    size: int = 0
-    patterns: dict[Pattern, int] = {}
-    name_hashes: Collection[int] = ()  # enough to tell that no name is in two shards
-    problems: tuple[Problem, ...] = ()
-    without: frozenset[str] = frozenset()  # tensors that are taken from another shard
-
+class SafetensorsShard(Shard, frozen=True):
     def starts(self, source: Source) -> dict[Pattern, dict[str, int]]:
         header = read_header(source, self.file)
         starts: dict[Pattern, dict[str, int]] = defaultdict(dict)
@@ -59,11 +49,6 @@ class Shard(Struct, frozen=True):
             if name not in self.without:
                 starts[pattern][name] = header.data_start + entry.data_offsets[0]
         return starts
-
-    def read_into(
-        self, source: Source, tensor: Tensor, start: int, buffer: memoryview, advance: Advance | None
-    ) -> None:
-        source.read_into(self.file, tensor.start + start, buffer, advance)
 
 
 _ENTRIES = msgspec.json.Decoder(dict[str, Entry])
@@ -93,8 +78,12 @@ def read_header(source: Source, file: str) -> Header:
     try:
         entries = _decode(text)
     except (ValueError, RecursionError) as error:
-        raise UnreadableError("broken_header", file, f"{file} has a broken header: {error}", _WRITE_AGAIN) from error
+        raise UnreadableError("broken_header", file, f"{file} has a broken header: {error}", WRITE_AGAIN) from error
     return Header(entries, 8 + length, size)
+
+
+def tensor_names(source: Source, file: str) -> Collection[str]:
+    return read_header(source, file).entries
 
 
 def _decode(text: bytes) -> dict[str, Entry]:
@@ -139,7 +128,7 @@ def _summary(file: str, header: Header, without: frozenset[str]) -> Shard:
     if without:
         patterns -= Counter(patterns_of({name: entries[name] for name in without}))
     name_hashes = array("q", list(map(hash, entries)))
-    return Shard(file, header.file_size, patterns, name_hashes=name_hashes, problems=problems, without=without)
+    return SafetensorsShard(file, header.file_size, patterns, name_hashes, problems=problems, without=without)
 
 
 def patterns_of(entries: dict[str, Entry]) -> list[Pattern]:
@@ -168,7 +157,7 @@ def _check(
         found = {name: p[1:] for name, p in zip(entries, patterns_of(entries), strict=True) if p[1:] in wrong}
         name, (dtype, shape, nbytes) = next(iter(found.items()))
         text = f"has an inconsistent header: {name} is {dtype} {list(shape)}, but its offsets span {nbytes:,} bytes"
-        yield problem("inconsistent_header", text, _WRITE_AGAIN, found)
+        yield problem("inconsistent_header", text, WRITE_AGAIN, found)
         return
     is_tiled = _tiles(starts, stops)
     if not is_tiled:  # a header need not list its tensors in the order of their bytes
@@ -178,7 +167,7 @@ def _check(
         start, expected = next(pair for pair in zip(starts, [0, *stops], strict=False) if pair[0] != pair[1])
         names = [name for name, entry in entries.items() if entry.data_offsets[0] == start]
         fault = "overlaps another tensor" if start < expected else f"follows a gap of {start - expected:,} bytes"
-        yield problem("inconsistent_header", f"has an inconsistent header: {names[-1]} {fault}", _WRITE_AGAIN, names)
+        yield problem("inconsistent_header", f"has an inconsistent header: {names[-1]} {fault}", WRITE_AGAIN, names)
         return
     present = header.file_size - header.data_start
     missing = (stops[-1] if stops else 0) - present
@@ -188,7 +177,7 @@ def _check(
         yield problem("truncated", text, FETCH_AGAIN, names)
     elif missing < 0:
         text = f"has {counted(-missing, 'byte')} after its last tensor, so the safetensors library refuses it"
-        yield problem("trailing_bytes", text, _WRITE_AGAIN, fatal=False)
+        yield problem("trailing_bytes", text, WRITE_AGAIN, fatal=False)
 
 
 def _size_fits(dtype: str, shape: tuple[int, ...], nbytes: int) -> bool:

@@ -1,107 +1,24 @@
-"""A model in safetensors files, with the config that lies beside them."""
+"""A model in safetensors files."""
 
-from typing import Any
+import re
 
-from ffn_inspect.formats.documents import (
-    CONFIG,
-    MISTRAL_CONFIG,
-    PIPELINE_INDEX,
-    find_config,
-    named_file,
-    read_config,
-    usual_config,
-)
 from ffn_inspect.formats.interface import StoredModel
-from ffn_inspect.formats.problems import Problem
-from ffn_inspect.formats.safetensors.choice import (
-    Choice,
-    choose,
-    choose_named,
-    is_index,
-    is_one_of_several,
-    weight_files,
-)
-from ffn_inspect.formats.safetensors.shards import ShardReader
+from ffn_inspect.formats.safetensors.header import read_shard, tensor_names
+from ffn_inspect.formats.sharded.container import Container
+from ffn_inspect.formats.sharded.model import find_model_in
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.locate import Location
-from ffn_inspect.sources.source import Source
+
+_SAFETENSORS = Container(
+    title="safetensors",
+    suffixes=(".safetensors",),
+    usual_files=("model.safetensors", "diffusion_pytorch_model.safetensors", "consolidated.safetensors"),
+    # All but adapters and the resource forks that macOS leaves.
+    weight_file=re.compile(r"(?!adapter_model|\.).*\.safetensors", re.DOTALL),
+    read_shard=read_shard,
+    tensor_names=tensor_names,
+)
 
 
 def find_model(location: Location, thorough: bool, progress: Progress) -> StoredModel | None:
-    source, named = location.source, named_file(location)
-    if named and not named.lower().endswith((".json", ".safetensors")):
-        return None
-    notes = []
-    problems: list[Problem] = []
-    lacks_config = False
-    if named and _names_weights(source, named):
-        choice = choose_named(named)
-        config_file = _config_for(source, choice)
-        config = read_config(source, config_file, problems) if config_file else {}
-        notes.append(f"used the {config_file} beside it" if config_file else "there is no config.json beside it")
-    else:
-        config_file, config, choice = _choose_in_folder(location, problems)
-        if not choice.name and not choice.problems:
-            return None
-        if not config_file:
-            lacks_config = True
-            notes.append("there is no config.json")
-        elif choice.name and config_file not in (CONFIG, MISTRAL_CONFIG):
-            notes.append(f"used the weights beside it, {choice.name}")
-    if not thorough and any(problem.fatal for problem in problems):
-        return StoredModel(config=config, config_file=config_file, problems=problems)
-
-    reader = ShardReader(source, thorough, progress)
-    shards = reader.read(choice)
-    is_single = choice.files == (location.file,)
-    if thorough and shards and not is_single:
-        reader.look_for_leftovers(choice, shards)
-    notes += reader.notes
-    partial = is_single and _is_shard(source, choice.name)
-    if partial:
-        notes.append(f"{choice.name} is one shard of several, so this covers only its tensors")
-    return StoredModel(
-        config=config,
-        config_file=config_file,
-        files=shards,
-        index_file=choice.index,
-        partial=partial,
-        lacks_config=lacks_config,
-        notes=notes,
-        problems=problems + reader.problems,
-    )
-
-
-def _names_weights(source: Source, file: str) -> bool:
-    if file.lower().endswith(".safetensors") or is_index(file):
-        return True
-    return file != CONFIG and b'"weight_map"' in source.peek(file, 0, 4096)[0]
-
-
-def _choose_in_folder(location: Location, problems: list[Problem]) -> tuple[str | None, dict[str, Any], Choice]:
-    source = location.source
-    config_file = find_config(location)
-    if not config_file:
-        is_pipeline = source.exists(PIPELINE_INDEX)  # whose models are in its folders
-        return None, {}, Choice() if is_pipeline else choose(source, {}, mistral=False)
-    config_problems: list[Problem] = []
-    config = read_config(source, config_file, config_problems)
-    choice = choose(source, config, mistral=config_file == MISTRAL_CONFIG)
-    fitting = named_file(location) or _config_for(source, choice)
-    if fitting and fitting != config_file:
-        return fitting, read_config(source, fitting, problems), choice
-    problems += config_problems
-    return config_file, config, choice
-
-
-def _config_for(source: Source, choice: Choice) -> str | None:
-    """Mistral's own weights go with its own config, in a repository that has both kinds."""
-    return usual_config(source, mistral_first=choice.name.startswith("consolidated"))
-
-
-def _is_shard(source: Source, file: str) -> bool:
-    if is_one_of_several(file):
-        return True
-    if source.exists(f"{file}.index.json") or file.startswith(("consolidated.", "model.")):
-        return False
-    return source.exists("model.safetensors.index.json") and len(weight_files(source)) > 1
+    return find_model_in(_SAFETENSORS, location, thorough, progress)

@@ -8,10 +8,11 @@ from msgspec import Struct
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.other_files import some_of
 from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.sharded.container import Container
 from ffn_inspect.groups import by_key
 from ffn_inspect.sources.source import Source, stays_inside
 
-_STEMS = ("model", "diffusion_pytorch_model", "consolidated")
+_INDEX = re.compile(r"(.*?)(\.safetensors|\.bin)\.index((?:\..*)?)\.json", re.DOTALL)
 _NUMBERED = re.compile(r"-([0-9]{1,9})-of-([0-9]{1,9})(?=\.)")
 
 
@@ -29,14 +30,14 @@ class Choice(Struct, frozen=True):
 
 
 def is_index(file: str) -> bool:
-    return ".safetensors.index." in file and file.endswith(".json")
+    return _INDEX.fullmatch(file) is not None
 
 
 def set_name(file: str) -> str:
     """What the shards of one set and their index have in common: `model.safetensors`, `model.fp16.safetensors`."""
-    if is_index(file):
-        stem, _, variant = file.removesuffix(".json").partition(".safetensors.index")
-        return f"{stem}{variant}.safetensors"
+    if index := _INDEX.fullmatch(file):
+        stem, suffix, variant = index.groups()
+        return stem + variant + suffix
     return _NUMBERED.sub("", file)
 
 
@@ -48,24 +49,19 @@ def is_one_of_several(file: str) -> bool:
     return total > 1 or number == 0
 
 
-def weight_files(source: Source) -> list[str]:
-    """The folder's safetensors files, but for adapters and the resource forks that macOS leaves."""
-    return [f for f in source.list_files() if f.endswith(".safetensors") and not f.startswith(("adapter_model", "."))]
-
-
 def choose_named(file: str) -> Choice:
     return Choice(index=file) if file.lower().endswith(".json") else Choice(files=(file,))
 
 
-def choose(source: Source, config: dict[str, Any], mistral: bool) -> Choice:
+def choose(container: Container, source: Source, config: dict[str, Any], mistral: bool) -> Choice:
     named = config.get("transformers_weights")
     if isinstance(named, str):
         return _choose_declared(source, named)
-    stems = reversed(_STEMS) if mistral else _STEMS
-    candidates = [stem + ending for stem in stems for ending in (".safetensors", ".safetensors.index.json")]
+    singles = reversed(container.usual_files) if mistral else container.usual_files
+    candidates = [single + ending for single in singles for ending in ("", ".index.json")]
     usual = list(filter(source.exists, candidates))
     if not usual:
-        return choose_without_index(source)
+        return choose_without_index(container, source)
     choice = choose_named(usual[0])
     others = [file for file in usual if set_name(file) != set_name(usual[0])]
     if others:
@@ -84,27 +80,28 @@ def _choose_declared(source: Source, file: str) -> Choice:
     return Choice(problems=(problem,))
 
 
-def choose_without_index(source: Source, stale: str | None = None) -> Choice:
-    """The folder's only set of safetensors files, whatever its name, or the one that a `stale` index is named for."""
-    sets: dict[str, list[str]] = by_key(weight_files(source), set_name)
+def choose_without_index(container: Container, source: Source, stale: str | None = None) -> Choice:
+    """The folder's only set of weight files, whatever its name, or the one that a `stale` index is named for."""
+    sets: dict[str, list[str]] = by_key(container.weight_files(source), set_name)
     if stale and set_name(stale) in sets:
         sets = {set_name(stale): sets[set_name(stale)]}
     if not sets:
         return Choice()
+    usual = container.usual_files[0]
     if len(sets) > 1:
         raise InspectError(
-            f"there are {len(sets)} sets of safetensors files and none is named model.safetensors: {some_of(sets)}",
+            f"there are {len(sets)} sets of {container.title} files and none is named {usual}: {some_of(sets)}",
             "give the file or index that you mean as MODEL",
         )
     ((name, files),) = sets.items()
     for index in source.list_files():
         if is_index(index) and set_name(index) == name and index != stale:
-            return Choice(index=index, notes=(f"read {index}, as there is no model.safetensors",))
+            return Choice(index=index, notes=(f"read {index}, as there is no {usual}",))
     problems = _numbering_problems(files)
     if stale:
         return Choice(files=tuple(files), problems=problems)
     if files == [name]:
-        return Choice(files=(name,), notes=(f"read {name}, the only safetensors file",), problems=problems)
+        return Choice(files=(name,), notes=(f"read {name}, the only {container.title} file",), problems=problems)
     message = f"the shards of {name} have no index, without which transformers cannot load them"
     no_index = Problem("missing_index", f"{name}.index.json", message, "restore or rebuild the index")
     return Choice(files=tuple(files), notes=(message,), problems=(*problems, no_index))

@@ -6,9 +6,9 @@ from itertools import chain
 from posixpath import normpath
 
 from ffn_inspect.formats.problems import Problem, UnreadableError
-from ffn_inspect.formats.safetensors.choice import Choice, choose_without_index, set_name, weight_files
-from ffn_inspect.formats.safetensors.header import Shard, read_header, read_shard
-from ffn_inspect.formats.safetensors.index import (
+from ffn_inspect.formats.sharded.choice import Choice, choose_without_index, set_name
+from ffn_inspect.formats.sharded.container import Container, Shard
+from ffn_inspect.formats.sharded.index import (
     REBUILD,
     compare,
     index_encoding_problems,
@@ -24,9 +24,10 @@ from ffn_inspect.wording import counted
 class ShardReader:
     """Gathers `notes` and `problems` as it reads. Only if `thorough` does it look for what cannot change an answer."""
 
-    def __init__(self, source: Source, thorough: bool, progress: Progress) -> None:
+    def __init__(self, container: Container, source: Source, thorough: bool, progress: Progress) -> None:
         self.notes: list[str] = []
         self.problems: list[Problem] = []
+        self._container = container
         self._source = source
         self._thorough = thorough
         self._progress = progress
@@ -35,21 +36,22 @@ class ShardReader:
     def read(self, choice: Choice) -> list[Shard]:
         shards = self._read_choice(choice)
         self.problems += [problem for shard in shards for problem in shard.problems]
+        self.notes += [note for shard in shards for note in shard.notes]
         return shards
 
     def look_for_leftovers(self, choice: Choice, shards: Sequence[Shard]) -> None:
-        """Files of the same model that loaders which take every safetensors file would read too."""
+        """Files of the same model that loaders which take every file of its kind would read too."""
         used = {shard.file for shard in shards}
-        stem = set_name(choice.name).removesuffix(".safetensors")
-        index = f"{stem}.safetensors.index.json"
+        stem = set_name(choice.name).rpartition(".")[0]
+        index = f"{set_name(choice.name)}.index.json"
         if not choice.index and self._source.exists(index):
             self._compare_unused_index(index, choice.name, shards)
-        for file in weight_files(self._source):
+        for file in self._weight_files():
             is_other_copy = file.startswith(("consolidated", f"{stem}.")) and set_name(file) != set_name(choice.name)
             if file in used or is_other_copy or not (choice.index or file.startswith(stem)):
                 continue
             try:
-                names = tuple(read_header(self._source, file).entries)
+                names = tuple(self._container.tensor_names(self._source, file))
                 self._source.keep(file)
             except UnreadableError:
                 names = ()
@@ -65,7 +67,7 @@ class ShardReader:
             self.problems.append(Problem(error.problem.kind, index, error.message, "remove it"))
             return
         if set(weight_map.values()) == {single}:
-            self.problems += compare(self._source, index, weight_map, shards)
+            self.problems += compare(self._container, self._source, index, weight_map, shards)
         else:
             message = f"{index} is stale: it names other files, but transformers loads {single}"
             self.problems.append(Problem("stale_index", index, message, "remove whichever is out of date"))
@@ -85,7 +87,7 @@ class ShardReader:
             self.problems.append(error.problem)
             if not self._thorough:
                 return []
-            return self._read_choice(choose_without_index(self._source, stale=choice.index))
+            return self._read_choice(choose_without_index(self._container, self._source, stale=choice.index))
         self.problems += index_encoding_problems(self._source, choice.index)
         return self._read_indexed(choice.index, weight_map)
 
@@ -102,7 +104,7 @@ class ShardReader:
         total = total_size_if_large(self._source, index)
         if total is None:
             return []
-        shards = self._read_files([file for file in weight_files(self._source) if set_name(file) == set_name(index)])
+        shards = self._read_files([file for file in self._weight_files() if set_name(file) == set_name(index)])
         found = sum(pattern[3] * count for shard in shards for pattern, count in shard.patterns.items())
         is_sound = all(shard.size for shard in shards) and not _may_repeat(shards)
         if found != total or not is_sound:
@@ -121,8 +123,8 @@ class ShardReader:
             message = f"{index} names a shard outside the model's folder: {file}"
             hint = "do not trust this checkpoint"
             self.problems.append(Problem("escaping_shard", index, message, hint, names, fatal=True))
-        if not present and not escaping and any(set_name(f) == set_name(index) for f in weight_files(self._source)):
-            choice = choose_without_index(self._source, index)
+        if not present and not escaping and any(set_name(f) == set_name(index) for f in self._weight_files()):
+            choice = choose_without_index(self._container, self._source, index)
             message = (
                 f"{index} is stale: none of the {counted(len(named), 'file')} that it names is present, "
                 f"so the folder's own {len(choice.files)} were read"
@@ -138,12 +140,18 @@ class ShardReader:
             )
         shards = self._without_repeats(self._read_files(present), weight_map)
         if self._thorough:
-            self.problems += compare(self._source, index, weight_map, shards)
+            self.problems += compare(self._container, self._source, index, weight_map, shards)
         return shards
+
+    def _weight_files(self) -> list[str]:
+        return self._container.weight_files(self._source)
+
+    def _read_shard(self, file: str, without: frozenset[str] = frozenset()) -> Shard:
+        return self._container.read_shard(self._source, file, without)
 
     def _read_files(self, files: Sequence[str]) -> list[Shard]:
         new = [file for file in files if file not in self._known]
-        for done, shard in enumerate(self._source.map(lambda file: read_shard(self._source, file), new), 1):
+        for done, shard in enumerate(self._source.map(self._read_shard, new), 1):
             self._known[shard.file] = shard
             self._progress("reading headers", done, len(new))
         return [self._known[file] for file in files]
@@ -154,7 +162,7 @@ class ShardReader:
             return shards
         holders = defaultdict(list)
         for shard in _sharing_patterns(shards):
-            for name in read_header(self._source, shard.file).entries:
+            for name in self._container.tensor_names(self._source, shard.file):
                 holders[name].append(shard.file)
         repeats, dropped = defaultdict(list), defaultdict(set)
         for name, files in holders.items():
@@ -174,9 +182,7 @@ class ShardReader:
         if repeats:
             repeated = set().union(*dropped.values())
             self.notes.append(f"counted once: {counted(len(repeated), 'tensor')} in several shards")
-        return [
-            read_shard(self._source, s.file, frozenset(dropped[s.file])) if s.file in dropped else s for s in shards
-        ]
+        return [self._read_shard(s.file, frozenset(dropped[s.file])) if s.file in dropped else s for s in shards]
 
 
 def _sharing_patterns(shards: Sequence[Shard]) -> list[Shard]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from ffn_inspect.formats.problems import Problem, UnreadableError, encoding_problems, refuse_lfs_pointer
-from ffn_inspect.formats.safetensors.header import Shard, read_header
+from ffn_inspect.formats.sharded.container import Container, Shard
 from ffn_inspect.sources.source import SMALL_FILE_LIMIT, Source
 from ffn_inspect.wording import counted, short_bytes
 
@@ -72,13 +72,15 @@ def names_by_file(weight_map: dict[str, str], files: set[str]) -> dict[str, tupl
     return {file: tuple(groups[file]) for file in sorted(groups)}
 
 
-def compare(source: Source, index: str, weight_map: dict[str, str], shards: Sequence[Shard]) -> Iterator[Problem]:
+def compare(
+    container: Container, source: Source, index: str, weight_map: dict[str, str], shards: Sequence[Shard]
+) -> Iterator[Problem]:
     """Set every entry against the readable shards. This empties `weight_map` as it goes, to spare memory."""
     readable = {shard.file for shard in shards if shard.size}
     for shard in shards:
         if not shard.size:
             continue
-        names = [name for name in read_header(source, shard.file).entries if name not in shard.without]
+        names = [name for name in container.tensor_names(source, shard.file) if name not in shard.without]
         places = [weight_map.pop(name, None) for name in names]
         if set(places) == {shard.file}:
             continue

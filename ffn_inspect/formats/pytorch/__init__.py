@@ -1,0 +1,1 @@
+"""What `torch.save` writes, read without torch and without running a pickle."""

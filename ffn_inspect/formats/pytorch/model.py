@@ -1,0 +1,52 @@
+"""A model in PyTorch files."""
+
+import re
+from collections.abc import Collection
+from functools import partial
+
+from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.interface import StoredModel
+from ffn_inspect.formats.sharded.container import Container, Shard
+from ffn_inspect.formats.sharded.model import find_model_in
+from ffn_inspect.progress import Progress
+from ffn_inspect.sources.locate import Location
+from ffn_inspect.sources.source import Source
+
+# Optimizers, projectors and other libraries' weights have these suffixes too, so only a model's usual names count.
+_WEIGHT_FILE = r"(diffusion_)?pytorch_model([._-].*)?\.bin|(model|consolidated)\.pth?"
+_FIRST_RANK, _SECOND_RANK = "consolidated.00.pth", "consolidated.01.pth"
+_RANK = r"consolidated\.[0-9]+\.pth"
+
+
+def find_model(location: Location, thorough: bool, progress: Progress) -> StoredModel | None:
+    has_ranks = location.source.exists(_SECOND_RANK)
+    if has_ranks and re.fullmatch(_RANK, location.file or ""):
+        raise InspectError(
+            f"{location.name} holds one tensor-parallel rank's slice of each weight, and slices are not joined",
+            "give its folder, for what the config there can tell",
+        )
+    only_rank = () if has_ranks else (_FIRST_RANK,)
+    container = Container(
+        title="PyTorch",
+        suffixes=(".bin", ".pt", ".pth"),
+        usual_files=("pytorch_model.bin", "diffusion_pytorch_model.bin", *only_rank),
+        weight_file=re.compile(_WEIGHT_FILE),
+        read_shard=partial(_read_shard, thorough=thorough),
+        tensor_names=_tensor_names,
+    )
+    return find_model_in(container, location, thorough, progress)
+
+
+# The parsers are imported only once there is a file for them.
+
+
+def _read_shard(source: Source, file: str, without: frozenset[str], thorough: bool) -> Shard:
+    from ffn_inspect.formats.pytorch.shard import read_shard
+
+    return read_shard(source, file, without, thorough)
+
+
+def _tensor_names(source: Source, file: str) -> Collection[str]:
+    from ffn_inspect.formats.pytorch.shard import read_contents
+
+    return read_contents(source, file).views
