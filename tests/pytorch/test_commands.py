@@ -92,7 +92,7 @@ def test_the_scan_names_the_expert_of_a_strided_stack(tmp_path):
     target = as_pytorch(source, tmp_path / "bin", style="strided")
     ours, theirs = ([f.message for f in check_model(folder, weights=True).findings] for folder in (target, source))
     assert ours == theirs
-    assert len(ours) == 2
+    assert ours[0] == "1 NaN value in model.layers.1.mlp.experts.down_proj (expert 3)"
 
 
 @pytest.fixture
