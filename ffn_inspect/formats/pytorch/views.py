@@ -46,9 +46,10 @@ def is_tensor(value: object) -> bool:
 
 
 def view_of(name: str, call: Call) -> View:
+    flags: list[object] = []
     match _unwrapped(name, call):
         case Call(records.TENSOR_V1, (Storage() as storage, offset, shape, strides)):
-            dtype, flags = storage.dtype, []
+            dtype = storage.dtype
         case Call(records.TENSOR_V2, (Storage() as storage, offset, shape, strides, _, _, *flags)):
             dtype = storage.dtype
         case Call(records.TENSOR_V3, (Storage() as storage, offset, shape, strides, _, _, Global(own), *flags)) if (
