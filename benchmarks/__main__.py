@@ -9,7 +9,7 @@ from importlib.resources import files
 from pathlib import Path
 
 import ffn_inspect
-from benchmarks import inputs
+from benchmarks import gguf_inputs, inputs
 from benchmarks.timing import Command, time_call, time_commands
 from fixtures.hub_server import HubServer
 
@@ -22,6 +22,9 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "dense-copy": inputs.dense_2gb,
     "dense-4-bit": partial(inputs.dense_2gb_quantized, layout="packed_ct"),
     "dense-fp8": partial(inputs.dense_2gb_quantized, layout="fp8_channel"),
+    "gguf-135M": gguf_inputs.smollm2,
+    "gguf-135M-x4": partial(gguf_inputs.smollm2, layers=120),
+    "gguf-vocabulary": partial(gguf_inputs.smollm2, layers=2, vocabulary=151_936),
     "Qwen3-30B": inputs.qwen3_moe,
     "Qwen3-30B-x10": partial(inputs.qwen3_moe, layers=480),
 }
@@ -31,6 +34,16 @@ REMOTE_METADATA = "import sys, huggingface_hub as hub; hub.get_safetensors_metad
 ONE_FFN = """import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model.model.layers[3].mlp.float()(torch.randn(1, 32, 4096))
+"""
+GGUF_DIFF = """import sys, gguf, torch
+from safetensors import safe_open
+with safe_open(sys.argv[1], "pt") as source:
+    for tensor in gguf.GGUFReader(sys.argv[2]).tensors:
+        words = tensor.name.split(".")
+        if words[-2] in ("ffn_gate", "ffn_up", "ffn_down"):
+            a = source.get_tensor(f"model.layers.{words[1]}.mlp.{words[2][4:]}_proj.weight").float()
+            b = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+            print(tensor.name, float((b - a).norm() / a.norm()))
 """
 
 
@@ -102,6 +115,18 @@ def weights(bench: Bench) -> Iterator[str]:
         yield _cells(f"`diff`, 2.2 GB and {kind}", timing, "", "", "", "")
 
 
+def gguf(bench: Bench) -> Iterator[str]:
+    small, large = (bench.input(name) / gguf_inputs.FILE for name in ("gguf-135M", "gguf-vocabulary"))
+    dump = Command((Path(sys.executable).with_name("gguf-dump"), small))
+    yield bench.row("`show`, GGUF, 49,152 tokens", ours(small), "`gguf-dump`", dump, "0.1")
+    yield bench.row("`show`, GGUF, 151,936 tokens", ours(large), "modelinfo-cli", bench.peer("modelinfo", large), "1")
+    us, peer = ours("diff", small.parent, small), script(GGUF_DIFF, small.with_name("model.safetensors"), small)
+    yield bench.row("`diff`, 135M parameters and their Q4_K_M", us, "a script on `gguf` and torch", peer, "0.33")
+    deeper = bench.input("gguf-135M-x4")
+    (timing,) = time_commands([ours("diff", deeper, deeper / gguf_inputs.FILE)], 1)
+    yield _cells("the same with four times the layers", timing, "", "", "", "")
+
+
 def verify(bench: Bench) -> Iterator[str]:
     llama = bench.input("Llama-2-7B")
     us = ours("verify", llama, "--layer", 3, "--device", "cpu")
@@ -146,7 +171,7 @@ def activations(bench: Bench) -> Iterator[str]:
 
 
 TABLES = {
-    ("Work", "ffn-inspect", "Peer", "Its time", "Ratio", "Goal"): (show, hub, weights, verify, remote, experts),
+    ("Work", "ffn-inspect", "Peer", "Its time", "Ratio", "Goal"): (show, hub, weights, gguf, verify, remote, experts),
     ("Command", "CLI", "CLI, 10× the input", "API", "API, 10× the input"): (growth, activations),
 }
 

@@ -109,8 +109,11 @@ def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> It
 
 def _refuse_unrunnable(stored: Inspection) -> None:
     checkpoint = stored.checkpoint
+    if checkpoint.format == "gguf":
+        message = f"{checkpoint.name} is a GGUF file, whose attention and tokenizer only llama.cpp runs as meant"
+        raise InspectError(message, "measure its source; ffn-inspect diff tells whether their FFNs agree")
     if not checkpoint.weights:
-        hint = "pickled and GGUF weights are never opened; convert them to safetensors"
+        hint = "pickled weights are never opened; convert them to safetensors"
         raise InspectError(f"{checkpoint.name} has no safetensors weights to run", hint)
     if checkpoint.partial:
         raise InspectError(f"{checkpoint.name} is one shard of several", "give the model's folder")

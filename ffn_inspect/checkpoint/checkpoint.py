@@ -20,6 +20,7 @@ from ffn_inspect.sources.source import Source, ends_early
 class Checkpoint(Struct, frozen=True, kw_only=True):
     name: str  # as the user would call it
     revision: str | None  # the commit, if it is from the Hub or its cache
+    format: str = "safetensors"  # or `gguf`, whose metadata is the config
     config: dict[str, Any]
     config_file: str | None
     lacks_config: bool  # a folder's weights need a config beside them, and have none

@@ -41,16 +41,22 @@ def open_checkpoint(
     files = tuple(summary.file for summary in stored.files)
     if source.unlisted and not source.unresolved and _lacks_weights(source, stored):
         source.unresolved = source.unlisted
-    quantization = read_quantization(source, stored.config, stored.config_file, problems)
+    is_gguf = stored.format == "gguf"  # which owes nothing to the files beside it
+    quantization = None if is_gguf else read_quantization(source, stored.config, stored.config_file, problems)
     if not tolerant:
         _refuse_fatal(location, problems)
-    if not files:
+    if not files and not is_gguf:
         notes.append(_config_alone_note(source))
-    elif source.exists(ADAPTER_CONFIG):
+    elif not is_gguf and source.exists(ADAPTER_CONFIG):
         _note_adapter(source, stored.index_file or files[0], notes, problems)
 
     store = Store(source, stored.files)
-    weights, quantization = logical_weights(store, quantization)
+    if is_gguf:
+        from ffn_inspect.layouts.ggml import ggml_weights
+
+        weights = ggml_weights(store.stored)
+    else:
+        weights, quantization = logical_weights(store, quantization)
     if _has_unknown_packing(weights, quantization):
         notes.append("some weights are packed in a layout that is not known, so their sizes are the stored ones")
     elif not any(problem.fatal for problem in problems):
@@ -59,6 +65,7 @@ def open_checkpoint(
     return Checkpoint(
         name=location.name,
         revision=source.commit,
+        format=stored.format,
         config=stored.config,
         config_file=stored.config_file,
         lacks_config=stored.lacks_config,

@@ -10,10 +10,11 @@ from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Severity, Skip
 from ffn_inspect.errors import InspectError
 
-Need = Literal["config", "files", "ffns", "layers", "values", "tp", "expect_form", "expect"]
+Need = Literal["config", "files", "ffns", "layers", "values", "tp", "expect_form", "expect", "gguf"]
 """What a rule looks at. `ffns` are the blocks that were found; `layers` also asks what is absent.
 
-`values` are those of every tensor, or with `ffns` those of the FFNs alone.
+`values` are those of every tensor, or with `ffns` those of the FFNs alone. `config` is a config.json, so such a
+rule is not run on a GGUF file, and a `gguf` rule is run on nothing else.
 """
 
 Outcomes = Iterable[Finding | Skip]

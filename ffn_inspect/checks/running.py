@@ -58,6 +58,8 @@ def _completed(finding: Finding, rule: Rule, context: Context) -> Finding:
 def _is_asked(context: Context, rule: Rule) -> bool:
     options = context.options
     questions = {"tp": options.tp, "expect_form": options.specs, "expect": options.expectations}
+    if ("config" if context.checkpoint.format == "gguf" else "gguf") in rule.needs:
+        return False
     return all(questions.get(need, True) for need in rule.needs)
 
 
@@ -112,6 +114,8 @@ def _unread_values(context: Context, only_ffns: bool) -> Iterator[Skip]:
 
 def _why_unchecked(context: Context, skipped: list[Skip], ran: list[Rule]) -> str | None:
     checkpoint = context.checkpoint
+    if not checkpoint.weights and checkpoint.format == "gguf":
+        return "no tensors could be read"
     if not checkpoint.weights:
         other = other_weights(checkpoint.source)
         return f"no tensors could be read: found {other or 'no readable safetensors weights'}"

@@ -26,6 +26,8 @@ def _headers(context: Context, ran: Sequence[Rule]) -> Iterator[str]:
         covered.append("the files")
     if "config" in needs:
         of_ffns.append("config keys")
+    if "gguf" in needs:
+        of_ffns.append("metadata")
     if needs - {"files", "config"} and context.ffn_weights:
         of_ffns.append("shapes")
     if of_ffns:

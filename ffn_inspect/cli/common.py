@@ -14,7 +14,7 @@ from ffn_inspect.wording import printable
 
 FINE, FINDING, COULD_NOT_TELL = 0, 1, 2
 
-_MODEL_HELP = "A Hub id or URL, a folder, a config.json, an index or one .safetensors file."
+_MODEL_HELP = "A Hub id or URL, a folder, a config.json, an index, or a .safetensors or .gguf file."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP, show_default=False)]

@@ -27,6 +27,10 @@ def inspect_model(
 
 
 def detect(checkpoint: Checkpoint) -> Inspection:
+    if checkpoint.format == "gguf":
+        from ffn_inspect.detect.from_gguf import detect_gguf
+
+        return detect_gguf(checkpoint)
     architecture = architecture_of(checkpoint.config)
     neighbours = Neighbours(checkpoint.weights)
     declared = declared_ffns(architecture)

@@ -66,7 +66,7 @@ class Ownership:
             left += first.mixture.strays
         for ffn in alike:
             left += [weight for weight in ffn.inner_weights if weight.has_unknown_packing or weight.unexplained]
-        unexplained = _unexplained(list(dict.fromkeys(left)), layer_path)
+        unexplained = unexplained_weights(list(dict.fromkeys(left)), layer_path)
         return [
             replace(ffn, input_norm=around.input_norm, outside=outside).with_unexplained(unexplained) for ffn in alike
         ]
@@ -93,7 +93,7 @@ def _projection_names(ffn: LayerFfn) -> list[str]:
     return [f"{ffn.path}.{name}.weight" for name in names if name]
 
 
-def _unexplained(weights: list[Weight], layer_path: str) -> list[Unexplained]:
+def unexplained_weights(weights: list[Weight], layer_path: str) -> list[Unexplained]:
     names = [printable(weight.name.removeprefix(f"{layer_path}.")) for weight in weights]
     items = []
     for at, (name, weight) in enumerate(zip(names, weights, strict=True)):

@@ -35,7 +35,8 @@ class TensorFile(Protocol):
 
 
 class StoredModel(Struct, frozen=True, kw_only=True):
-    config: dict[str, Any]  # under the keys of a config.json, wherever the format keeps it
+    format: str = "safetensors"
+    config: dict[str, Any]  # that of a config.json, or a GGUF file's metadata
     config_file: str | None
     files: Sequence[TensorFile] = ()
     index_file: str | None = None

@@ -24,7 +24,7 @@ def other_weights(source: Source) -> str | None:
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) and file != "training_args.bin" for file in files):
         return "only pickled weights (.bin or .pt), which are never opened"
     if any(file.endswith(".gguf") for file in files):
-        return "only GGUF weights, which are not read"
+        return "only GGUF weights, which have their own metadata"
     return None
 
 

@@ -9,18 +9,25 @@ from ffn_inspect.formats.safetensors import model as safetensors
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.locate import Location
 
-FORMATS: tuple[Format, ...] = (safetensors.find_model,)  # in order of preference
+
+def _find_gguf(location: Location, thorough: bool, progress: Progress) -> StoredModel | None:
+    from ffn_inspect.formats.gguf.model import find_model  # so that safetensors do not wait for it
+
+    return find_model(location, thorough, progress)
+
+
+FORMATS: tuple[Format, ...] = (safetensors.find_model, _find_gguf)  # in order of preference
 
 
 def read_model(location: Location, thorough: bool, progress: Progress) -> StoredModel:
     """The model in the first format that has it, or else its config alone."""
-    for find_model in FORMATS:
+    for find_model in (_find_gguf,) if location.tag else FORMATS:
         model = find_model(location, thorough, progress)
         if model:
             return model
     if location.file and not location.file.lower().endswith(".json"):
         raise InspectError(
-            f"{location.name} is not a .safetensors or .json file; pickled and GGUF weights are never opened",
+            f"{location.name} is not a .safetensors, .gguf or .json file; pickled weights are never opened",
             "give its folder, for what the config there can tell",
         )
     config_file = find_config(location)

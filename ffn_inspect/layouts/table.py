@@ -5,6 +5,7 @@ from ffn_inspect.layouts import (
     bnb_4bit,
     bnb_int8,
     fp8,
+    ggml,
     gptq,
     int8,
     mlx_affine,
@@ -45,4 +46,4 @@ LAYOUTS = (
     bnb_int8.BNB_INT8,
     mlx_affine.MLX_AFFINE,
 )
-BY_NAME = {layout.name: layout for layout in (*LAYOUTS, UNKNOWN_PACKING)}
+BY_NAME = {layout.name: layout for layout in (*LAYOUTS, *ggml.LAYOUTS, UNKNOWN_PACKING)}

@@ -21,7 +21,7 @@ FFN_PARTS: tuple[Part, ...] = ("dense", "routed_experts", "shared_experts", "lat
 
 _NORM = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])")
 _ATTENTION = re.compile(r"att(n|ention)|[._]att[._]|\.(w?qkv|[qkvo]_proj)\.|#\.wo\.")
-_EMBEDDING = re.compile(r"emb(ed|$|[._])|(^|\.)(wte|wpe|shared|lm_head|proj_out)\.|^(head|output)\.|predictions\.dec")
+_EMBEDDING = re.compile(r"emb(ed|d|$|[._])|(^|\.)(wte|wpe|shared|lm_head|proj_out)\.|^(head|output)\.|predictions\.dec")
 _BRIDGE = re.compile(r"projector|aligner|connector")
 
 

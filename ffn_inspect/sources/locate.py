@@ -16,6 +16,7 @@ class Location(Struct, frozen=True):
     name: str
     source: Source
     file: str | None = None  # if MODEL named one
+    tag: str | None = None  # the quantization in `org/name:Q4_K_M`
 
 
 def locate(model: str, revision: str | None, subfolder: str | None, progress: Progress) -> Location:
@@ -57,6 +58,7 @@ _REPO = rf"(?P<repo>(?:{_PART}/)??{_PART})"
 _ID = rf"{_REPO}(?:@(?P<revision>[^@\s]+))?"
 _URL_PATH = rf"{_REPO}(?:/(?:tree|blob|resolve|raw|commit)/(?P<revision>refs/pr/\d+|[^/]+)(?:/(?P<path>.*))?)?"
 _URI = rf"hf://(?:models/)?(?P<repo>{_PART}(?:/{_PART})?)(?:@(?P<revision>refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?"
+_TAGGED = r"(?P<name>[^?#]*[^/]/[^/:?#]+):(?P<tag>\w[\w.-]*)"
 _HUB_URL = r"(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/"
 _FILE_ENDINGS = (".json", ".safetensors")
 
@@ -64,7 +66,9 @@ _FILE_ENDINGS = (".json", ".safetensors")
 def _locate_on_hub(model: str, revision: str | None, subfolder: str, progress: Progress) -> Location:
     from urllib.parse import unquote
 
-    parts = _parse_hub_name(model)
+    tagged = re.fullmatch(_TAGGED, model, re.ASCII)
+    tag = tagged["tag"] if tagged else None
+    parts = _parse_hub_name(tagged["name"] if tagged else model)
     repo_id = parts["repo"]
     own_revision = unquote(parts["revision"] or "")
     path = unquote(parts.get("path") or "")
@@ -83,7 +87,10 @@ def _locate_on_hub(model: str, revision: str | None, subfolder: str, progress: P
         raise InspectError(f"{repo_id} has no file {_joined(folder, file)}")
     if folder and not source.list_files():
         raise InspectError(f"{repo_id} has no folder {folder}")
-    return Location(_joined(repo_id, folder, file or ""), source, file)
+    if file and tag:
+        raise InspectError(f"MODEL names both a file and :{tag}", "give one of them")
+    name = _joined(repo_id, folder, file or "")
+    return Location(f"{name}:{tag}" if tag else name, source, file, tag)
 
 
 def _parse_hub_name(model: str) -> dict[str, str]:

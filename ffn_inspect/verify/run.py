@@ -15,6 +15,7 @@ from ffn_inspect.verify.judging.case import verify_case
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.plan import Case, Job, not_covered
 from ffn_inspect.verify.references import Reference
+from ffn_inspect.verify.references.gguf_twin import TwinReference
 from ffn_inspect.verify.references.model_references import reference_for
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, Verification
 from ffn_inspect.verify.vectors.export import export, vectors_of
@@ -24,7 +25,11 @@ def run(
     inspection: Inspection, job: Job, device: torch.device, loaded_cases: Iterable[LoadedCase], progress: Progress
 ) -> Verification:
     checkpoint = inspection.checkpoint
-    reference = reference_for(checkpoint, {case.ffn.layer for case in job.cases}, device, job.trust_remote_code)
+    reference: Reference
+    if checkpoint.format == "gguf":
+        reference = TwinReference(checkpoint, device)
+    else:
+        reference = reference_for(checkpoint, {case.ffn.layer for case in job.cases}, device, job.trust_remote_code)
     verdicts: list[Verdict] = []
     of_engine: list[Verdict] = []
     vectors: dict[str, dict[str, Tensor]] = {}

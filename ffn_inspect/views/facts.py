@@ -34,7 +34,9 @@ def breakdown(report: Params) -> Breakdown:
 
 def model_facts(inspection: Inspection) -> list[str]:
     """The type, the quantization and the revision, as far as they are known."""
-    facts = inspection.model_type, quantization_text(inspection), short_revision(inspection.checkpoint.revision)
+    checkpoint = inspection.checkpoint
+    format = "GGUF" if checkpoint.format == "gguf" else None
+    facts = inspection.model_type, format, quantization_text(inspection), short_revision(checkpoint.revision)
     return [fact for fact in facts if fact]
 
 

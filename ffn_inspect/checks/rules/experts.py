@@ -74,7 +74,8 @@ def expert_mismatch(context: Context) -> Outcomes:
         experts = {number for census in by_census for number in (*census.missing, *census.surplus)}
         finding = against(origin, message, places, expected=count, found=next(iter(by_census)).whole)
         yield replace(finding, experts=tuple(sorted(experts)))
-    yield from not_declared(unknown, "expert count")
+    if context.checkpoint.format != "gguf":  # whose metadata has a rule of its own
+        yield from not_declared(unknown, "expert count")
 
 
 def _described(census: _Census, ffns: list[LayerFfn]) -> str:

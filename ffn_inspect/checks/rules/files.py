@@ -46,13 +46,14 @@ def lfs_pointer(context: Context) -> Outcomes:
 
 @rule("FFN104", "error", "files")
 def broken_header(context: Context) -> Outcomes:
-    """A safetensors header cannot be parsed, or its offsets do not fit its shapes."""
+    """A header cannot be parsed, its offsets do not fit its shapes, or the parts of a split GGUF file do not match."""
     return problems_of(context, "broken_header", "oversized_header", "inconsistent_header")
 
 
 @rule("FFN105", "warning", "files")
 def unknown_dtype(context: Context) -> Outcomes:
-    """A tensor has a dtype that safetensors 0.8 does not define. Its size is taken from its offsets."""
+    """A tensor has a dtype that safetensors 0.8 does not define, or a ggml type that is not read. Its size is taken
+    from its offsets."""
     return problems_of(context, "unknown_dtype")
 
 

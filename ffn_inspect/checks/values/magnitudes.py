@@ -7,8 +7,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from ffn_inspect.checks.values.ggml_scales import scale_dtype, scales_of
+from ffn_inspect.formats.gguf.types import QUANTIZED
 from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, is_float
 
 _PARTS = 8  # a run is looked at in so many parts, to see long stretches of zeros
@@ -24,6 +27,7 @@ class Format(Struct, frozen=True):
     has_infinity: bool = False
     signed: bool = False
     nan_for_minus_zero: bool = False
+    ggml_type: str | None = None  # of blocks of `size` bytes, which are summarised by their scales
 
     def value(self, code: int) -> float:
         """E8M0 has no zero, but its smallest number is what a zeroed byte reads as."""
@@ -39,6 +43,8 @@ CODES = Format(size=1, dtype=np.dtype(np.uint8), largest=0xFF)
 def format_of(name: str) -> Format:
     if name == "C64":
         return format_of("F32")
+    if name in QUANTIZED:
+        return replace(CODES, size=QUANTIZED[name].nbytes, ggml_type=name)
     if not is_float(name):
         return CODES
     limits = ml_dtypes.finfo(NUMPY_DTYPES[name])  # type: ignore[no-untyped-call]
@@ -74,6 +80,10 @@ class Summary(Struct, frozen=True):
 
 
 def summarise(data: memoryview, format: Format) -> Summary:
+    if format.ggml_type:
+        scales = scales_of(data, format.ggml_type)
+        summary = summarise(scales.data, format_of(scale_dtype(format.ggml_type)))
+        return replace(summary, zero_bytes=summary.zero_bytes * len(data) // len(scales))
     codes = np.frombuffer(data, f"<u{format.size}")
     parts = _PARTS if codes.size % _PARTS == 0 and codes.size >= _PARTS * _SHORTEST_PART else 1
     peaks = _peaks(codes.reshape(parts, -1), format)

@@ -14,6 +14,7 @@ from ffn_inspect.checks.values.streaming import Range, summarise_ranges
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import expert_number
+from ffn_inspect.formats.gguf.types import QUANTIZED
 from ffn_inspect.layouts import held_dtype, is_divisor
 from ffn_inspect.progress import Progress
 from ffn_inspect.wording import ranges
@@ -129,7 +130,7 @@ def _members(weight: Weight, role: str) -> Iterator[_Part]:
 
 def _format(weight: Weight, stored: Stored, role: str) -> Format | None:
     dtype = held_dtype(weight, role, stored.dtype)
-    return format_of(dtype) if dtype in DTYPE_BITS else None
+    return format_of(dtype) if dtype in DTYPE_BITS or dtype in QUANTIZED else None
 
 
 def _ffn_parts(weight: Weight, role: str) -> Iterator[_Part]:

@@ -66,8 +66,9 @@ def _reads(ranges: Sequence[Range], size: int) -> Iterator[list[Piece]]:
     pieces: list[Piece] = []
     for at in sorted(range(len(ranges)), key=lambda at: (ranges[at].file, ranges[at].start)):
         whole = ranges[at]
-        for start in range(whole.start, whole.stop, size):
-            stop = min(start + size, whole.stop)
+        step = size - size % whole.format.size
+        for start in range(whole.start, whole.stop, step):
+            stop = min(start + step, whole.stop)
             is_near = pieces and ranges[pieces[0][0]].file == whole.file and 0 <= start - pieces[-1][2] <= _GAP
             if pieces and (not is_near or stop - pieces[0][1] > size):
                 yield pieces

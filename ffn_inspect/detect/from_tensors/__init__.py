@@ -50,11 +50,11 @@ def stored_ffns(
         ffns += [
             _describe(found, position, neighbours, architecture.config, forms, sites, is_guess) for found in blocks
         ]
-    _refuse_too_many_experts(ffns)
+    refuse_too_many_experts(ffns)
     return with_lone_shared_as_dense(ffns)
 
 
-def _refuse_too_many_experts(ffns: list[LayerFfn]) -> None:
+def refuse_too_many_experts(ffns: list[LayerFfn]) -> None:
     """A stacked tensor can claim any number of experts in a few bytes of header, and commands list them."""
     counts = [ffn.experts or 0 for ffn in ffns]
     if max(counts, default=0) > MOST_EXPERTS_IN_A_LAYER:

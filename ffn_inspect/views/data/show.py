@@ -11,6 +11,7 @@ from ffn_inspect.params import Params
 from ffn_inspect.params.ffn_sizes import entry_size
 from ffn_inspect.views.data.json_lines import json_line
 from ffn_inspect.views.facts import router_rules, why_no_ffn
+from ffn_inspect.views.show.storage import stored_types
 
 
 def identity(inspection: Inspection) -> dict[str, Any]:
@@ -34,6 +35,8 @@ def show_json(report: Params) -> str:
             "routers": [_router(first) | {"stack": first.stack, "layers": layers} for first, layers in rules],
             "stacks": inspection.stacks,
             "quantization": quantization and {"method": quantization.method, "format": quantization.format},
+            "format": inspection.checkpoint.format if inspection.checkpoint.files else None,
+            "stored_types": stored_types(inspection),
             "unrecognised": [weight.name for weight in inspection.unrecognised],
             "notes": [*why_no_ffn(inspection), *inspection.notes, *report.notes],
         }

@@ -75,7 +75,7 @@ def _qualifier(diff: Diff) -> str | None:
     errors = [change.error or 0 for change in diff.changes if change.relation == "close"]
     if not errors:
         return "all FFN values are identical"
-    is_quantized = diff.a.checkpoint.quantization or diff.b.checkpoint.quantization
+    is_quantized = any(weight.layout for side in (diff.a, diff.b) for weight in side.ffn_weights)
     bound = "what quantization explains" if is_quantized else "rounding"
     if diff.tolerance is not None:
         bound = "the tolerance"

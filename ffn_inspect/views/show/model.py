@@ -23,6 +23,7 @@ from ffn_inspect.views.facts import layer_kinds, layer_names, model_header, note
 from ffn_inspect.views.show.claims import claims
 from ffn_inspect.views.show.families import basis_span, family_sections
 from ffn_inspect.views.show.pictures import layer_map
+from ffn_inspect.views.show.storage import storage_sections
 from ffn_inspect.wording import counted, ranges
 
 _MOST_LISTED = 4
@@ -39,6 +40,7 @@ def model_document(report: Params) -> Document:
         body.append(Section("Layers", [_layers(inspection, stack) for stack in inspection.stacks]))
     body += [
         *_router(inspection),
+        *storage_sections(inspection),
         *_claims(strong("Evidence"), claims(inspection.ffns, lambda ffn: ffn.evidence)),
         *_claims(strong("Doubts", "doubt"), claims(inspection.ffns, _other_doubts)),
         *_claims(
