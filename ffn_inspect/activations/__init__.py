@@ -109,6 +109,9 @@ def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> It
 
 def _refuse_unrunnable(stored: Inspection) -> None:
     checkpoint = stored.checkpoint
+    if checkpoint.format == "gguf":
+        message = f"{checkpoint.name} is a GGUF file, whose attention and tokenizer only llama.cpp runs as meant"
+        raise InspectError(message, "measure its source; ffn-inspect diff tells whether their FFNs agree")
     if not checkpoint.weights:
         raise InspectError(f"{checkpoint.name} has no weights to run")
     if checkpoint.partial:

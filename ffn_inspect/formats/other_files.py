@@ -24,7 +24,7 @@ def other_weights(source: Source) -> str | None:
     if any(file.endswith((".bin", ".pt", ".pth", ".ckpt")) and file != "training_args.bin" for file in files):
         return "only .bin or .pt files that are not named like a whole model's weights"
     if any(file.endswith(".gguf") for file in files):
-        return "only GGUF weights, which are not read"
+        return "only GGUF weights, which have their own metadata"
     return None
 
 

@@ -25,6 +25,7 @@ def find_model_in(container: Container, location: Location, thorough: bool, prog
     source, named = location.source, named_file(location)
     if named and not set_name(named).lower().endswith((".json", *container.suffixes)):
         return None
+    format = container.title.lower()
     notes = []
     problems: list[Problem] = []
     lacks_config = False
@@ -43,7 +44,7 @@ def find_model_in(container: Container, location: Location, thorough: bool, prog
         elif choice.name and config_file not in (CONFIG, MISTRAL_CONFIG):
             notes.append(f"used the weights beside it, {choice.name}")
     if not thorough and any(problem.fatal for problem in problems):
-        return StoredModel(config=config, config_file=config_file, problems=problems)
+        return StoredModel(format=format, config=config, config_file=config_file, problems=problems)
 
     reader = ShardReader(container, source, thorough, progress)
     shards = reader.read(choice)
@@ -55,6 +56,7 @@ def find_model_in(container: Container, location: Location, thorough: bool, prog
     if partial:
         notes.append(f"{choice.name} is one shard of several, so this covers only its tensors")
     return StoredModel(
+        format=format,
         config=config,
         config_file=config_file,
         files=shards,
