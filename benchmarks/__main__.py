@@ -17,6 +17,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "GLM-5.3": inputs.glm_5_3,
     "Kimi-K3": inputs.kimi_k3,
     "Llama-2-7B": inputs.llama_2_7b,
+    "Llama-2-7B-bin": inputs.llama_2_7b_pytorch,
     "dense": inputs.dense_2gb,
     "dense-tuned": partial(inputs.dense_2gb, noise=0.05),
     "dense-copy": inputs.dense_2gb,
@@ -31,6 +32,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOCAL_METADATA = "import sys, huggingface_hub as hub; hub.get_local_safetensors_metadata(sys.argv[1])"
 REMOTE_METADATA = "import sys, huggingface_hub as hub; hub.get_safetensors_metadata(sys.argv[1])"
+TORCH_LOAD = "import sys, torch; torch.load(sys.argv[1], mmap=True)"
 ONE_FFN = """import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model.model.layers[3].mlp.float()(torch.randn(1, 32, 4096))
@@ -83,6 +85,12 @@ def show(bench: Bench) -> Iterator[str]:
     llama = bench.input("Llama-2-7B")
     peer = script(LOCAL_METADATA, llama)
     yield bench.row("`show`, local Llama-2-7B", ours(llama), "`get_local_safetensors_metadata`", peer, "0.8")
+
+
+def pytorch(bench: Bench) -> Iterator[str]:
+    llama = bench.input("Llama-2-7B-bin")
+    peer = script(TORCH_LOAD, llama / "pytorch_model.bin")
+    yield bench.row("`show`, local Llama-2-7B as `.bin`", ours(llama), "`torch.load(mmap=True)`", peer, "0.15")
 
 
 def hub(bench: Bench) -> Iterator[str]:
@@ -171,7 +179,16 @@ def activations(bench: Bench) -> Iterator[str]:
 
 
 TABLES = {
-    ("Work", "ffn-inspect", "Peer", "Its time", "Ratio", "Goal"): (show, hub, weights, gguf, verify, remote, experts),
+    ("Work", "ffn-inspect", "Peer", "Its time", "Ratio", "Goal"): (
+        show,
+        pytorch,
+        hub,
+        weights,
+        gguf,
+        verify,
+        remote,
+        experts,
+    ),
     ("Command", "CLI", "CLI, 10× the input", "API", "API, 10× the input"): (growth, activations),
 }
 

@@ -73,6 +73,15 @@ def llama_2_7b(folder: Path) -> None:
     write_checkpoint(folder, config, tensors | dict(_random(tensors, "layers.3.mlp")), shards=2)
 
 
+def llama_2_7b_pytorch(folder: Path) -> None:
+    import torch
+
+    config, tensors = _llama(4096, 11008, 32, 32)
+    state = {name: torch.empty(shape, dtype=torch.bfloat16) for name, (_, shape) in tensors.items()}
+    with torch.serialization.skip_data():
+        torch.save(state, write_checkpoint(folder, config, {}) / "pytorch_model.bin")
+
+
 def dense_2gb(folder: Path, noise: float = 0.0) -> None:
     """TinyLlama's widths, in one file of 2.2 GB with random values throughout."""
     config, tensors = _llama(2048, 5632, 19, 32)

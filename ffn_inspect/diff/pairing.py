@@ -9,6 +9,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint
+from ffn_inspect.detect.copies import tied_ffns
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.results import Place
@@ -59,7 +60,15 @@ def pair_up(a: Inspection, b: Inspection) -> Pairing:
             )
         only_a += [ffn for _, ffn in left_a]
         only_b += [ffn for _, ffn in left_b]
+    only_a, only_b = _without_tied(only_a, a, b), _without_tied(only_b, b, a)
     return Pairing(pairs, only_a, only_b, {stack[0].stack for both in stacks for stack in both})
+
+
+def _without_tied(lone: list[LayerFfn], own: Inspection, other: Inspection) -> list[LayerFfn]:
+    """A conversion to safetensors keeps a layer, and leaves out the block that it shares with an earlier one."""
+    layers = {(stack.name, layer) for stack in other.stacks for layer in stack.layers}
+    left_out = {ffn.path for ffn in tied_ffns(own) if (ffn.stack, ffn.layer) in layers}
+    return [ffn for ffn in lone if ffn.path not in left_out]
 
 
 def _members(checkpoint: Checkpoint, ffn: LayerFfn) -> Members:

@@ -36,7 +36,7 @@ def _from_headers(inspection: Inspection) -> Params:
             notes.append("the biases outside the FFNs could not be read, so any that the quantizer added are counted")
     by_kind = defaultdict(list)
     kinds = parameter_kinds(weights, checkpoint.config, zero_biases)
-    kinds = with_aliases_tied(weights, kinds, checkpoint.aliases, checkpoint.config)
+    kinds = with_aliases_tied(weights, kinds, inspection)
     for placed, kind in zip(weights, kinds, strict=True):
         by_kind[kind].append(placed)
     counted, further = by_kind["parameter"], by_kind["mtp"]

@@ -18,6 +18,8 @@ from ffn_inspect.detect.config import (
     scopes,
     size_of,
 )
+from ffn_inspect.detect.copies import repeated_ffns
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.names import tower_named
 from ffn_inspect.params.parts import Placed
 
@@ -78,12 +80,18 @@ def parameter_kinds(weights: Sequence[Placed], config: Config, zero_biases: set[
 
 
 def with_aliases_tied(
-    weights: Sequence[Placed], kinds: list[ParameterKind], aliases: Sequence[tuple[str, ...]], config: Config
+    weights: Sequence[Placed], kinds: list[ParameterKind], inspection: Inspection
 ) -> list[ParameterKind]:
-    """A tensor that a file stores under several names is one parameter, but for a head that the config unties."""
+    """A tensor that a file stores under several names is one parameter, unless the config keeps the names apart."""
+    aliases, config = inspection.checkpoint.aliases, inspection.checkpoint.config
     if not aliases:
         return kinds
-    counted = {placed.weight.values.name for placed, kind in zip(weights, kinds, strict=True) if kind == "parameter"}
+    repeated_layers = {(ffn.stack, ffn.layer) for ffn in repeated_ffns(inspection)}
+    counted = {
+        placed.weight.values.name
+        for placed, kind in zip(weights, kinds, strict=True)
+        if kind == "parameter" and (placed.stack, placed.layer) not in repeated_layers
+    }
     if config.get(TIE_KEY) is False:
         counted = {name for name in counted if not name.endswith(_HEADS)}
     copies: set[str] = set()

@@ -73,6 +73,16 @@ def test_shared_storage_is_a_tie_unless_the_config_denies_it(tmp_path, config, t
     assert count_params(tmp_path).total == total
 
 
+def test_a_repeated_layer_counts_and_is_missed(tiny, tmp_path, cli):
+    source = tiny("llama")
+    state = load_file(source / "model.safetensors")
+    state |= {name.replace("layers.0.", "layers.1."): tensor for name, tensor in state.items() if "layers.0." in name}
+    merged = as_pytorch(source, tmp_path / "merged", state)
+    assert count_params(merged).total == model_class("llama").from_pretrained(merged).num_parameters()
+    without = {name: tensor for name, tensor in state.items() if "layers.1.mlp" not in name}
+    assert cli("diff", merged, as_pytorch(source, tmp_path / "without", without)).code == 1
+
+
 def test_verify_and_activations_never_unpickle(tiny, tmp_path, cli, monkeypatch):
     source = shutil.copytree(tiny("llama", vocab_size=300), tmp_path / "source")
     byte_tokenizer().save_pretrained(source)
