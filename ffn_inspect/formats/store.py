@@ -48,13 +48,16 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.source, list(self._files.values()))
 
+    def named(self, folded: str) -> Sequence[Stored]:
+        return self._stored_by_name.get(folded, ())
+
     def tensor(self, name: str) -> Tensor | None:
         folded = fold(name)
         with self._lock:
             if folded not in self._recent:
                 if len(self._recent) == _NAMES_KEPT:
                     del self._recent[next(iter(self._recent))]
-                kinds = self._stored_by_name.get(folded, ())
+                kinds = self.named(folded)
                 self._recent[folded] = {tensor.name: tensor for stored in kinds for tensor in self.tensors(stored)}
             return self._recent[folded].get(name)
 

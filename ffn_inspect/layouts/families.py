@@ -47,6 +47,8 @@ class Family(Struct, frozen=True):
     values: Stored
     companions: dict[str, list[Stored]]
     store: Store
+    writer: str | None = None  # if the names of its tensors tell
+    name: str | None = None  # of the weight, if that of the values does not tell
 
     def get(self, role: str) -> Stored | None:
         return self.companions[role][0] if role in self.companions else None
@@ -67,6 +69,8 @@ class Family(Struct, frozen=True):
 
     @property
     def logical_name(self) -> str:
+        if self.name:
+            return self.name
         stem, dot, last = self.values.name.rpartition(".")
         if last in ("qweight", "weight_packed"):
             return f"{stem}{dot}weight"
@@ -112,6 +116,12 @@ def is_bookkeeping(name: str) -> bool:
         return True
     found = re.search(_COMPANION, name) if name.endswith(_SUFFIXES) else None
     return bool(found and found[1] not in _ALSO_PARAMETERS and found[0].startswith("."))
+
+
+def module_of(tensor: Stored) -> str:
+    """With its last dot. The parts of a flattened parameter, such as `weight._scale`, belong to its module."""
+    module, flattened, _ = tensor.name.partition(".weight.")
+    return f"{module}." if flattened else tensor.name[: tensor.name.rfind(".") + 1]
 
 
 def is_packed(stored: Stored) -> bool:

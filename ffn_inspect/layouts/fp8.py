@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from ffn_inspect.layouts.families import Family
 from ffn_inspect.layouts.layout import Layout, Match, Rounding
-from ffn_inspect.layouts.scheme import Quantization
+from ffn_inspect.layouts.scheme import WHOLE, Quantization
 from ffn_inspect.layouts.weight import Weight
 
 if TYPE_CHECKING:
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
 def recognise(family: Family, scheme: Quantization) -> Match | None:
     if not family.is_packed_matrix or not family.values.dtype.startswith("F8_"):
         return None
-    is_scaled = family.get("scale") or scheme.method
-    return Match(FP8, family.values.shape, bits=8, needs=("scale",) if is_scaled else ())
+    shape, scale = family.values.shape, family.get("scale")
+    # ModelOpt gives each matrix of a stack one scale, even where it declares one for each channel.
+    if scheme.method == "modelopt" and len(shape) == 3 and scale and scale.shape == shape[:1]:
+        return Match(FP8, shape, bits=8, block=(WHOLE, WHOLE))
+    return Match(FP8, shape, bits=8, needs=("scale",) if scale or scheme.method else ())
 
 
 def decode(rows: "Rows") -> "Floats":
@@ -33,5 +36,8 @@ def rounding(weight: Weight) -> Rounding:
 
 
 FP8 = Layout(
-    name="fp8", methods=("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors"), decode=decode, rounding=rounding
+    name="fp8",
+    methods=("fp8", "fbgemm_fp8", "modelopt", "compressed-tensors", "torchao"),
+    decode=decode,
+    rounding=rounding,
 )

@@ -34,4 +34,6 @@ def decode(rows: "Rows") -> "Floats":
     return rows.multiply(values, rows.per_block("scale"))
 
 
-INT8 = Layout(name="int8", methods=("modelopt", "compressed-tensors"), decode=decode, rounding=calibrated_rounding)
+INT8 = Layout(
+    name="int8", methods=("modelopt", "compressed-tensors", "torchao"), decode=decode, rounding=calibrated_rounding
+)

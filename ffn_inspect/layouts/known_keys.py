@@ -130,10 +130,14 @@ _METHODS: dict[str, dict[str, Known]] = {
     "fbgemm_fp8": _keys("activation_scale_ub"),
     "fp8": _FP8,
     "gptq": _GPTQ,
+    "hqq": _keys("quant_config skip_modules"),  # the loader takes each module's settings from its tensors
     "mlx": _MLX_MODULE | _every(_MLX_MODULE),
     "modelopt": _MODELOPT,
     "mxfp4": {},
     "mxfp8": _FP8,
+    "quanto": _keys("weights weights_dtype activations"),
+    # A `quant_type` that is not known makes its weights a packing that is not read.
+    "torchao": _keys("quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights"),
 }
 
 

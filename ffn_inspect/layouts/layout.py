@@ -33,6 +33,8 @@ class Layout(Struct, frozen=True, kw_only=True):
     block: Block | None = None  # if the layout itself fixes it
     has_many_widths: bool = False  # so that its title gives the bits
     has_transposed_scales: bool = False  # `[G, N]`
+    has_inputs_first: bool = False  # its values are `[K, N]`, as the unquantized model has them
+    needs_scheme: bool = True  # its loader has to find one in the config
     is_flat: bool = False  # its blocks run on from row to row, so that no part of it can be read alone
     makes_conv1d_linear: bool = False  # its loader stores GPT-2's `[K, N]` matrices as `[N, K]`
     may_add_zero_biases: bool = False  # a writer of it stores a bias for every matrix
@@ -49,6 +51,7 @@ class Match(Struct, frozen=True):
     needs: tuple[str, ...] = ("scale",)  # the roles of the companions that it cannot do without
     fault: str | None = None
     block: Block | None = None  # if this module has a setting of its own
+    scales: tuple[int, ...] | None = None  # their shape and that of the zero points, if it does not follow from `block`
     packing: str | None = None  # the name of a packing that is not read
 
 

@@ -9,18 +9,22 @@ from ffn_inspect.formats.store import Store
 from ffn_inspect.layouts.families import Family, find_families, is_packed
 from ffn_inspect.layouts.grids import Block, ceil_div, fit_block, grid, sized
 from ffn_inspect.layouts.layout import Match, not_read, unknown
+from ffn_inspect.layouts.own_names import split_own_names
 from ffn_inspect.layouts.refused import split_refused
 from ffn_inspect.layouts.scheme import NO_SCHEME, Quantization
 from ffn_inspect.layouts.transforms import with_scalings
 from ffn_inspect.layouts.weight import Weight
 
+_FORMATS_WITH_STORED_SHAPES = ("pack-quantized", "mixed-precision")
+
 
 def logical_weights(store: Store, quantization: Quantization | None) -> tuple[tuple[Weight, ...], Quantization | None]:
     """The weights, and the scheme with those of its keys added to `unexplained` that the tensors do not bear out."""
     scheme = quantization or NO_SCHEME
-    refused, tensors = split_refused(store.stored, scheme)
-    families = find_families(tensors, store, is_quantized=quantization is not None)
-    reads_data = scheme.method == "bitsandbytes" or scheme.format in ("pack-quantized", "mixed-precision")
+    families, tensors = split_own_names(store)
+    reads_data = bool(families) or scheme.method == "bitsandbytes" or scheme.format in _FORMATS_WITH_STORED_SHAPES
+    refused, tensors = split_refused(tensors, scheme)
+    families += find_families(tensors, store, is_quantized=quantization is not None)
     map_reads = store.source.map if reads_data else map
     weights = with_scalings([*map_reads(lambda family: _weight(family, scheme), families), *refused], scheme)
     if weights and scheme.method == "compressed-tensors" and scheme.raw.get("transform_config"):
@@ -33,7 +37,7 @@ def logical_weights(store: Store, quantization: Quantization | None) -> tuple[tu
 
 def _weight(family: Family, scheme: Quantization) -> Weight:
     values = family.values
-    if not family.companions and not is_packed(values):
+    if not (family.companions or family.writer or is_packed(values)):
         return Weight(values.name, values.shape, values)
     companions = tuple(stored for group in family.companions.values() for stored in group)
     roles = tuple(role for role, group in family.companions.items() for _ in group)
@@ -82,7 +86,7 @@ def _match(family: Family, scheme: Quantization) -> Match | None:
 
 def _fit(family: Family, match: Match, scheme: Quantization) -> tuple[Block | None, str | None]:
     """The block that the scales cover, and the first thing wrong with the companions."""
-    if match.layout.is_flat:
+    if match.layout.is_flat or match.scales is not None:
         return match.block, next(_companion_faults(family, match, match.block), None)
     declared = _declared_blocks(match, scheme)
     block = None
@@ -127,6 +131,9 @@ def _companion_faults(family: Family, match: Match, block: Block | None) -> Iter
 
 def _expected_elements(family: Family, match: Match, block: Block | None) -> dict[str, tuple[int, ...]]:
     scale, zero = family.get("scale"), family.get("zero")
+    if match.scales is not None:
+        count = (math.prod(match.scales),)
+        return {"scale": count, "zero": count, "global_scale": (1, math.prod(match.shape[:-2]))}
     if not block or not match.bits or not scale:
         return {}
     if match.layout.is_flat:
@@ -135,7 +142,7 @@ def _expected_elements(family: Family, match: Match, block: Block | None) -> dic
     rows, groups = grid(match.shape, block)
     packed = stack * ceil_div(rows * match.bits, 32) * groups
     return {
-        "zero": (packed if zero and zero.dtype == "I32" else scales,),
+        "zero": (packed if zero and zero.dtype == "I32" and not family.writer else scales,),
         "offset": (scales,),
         "global_scale": (1, stack),
         "group_index": (match.shape[-1],),

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from ffn_inspect.formats.tensors import Stored
 from ffn_inspect.groups import by_key
-from ffn_inspect.layouts.families import Family, is_known_name
+from ffn_inspect.layouts.families import Family, is_known_name, module_of
 from ffn_inspect.layouts.layout import UNKNOWN_PACKING, Match, not_read
 from ffn_inspect.layouts.scheme import Quantization
 from ffn_inspect.layouts.weight import Weight
@@ -21,9 +21,6 @@ class _Packing(Struct, frozen=True):
 
 
 _PACKINGS = (
-    _Packing("optimum-quanto", values="weight._data._data", sign="weight._data._data"),
-    _Packing("optimum-quanto", values="weight._data", sign="weight._data"),
-    _Packing("HQQ", values="W_q", sign="W_q"),
     _Packing("llm-awq", values="qweight", sign="scaled_zeros"),
     _Packing("ParoQuant", values="qweight", sign="theta"),
     _Packing("compressed-tensors sparse-bitmask", values="compressed", sign="row_offsets"),
@@ -31,8 +28,7 @@ _PACKINGS = (
     _Packing("compressed-tensors marlin-24", values="weight_packed", sign="scale_packed"),
     _Packing("compressed-tensors lut-b", values="weight_packed", sign="weight_codebook"),
 )
-_TORCHAO_VALUES = "_qdata"  # it flattens the parameter `weight` into `_weight_qdata`, `_weight_scale` and so on
-_SIGNS = (_TORCHAO_VALUES, *(f".{packing.sign}" for packing in _PACKINGS))
+_SIGNS = tuple(f".{packing.sign}" for packing in _PACKINGS)
 _INTEGERS = ("U8", "I8", "U16", "I16", "U32", "I32")
 
 
@@ -41,27 +37,10 @@ def split_refused(stored: Sequence[Stored], scheme: Quantization) -> tuple[list[
     if not scheme.names_unknown_packing and not any(tensor.name.endswith(_SIGNS) for tensor in stored):
         return [], stored
     weights = []
-    for module, tensors in by_key(stored, _module_of).items():
-        weights += _torchao_weights(module, tensors) or _module_weights(module, tensors, scheme)
+    for module, tensors in by_key(stored, module_of).items():
+        weights += _module_weights(module, tensors, scheme)
     claimed = {tensor for weight in weights for tensor in (weight.values, *weight.companions)}
     return weights, [tensor for tensor in stored if tensor not in claimed]
-
-
-def _module_of(tensor: Stored) -> str:
-    """With its last dot. The parts of a flattened parameter, such as `weight._scale`, belong to its module."""
-    module, flattened, _ = tensor.name.partition(".weight.")
-    return f"{module}." if flattened else tensor.name[: tensor.name.rfind(".") + 1]
-
-
-def _torchao_weights(module: str, tensors: list[Stored]) -> list[Weight]:
-    weights: dict[str, Weight] = {}
-    for values in tensors:
-        if values.name.startswith(f"{module}_") and values.name.endswith(_TORCHAO_VALUES):
-            stem = values.name.removesuffix(_TORCHAO_VALUES)
-            name = module + stem.removeprefix(f"{module}_")
-            own = [tensor for tensor in tensors if tensor.name.startswith(f"{stem}_")]
-            weights.setdefault(name, _weight(name, values, own, "torchao"))
-    return list(weights.values())
 
 
 def _module_weights(module: str, tensors: list[Stored], scheme: Quantization) -> list[Weight]:
@@ -100,9 +79,7 @@ def recognise(family: Family, scheme: Quantization) -> Match | None:
         has_six_bits = family.has_byte_scales and scales[-1:] == (shape[-1] / 24,)  # 32 values fill 24 bytes
         if has_six_bits or (scheme.mentions("mxfp6") and not scale):
             return not_read(shape, "compressed-tensors MXFP6")
-    # ModelOpt quantizes Llama 4's and gpt-oss's experts along their inputs, and stores them as [E, K, N].
-    if len(shape) == 3 and family.holds_bytes and scales == (shape[0], shape[1] / 8, shape[2]):
-        return not_read(shape, "ModelOpt NVFP4 stacked experts")
+    # ModelOpt stores Llama 4's and gpt-oss's experts as [E, K, N].
     if len(shape) == 3 and scheme.method == "modelopt" and scales == (shape[0], shape[2]) != shape[:2]:
         return not_read(shape, "ModelOpt FP8 stacked experts")
     return None

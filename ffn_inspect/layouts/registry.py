@@ -31,7 +31,7 @@ def is_plain_cast(weight: Weight) -> bool:
 
 def storage_of(weight: Weight) -> str:
     """`BF16`, `fp8`, `gptq 4-bit`."""
-    if layout_of(weight).has_many_widths:
+    if layout_of(weight).has_many_widths or (weight.layout == "int8" and weight.bits != 8):
         return f"{weight.layout} {weight.bits}-bit"
     return weight.layout or weight.values.dtype
 

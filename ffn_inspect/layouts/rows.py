@@ -31,6 +31,8 @@ class Rows:
         self.height, self.width = (1, 1, *raw.shape)[-2:]
         self.matrices = math.prod(raw.shape[:-2])
         self.block = raw.weight.block or (self.height, self.width)
+        if layout_of(raw.weight).has_inputs_first:
+            self.block = self.block[1], self.block[0]
         self.grid = grid((self.height, self.width), self.block)
 
     def has(self, role: str) -> bool:
@@ -63,6 +65,13 @@ class Rows:
     def fp4(self) -> Floats:
         return self.look_up_nibbles(self.codes(), _E2M1)
 
+    def fp4_down(self) -> Floats:
+        """From bytes that each hold one column of two rows, the first in the low nibble."""
+        first = self.start // 2
+        codes = self.flat_bytes("values").reshape(-1, self.width)[first : ceil_div(self.stop, 2)]
+        nibbles = np.stack([codes & 15, codes >> 4], axis=1).reshape(-1, self.width)
+        return look_up(_E2M1[:, None], nibbles[self.start - 2 * first : self.stop - 2 * first])[..., 0]
+
     def look_up_nibbles(self, codes: Bytes, values: Floats, high_first: bool = False) -> Floats:
         """Each byte as two of 16 values."""
         table = values[_LOW_FIRST[:, ::-1] if high_first else _LOW_FIRST]
@@ -84,6 +93,31 @@ class Rows:
             np.right_shift(held, 4 * place, out=nibbles[:, row], casting="unsafe")
         nibbles &= 15
         return nibbles.reshape(-1, held.shape[1])[self.start - 8 * first : self.stop - 8 * first].astype(np.float32)
+
+    # Planes: the weight is reshaped to the width of its codes, and each code holds one column of rows that lie far
+    # apart. The first field of all codes gives the first rows, the second field the next, and so on.
+
+    def planes(self, shifts: Sequence[int], bits: int) -> tuple[Floats, range]:
+        """The reshaped rows that hold these rows, and which they are. `shifts` says where each field lies."""
+        codes = array(self.raw.values)
+        height, width = codes.shape
+        held = range(self.start * self.width // width, ceil_div(self.stop * self.width, width))
+        values = np.empty((len(held), width), np.float32)
+        for plane, shift in enumerate(shifts):
+            first, last = max(held.start, plane * height), min(held.stop, (plane + 1) * height)
+            if first < last:
+                fields = codes[first - plane * height : last - plane * height] >> shift
+                values[first - held.start : last - held.start] = fields & (2**bits - 1)
+        return values, held
+
+    def beside_planes(self, role: str, held: range) -> Floats:
+        """A companion with one number for each reshaped row, each column or all, to broadcast over those rows."""
+        numbers = np.atleast_2d(array(self.raw.tensor(role)))
+        return widened(numbers if len(numbers) == 1 else numbers[held.start : held.stop])
+
+    def cut_from_planes(self, values: Floats, held: range) -> Floats:
+        skipped = self.start * self.width - held.start * values.shape[1]
+        return values.reshape(-1)[skipped : skipped + (self.stop - self.start) * self.width].reshape(-1, self.width)
 
     # Scales and zero points.
 

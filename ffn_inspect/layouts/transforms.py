@@ -23,11 +23,12 @@ def with_scalings(weights: list[Weight], scheme: Quantization) -> list[Weight]:
 
 
 def _with_smoothing(weight: Weight) -> Weight:
-    """ModelOpt's `pre_quant_scale`."""
+    """ModelOpt's `pre_quant_scale`, or torchao's `act_pre_scale`."""
     scales = weight.companions[weight.roles.index("smoothing")]
+    name = "torchao's act_pre_scale" if scales.name.endswith("act_pre_scale") else "ModelOpt's pre_quant_scale"
     if not _covers_inputs(scales, weight):
-        return replace(weight, unexplained="has a pre_quant_scale that is not one number for each of its inputs")
-    text = "its inputs are multiplied by ModelOpt's pre_quant_scale"
+        return replace(weight, unexplained=f"has {name}, but not with one number for each of its inputs")
+    text = f"its inputs are multiplied by {name}"
     return replace(weight, transforms=(Transform(side="input", operation="multiply", text=text, tensor=scales),))
 
 

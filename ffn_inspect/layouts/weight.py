@@ -48,7 +48,7 @@ class Weight(Struct, frozen=True):
     fault: str | None = None  # what is wrong with its scales or packing, to follow its name in a sentence
     lacks: str | None = None  # the role of a companion that some or all of its members do not have
     divisors: tuple[str, ...] = ()  # the roles of the scales that its values are divided by, not multiplied
-    packing: str | None = None  # with the layout `unknown`, its name if that is known: `torchao`, `HQQ`
+    packing: str | None = None  # with the layout `unknown`, its name if that is known: `ParoQuant`, `llm-awq`
     transforms: tuple[Transform, ...] = ()  # on each side, in the order in which they are applied
     unexplained: str | None = None  # a transform of it that cannot be applied, to follow its name in a sentence
 

@@ -42,7 +42,7 @@ def _from_headers(inspection: Inspection) -> Params:
     amounts: list[tuple[str, Part, int]] = [(p.tower, p.part, p.size) for p in counted]
     amounts += [(weights[0].tower, "embeddings", size) for size in computed.values()]
     parts, towers = _by_part_and_tower(amounts)
-    total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
+    total = sum(parts.values())
     basis: CountBasis = "one_shard" if checkpoint.partial else "headers"
     steps = tuple(reconciliation(by_kind, computed))
     if opaque := next((placed.weight for placed in weights if _hides_its_size(placed.weight)), None):
@@ -66,9 +66,15 @@ def _from_headers(inspection: Inspection) -> Params:
         active_steps=idle or (),
         active_text=active and text_only(counted, inspection),
         ffn_flops=None if checkpoint.partial else ffn_flops(inspection),
-        bits_per_weight=8 * sum(bytes_of(p.weight) for p in counted) / stored_total if stored_total else None,
+        bits_per_weight=_bits_per_weight(counted),
+        ffn_bits_per_weight=_bits_per_weight([placed for placed in counted if placed.part in FFN_PARTS]),
         notes=tuple(notes),
     )
+
+
+def _bits_per_weight(weights: list[Placed]) -> float | None:
+    size = sum(placed.size for placed in weights)
+    return 8 * sum(bytes_of(placed.weight) for placed in weights) / size if size else None
 
 
 def _hides_its_size(weight: Weight) -> bool:

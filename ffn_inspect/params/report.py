@@ -45,6 +45,7 @@ class Params(Struct, frozen=True, kw_only=True):
     active_text: int | None = None  # `active` without the input embeddings and the towers other than text
     ffn_flops: int | None = None  # for one token
     bits_per_weight: float | None = None  # scales included
+    ffn_bits_per_weight: float | None = None  # likewise, of the FFNs alone
     notes: tuple[str, ...] = ()
 
     @property

@@ -10,25 +10,13 @@ from safetensors.torch import load_file, save_file
 from fixtures import tiny, written
 from fixtures.small_models import llama
 
-PACKINGS = {
-    "hqq-4bit": "HQQ",
-    "llmcompressor-legacy-sparse24": "sparse-24-bitmask",
-    "llmcompressor-mxfp6": "MXFP6",
-    "modelopt-gpt_oss-nvfp4": "ModelOpt NVFP4 stacked experts",
-    "modelopt-int4-awq": "w4a16_awq",
-    "quanto-int4": "optimum-quanto",
-    "quanto-int8": "optimum-quanto",
-    "torchao-fp8": "torchao",
-    "torchao-int8": "torchao",
-}
-
 
 @pytest.mark.parametrize("name", written.names())
 def test_what_a_quantizer_wrote_passes_or_names_its_packing(name, check):
     result = check(written.FOLDER / name, weights=True, strict=True)
     assert [finding for finding in result.findings if finding.severity != "note"] == []
-    if name in PACKINGS:
-        assert result.status == "unchecked" and PACKINGS[name] in result.unchecked
+    if name in written.UNREAD:
+        assert result.status == "unchecked" and written.UNREAD[name] in result.unchecked
     else:
         assert result.status == "passed" and "unexplained" not in result.scope
 

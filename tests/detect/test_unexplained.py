@@ -9,17 +9,8 @@ import pytest
 
 from ffn_inspect import inspect_model
 from fixtures.checkpoints import write_checkpoint
-from fixtures.written import Written
+from fixtures.written import UNREAD, Written
 
-REFUSED = {
-    "torchao-int8": "torchao",
-    "torchao-fp8": "torchao",
-    "quanto-int4": "quanto",
-    "quanto-int8": "quanto",
-    "hqq-4bit": "HQQ",
-    "llmcompressor-legacy-sparse24": "sparse",
-    "modelopt-gpt_oss-nvfp4": "ModelOpt",
-}
 WORDS = ["act", "scales", "weight", "bias", "norm", "alpha", "mix", "gate", "extra", "scale", "proj"]
 
 
@@ -92,7 +83,7 @@ def test_what_a_quantizer_is_known_to_add_is_an_extra(cli, name, word):
 
 
 @pytest.mark.parametrize("is_renamed", [False, True])
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", UNREAD)
 def test_a_packing_that_is_not_read_shows_the_ffns_of_the_config(cli, tmp_path, name, is_renamed):
     folder = Written(name).folder
     if is_renamed:
@@ -100,7 +91,7 @@ def test_a_packing_that_is_not_read_shows_the_ffns_of_the_config(cli, tmp_path, 
     shown = cli("show", folder, "--json").json
     assert sizes(shown["ffns"]) == sizes(cli("show", Written(name).source.folder, "--json").json["ffns"])
     assert {entry["basis"] for entry in shown["ffns"]} == {"inferred"}
-    assert REFUSED[name] in " ".join(shown["ffns"][0]["doubts"])
+    assert UNREAD[name] in " ".join(shown["ffns"][0]["doubts"])
     assert shown["params"]["total"] is None
     assert "%" not in cli("show", folder).out
 

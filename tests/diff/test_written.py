@@ -8,9 +8,13 @@ import torch
 from safetensors.torch import load_file
 
 from ffn_inspect import diff_models
-from fixtures.written import Written
+from fixtures.written import UNREAD, Written, names
 
 ROUNDED = [
+    *names("hqq-*"),
+    *names("quanto-*"),
+    *names("torchao-*"),
+    *names("modelopt-gpt_oss-*"),
     *("autoround-gptq", "bitsandbytes-gpt2-nf4", "bitsandbytes-int8", "gptqmodel-fp8", "gptqmodel-zero-points"),
     *("llmcompressor-fp8-block", "llmcompressor-granitemoe-w4a16", "llmcompressor-nvfp4", "mlx-qwen3_moe-4bit"),
 ]
@@ -19,7 +23,6 @@ TRANSFORMED = [
     "llmcompressor-quip-hadamard-w4a16",
     "llmcompressor-quip-random-hadamard-block-w4a16",
 ]
-REFUSED = {"hqq-4bit": "HQQ", "quanto-int4": "optimum-quanto", "torchao-int8": "torchao"}
 
 
 def contents(folder):
@@ -63,7 +66,7 @@ def test_activation_scales_are_folded_into_down(diff):
     assert error_of_down(written.folder) < 0.15 < error_of_down((config, tensors | ones))
 
 
-@pytest.mark.parametrize(("name", "packing"), REFUSED.items())
+@pytest.mark.parametrize(("name", "packing"), UNREAD.items())
 def test_an_unknown_packing_is_named_and_is_no_difference(name, packing, diff):
     written = Written(name)
     for report in (diff(written.source.folder, written.folder), diff(written.folder, written.folder)):

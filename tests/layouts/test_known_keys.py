@@ -41,7 +41,7 @@ FP8, GPTQ = LAYOUTS["fp8_block"][2], LAYOUTS["gptq"][2]
         (GPTQ | {"dynamic": {"-:attn": {}, "+:mlp": {"bits": 8, "permute": True}}}, ["dynamic.+:mlp.permute"]),
         (GPTQ | {"adapter": {"rank": 8}, "meta": {"anything": 1}}, ["adapter"]),
         (compressed_tensors("int-quantized", 8, "int", "channel", twist=1), ["config_groups.group_0.weights.twist"]),
-        ({"quant_method": "hqq", "quant_config": {"nbits": 4}}, ["quant_method=hqq"]),
+        ({"quant_method": "aqlm", "num_codebooks": 1}, ["quant_method=aqlm"]),
     ],
 )
 def test_keys_and_values_that_are_not_known_are_named(tmp_path, scheme, expected):

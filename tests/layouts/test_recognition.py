@@ -108,13 +108,6 @@ def test_llm_awq_is_not_taken_for_autoawq(tmp_path, tensors):
         dequantize(checkpoint.read_weight(weight))
 
 
-@pytest.mark.parametrize(("name", "packing"), [("hqq-4bit", "HQQ"), ("quanto-int4", "optimum-quanto")])
-def test_show_names_a_packing_that_no_config_declares(cli, name, packing):
-    folder = Path(written.__file__).parent / name
-    assert open_checkpoint(folder).quantization is None
-    assert f"packed as {packing}" in cli("show", folder).out
-
-
 def test_showing_an_unquantized_checkpoint_imports_no_layout():
     folder = Path(written.__file__).parent / "source-llama"
     command = [sys.executable, "-X", "importtime", "-m", "ffn_inspect", "show", folder]

@@ -9,19 +9,9 @@ from ffn_inspect import check_model, count_params
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.values import dequantized, effective, effective_bias
-from fixtures.written import Written, names
+from fixtures.written import UNREAD, Written, names
 
-REFUSED = {
-    "torchao*": "torchao",
-    "quanto*": "optimum-quanto",
-    "hqq*": "HQQ",
-    "*mxfp6*": "compressed-tensors MXFP6",
-    "*sparse24": "compressed-tensors sparse-24-bitmask",
-    "modelopt-gpt_oss-nvfp4": "ModelOpt NVFP4 stacked experts",
-    "modelopt-int4-awq": "modelopt (w4a16_awq)",
-}
-PACKING_OF = {name: packing for pattern, packing in REFUSED.items() for name in names(pattern)}
-READ = [name for name in names() if name not in PACKING_OF]
+READ = [name for name in names() if name not in UNREAD]
 DENSE = [name for name in READ if "moe" not in name and "gpt_oss" not in name]
 
 
@@ -58,7 +48,7 @@ def test_the_first_ffn_computes_what_the_writer_does(name):
 @pytest.mark.parametrize("name", READ)
 def test_nothing_is_in_doubt_and_no_tensor_counts_twice(name):
     checkpoint = open_checkpoint(Written(name).folder)
-    assert checkpoint.quantization.unexplained == ()
+    assert not (checkpoint.quantization and checkpoint.quantization.unexplained)
     assert [weight.name for weight in checkpoint.weights if weight.fault or weight.unexplained] == []
     owned = [stored.name for weight in checkpoint.weights for stored in (weight.values, *weight.companions)]
     assert sorted(owned) == sorted(stored.name for stored in checkpoint.stored)
@@ -74,7 +64,7 @@ def test_check_finds_no_error(name):
     assert [finding for finding in check_model(Written(name).folder).findings if finding.severity == "error"] == []
 
 
-@pytest.mark.parametrize("name", [*DENSE, *PACKING_OF])
+@pytest.mark.parametrize("name", [*DENSE, *UNREAD])
 def test_the_weights_of_the_layers_have_the_names_of_the_source(name):
     found, source = (by_name(written)[1] for written in (Written(name), Written(name).source))
     assert {name for name in found if ".mlp." in name and not name.endswith(".bias")} == {
@@ -82,7 +72,7 @@ def test_the_weights_of_the_layers_have_the_names_of_the_source(name):
     }
 
 
-@pytest.mark.parametrize(("name", "packing"), PACKING_OF.items())
+@pytest.mark.parametrize(("name", "packing"), UNREAD.items())
 def test_other_packings_are_refused_by_name(name, packing):
     checkpoint, weights = by_name(Written(name))
     down = next(

@@ -9,12 +9,10 @@ from safetensors.torch import load_file
 from ffn_inspect import count_params, inspect_model
 from ffn_inspect.params import count
 from fixtures.checkpoints import write_checkpoint
-from fixtures.written import Written, names
-
-NOT_READ = ("hqq", "quanto", "torchao", "sparse24", "mxfp6", "modelopt-gpt_oss", "modelopt-int4-awq")
+from fixtures.written import UNREAD, Written, names
 
 
-@pytest.mark.parametrize("name", [name for name in names() if not any(word in name for word in NOT_READ)])
+@pytest.mark.parametrize("name", [name for name in names() if name not in UNREAD])
 def test_the_counts_are_those_of_the_source(name):
     ours, source = count_params(Written(name).folder), count_params(Written(name).source.folder)
     assert (ours.total, ours.active, ours.parts) == (source.total, source.active, source.parts)

@@ -7,19 +7,8 @@ from torch.nn.functional import gelu, linear
 
 from ffn_inspect import verify_model
 from fixtures.engine import Engine
-from fixtures.written import Written, names
+from fixtures.written import UNREAD, Written, names
 
-REFUSED = {
-    "hqq-4bit": "HQQ",
-    "llmcompressor-legacy-sparse24": "sparse-24-bitmask",
-    "llmcompressor-mxfp6": "MXFP6",
-    "modelopt-gpt_oss-nvfp4": "ModelOpt NVFP4 stacked experts",
-    "modelopt-int4-awq": "w4a16_awq",
-    "quanto-int4": "optimum-quanto",
-    "quanto-int8": "optimum-quanto",
-    "torchao-fp8": "torchao",
-    "torchao-int8": "torchao",
-}
 TRANSFORMED = ["autoawq-gpt_neox", "llmcompressor-spinquant-r4-w4a16", *names("*-quip-*")]
 # These libraries round the dequantized weights to 16 bits.
 ROUNDED = ["autoawq-gpt_neox", "bitsandbytes-gpt2-nf4", "bitsandbytes-nf4", "llmcompressor-nvfp4"]
@@ -30,7 +19,7 @@ def tensors_of(written):
     return {name: torch.from_numpy(values) for name, values in written.expected().items()}
 
 
-@pytest.mark.parametrize("name", [name for name in names() if name not in REFUSED])
+@pytest.mark.parametrize("name", [name for name in names() if name not in UNREAD])
 def test_it_verifies_and_the_tool_passes_as_an_engine(name, tmp_path):
     written, exported, answers = Written(name), tmp_path / "vectors.safetensors", tmp_path / "answers.safetensors"
     verification = verify_model(written.folder, layers=[0], export=exported)
@@ -42,7 +31,7 @@ def test_it_verifies_and_the_tool_passes_as_an_engine(name, tmp_path):
     assert verify_model(written.folder, against=answers, precision=precision).status == "verified"
 
 
-@pytest.mark.parametrize(("name", "packing"), REFUSED.items())
+@pytest.mark.parametrize(("name", "packing"), UNREAD.items())
 def test_a_refused_packing_is_named_and_not_exported(name, packing, cli, tmp_path):
     outcome = cli("verify", Written(name).folder, "--export", tmp_path / "vectors.safetensors", "--json")
     assert outcome.code == 2

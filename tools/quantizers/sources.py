@@ -33,6 +33,7 @@ _ROUTED = {
 }
 SOURCES = {
     "llama": Source("llama", "model.layers.0.mlp", _GATED),
+    "llama-wide": Source("llama", "model.layers.0.mlp", _GATED | {"intermediate_size": 192}),  # quanto's groups of 96
     "llama-biased": Source("llama", "model.layers.0.mlp", _GATED | {"mlp_bias": True}),
     "llama-positive": Source("llama", "model.layers.0.mlp", _GATED, positive_rows=True),
     "qwen3_moe": Source("qwen3_moe", "model.layers.0.mlp", _ROUTED | {"moe_intermediate_size": 32, "num_experts": 4}),

@@ -22,6 +22,7 @@ from ffn_inspect.layouts.fp8 import FP8
 
 _AGAIN = "quantize or export the model again"
 _SIMULATING = ("initialized", "calibration", "frozen")  # compressed-tensors keeps the weights as floats in these
+_GOING_BY_TENSORS = ("mlx", "torchao", "hqq", "quanto")  # their loaders take a weight as it is stored
 
 
 def _quantized(context: Context) -> list[Weight]:
@@ -145,8 +146,7 @@ def _is_covered(scheme: Quantization, ffn: LayerFfn, weight: Weight) -> bool:
     if scheme.method == "compressed-tensors" and not scheme.settings:  # it only transforms or prunes
         return False
     is_simulated = scheme.format == "dense" or scheme.raw.get("quantization_status") in _SIMULATING
-    # MLX goes by which weights have scales.
-    return scheme.method != "mlx" and not (is_simulated and weight.companions)
+    return scheme.method not in _GOING_BY_TENSORS and not (is_simulated and weight.companions)
 
 
 @rule("FFN404", "error", "config", "ffns")
@@ -238,6 +238,7 @@ def scheme_mismatch(context: Context) -> Outcomes:
     if not scheme:
         # The writer of a packing that has a name keeps its scheme elsewhere.
         weights = [w for w in context.gaps.seen_weights if not is_plain_cast(w) and not w.packing]
+        weights = [weight for weight in weights if layout_of(weight).needs_scheme]
         if weights := [weight for weight in weights if weight.layout or weight.companions]:
             names = names_of(weights)
             found = some(w.layout if w.layout and not w.has_unknown_packing else w.values.dtype for w in weights)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.other_files import some_of
 from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.safetensors.ranks import is_ranked
 from ffn_inspect.groups import by_key
 from ffn_inspect.sources.source import Source, stays_inside
 
@@ -22,6 +23,7 @@ class Choice(Struct, frozen=True):
     files: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     problems: tuple[Problem, ...] = ()
+    by_rank: bool = False  # the files hold slices of matrices for tensor-parallel ranks
 
     @property
     def name(self) -> str:
@@ -86,7 +88,10 @@ def _choose_declared(source: Source, file: str) -> Choice:
 
 def choose_without_index(source: Source, stale: str | None = None) -> Choice:
     """The folder's only set of safetensors files, whatever its name, or the one that a `stale` index is named for."""
-    sets: dict[str, list[str]] = by_key(weight_files(source), set_name)
+    found = weight_files(source)
+    if found and all(map(is_ranked, found)):
+        return Choice(files=tuple(found), notes=("the slices of tensor-parallel ranks were joined",), by_rank=True)
+    sets: dict[str, list[str]] = by_key(found, set_name)
     if stale and set_name(stale) in sets:
         sets = {set_name(stale): sets[set_name(stale)]}
     if not sets:

@@ -21,6 +21,7 @@ from ffn_inspect.formats.safetensors.choice import (
     is_one_of_several,
     weight_files,
 )
+from ffn_inspect.formats.safetensors.ranks import is_ranked, join_ranks
 from ffn_inspect.formats.safetensors.shards import ShardReader
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.locate import Location
@@ -57,13 +58,14 @@ def find_model(location: Location, thorough: bool, progress: Progress) -> Stored
     if thorough and shards and not is_single:
         reader.look_for_leftovers(choice, shards)
     notes += reader.notes
+    files = join_ranks(source, shards, problems) if choice.by_rank else shards
     partial = is_single and _is_shard(source, choice.name)
     if partial:
         notes.append(f"{choice.name} is one shard of several, so this covers only its tensors")
     return StoredModel(
         config=config,
         config_file=config_file,
-        files=shards,
+        files=files,
         index_file=choice.index,
         partial=partial,
         lacks_config=lacks_config,
@@ -100,7 +102,7 @@ def _config_for(source: Source, choice: Choice) -> str | None:
 
 
 def _is_shard(source: Source, file: str) -> bool:
-    if is_one_of_several(file):
+    if is_one_of_several(file) or is_ranked(file):
         return True
     if source.exists(f"{file}.index.json") or file.startswith(("consolidated.", "model.")):
         return False

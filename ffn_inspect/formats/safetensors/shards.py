@@ -73,6 +73,8 @@ class ShardReader:
     def _read_choice(self, choice: Choice) -> list[Shard]:
         self.notes += choice.notes
         self.problems += choice.problems
+        if choice.by_rank:
+            return self._read_files(choice.files)
         if not choice.index:
             return self._without_repeats(self._read_files(choice.files), {})
         if not self._thorough:

@@ -11,7 +11,7 @@ from ffn_inspect.views.data.show import identity, totals
 from ffn_inspect.wording import printable
 
 _TOTALS = ("total", "active", "ffn", "mtp", "basis")
-_MEASURES = ("stored_elements", "stored_bytes", "bits_per_weight", "ffn_flops_per_token")
+_MEASURES = ("stored_elements", "stored_bytes", "bits_per_weight", "ffn_flops_per_token", "ffn_bits_per_weight")
 
 
 def params_json(report: Params, by_layer: bool) -> str:
@@ -40,7 +40,8 @@ def params_csv(reports: Sequence[Params], by_layer: bool) -> str:
 
 def _measures(report: Params) -> dict[str, float | None]:
     stored = (report.stored.count, report.stored.nbytes) if report.stored else (None, None)
-    return dict(zip(_MEASURES, (*stored, report.bits_per_weight, report.ffn_flops), strict=True))
+    measures = (*stored, report.bits_per_weight, report.ffn_flops, report.ffn_bits_per_weight)
+    return dict(zip(_MEASURES, measures, strict=True))
 
 
 def _model_rows(reports: Sequence[Params]) -> Iterator[Sequence[object]]:

@@ -10,7 +10,7 @@ from ffn_inspect.wording import short_bytes, short_count
 
 _LABELS = (
     *("type", "counted from", "quantized", "total", "active", "all FFNs", "MTP", *PART_WORDS.values()),
-    *("width/d", "of 8d²", "FFN FLOPs", "stored", "bytes", "bits per weight"),
+    *("width/d", "of 8d²", "FFN FLOPs", "stored", "bytes", "bits per weight", "FFN bits per weight"),
 )
 _COUNTED_FROM = {"headers": "", "one_shard": "one shard", "config": "the config alone"}
 
@@ -29,6 +29,7 @@ def _column(report: Params) -> dict[str, str]:
         "MTP": short_count(report.mtp) if report.mtp else "",
         "FFN FLOPs": short_count(report.ffn_flops) if report.ffn_flops else "",
         "bits per weight": f"{report.bits_per_weight:.2f}" if report.bits_per_weight else "",
+        "FFN bits per weight": f"{report.ffn_bits_per_weight:.2f}" if report.ffn_bits_per_weight else "",
     }
     shares = {"all FFNs": report.ffn} | {PART_WORDS[part]: count for part, count in report.parts.items()}
     for label, count in shares.items():

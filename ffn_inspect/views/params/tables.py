@@ -118,7 +118,9 @@ def _stored(report: Params) -> Iterator[Section]:
     remarks = []
     if report.bits_per_weight:
         scales = ", scales included" if any(step.kind == "scales" for step in steps) else ""
-        remarks.append(f"{report.bits_per_weight:.2f} bits per weight{scales}")
+        overall, in_ffns = f"{report.bits_per_weight:.2f}", f"{report.ffn_bits_per_weight or 0:.2f}"
+        own = f"; {in_ffns} in the FFNs" if report.ffn_bits_per_weight and in_ffns != overall else ""
+        remarks.append(f"{overall} bits per weight{scales}{own}")
     remarks += [_names(step) for step in steps if step.names]
     yield from _section("From the files to the total", ("", "elements", "bytes"), rows, remarks)
 

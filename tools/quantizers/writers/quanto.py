@@ -11,6 +11,6 @@ PACKAGES = ("optimum-quanto",)
 
 
 def write(source: Path, folder: Path, ffn: str, weights: str) -> expected.Outputs:
-    model = AutoModelForCausalLM.from_pretrained(source)
+    model = AutoModelForCausalLM.from_pretrained(source).float()
     QuantizedModelForCausalLM.quantize(model, weights=weights, exclude="lm_head").save_pretrained(folder)
-    return expected.compute(model, ffn, dtype=model.dtype)
+    return expected.compute(model, ffn)

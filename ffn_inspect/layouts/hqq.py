@@ -1,0 +1,83 @@
+"""HQQ: unsigned integers in planes, less `zero`, times `scale`.
+
+The weight is first reshaped so that each group is a row (axis 1) or a column (axis 0). Small tensors beside it hold
+its shape and its bits.
+"""
+
+import math
+import struct
+from typing import TYPE_CHECKING
+
+from ffn_inspect.layouts.families import Family
+from ffn_inspect.layouts.grids import Block, ceil_div
+from ffn_inspect.layouts.layout import Layout, Match, integer_rounding, not_read
+from ffn_inspect.layouts.own_names import HQQ, STRANGE
+from ffn_inspect.layouts.scheme import Quantization
+
+if TYPE_CHECKING:
+    from ffn_inspect.layouts.dtypes import Floats
+    from ffn_inspect.layouts.rows import Rows
+
+# By the bits of a value: the dtype of the codes, the bits of a field, and the fields in one code.
+_PACKINGS = {
+    8: ("U8", 8, 1),
+    6: ("U8", 8, 1),
+    5: ("U8", 8, 1),
+    4: ("U8", 4, 2),
+    3: ("I32", 3, 10),
+    2: ("U8", 2, 4),
+    1: ("U8", 1, 8),
+}
+
+
+def recognise(family: Family, scheme: Quantization) -> Match | None:
+    if family.writer != HQQ:
+        return None
+    values, per_group = family.values, family.get("scale") or family.get("zero")
+    refusal = not_read(values.shape, HQQ)
+    try:
+        shape = struct.unpack("<2q", family.small_data("shape"))
+        (bits,) = struct.unpack("<i", family.small_data("bits"))
+    except struct.error:
+        return refusal
+    if family.get(STRANGE) or bits not in _PACKINGS or len(values.shape) != 2 or min(*shape, *values.shape) < 1:
+        return refusal
+    dtype, _, fields = _PACKINGS[bits]
+    height, rest = divmod(math.prod(shape), values.shape[1])
+    if values.dtype != dtype:  # `view_as_float` keeps the codes in floats
+        return refusal
+    if rest or ceil_div(height, fields) != values.shape[0]:
+        return Match(HQQ_PACKED, shape, bits=bits, fault="has a shape that does not fit its codes")
+    scales, block = _groups(shape, (height, values.shape[1]), per_group.shape if per_group else None)
+    return Match(HQQ_PACKED, shape, bits=bits, needs=("scale", "zero"), block=block, scales=scales)
+
+
+def _groups(shape: Block, reshaped: Block, stored: tuple[int, ...] | None) -> tuple[tuple[int, ...], Block]:
+    """The shape that its scales must have, and the smallest block that holds a group."""
+    if stored == ():
+        return (), shape
+    if stored and stored[0] == 1 and reshaped[0] > 1:
+        is_within_column = reshaped[1] % shape[1] == 0
+        return (1, reshaped[1]), (shape[0], 1) if is_within_column else shape
+    if shape[1] % reshaped[1]:  # its groups run on from row to row
+        return (reshaped[0], 1), (ceil_div(reshaped[1], shape[1]), shape[1])
+    return (reshaped[0], 1), (1, reshaped[1])
+
+
+def decode(rows: "Rows") -> "Floats":
+    _, bits, fields = _PACKINGS[rows.bits]
+    values, held = rows.planes(shifts=[bits * plane for plane in reversed(range(fields))], bits=bits)
+    values -= rows.beside_planes("zero", held)
+    values *= rows.beside_planes("scale", held)
+    return rows.cut_from_planes(values, held)
+
+
+HQQ_PACKED = Layout(
+    name="hqq",
+    methods=("hqq",),
+    decode=decode,
+    rounding=integer_rounding,
+    has_many_widths=True,
+    is_flat=True,
+    needs_scheme=False,
+)
