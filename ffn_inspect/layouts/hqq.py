@@ -76,6 +76,7 @@ HQQ_PACKED = Layout(
     name="hqq",
     methods=("hqq",),
     decode=decode,
+    roles=("scale", "zero", "bits"),
     rounding=integer_rounding,
     has_many_widths=True,
     is_flat=True,

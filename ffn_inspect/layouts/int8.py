@@ -35,5 +35,9 @@ def decode(rows: "Rows") -> "Floats":
 
 
 INT8 = Layout(
-    name="int8", methods=("modelopt", "compressed-tensors", "torchao"), decode=decode, rounding=calibrated_rounding
+    name="int8",
+    methods=("modelopt", "compressed-tensors", "torchao"),
+    decode=decode,
+    roles=("scale", "zero", "group_index"),
+    rounding=calibrated_rounding,
 )

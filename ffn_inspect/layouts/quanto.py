@@ -110,6 +110,7 @@ QUANTO_PACKED = Layout(
     name="quanto_packed",
     methods=("quanto",),
     decode=decode,
+    roles=("scale", "zero"),
     rounding=integer_rounding,
     has_many_widths=True,
     is_flat=True,

@@ -16,7 +16,13 @@ ROUNDED = [
     *names("torchao-*"),
     *names("modelopt-gpt_oss-*"),
     *("autoround-gptq", "bitsandbytes-gpt2-nf4", "bitsandbytes-int8", "gptqmodel-fp8", "gptqmodel-zero-points"),
-    *("llmcompressor-fp8-block", "llmcompressor-granitemoe-w4a16", "llmcompressor-nvfp4", "mlx-qwen3_moe-4bit"),
+    *(
+        "llmcompressor-fp8-block",
+        "llmcompressor-fp8-zero-points",
+        "llmcompressor-granitemoe-w4a16",
+        "llmcompressor-nvfp4",
+        "mlx-qwen3_moe-4bit",
+    ),
 ]
 TRANSFORMED = [
     "llmcompressor-quip-biased-unquantized",
