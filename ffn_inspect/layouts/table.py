@@ -5,6 +5,7 @@ from ffn_inspect.layouts import (
     bnb_4bit,
     bnb_int8,
     fp8,
+    ggml,
     gptq,
     hqq,
     int8,
@@ -58,4 +59,4 @@ LAYOUTS = (
     quanto.QUANTO_PACKED,
     hqq.HQQ_PACKED,
 )
-BY_NAME = {layout.name: layout for layout in (*LAYOUTS, UNKNOWN_PACKING)}
+BY_NAME = {layout.name: layout for layout in (*LAYOUTS, *ggml.LAYOUTS, UNKNOWN_PACKING)}

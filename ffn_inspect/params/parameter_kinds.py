@@ -28,6 +28,7 @@ TIE_KEY = "tie_word_embeddings"
 _BUFFERS = (
     *(".inv_freq", ".rope.freqs", ".cos_cached", ".sin_cached", ".masked_bias", ".causal_mask", "._float_tensor"),
     *(".running_mean", ".running_var", ".num_batches_tracked", ".position_ids", ".encoder.version", ".decoder.version"),
+    *(".rope_freqs.weight", ".rope_factors_long.weight", ".rope_factors_short.weight", ".exp_probs_b.bias"),  # GGUF's
 )
 _INDEX_DTYPES = ("I64", "U64", "I32", "BOOL")
 _HEADS = ("lm_head.weight", "embed_out.weight")
@@ -74,6 +75,21 @@ def parameter_kinds(weights: Sequence[Placed], config: Config, zero_biases: set[
             known[key] = kind_of(placed)
         found.append("bookkeeping" if placed.weight.name in zero_biases else known[key])
     return found
+
+
+def with_aliases_tied(
+    weights: Sequence[Placed], kinds: list[ParameterKind], aliases: Sequence[tuple[str, ...]], config: Config
+) -> list[ParameterKind]:
+    """A tensor that a file stores under several names is one parameter, but for a head that the config unties."""
+    if not aliases:
+        return kinds
+    counted = {placed.weight.values.name for placed, kind in zip(weights, kinds, strict=True) if kind == "parameter"}
+    if config.get(TIE_KEY) is False:
+        counted = {name for name in counted if not name.endswith(_HEADS)}
+    copies: set[str] = set()
+    for names in aliases:
+        copies.update([name for name in names if name in counted][1:])
+    return ["tied" if p.weight.values.name in copies else kind for p, kind in zip(weights, kinds, strict=True)]
 
 
 def unstored(weights: Sequence[Placed], config: Config) -> Iterator[tuple[str, int]]:

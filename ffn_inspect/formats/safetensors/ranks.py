@@ -7,10 +7,9 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from msgspec import Struct
-
 from ffn_inspect.formats.problems import Problem, UnreadableError
-from ffn_inspect.formats.safetensors.header import Shard, read_header
+from ffn_inspect.formats.safetensors.header import read_header
+from ffn_inspect.formats.sharded.container import Shard
 from ffn_inspect.formats.tensors import Pattern, Tensor
 from ffn_inspect.sources.source import Advance, Source
 
@@ -20,15 +19,11 @@ _CUT_IN_ROWS = ("w1", "w3", "gate_proj", "up_proj", "q_proj", "k_proj", "v_proj"
 _CUT_IN_COLUMNS = ("w2", "down_proj", "o_proj")
 
 
-class Joined(Struct, frozen=True):
+class Joined(Shard, frozen=True, kw_only=True):
     """The files of all ranks, seen as one in which each tensor lies at its offset times the number of ranks."""
 
-    file: str
-    size: int
-    patterns: dict[Pattern, int]
     ranks: tuple[Shard, ...]
     data_starts: tuple[int, ...]  # of each rank's file
-    strided: frozenset[str]  # all, as none lies in one range of one file
 
     def starts(self, source: Source) -> dict[Pattern, dict[str, int]]:
         count, first = len(self.ranks), self.data_starts[0]
@@ -71,9 +66,9 @@ def is_ranked(file: str) -> bool:
     return _RANKED.fullmatch(file) is not None
 
 
-def join_ranks(source: Source, shards: Sequence[Shard], problems: list[Problem]) -> list[Shard | Joined]:
+def join_ranks(source: Source, shards: Sequence[Shard], problems: list[Problem]) -> list[Shard]:
     """The common files as they are, and one file for each set of slices."""
-    files: list[Shard | Joined] = []
+    files: list[Shard] = []
     sets: dict[str, dict[int, Shard]] = defaultdict(dict)
     for shard in shards:
         match = _RANKED.fullmatch(shard.file)
@@ -116,7 +111,7 @@ def _join(source: Source, ranks: list[Shard]) -> Joined:
         patterns=patterns,
         ranks=tuple(ranks),
         data_starts=tuple(header.data_start for header in headers),
-        strided=frozenset(headers[0].entries),
+        strided=frozenset(headers[0].entries),  # none lies in one range of one file
     )
 
 
