@@ -43,7 +43,7 @@ _AUTO_ROUND_MODULE |= {"data_type": _values("int int_sym int_asym float fp fp16 
 _AUTO_ROUND = _AUTO_ROUND_MODULE | _keys("""
     amp batch_size enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input gradient_accumulate_steps iters lr
     low_gpu_mem_usage minmax_lr nsamples quant_block_list seqlen supported_types to_quant_block_names
-    block_name_to_quantize modules_in_block_to_quantize dataset backend
+    block_name_to_quantize modules_in_block_to_quantize dataset backend model_free
 """)
 _AUTO_ROUND |= {"extra_config": _every(_AUTO_ROUND_MODULE), "regex_config": _every(_AUTO_ROUND_MODULE)}
 _AUTO_ROUND_PACKINGS = _values(
@@ -130,10 +130,14 @@ _METHODS: dict[str, dict[str, Known]] = {
     "fbgemm_fp8": _keys("activation_scale_ub"),
     "fp8": _FP8,
     "gptq": _GPTQ,
+    "hqq": _keys("quant_config skip_modules"),  # the loader takes each module's settings from its tensors
     "mlx": _MLX_MODULE | _every(_MLX_MODULE),
     "modelopt": _MODELOPT,
     "mxfp4": {},
     "mxfp8": _FP8,
+    "quanto": _keys("weights weights_dtype activations"),
+    # A `quant_type` that is not known makes its weights a packing that is not read.
+    "torchao": _keys("quant_type quant_type_kwargs include_input_output_embeddings untie_embedding_weights"),
 }
 
 

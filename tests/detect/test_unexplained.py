@@ -6,20 +6,14 @@ import shutil
 from collections import Counter
 
 import pytest
+import torch
+from safetensors.torch import load_file as load_tensors
+from safetensors.torch import save_file as save_tensors
 
 from ffn_inspect import inspect_model
 from fixtures.checkpoints import write_checkpoint
-from fixtures.written import Written
+from fixtures.written import UNREAD, Written
 
-REFUSED = {
-    "torchao-int8": "torchao",
-    "torchao-fp8": "torchao",
-    "quanto-int4": "quanto",
-    "quanto-int8": "quanto",
-    "hqq-4bit": "HQQ",
-    "llmcompressor-legacy-sparse24": "sparse",
-    "modelopt-gpt_oss-nvfp4": "ModelOpt",
-}
 WORDS = ["act", "scales", "weight", "bias", "norm", "alpha", "mix", "gate", "extra", "scale", "proj"]
 
 
@@ -92,7 +86,7 @@ def test_what_a_quantizer_is_known_to_add_is_an_extra(cli, name, word):
 
 
 @pytest.mark.parametrize("is_renamed", [False, True])
-@pytest.mark.parametrize("name", REFUSED)
+@pytest.mark.parametrize("name", UNREAD)
 def test_a_packing_that_is_not_read_shows_the_ffns_of_the_config(cli, tmp_path, name, is_renamed):
     folder = Written(name).folder
     if is_renamed:
@@ -100,7 +94,7 @@ def test_a_packing_that_is_not_read_shows_the_ffns_of_the_config(cli, tmp_path, 
     shown = cli("show", folder, "--json").json
     assert sizes(shown["ffns"]) == sizes(cli("show", Written(name).source.folder, "--json").json["ffns"])
     assert {entry["basis"] for entry in shown["ffns"]} == {"inferred"}
-    assert REFUSED[name] in " ".join(shown["ffns"][0]["doubts"])
+    assert UNREAD[name] in " ".join(shown["ffns"][0]["doubts"])
     assert shown["params"]["total"] is None
     assert "%" not in cli("show", folder).out
 
@@ -130,3 +124,29 @@ def test_every_tensor_under_an_ffn_has_one_owner(tmp_path, source):
         under = {weight.name for weight in inspection.checkpoint.weights if weight.name.startswith(f"{path}.")}
         assert {name: owners[name] for name in under} == dict.fromkeys(under, 1), added
         assert "catalog" not in {ffn.basis for ffn in inspection.layer_ffns}, added
+
+
+@pytest.mark.parametrize(
+    ("name", "suffix"),
+    [
+        ("llmcompressor-fp8-dynamic", "biases"),
+        ("llmcompressor-fp8-dynamic", "weight_scale_inv"),
+        ("llmcompressor-w4a16", "weight_scale_2"),
+        ("gptqmodel-symmetric", "biases"),
+        ("autoawq-gemm", "g_idx"),
+        ("bitsandbytes-nf4", "weight_scale_2"),
+        ("mlx-4bit", "g_idx"),
+        ("source-llama", "weight_scale_inv"),
+    ],
+)
+def test_a_companion_that_the_layout_does_not_use_is_unexplained(name, suffix, cli, tmp_path):
+    folder = shutil.copytree(Written(name).folder, tmp_path / "model")
+    tensors = {key: values.clone() for key, values in load_tensors(folder / "model.safetensors").items()}
+    down = "model.layers.0.mlp.down_proj"
+    scales = tensors.get(f"{down}.weight_scale", tensors.get(f"{down}.scales", torch.ones(64, 1)))
+    extra = {"g_idx": torch.zeros(128, dtype=torch.int32), "weight_scale_2": torch.ones(1)}
+    save_tensors(tensors | {f"{down}.{suffix}": extra.get(suffix, scales.clone())}, folder / "model.safetensors")
+    assert inspect_model(folder).ffns[0].basis == "inferred"
+    for arguments in (["verify", folder], ["diff", Written(name).folder, folder]):
+        result = cli(*arguments)
+        assert result.code == 2 and suffix in result.out + result.err

@@ -13,6 +13,7 @@ from ffn_inspect.formats.documents import (
 )
 from ffn_inspect.formats.interface import StoredModel
 from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.safetensors.ranks import is_ranked, join_ranks
 from ffn_inspect.formats.sharded.choice import Choice, choose, choose_named, is_index, is_one_of_several, set_name
 from ffn_inspect.formats.sharded.container import Container
 from ffn_inspect.formats.sharded.reader import ShardReader
@@ -52,6 +53,8 @@ def find_model_in(container: Container, location: Location, thorough: bool, prog
     if thorough and shards and not is_single:
         reader.look_for_leftovers(choice, shards)
     notes += reader.notes
+    if choice.by_rank:
+        shards = join_ranks(source, shards, problems)
     partial = is_single and _is_shard(container, source, choice.name)
     if partial:
         notes.append(f"{choice.name} is one shard of several, so this covers only its tensors")
@@ -99,7 +102,7 @@ def _config_for(source: Source, choice: Choice) -> str | None:
 
 
 def _is_shard(container: Container, source: Source, file: str) -> bool:
-    if is_one_of_several(file):
+    if is_one_of_several(file) or is_ranked(file):
         return True
     usual = container.usual_files[0]
     stem = usual.partition(".")[0]

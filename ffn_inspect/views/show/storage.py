@@ -1,23 +1,26 @@
-"""The types in which a GGUF file stores its FFNs. A "Q4_K_M" file mixes several, by matrix and by layer."""
+"""How a quantized model stores its FFNs. Many mix several layouts or types, by role, by matrix and by layer."""
 
 from collections.abc import Iterator
 from typing import Any
 
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.groups import by_key
+from ffn_inspect.layouts import storage_of
 from ffn_inspect.views.document import Labelled, Section
 from ffn_inspect.views.facts import ROLE_WORDS
 from ffn_inspect.wording import ranges
 
 
 def stored_types(inspection: Inspection) -> list[dict[str, Any]]:
-    """One record for each type that each matrix of each role has. There are none for other formats."""
-    if inspection.checkpoint.format != "gguf":
+    """One record for each way in which each matrix of each role is stored, unless no weight is quantized."""
+    checkpoint = inspection.checkpoint
+    if checkpoint.format != "gguf" and not any(weight.layout for weight in checkpoint.weights):
         return []
     layers: dict[tuple[str, str, str, str], list[int]] = {}
     for ffn in inspection.layer_ffns:
         for matrix, projection in ffn.projections.items():
-            layers.setdefault((ffn.stack, ffn.role, matrix, projection.weight.values.dtype), []).append(ffn.layer)
+            for storage in dict.fromkeys(map(storage_of, projection.matrices)):
+                layers.setdefault((ffn.stack, ffn.role, matrix, storage), []).append(ffn.layer)
     return [
         {"stack": stack, "role": role, "matrix": matrix, "type": dtype, "layers": own}
         for (stack, role, matrix, dtype), own in layers.items()
