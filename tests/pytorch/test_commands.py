@@ -128,6 +128,12 @@ def test_safetensors_win_unless_the_other_files_are_named(sharded, tmp_path):
     assert open_checkpoint(sharded / shards[0]).partial
 
 
+def test_safetensors_that_are_not_named_like_a_model_do_not_win(sharded, tmp_path):
+    for name in ("vectors.safetensors", "answers.safetensors"):
+        shutil.copy(tmp_path / "source" / "model.safetensors", sharded / name)
+    assert (open_checkpoint(sharded).index_file, codes(sharded)) == ("pytorch_model.bin.index.json", [])
+
+
 def test_show_imports_neither_torch_nor_numpy(sharded):
     code = "import sys, ffn_inspect; ffn_inspect.inspect_model(sys.argv[1]); print({'torch', 'numpy'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", code, sharded], text=True).strip() == "set()"

@@ -15,6 +15,7 @@ _SAFETENSORS = Container(
     usual_files=("model.safetensors", "diffusion_pytorch_model.safetensors", "consolidated.safetensors"),
     # All but adapters and the resource forks that macOS leaves.
     weight_file=re.compile(r"(?!adapter_model|\.).*\.safetensors", re.DOTALL),
+    rivals=("pytorch_model.bin", "pytorch_model.bin.index.json", "diffusion_pytorch_model.bin"),
     read_shard=read_shard,
     tensor_names=tensor_names,
 )

@@ -63,6 +63,9 @@ def choose(container: Container, source: Source, config: dict[str, Any], mistral
     candidates = [single + ending for single in singles for ending in ("", ".index.json")]
     usual = list(filter(source.exists, candidates))
     if not usual:
+        has_rival = any(map(source.exists, container.rivals))
+        if has_rival and not any("model" in file for file in container.weight_files(source)):
+            return Choice()  # such files are a head of their own or exported vectors, and not the model
         return choose_without_index(container, source)
     choice = choose_named(usual[0])
     others = [file for file in usual if set_name(file) != set_name(usual[0])]

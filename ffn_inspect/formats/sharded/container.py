@@ -37,6 +37,7 @@ class Container(Struct, frozen=True, kw_only=True):
     suffixes: tuple[str, ...]  # of a file that is given as MODEL
     usual_files: tuple[str, ...]  # in order of preference; each stands for its index too
     weight_file: re.Pattern[str]  # the names that are taken for weights in a folder
+    rivals: tuple[str, ...] = ()  # another format's files, which win over weights without `model` in their name
     read_shard: Callable[[Source, str, frozenset[str]], Shard]  # leaving out the given tensors
     tensor_names: Callable[[Source, str], Collection[str]]
 
