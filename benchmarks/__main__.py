@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 import ffn_inspect
-from benchmarks import inputs
+from benchmarks import gguf_inputs, inputs
 from benchmarks.timing import Command, time_call, time_commands
 from fixtures.hub_server import HubServer
 
@@ -19,11 +19,15 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "GLM-5.3": inputs.glm_5_3,
     "Kimi-K3": inputs.kimi_k3,
     "Llama-2-7B": inputs.llama_2_7b,
+    "Llama-2-7B-bin": inputs.llama_2_7b_pytorch,
     "dense": inputs.dense_2gb,
     "dense-tuned": partial(inputs.dense_2gb, noise=0.05),
     "dense-copy": inputs.dense_2gb,
     "dense-4-bit": partial(inputs.dense_2gb_quantized, layout="packed_ct"),
     "dense-fp8": partial(inputs.dense_2gb_quantized, layout="fp8_channel"),
+    "gguf-135M": gguf_inputs.smollm2,
+    "gguf-135M-x4": partial(gguf_inputs.smollm2, layers=120),
+    "gguf-vocabulary": partial(gguf_inputs.smollm2, layers=2, vocabulary=151_936),
     "Qwen3-30B": inputs.qwen3_moe,
     "Qwen3-30B-x10": partial(inputs.qwen3_moe, layers=480),
 }
@@ -31,9 +35,20 @@ TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 LOCAL_METADATA = "import sys, huggingface_hub as hub; hub.get_local_safetensors_metadata(sys.argv[1])"
 REMOTE_METADATA = "import sys, huggingface_hub as hub; hub.get_safetensors_metadata(sys.argv[1])"
+TORCH_LOAD = "import sys, torch; torch.load(sys.argv[1], mmap=True)"
 ONE_FFN = """import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model.model.layers[3].mlp.float()(torch.randn(1, 32, 4096))
+"""
+GGUF_DIFF = """import sys, gguf, torch
+from safetensors import safe_open
+with safe_open(sys.argv[1], "pt") as source:
+    for tensor in gguf.GGUFReader(sys.argv[2]).tensors:
+        words = tensor.name.split(".")
+        if words[-2] in ("ffn_gate", "ffn_up", "ffn_down"):
+            a = source.get_tensor(f"model.layers.{words[1]}.mlp.{words[2][4:]}_proj.weight").float()
+            b = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type))
+            print(tensor.name, float((b - a).norm() / a.norm()))
 """
 
 
@@ -75,6 +90,12 @@ def show(bench: Bench) -> Iterator[str]:
     yield bench.row("`show`, local Llama-2-7B", ours(llama), "`get_local_safetensors_metadata`", peer, "0.8")
 
 
+def pytorch(bench: Bench) -> Iterator[str]:
+    llama = bench.input("Llama-2-7B-bin")
+    peer = script(TORCH_LOAD, llama / "pytorch_model.bin")
+    yield bench.row("`show`, local Llama-2-7B as `.bin`", ours(llama), "`torch.load(mmap=True)`", peer, "0.15")
+
+
 def hub(bench: Bench) -> Iterator[str]:
     for name in ("GLM-5.3", "Kimi-K3"):
         with HubServer(latency=0.05) as server:
@@ -109,6 +130,18 @@ def weights(bench: Bench) -> Iterator[str]:
     for name, kind in (("dense-4-bit", "its 4-bit copy"), ("dense-fp8", "its FP8 copy")):
         (timing,) = time_commands([ours("diff", dense.parent, bench.input(name))], bench.runs)
         yield _cells(f"`diff`, 2.2 GB and {kind}", timing, "", "", "", "")
+
+
+def gguf(bench: Bench) -> Iterator[str]:
+    small, large = (bench.input(name) / gguf_inputs.FILE for name in ("gguf-135M", "gguf-vocabulary"))
+    dump = Command((Path(sys.executable).with_name("gguf-dump"), small))
+    yield bench.row("`show`, GGUF, 49,152 tokens", ours(small), "`gguf-dump`", dump, "0.1")
+    yield bench.row("`show`, GGUF, 151,936 tokens", ours(large), "modelinfo-cli", bench.peer("modelinfo", large), "1")
+    us, peer = ours("diff", small.parent, small), script(GGUF_DIFF, small.with_name("model.safetensors"), small)
+    yield bench.row("`diff`, 135M parameters and their Q4_K_M", us, "a script on `gguf` and torch", peer, "0.33")
+    deeper = bench.input("gguf-135M-x4")
+    (timing,) = time_commands([ours("diff", deeper, deeper / gguf_inputs.FILE)], 1)
+    yield _cells("the same with four times the layers", timing, "", "", "", "")
 
 
 def verify(bench: Bench) -> Iterator[str]:
@@ -155,7 +188,16 @@ def activations(bench: Bench) -> Iterator[str]:
 
 
 TABLES = {
-    ("Work", "ffn-inspect", "Peer", "Its time", "Ratio", "Goal"): (show, hub, weights, verify, remote, experts),
+    ("Work", "ffn-inspect", "Peer", "Its time", "Ratio", "Goal"): (
+        show,
+        pytorch,
+        hub,
+        weights,
+        gguf,
+        verify,
+        remote,
+        experts,
+    ),
     ("Command", "CLI", "CLI, 10× the input", "API", "API, 10× the input"): (growth, activations),
 }
 

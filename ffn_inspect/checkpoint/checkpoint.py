@@ -20,12 +20,14 @@ from ffn_inspect.sources.source import Source, ends_early
 class Checkpoint(Struct, frozen=True, kw_only=True):
     name: str  # as the user would call it
     revision: str | None  # the commit, if it is from the Hub or its cache
+    format: str = "safetensors"  # or `pytorch`; or `gguf`, whose metadata is the config
     config: dict[str, Any]
     config_file: str | None
     lacks_config: bool  # a folder's weights need a config beside them, and have none
     files: tuple[str, ...]  # those that hold the tensors
     index_file: str | None
     weights: tuple[Weight, ...]  # empty with a config alone
+    aliases: tuple[tuple[str, ...], ...]  # groups of names under which a file stores one tensor
     quantization: Quantization | None
     partial: bool  # only one shard of several was asked for
     notes: tuple[str, ...]

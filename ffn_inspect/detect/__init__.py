@@ -31,6 +31,10 @@ def inspect_model(
 
 
 def detect(checkpoint: Checkpoint) -> Inspection:
+    if checkpoint.format == "gguf":
+        from ffn_inspect.detect.from_gguf import detect_gguf
+
+        return detect_gguf(checkpoint)
     code = read_code(checkpoint)
     architecture = with_sites_from_code(architecture_of(checkpoint.config), code)
     neighbours = Neighbours(checkpoint.weights)

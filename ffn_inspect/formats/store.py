@@ -48,13 +48,16 @@ class Store:
     def __reduce__(self) -> tuple[Any, ...]:
         return Store, (self.source, list(self._files.values()))
 
+    def named(self, folded: str) -> Sequence[Stored]:
+        return self._stored_by_name.get(folded, ())
+
     def tensor(self, name: str) -> Tensor | None:
         folded = fold(name)
         with self._lock:
             if folded not in self._recent:
                 if len(self._recent) == _NAMES_KEPT:
                     del self._recent[next(iter(self._recent))]
-                kinds = self._stored_by_name.get(folded, ())
+                kinds = self.named(folded)
                 self._recent[folded] = {tensor.name: tensor for stored in kinds for tensor in self.tensors(stored)}
             return self._recent[folded].get(name)
 
@@ -76,6 +79,18 @@ class Store:
     def holds(self, tensor: Tensor, stop: int) -> bool:
         """Whether the file really has the tensor's first `stop` bytes."""
         return tensor.start + stop <= self._files[tensor.file].size
+
+    def is_strided(self, tensor: Tensor) -> bool:
+        """If so, its range of the file does not hold its values in order, and it is best read whole."""
+        return tensor.name in self._files[tensor.file].strided
+
+    def peek(self, tensor: Tensor) -> bytes:
+        """A small tensor that serves as metadata, which the source can keep."""
+        if not self.is_strided(tensor):
+            return self.source.peek(tensor.file, tensor.start, tensor.stop)[0]
+        content = bytearray(tensor.nbytes)
+        self.read_into(tensor, 0, memoryview(content))
+        return bytes(content)
 
     def read_into(self, tensor: Tensor, start: int, buffer: memoryview, advance: Advance | None = None) -> None:
         self._files[tensor.file].read_into(self.source, tensor, start, buffer, advance)

@@ -36,7 +36,7 @@ def decode(rows: "Rows") -> "Floats":
 
 INT8 = Layout(
     name="int8",
-    methods=("modelopt", "compressed-tensors"),
+    methods=("modelopt", "compressed-tensors", "torchao"),
     decode=decode,
     roles=("scale", "zero", "group_index"),
     rounding=calibrated_rounding,

@@ -5,7 +5,7 @@ from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Skip
 from ffn_inspect.checks.places import layers_of, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
-from ffn_inspect.formats.safetensors.index import total_parameters
+from ffn_inspect.formats.sharded.index import total_parameters
 from ffn_inspect.wording import counted
 
 
@@ -46,13 +46,15 @@ def lfs_pointer(context: Context) -> Outcomes:
 
 @rule("FFN104", "error", "files")
 def broken_header(context: Context) -> Outcomes:
-    """A safetensors header cannot be parsed, or its offsets do not fit its shapes."""
+    """A header, or a PyTorch file's zip directory or pickle, cannot be parsed; its offsets do not fit its shapes; or
+    the parts of a split GGUF file do not match."""
     return problems_of(context, "broken_header", "oversized_header", "inconsistent_header")
 
 
 @rule("FFN105", "warning", "files")
 def unknown_dtype(context: Context) -> Outcomes:
-    """A tensor has a dtype that safetensors 0.8 does not define. Its size is taken from its offsets."""
+    """A tensor has a dtype that safetensors 0.8 does not define, or a ggml type that is not read. Its size is taken
+    from its offsets."""
     return problems_of(context, "unknown_dtype")
 
 

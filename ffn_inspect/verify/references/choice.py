@@ -7,6 +7,7 @@ from ffn_inspect.detect.config import has_own_code, model_type_of
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.verify.plan import Job
 from ffn_inspect.verify.references import Reference
+from ffn_inspect.verify.references.gguf_twin import TwinReference
 from ffn_inspect.verify.references.library import LibraryReference
 from ffn_inspect.verify.references.model_references import TransformersReference
 from ffn_inspect.verify.references.own_code.building import Builder
@@ -17,6 +18,8 @@ from ffn_inspect.verify.references.own_code.reference import OwnReference
 
 def reference_for(inspection: Inspection, job: Job, device: torch.device) -> Reference:
     checkpoint = inspection.checkpoint
+    if checkpoint.format == "gguf":
+        return TwinReference(checkpoint, device)
     if inspection.library:
         return LibraryReference(checkpoint, inspection.library)
     is_named = has_own_code(checkpoint.config)
