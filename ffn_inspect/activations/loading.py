@@ -16,15 +16,18 @@ import transformers
 from huggingface_hub import hf_hub_download
 from msgspec import Struct
 from tqdm import tqdm  # type: ignore[import-untyped]
+from transformers.pytorch_utils import Conv1D
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
-from ffn_inspect.checkpoint.matrices import StoredMatrix, open_weight
+from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.dequantize import to_torch
 from ffn_inspect.compute.model_code.classes import on_meta, quietly, refuse_huge_config, sealed
 from ffn_inspect.compute.model_code.limits import TooLargeError, bounded_building
 from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.detect.inspection import Inspection
-from ffn_inspect.detect.names import bias_name
+from ffn_inspect.detect.layer_ffn import LayerFfn, is_made_linear
+from ffn_inspect.detect.names import SPLIT_EXPERT
+from ffn_inspect.detect.neighbours import transformed_by_bias
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import fold
 from ffn_inspect.progress import Progress
@@ -116,15 +119,28 @@ class _Unread(Struct, frozen=True):
     weight: Weight
     expert: int | None
     bias_of: Weight | None  # the matrix that it is the bias of, if that has transforms
+    is_turned: bool  # stored the other way round from how the model holds it
     advance: Callable[[], None]
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         self.advance()
         if not (self.weight.layout or self.weight.transforms or self.weight.unexplained or self.bias_of):
             return to_torch(self.checkpoint.read_weight(self.weight, self.expert).values)[index]
-        matrix = open_weight(self.checkpoint, self.bias_of, expert=self.expert).stored if self.bias_of else None
-        stored = StoredMatrix(self.checkpoint, self.weight, outputs=1, expert=self.expert, bias_of=matrix)
-        return torch.from_numpy(stored.whole())[index]
+        stored = open_weight(self.checkpoint, self.weight, expert=self.expert, bias_of=self.bias_of).stored
+        values = torch.from_numpy(stored.whole())
+        return (values.T.contiguous() if self.is_turned else values)[index]
+
+
+def _turned_weights(inspection: Inspection, model_class: Any, config: Any) -> set[str]:
+    """Those that a quantizer stored as a `Linear` where the model has a `Conv1D`, in attention as in the FFNs."""
+    linear = [weight.name for weight in inspection.checkpoint.weights if is_made_linear(weight)]
+    if not linear or not any(ffn.site and ffn.site.transposed for ffn in inspection.layer_ffns):
+        return set()
+    model = on_meta(model_class, config)
+    prefix = f"{model.base_model_prefix}."
+    modules = (name for name, module in model.named_modules() if isinstance(module, Conv1D))
+    conv1d = {f"{name.removeprefix(prefix)}.weight" for name in modules}
+    return {name for name in linear if name.removeprefix(prefix) in conv1d}
 
 
 def load_model(
@@ -141,15 +157,17 @@ def load_model(
         progress("loading the weights", next(loaded), len(tensors))
 
     checkpoint = inspection.checkpoint
-    transformed = {bias_name(weight.name): weight for weight in checkpoint.weights if weight.transforms}
+    failure = f"transformers cannot load {checkpoint.name}"
+    with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
+        turned = _turned_weights(inspection, model_class, config)
+    transformed = transformed_by_bias(checkpoint.weights)
     tensors = {
         weight.name.replace(EXPERT, str(expert)): _Unread(
-            checkpoint, weight, expert, transformed.get(weight.name), advance
+            checkpoint, weight, expert, transformed.get(weight.name), weight.name in turned, advance
         )
         for weight in checkpoint.weights
         for expert in checkpoint.expert_ids(weight) or [None]
     }
-    failure = f"transformers cannot load {checkpoint.name}"
     with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
         # A class's own version would fetch more files, and Qwen-Omni's would unpickle one.
         model, info = transformers.PreTrainedModel.from_pretrained.__func__(
@@ -164,10 +182,12 @@ def load_model(
             output_loading_info=True,
         )
     progress("loading the weights", len(tensors), len(tensors))
-    _refuse_dropped(inspection, {fold(name) for name in info["unexpected_keys"]})
+    dropped = {fold(name) for name in info["unexpected_keys"]}
+    _refuse_dropped(inspection, dropped)
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
     random = sorted(name for name in unloaded if not _HEAD.search(name))
     if random:
+        _refuse_split_experts(random, dropped)
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""
         raise InspectError(
             f"{model_class.__name__} would run with random values in {random[0]}{more}: "
@@ -177,15 +197,44 @@ def load_model(
     return model
 
 
+def _ending(name: str) -> str:
+    """transformers reports a tensor under the name that its renamings give, and these seldom touch the end."""
+    return ".".join(name.split(".")[-2:])
+
+
+def _refuse_split_experts(random: list[str], dropped: set[str]) -> None:
+    """Such a checkpoint is sound, so the error must not send its owner looking for damage."""
+    unfilled = {name.partition(".experts.")[0] for name in random}
+    for split in filter(None, map(SPLIT_EXPERT.fullmatch, sorted(dropped))):
+        if split["mixture"] in unfilled:
+            raise InspectError(
+                f"the experts of {split['mixture']} are named as llm-compressor or mlx-lm saves them, "
+                "and transformers does not load those names",
+                "measure the model that it was converted from",
+            )
+
+
+def _dropped_extra(ffn: LayerFfn, dropped: set[str]) -> str | None:
+    """An FFN that is left out whole, as with a tower that the class lacks, is reported among the results instead."""
+    for extra in ffn.extras:
+        for weight in extra.weights.values():
+            own, down = (w.name.removeprefix(ffn.path) for w in (weight, ffn.down.weight))
+            if any(name.endswith(own) and name.removesuffix(own) + down not in dropped for name in dropped):
+                return f"the model's code has no place for {weight.name}"
+    return None
+
+
 def _refuse_dropped(inspection: Inspection, dropped: set[str]) -> None:
-    """A tensor that we cannot explain is harmless here only if the model's code took it."""
-    endings = {".".join(name.split(".")[-2:]) for name in dropped}
+    """A tensor that we cannot explain, or one of an extra, is harmless here only if the model's code took it."""
+    endings = set(map(_ending, dropped))
     for ffn in inspection.layer_ffns:
         if ffn.mtp:
             continue
         for item in ffn.unexplained:
-            if item.weight and ".".join(item.weight.name.split(".")[-2:]) in endings:
+            if item.weight and _ending(item.weight.name) in endings:
                 raise InspectError(f"{ffn.path} would run without a part of it: {item.text}")
+        if why := _dropped_extra(ffn, dropped):
+            raise InspectError(f"{ffn.path} would run without a part of it: {why}")
         experts: Sequence[int | None] = ffn.down.expert_numbers(inspection.checkpoint) if ffn.zero_biases else []
         for expert in experts or [None]:
             if doubt := ffn.doubt_about_zero_biases(inspection.checkpoint, expert):

@@ -234,11 +234,16 @@ def open_weight(
     expert: int | None = None,
     transposed: bool = False,
     squeeze: bool = False,
+    bias_of: Weight | None = None,
 ) -> Matrix:
-    """A weight that is no projection, with its first axis (or, if `transposed`, its last) as the rows."""
+    """A weight that is no projection, with its first axis (or, if `transposed`, its last) as the rows.
+
+    `bias_of` is the matrix whose bias it is, and whose transforms it therefore undergoes.
+    """
     sides = [side for side in weight.shape if side != 1 or not squeeze] or [1]
     outputs = sides[-1] if transposed else sides[0]
-    stored = StoredMatrix(checkpoint, weight, outputs=outputs, expert=expert, transposed=transposed)
+    matrix = open_weight(checkpoint, bias_of, expert=expert).stored if bias_of else None
+    stored = StoredMatrix(checkpoint, weight, outputs=outputs, expert=expert, transposed=transposed, bias_of=matrix)
     return Matrix(stored, range(outputs))
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import permutations
+from itertools import accumulate, permutations
 
 from ffn_inspect.checkpoint import EXPERT, Problem, Weight
 from ffn_inspect.checks.places import layers_of, lies_in
 from ffn_inspect.detect.inspection import Inspection, projection_patterns
-from ffn_inspect.detect.names import pattern_of
+from ffn_inspect.detect.names import matrix_name, pattern_of
 from ffn_inspect.formats.folding import fold_all
 from ffn_inspect.formats.problems import UnreadableError
 from ffn_inspect.formats.safetensors.index import names_by_file, read_index
@@ -82,6 +82,7 @@ class Gaps:
         ffns = [ffn for ffn in self.inspection.layer_ffns if ffn.is_stored]
         with_ffn = {layer for ffn in ffns for layer in layers_of(ffn.path)}
         siblings = projection_patterns(ffns)
+        matrices = {matrix_name(p.weight.name) for ffn in ffns for p in ffn.projections.values()}
         by_layer = by_key(self.inspection.unrecognised, lambda weight: "".join(layers_of(weight.name)[:1]))
         is_foreign = not self.inspection.architecture.known and not ffns
         excused = self.obscured | {layer for layer, own in by_layer.items() if is_foreign and _changes_size(own)}
@@ -92,7 +93,7 @@ class Gaps:
             and (len(weight.shape) < 4 or "expert" in weight.name)  # convolutions may rightly change the size
             and (
                 pattern_of(weight.name) in siblings
-                or _PROJECTION.search(weight.name)
+                or (_PROJECTION.search(weight.name) and not _is_attached(weight.name, matrices))
                 or not lies_in(weight.name, with_ffn)
             )
         ]
@@ -101,6 +102,14 @@ class Gaps:
     def unsettled(self) -> set[str]:
         """The layers from which an FFN, or a part of one, may seem absent for a cause that is reported already."""
         return self.obscured | {layer for weight in self.stray_weights for layer in layers_of(weight.name)}
+
+
+def _is_attached(name: str, matrices: set[str]) -> bool:
+    """Whether it only extends the name of a matrix that is in its place, as `down_proj.weight_mask` does."""
+    own = matrix_name(name)
+    is_module = own != name  # then `up_proj_2` is another projection, where `up_proj_mask` is none
+    pieces = re.split(r"(?=\.)" if is_module else r"(?=[._])", own)
+    return not matrices.isdisjoint(accumulate(pieces[:-1]))
 
 
 def _changes_size(weights: list[Weight]) -> bool:

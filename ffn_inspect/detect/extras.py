@@ -9,14 +9,19 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.checkpoint.projection import Projection
 from ffn_inspect.detect.catalog import Site
-from ffn_inspect.detect.catalog.special_cases import AFTER_DOWN, gemma3n_sparsity
+from ffn_inspect.detect.catalog.special_cases import (
+    AFTER_DOWN,
+    CLIPPABLE_ENDING,
+    FURTHER_TENSORS,
+    LEARNED_TENSORS,
+    gemma3n_sparsity,
+)
 from ffn_inspect.detect.config import LAYER_COUNT_KEYS, Config, is_number, lookup, part_of, size_of
 from ffn_inspect.detect.form_keys import setting_value
 from ffn_inspect.detect.layer_ffn import Extra
-from ffn_inspect.detect.names import matrix_name
+from ffn_inspect.detect.names import matrix_name, sounds_like_norm
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 
-_NORM = re.compile(r"norm|(^|[._])(ln|grn)($|[._])")
 _BOUND = r"\.(input|output)_(min|max)$"
 _NORM_TITLES = {"rms": "RMSNorm on h", "layer": "LayerNorm on h", "l2": "L2 norm on h", "other": "of its own kind"}
 
@@ -28,6 +33,7 @@ class Tensors(Struct, frozen=True):
     beside: dict[str, Weight] = {}  # the other weights of its module, by their names within it
     kernel: int = 1  # how many neighbouring tokens a projection sees
     groups: int = 1  # how many blocks along its diagonal each matrix is stored as
+    seen_type: str | None = None  # the model type, if the catalog has seen the code that runs this FFN
 
     @property
     def inner(self) -> dict[str, Weight]:
@@ -37,6 +43,14 @@ class Tensors(Struct, frozen=True):
         up, down = self.projections["up"], self.projections["down"]
         widths = {down.inputs, up.outputs} - {down.outputs}
         return {name: weight for name, weight in self.beside.items() if widths & set(weight.shape)}
+
+    def further(self, weights: dict[str, Weight], pattern: str) -> dict[str, Weight]:
+        """Those named so, unless the model's code is known not to have them."""
+        named = _named(weights, pattern)
+        if self.seen_type is None:
+            return named
+        own = FURTHER_TENSORS.get(self.seen_type)
+        return _named(named, f"^({own})$") if own else {}
 
 
 def find_extras(tensors: Tensors, form: Form, site: Site | None, config: Config, layer: int) -> tuple[Extra, ...]:
@@ -53,13 +67,15 @@ def find_extras(tensors: Tensors, form: Form, site: Site | None, config: Config,
 
 
 def _inner_norm(tensors: Tensors, site: Site | None, config: Config) -> Iterator[Extra]:
-    norms = _by_last_word({n: w for n, w in tensors.inner.items() if _NORM.search(n) and "running" not in n})
+    is_rms = site and site.norm and site.norm.type == "rms"
+    ending = r"\.(weight|gamma|scale)$" if is_rms else r"\.(weight|gamma|scale|bias|beta)$"
+    norms = _by_last_word({n: w for n, w in _named(tensors.inner, ending).items() if sounds_like_norm(n)})
     if site and site.norm:
         values: dict[str, float | str] = {"type": site.norm.type}
         eps = site.norm.eps and setting_value(config, site.norm.eps)
         if eps and is_number(eps):
             values["eps"] = eps
-        weights = norms or _by_last_word(_named(tensors.beside, "sub_norm|ffn_layernorm"))
+        weights = norms or _by_last_word(_named(tensors.beside, f"(sub_norm|ffn_layernorm){ending}"))
         yield Extra("norm", f"inner norm: {_NORM_TITLES[site.norm.type]}", values, weights)
     elif norms and not site:
         yield Extra("norm", "inner norm: of a kind that shapes do not tell", weights=norms)
@@ -67,9 +83,9 @@ def _inner_norm(tensors: Tensors, site: Site | None, config: Config) -> Iterator
 
 def _from_weights(tensors: Tensors, form: Form, site: Site | None) -> Iterator[Extra]:
     beside = tensors.beside
-    if convolution := _named(tensors.inner, "dw_?conv|depth_?wise"):
+    if convolution := tensors.further(tensors.inner, "dw_?conv|depth_?wise"):
         yield Extra("convolution", "a depthwise convolution before the activation", weights=convolution)
-    if adapter := _named(beside, "adapter_list|lora_"):
+    if adapter := tensors.further(beside, "adapter_list|lora_[ABab]"):
         yield Extra("adapter", "a low-rank adapter on the projections", weights=adapter)
     if site and site.channel_scales:
         scales = {role: beside[name] for role, name in site.channel_scales.items() if name in beside}
@@ -79,13 +95,13 @@ def _from_weights(tensors: Tensors, form: Form, site: Site | None) -> Iterator[E
     if bounds := _bounds(tensors):
         yield Extra("clipping", "each projection clips its inputs and outputs to stored bounds", weights=bounds)
     if form.activation in LEARNED_ACTIVATIONS:
-        learned = _by_last_word(_named(beside, "act"))
+        learned = _by_last_word(_named(beside, rf"act\w*\.({LEARNED_TENSORS[form.activation]})$"))
         yield Extra("learned_activation", f"{form.activation} has learned constants", weights=learned)
     if beside:
         # Where routed and shared experts lie in one module, the names of the shared ones' tensors all begin alike.
         is_shared = tensors.projections["up"].weight.name.rpartition(".")[2].startswith("shared_")
         for word, text in AFTER_DOWN.items():
-            if after := _named(beside, f"^shared_{word}" if is_shared else f"^{word}"):
+            if after := tensors.further(beside, f"^shared_{word}" if is_shared else f"^{word}"):
                 yield Extra("after_down", text, weights=after)
 
 
@@ -98,7 +114,8 @@ def _bounds(tensors: Tensors) -> dict[str, Weight]:
     for weight in _named(tensors.beside, _BOUND).values():
         module, _, last = weight.name.rpartition(".")
         for role, projection in tensors.projections.items():
-            if matrix_name(projection.weight.name) == module:
+            can_clip = not tensors.seen_type or projection.weight.name.endswith(CLIPPABLE_ENDING)
+            if can_clip and matrix_name(projection.weight.name) == module:
                 bounds[f"{role}.{last}"] = weight
     return bounds
 

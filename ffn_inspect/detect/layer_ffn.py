@@ -135,6 +135,7 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
     input_norm: tuple[Weight, ...] = ()  # of the norm that feeds it, if that is known
     outside: tuple[Weight, ...] = ()  # under its path, but acting before or after it
     zero_biases: tuple[Weight, ...] = ()  # a quantizer's, where the model has none
+    unpaired_biases: tuple[Weight, ...] = ()  # its own, where an unknown packing leaves it without `projections`
     unexplained: tuple[Unexplained, ...] = ()
     site: Site | None = None  # what the catalog expects at this place, whether or not the tensors agree
     declared: Declared | None = None  # what the config declares for it
@@ -165,8 +166,8 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
     @property
     def inner_weights(self) -> list[Weight]:
         """All that it owns, but for `input_norm` and `outside`."""
-        of_mixture = self.mixture.weights.values() if self.mixture else ()
-        weights = [*self.weights, *of_mixture, *self.zero_biases]
+        of_mixture = self.mixture.all_weights if self.mixture else ()
+        weights = [*self.weights, *of_mixture, *self.zero_biases, *self.unpaired_biases]
         if not self.unexplained:
             return weights
         return list(dict.fromkeys([*weights, *(item.weight for item in self.unexplained if item.weight)]))
@@ -193,12 +194,10 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
         return None
 
     def is_loaded_transposed(self, role: str) -> bool | None:
-        """How the model's code expects a matrix, if that is known. Quantizers make GPT-2's `Conv1D` a `Linear`."""
+        """How the model's code expects a matrix, if that is known."""
         if not self.site:
             return None
-        weight = self.projections[role].weight
-        is_linear = len(weight.shape) == 2 and layout_of(weight).makes_conv1d_linear
-        return ("down" if role == "down" else "up") in self.site.transposed and not is_linear
+        return ("down" if role == "down" else "up") in loaded_transposed(self.site, self.projections)
 
     def with_unexplained(self, items: list[Unexplained]) -> "LayerFfn":
         if not items:
@@ -209,3 +208,13 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
             doubts=(*self.doubts, *dict.fromkeys(item.text for item in items)),
             basis="unknown" if self.basis == "unknown" else "inferred",
         )
+
+
+def loaded_transposed(site: Site, projections: dict[str, Projection]) -> tuple[str, ...]:
+    """Which of `up` and `down` their loader expects as `[inputs, outputs]`."""
+    return tuple(role for role in site.transposed if not is_made_linear(projections[role].weight))
+
+
+def is_made_linear(weight: Weight) -> bool:
+    """Whether its quantizer stores it `[outputs, inputs]` even where the model has a `Conv1D`, as GPT-2 does."""
+    return len(weight.shape) == 2 and layout_of(weight).makes_conv1d_linear

@@ -38,10 +38,14 @@ CONVENTIONS = (
     Names(None, "net.0.proj", "net.2"),
 )
 
+# llm-compressor gives each expert a module, and mlx-lm stacks each projection by itself.
+SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.(\d+|\*)|switch_mlp)\.(?P<role>gate|up|down)_proj\.weight")
+
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
 _WEIGHT_ENDINGS = (".linear.weight", ".base_layer.weight", ".weight")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
 _OTHER_PART = re.compile(r"#.*(attn\.|attention\.|(attn|attention)$|router|norm\.|\.se$|squeeze)|merger|_embed\.#")
+_NORM = re.compile(r"norm|(^|[._])(ln|bn|grn)($|[._\d])", re.IGNORECASE)
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
 _MTP = re.compile(r"(^|[._])(mtp|nextn)($|[._])")
 _TOWERS = {
@@ -95,6 +99,10 @@ def is_unnumbered_ffn(pattern: str) -> bool:
 def serves_something_else(pattern: str) -> bool:
     """Attention, routers, norms and prediction heads can have small MLPs of their own."""
     return _OTHER_PART.search(pattern) is not None
+
+
+def sounds_like_norm(name: str) -> bool:
+    return _NORM.search(name) is not None
 
 
 def sounds_like_mtp(name: str) -> bool:

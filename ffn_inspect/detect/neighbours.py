@@ -1,9 +1,10 @@
-"""Find the weights that lie under a module's path."""
+"""Find the weights that lie under a module's path, and those that go together."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.names import bias_name
 
 
 class Neighbours:
@@ -17,3 +18,8 @@ class Neighbours:
         """One weight of each name."""
         # "/" is the character after "."
         return self._weights[bisect_left(self._names, f"{path}.") : bisect_left(self._names, f"{path}/")]
+
+
+def transformed_by_bias(weights: Iterable[Weight]) -> dict[str, Weight]:
+    """The matrices that have run-time transforms, by the name of the bias that shares them."""
+    return {bias_name(weight.name): weight for weight in weights if weight.transforms or weight.unexplained}

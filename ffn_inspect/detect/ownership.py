@@ -9,16 +9,14 @@ from ffn_inspect.checkpoint import Checkpoint, Quantization, Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.inspection import projection_patterns
 from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
-from ffn_inspect.detect.names import is_unnumbered_ffn, pattern_of, sounds_like_ffn
+from ffn_inspect.detect.names import bias_name, is_unnumbered_ffn, pattern_of, sounds_like_ffn, sounds_like_norm
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.surroundings import find_surroundings, own_paths
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
-# Found within FFN modules, and not a sign that a matrix went unrecognised.
-_NO_PROJECTION = re.compile(
-    r"norm|(^|[._])(ln|bn)($|[._\d])|conv|(^|\.)(gate|router|wg)\.|hyper_conn|\.hc_|_hc\.|_mix_"
-)
+# Found within FFN modules, like norms, and not a sign that a matrix went unrecognised.
+_NO_PROJECTION = re.compile(r"conv|(^|\.)(gate|router|wg)\.|hyper_conn|\.hc_|_hc\.|_mix_")
 _MOST_NAMED = 8  # unexplained tensors of one FFN that get a sentence each
 
 
@@ -62,23 +60,27 @@ class Ownership:
         outside = tuple(weight for weight in around.outside if weight.name not in self._understood)
         self._taken.update(weight.name for weight in (*around.input_norm, *outside))
         left = [weight for path in paths for weight in self._take_rest(path)]
+        biases = _unpaired_biases(first, left)
+        left = [weight for weight in left if weight.name not in biases]
         if first.mixture:
             left += first.mixture.strays
         for ffn in alike:
             left += [weight for weight in ffn.inner_weights if weight.has_unknown_packing or weight.unexplained]
         unexplained = _unexplained(list(dict.fromkeys(left)), layer_path)
-        return [
-            replace(ffn, input_norm=around.input_norm, outside=outside).with_unexplained(unexplained) for ffn in alike
-        ]
+        norm, unpaired = around.input_norm, tuple(biases.values())
+        owners = (replace(ffn, input_norm=norm, outside=outside, unpaired_biases=unpaired) for ffn in alike)
+        return [ffn.with_unexplained(unexplained) for ffn in owners]
 
-    def _take_rest(self, path: str) -> Iterator[Weight]:
+    def _take_rest(self, path: str) -> list[Weight]:
+        rest = []
         for weight in self._neighbours.under(path):
             if weight.name not in self._taken:
                 self._taken.add(weight.name)
                 self._misfits.pop(weight.name, None)
-                yield weight
+                rest.append(weight)
             elif weight.name in self._misfits and weight.name in self._understood:
-                yield self._misfits.pop(weight.name)
+                rest.append(self._misfits.pop(weight.name))
+        return rest
 
 
 def _outer_path(ffn: LayerFfn) -> str:
@@ -87,10 +89,19 @@ def _outer_path(ffn: LayerFfn) -> str:
 
 def _projection_names(ffn: LayerFfn) -> list[str]:
     if ffn.is_stored:
-        of_mixture = ffn.mixture.weights.values() if ffn.mixture else ()
+        of_mixture = ffn.mixture.all_weights if ffn.mixture else ()
         return [weight.name for weight in (*ffn.weights, *of_mixture)]
     names = (ffn.site.gate, ffn.site.up, ffn.site.down) if ffn.site else ()
     return [f"{ffn.path}.{name}.weight" for name in names if name]
+
+
+def _unpaired_biases(ffn: LayerFfn, weights: list[Weight]) -> dict[str, Weight]:
+    """By name, the biases of an FFN whose matrices are in an unknown packing, unless it is known to have none."""
+    if ffn.is_stored or (not ffn.biases and ffn.declared and ffn.declared.origins.biases.certain):
+        return {}
+    matrices = [*_projection_names(ffn), *(weight.name for weight in weights if weight.has_unknown_packing)]
+    names = set(map(bias_name, matrices))
+    return {weight.name: weight for weight in weights if weight.name in names}
 
 
 def _unexplained(weights: list[Weight], layer_path: str) -> list[Unexplained]:
@@ -120,8 +131,12 @@ def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Seq
         module = pattern.removesuffix(".weight").rpartition(".")[0]
         # Beside real FFNs, one without a layer number is a projector or a head.
         is_named_so = sounds_like_ffn(module) or (not ffns and is_unnumbered_ffn(module))
-        if pattern in siblings or (is_named_so and not _NO_PROJECTION.search(pattern.split("#", 1)[-1])):
+        if pattern in siblings or (is_named_so and _may_be_projection(pattern.split("#", 1)[-1])):
             yield weight
+
+
+def _may_be_projection(name: str) -> bool:
+    return not sounds_like_norm(name) and not _NO_PROJECTION.search(name)
 
 
 def with_unexplained_scheme(ffns: list[LayerFfn], scheme: Quantization | None) -> list[LayerFfn]:

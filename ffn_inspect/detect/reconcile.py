@@ -203,11 +203,22 @@ def _entries_for(
     return [] if any(rival.layer in layers for rival in rivals) else entries
 
 
+def may_have_zero_biases(ffn: LayerFfn) -> bool:
+    """Whether its quantizer stores a bias for every matrix, and the catalog cannot tell which are the model's."""
+    is_settled = ffn.declared is not None and ffn.declared.origins.biases.certain
+    return not is_settled and _quantizer_may_have_added_biases(ffn)
+
+
+def _quantizer_may_have_added_biases(ffn: LayerFfn) -> bool:
+    biased = [projection for projection in ffn.projections.values() if projection.bias]
+    return bool(biased) and all(layout_of(projection.weight).may_add_zero_biases for projection in biased)
+
+
 def _without_zero_biases(ffn: LayerFfn) -> LayerFfn:
     """AutoGPTQ stores a bias for every matrix. Where the model is known to have none, they are no part of the FFN."""
-    if not (ffn.biases and ffn.declared and ffn.declared.origins.biases.certain) or ffn.declared.biases:
+    if not (ffn.declared and ffn.declared.origins.biases.certain) or ffn.declared.biases:
         return ffn
-    if not ffn.is_stored or not all(layout_of(p.weight).may_add_zero_biases for p in ffn.projections.values()):
+    if not _quantizer_may_have_added_biases(ffn):
         return ffn
     projections = {
         role: replace(projection, bias=None, variants=tuple(projection.matrices[1:]))

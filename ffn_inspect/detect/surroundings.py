@@ -11,12 +11,12 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Known
 from ffn_inspect.detect.catalog.surroundings import Around, measured_around, written_around
 from ffn_inspect.detect.config import Config, part_of
+from ffn_inspect.detect.names import sounds_like_norm
 from ffn_inspect.detect.neighbours import Neighbours
 
 _FFN_MODULE = re.compile(r"mlp|ffn|ffw|feed_?forward|expert|moe", re.IGNORECASE)
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(\w+_)?(act|activation|gelu|p?relu|silu)(_fn|_func|_function|_impl)?\d?")
-_NORM = re.compile(r"norm|(^|_)ln($|_|\d)", re.IGNORECASE)
 # transformers renames `gamma` and `beta` as it loads them.
 _NORM_PARTS = {"weight": "weight", "gamma": "weight", "bias": "bias", "beta": "bias"}
 
@@ -169,7 +169,7 @@ def _is_norm(weight: Weight, hidden_size: int | None) -> bool:
 
 @cache
 def _is_norm_module(word: str) -> bool:
-    return _NORM.search(word) is not None
+    return sounds_like_norm(word)
 
 
 def _usual_input_norm(layer_path: str, hidden_size: int | None, neighbours: Neighbours) -> tuple[Weight, ...]:

@@ -8,14 +8,13 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.detect.names import pattern_of, sounds_like_ffn
+from ffn_inspect.detect.names import pattern_of, sounds_like_ffn, sounds_like_norm
 from ffn_inspect.diff.pairing import Counterparts, match
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
 from ffn_inspect.diff.structure import mixture_place
 from ffn_inspect.layouts import storage_of
 
 UNRECOGNISED = Place("other", "", None, "", "unrecognised")
-_NORM = re.compile("norm|(^|[._])ln", re.IGNORECASE)
 
 
 class Auxiliary(Struct, frozen=True):
@@ -36,7 +35,7 @@ def auxiliary_weights(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: 
     ours, theirs = _around(pair.a), _around(pair.b)
     for name, part in _lone(ours, theirs):
         # The norm before an FFN is inside its module in one scheme, and outside in another.
-        if not _NORM.search(part):
+        if not sounds_like_norm(part):
             ledger.skip(f"{part}, which is not in {name}", pair.place)
     ours, theirs = ours | _unexplained(pair.a), theirs | _unexplained(pair.b)
     found = [Auxiliary(pair.place, part, ours[part], theirs[part]) for part in ours if part in theirs]
@@ -62,10 +61,9 @@ def _around(ffn: LayerFfn) -> dict[str, Weight]:
 
 
 def _unexplained(ffn: LayerFfn) -> dict[str, Weight]:
-    of_mixture = ffn.mixture.weights.values() if ffn.mixture else ()  # these are compared with the router
     weights = [item.weight for item in ffn.unexplained if item.kind == "tensor" and item.weight]
     layer_path = f"{ffn.stack}.{ffn.layer}."
-    return {w.name.removeprefix(f"{ffn.path}.").removeprefix(layer_path): w for w in weights if w not in of_mixture}
+    return {w.name.removeprefix(f"{ffn.path}.").removeprefix(layer_path): w for w in weights}
 
 
 def _of_extras(ffn: LayerFfn) -> dict[str, Weight]:

@@ -7,13 +7,14 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, UndecodableError, open_weight, stored_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.diff.auxiliary_weights import Auxiliary
 from ffn_inspect.diff.classify_change import classify, classify_selection_bias
 from ffn_inspect.diff.member import Function, MemberComparison, Parts, function_of
 from ffn_inspect.diff.pairing import Counterparts, Expert
 from ffn_inspect.diff.results import IDENTICAL, Ledger, Verdict
 from ffn_inspect.diff.same_bytes import same_bytes
-from ffn_inspect.diff.structure import may_have_zero_biases, misturned
+from ffn_inspect.diff.structure import misturned
 
 
 class Outcome(Struct, frozen=True):

@@ -13,6 +13,7 @@ from ffn_inspect.layouts.dtypes import Floats, is_float, limits, rounded
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
 _FLOAT32_NOISE = 1e-6
 _MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
+_SHORTEST_LINE = 4  # values; one value of NF4 can be off by more than the margin, and fewer do not average that out
 _RUINED = 0.8  # the error of a row that is reported whatever the method
 _MOST_ERROR = 0.7
 _TOO_MUCH = "more than quantization explains"
@@ -92,12 +93,15 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
     relative = noise / float(found.a.sum())
     if abs(found.factor - 1) > max(bound * math.sqrt(relative), 2 * relative):
         return f"scaled by about {found.factor:.3g}"
+    height, width = a.shape
+    allowed_rows = _LINE_MARGIN**2 * max(1, _SHORTEST_LINE / width) * rows
+    allowed_columns = _LINE_MARGIN**2 * max(1, _SHORTEST_LINE / height) * columns
     # A transform moves the error of one row or column into others.
     is_spread = a.stored.is_transformed or b.stored.is_transformed
     if is_spread or (is_calibrated and _shows_calibration(found.delta_columns / columns)):
-        return _lines_beyond("row", found.delta, np.maximum(_LINE_MARGIN**2 * rows, _RUINED**2 * found.a))
-    beyond_rows = _lines_beyond("row", found.delta, _LINE_MARGIN**2 * rows)
-    return beyond_rows or _lines_beyond("column", found.delta_columns, _LINE_MARGIN**2 * columns)
+        return _lines_beyond("row", found.delta, np.maximum(allowed_rows, _RUINED**2 * found.a))
+    beyond_rows = _lines_beyond("row", found.delta, allowed_rows)
+    return beyond_rows or _lines_beyond("column", found.delta_columns, allowed_columns)
 
 
 def _lines_beyond(noun: str, delta: Sums, allowed: Sums) -> str | None:

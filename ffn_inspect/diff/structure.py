@@ -7,10 +7,11 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import Description, Extra, LayerFfn
+from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.detect.routing.rule import Mixture, Routing
 from ffn_inspect.diff.pairing import Counterparts, Pairing, place_of
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
-from ffn_inspect.layouts import layout_of, storage_of
+from ffn_inspect.layouts import storage_of
 
 # Of storage and of the task head.
 _BOOKKEEPING_KEYS = {
@@ -93,12 +94,6 @@ def _compare_biases(pair: Counterparts, ledger: Ledger) -> None:
         ledger.differ(pair.place, "biases", one, other, "missing")
     else:
         ledger.skip("the biases, which a config alone does not settle", pair.place)
-
-
-def may_have_zero_biases(ffn: LayerFfn) -> bool:
-    """Whether its quantizer stores a bias for every matrix, and the catalog cannot tell which are the model's."""
-    is_settled = ffn.declared is not None and ffn.declared.origins.biases.certain
-    return ffn.is_stored and layout_of(ffn.up.weight).may_add_zero_biases and not is_settled
 
 
 def _biases(ffn: LayerFfn) -> list[str]:

@@ -11,7 +11,7 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.config import tower_of
 from ffn_inspect.detect.inspection import Inspection, Stack
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.detect.names import NUMBER, pattern_of, sounds_like_mtp, tower_named
+from ffn_inspect.detect.names import NUMBER, pattern_of, sounds_like_mtp, sounds_like_norm, tower_named
 
 Part = Literal[
     "embeddings", "attention", "dense", "routed_experts", "shared_experts", "latent", "routers", "norms", "other"
@@ -19,7 +19,6 @@ Part = Literal[
 PARTS: tuple[Part, ...] = get_args(Part)
 FFN_PARTS: tuple[Part, ...] = ("dense", "routed_experts", "shared_experts", "latent", "routers")
 
-_NORM = re.compile(r"norm|(^|[._])(ln|bn)($|[._\d])")
 _ATTENTION = re.compile(r"att(n|ention)|[._]att[._]|\.(w?qkv|[qkvo]_proj)\.|#\.wo\.")
 _EMBEDDING = re.compile(r"emb(ed|$|[._])|(^|\.)(wte|wpe|shared|lm_head|proj_out)\.|^(head|output)\.|predictions\.dec")
 _BRIDGE = re.compile(r"projector|aligner|connector")
@@ -54,6 +53,7 @@ def placed_weights(inspection: Inspection) -> Iterator[Placed]:
         for mixture in inspection.mixtures
         for role, weight in mixture.weights.items()
     }
+    serving |= {weight.name: "routers" for mixture in inspection.mixtures for weight in mixture.strays}
     stacks = {stack.name: stack for stack in inspection.stacks}
     towers = _Towers(inspection)
     patterns: dict[str, _Pattern] = {}
@@ -84,7 +84,7 @@ def _read_pattern(weight: Weight, pattern: str, tower: str) -> _Pattern:
 
 
 def _part_named(pattern: str, weight: Weight) -> Part:
-    if len(weight.shape) < 2 and _NORM.search(pattern):
+    if len(weight.shape) < 2 and sounds_like_norm(pattern):
         return "norms"
     if weight.per_expert:
         return "routed_experts"

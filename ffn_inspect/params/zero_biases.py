@@ -1,6 +1,6 @@
 """The biases of zeros that AutoGPTQ stores with every matrix that has none. They are no parameters of the model."""
 
-from ffn_inspect.checkpoint import Checkpoint, Weight
+from ffn_inspect.checkpoint import DTYPE_BITS, Checkpoint, Weight
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.names import bias_name, pattern_of
 from ffn_inspect.groups import by_key
@@ -25,4 +25,9 @@ def zero_biases_elsewhere(inspection: Inspection) -> set[str]:
 
 
 def _is_zero(checkpoint: Checkpoint, bias: Weight) -> bool:
-    return not any(checkpoint.read(checkpoint.tensors(bias.values)[0], stop=_BYTES_READ))
+    """−0.0 is zero too. numpy is not used to tell, as importing it would slow `show`."""
+    content = checkpoint.read(checkpoint.tensors(bias.values)[0], stop=_BYTES_READ)
+    size = max(DTYPE_BITS.get(bias.values.dtype, 8) // 8, 1)
+    sign_bit = 1 << (8 * size - 1)
+    values = (int.from_bytes(content[at : at + size], "little") for at in range(0, len(content), size))
+    return all(value in (0, sign_bit) for value in values)

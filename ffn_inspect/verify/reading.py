@@ -9,7 +9,7 @@ from msgspec import Struct
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, open_weight, stored_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.detect.names import bias_name
+from ffn_inspect.detect.neighbours import transformed_by_bias
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.verify.plan import Case
@@ -33,11 +33,12 @@ def read_case(checkpoint: Checkpoint, case: Case, progress: Progress) -> RawCase
     weights: list[Weight] = [weight for ffn in case.ffns for extra in ffn.extras for weight in extra.weights.values()]
     if case.ffn.mixture:
         weights += case.ffn.mixture.weights.values()
-    others = {weight.name: open_weight(checkpoint, weight).stored for weight in weights if not weight.per_expert}
-    for matrix in list(others.values()):
-        bias = others.get(bias_name(matrix.name))
-        if bias and matrix.is_transformed:
-            others[bias.name] = StoredMatrix(checkpoint, bias.weight, outputs=bias.outputs, bias_of=matrix)
+    transformed = transformed_by_bias(weights)
+    others = {
+        weight.name: open_weight(checkpoint, weight, bias_of=transformed.get(weight.name)).stored
+        for weight in weights
+        if not weight.per_expert
+    }
     list(checkpoint.source.map(StoredMatrix.raw, others.values()))
     return RawCase(case, parts, others)
 

@@ -1,5 +1,7 @@
 """Checkpoints that real quantizers wrote run as their own libraries run them."""
 
+import json
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -14,7 +16,7 @@ from fixtures.written import Written, names
 TRANSFORMED = ["autoawq-gpt_neox", *names("*-spinquant-*"), *names("*-quip-*")]
 
 
-@pytest.mark.parametrize("name", TRANSFORMED)
+@pytest.mark.parametrize("name", [*TRANSFORMED, "bitsandbytes-gpt2-nf4"])
 def test_the_model_gives_the_tools_logits(name):
     written = Written(name)
     inspection, expected = inspect_model(written.folder), written.expected()
@@ -49,3 +51,27 @@ def test_gptq_biases_run_only_if_they_are_zero(letters, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InspectError, match="bias is not zero"):
         measure_activations(folder, text=letters)
+
+
+@pytest.mark.parametrize("name", ["mlx-granitemoe-4bit", "mlx-qwen3_moe-4bit", "llmcompressor-granitemoe-w4a16"])
+def test_experts_under_a_quantizers_names_are_not_called_missing(name, letters, tmp_path):
+    with pytest.raises(InspectError, match="named as llm-compressor or mlx-lm saves them"):
+        measure_activations(with_tokenizer(Written(name).folder, tmp_path / "model"), text=letters)
+
+
+@pytest.mark.parametrize("names_own_code", [False, True])
+def test_an_adapter_that_the_model_would_drop_is_refused(names_own_code, tmp_path):
+    """Where the catalog has not seen the code, the adapter is an extra and not unexplained."""
+    folder = with_tokenizer(Written("source-llama").folder, tmp_path / "model")
+    down = "model.layers.0.mlp.down_proj"
+    adapter = {f"{down}.lora_A.weight": torch.ones(2, 128), f"{down}.lora_B.weight": torch.ones(64, 2)}
+    tensors = {name: values.clone() for name, values in load_file(folder / "model.safetensors").items()}
+    save_file(tensors | adapter, folder / "model.safetensors")
+    code = model_code(inspect_model(folder).checkpoint, False)
+    if names_own_code:
+        config = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoModel": "modeling.Model"}}))
+    inspection = inspect_model(folder)
+    assert bool(inspection.layer_ffns[0].extra("adapter")) == names_own_code
+    with pytest.raises(InspectError, match=r"would run without a part of it: .*lora_A"):
+        load_model(inspection, *code, torch.float32, False, no_progress)

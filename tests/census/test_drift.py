@@ -7,7 +7,8 @@ from msgspec.structs import replace
 from transformers import CONFIG_MAPPING
 
 from ffn_inspect.detect import architecture
-from ffn_inspect.detect.catalog import Setting, entries_for, entry_for, model_types
+from ffn_inspect.detect.catalog import Setting, entries_for, entry_for
+from fixtures.catalog import model_types
 from tools.census.ffns import measure
 from tools.census.score import score
 

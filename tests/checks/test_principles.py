@@ -25,8 +25,10 @@ PACKINGS = {
 
 @pytest.mark.parametrize("name", written.names())
 def test_what_a_quantizer_wrote_passes_or_names_its_packing(name, check):
-    result = check(written.FOLDER / name, weights=True, strict=True)
-    assert [finding for finding in result.findings if finding.severity != "note"] == []
+    # transformers does not load these experts, as tests/verify/test_written.py shows.
+    expected = [("FFN205", "warning")] if name == "llmcompressor-granitemoe-w4a16" else []
+    result = check(written.FOLDER / name, weights=True, strict=not expected)
+    assert [(finding.code, finding.severity) for finding in result.findings if finding.severity != "note"] == expected
     if name in PACKINGS:
         assert result.status == "unchecked" and PACKINGS[name] in result.unchecked
     else:

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ffn_inspect.detect.architecture import architecture_of
-from ffn_inspect.detect.catalog import model_types
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, MTP_COUNT_KEYS
 from ffn_inspect.detect.from_config import declared_ffns
 from ffn_inspect.detect.from_config.layers import LAYER_KEYS, MOST_LAYERS
 from ffn_inspect.errors import InspectError
+from fixtures.catalog import model_types
 
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 4}
 EXPERTS = {"n_routed_experts": 12, "moe_intermediate_size": 16, "n_shared_experts": 2, "num_experts_per_tok": 2}

@@ -159,3 +159,59 @@ def test_a_companion_that_the_layout_does_not_use_is_unexplained(name, suffix, c
     for arguments in (["verify", folder], ["diff", Written(name).folder, folder]):
         result = cli(*arguments)
         assert result.code == 2 and suffix in result.out + result.err
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "shape"),
+    [
+        ("llama", "down_proj.lora_magnitude_vector", (64,)),
+        ("llama", "down_proj.lora_A.weight", (2, 128)),
+        ("llama", "down_proj.input_min", ()),
+        ("llama", "dwconv.weight", (128, 1, 3)),
+        ("llama", "receptance.weight", (64, 64)),
+        ("llama", "post_expert_norm.weight", (64,)),
+        ("apertus", "act_fn.gain", (1,)),
+        ("bitnet", "ffn_sub_norm.bias", (128,)),
+    ],
+)
+def test_a_tensor_of_another_model_type_is_unexplained(tiny, tmp_path, model_type, name, shape):
+    name = f"model.layers.0.mlp.{name}"
+    ffn = inspect_model(with_tensors(tiny(model_type), tmp_path, {name: shape})).layer_ffns[0]
+    assert (ffn.basis, [item.weight.name for item in ffn.unexplained]) == ("inferred", [name])
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("llama", "down_proj.ia3_l"),
+        ("llama", "gate_proj.weight_mask"),
+        ("llama", "up_proj.lora_B.weight"),
+        ("qwen3_moe", "experts.1.down_proj.weight_mask"),
+        ("gpt_oss", "experts.down_proj_mask"),
+    ],
+)
+def test_a_matrix_attached_to_a_projection_does_not_fail_check(cli, tmp_path, source, name):
+    folder = with_tensors(Written(f"source-{source}").folder, tmp_path, {f"model.layers.0.mlp.{name}": (1, 128)})
+    checked = cli("check", folder)
+    assert (checked.code, "unexplained" in checked.out) == (0, True)
+
+
+@pytest.mark.parametrize("name", ["gate.scale", "router.foo", "experts.foo", "foo"])
+def test_a_stray_tensor_of_a_mixture_leaves_diff_undecided(cli, tmp_path, name):
+    source = Written("source-qwen3_moe").folder
+    plain = with_tensors(source, tmp_path / "plain", {})
+    altered = with_tensors(source, tmp_path / "altered", {f"model.layers.0.mlp.{name}": (4,)})
+    compared = cli("diff", plain, altered)
+    assert (compared.code, name in compared.out) == (2, True)
+
+
+@pytest.mark.parametrize("is_declared", [True, False])
+def test_the_declared_biases_of_an_unknown_packing_are_explained(tmp_path, is_declared):
+    source = Written("quanto-int4").folder
+    config = json.loads((source / "config.json").read_text()) | {"mlp_bias": is_declared}
+    sizes = {"gate": 128, "up": 128, "down": 64}
+    biases = {f"model.layers.0.mlp.{role}_proj.bias": torch.ones(size) for role, size in sizes.items()}
+    folder = write_checkpoint(tmp_path, config, load_tensors(source / "model.safetensors") | biases)
+    [ffn] = inspect_model(folder).layer_ffns
+    named = {item.weight.name for item in ffn.unexplained if item.weight}
+    assert named & set(biases) == (set() if is_declared else set(biases))

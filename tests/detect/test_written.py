@@ -7,9 +7,10 @@ from transformers.activations import ACT2FN
 
 from ffn_inspect import inspect_model, verify_model
 from ffn_inspect.detect.architecture import architecture_of
-from ffn_inspect.detect.catalog import entries_for, model_types
+from ffn_inspect.detect.catalog import entries_for
 from ffn_inspect.detect.catalog.sizes import sizes_for
 from ffn_inspect.detect.from_config import declared_ffns
+from fixtures.catalog import model_types
 from fixtures.checkpoints import write_checkpoint
 
 H, W, E = 16, 24, 12

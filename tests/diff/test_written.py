@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from ffn_inspect import diff_models
+from ffn_inspect import diff_models, verify_model
 from fixtures.written import Written
 
 ROUNDED = [
@@ -98,3 +98,32 @@ def test_biases_that_gptq_added_count_only_if_they_are_not_zero(diff, model_type
     }
     renamed = {"model_type": model_type}
     assert diff((source_config | renamed, source), (config | renamed, tensors | biases)).code == code
+
+
+NF4 = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}}
+
+
+def in_nf4(name, values):
+    packed, state = pytest.importorskip("bitsandbytes").functional.quantize_4bit(values.contiguous(), quant_type="nf4")
+    return {name: packed} | {f"{name}.{key}": part.clone() for key, part in state.as_dict(packed=True).items()}
+
+
+def test_square_conv1d_matrices_that_bitsandbytes_stored_as_linear(load, save):
+    config, tensors = load("gpt2", n_embd=64, n_inner=64)
+    quantized = dict(tensors)
+    for name in tensors:
+        if ".mlp." in name and name.endswith(".weight"):
+            assert tensors[name].shape == (64, 64)
+            quantized |= in_nf4(name, tensors[name].T)
+    folder = save(config | NF4, quantized)
+    assert diff_models(save(config, tensors), folder).status == "same"
+    assert verify_model(folder).status == "verified"
+
+
+def test_a_gate_of_one_row_in_nf4_is_the_same_as_its_source(load, save):
+    config, tensors = load("qwen2_moe")
+    name = "model.layers.0.mlp.shared_expert_gate.weight"
+    gate = torch.randn(tensors[name].shape, generator=torch.Generator().manual_seed(0)).clamp(-2, 2)
+    gate[0, :2] = torch.tensor([3.0, -2.55])  # the second lies midway between NF4's two lowest values
+    source, quantized = save(config, tensors | {name: gate}), save(config | NF4, tensors | in_nf4(name, gate))
+    assert diff_models(source, quantized).status == "same"

@@ -61,3 +61,14 @@ def test_experts_of_several_widths_count_their_own_biases(cli, tmp_path):
     expected = {width: widths.count(width) * (2 * hidden * width + width + hidden) for width in widths}
     assert {entry["intermediate_size"]: entry["parameters"] for entry in shown["ffns"]} == expected
     assert shown["params"]["ffn"] == sum(expected.values())
+
+
+@pytest.mark.parametrize("zero", [0.0, -0.0])
+def test_gptq_biases_of_either_zero_are_no_parameters(cli, tmp_path, zero):
+    source = Written("gptqmodel-symmetric").folder
+    tensors = load_file(source / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(".scales")]:
+        tensors[name.replace(".scales", ".bias")] = torch.full_like(tensors[name][0], zero)
+    folder = write_checkpoint(tmp_path, json.loads((source / "config.json").read_text()), tensors)
+    totals = [cli("show", model, "--json").json["params"]["total"] for model in (source, folder)]
+    assert totals[0] == totals[1]

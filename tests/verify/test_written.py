@@ -1,11 +1,16 @@
 """Checkpoints that real quantizers wrote, against what their own libraries compute."""
 
+import json
+import re
+
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import gelu, linear
 
 from ffn_inspect import verify_model
+from fixtures.checkpoints import write_checkpoint
 from fixtures.engine import Engine
 from fixtures.written import Written, names
 
@@ -117,3 +122,23 @@ def test_gptq_biases_pass_only_if_they_are_zero(value, status, altered, tmp_path
     verification = verify_model(folder, export=tmp_path / "vectors.safetensors")
     assert (verification.status, bool(verification.exported)) == (status, not value)
     assert not value or "bias is not zero" in verification.blocks[0].reason
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_moe", "mixtral"])
+def test_verify_and_check_tell_whether_transformers_loads_split_experts(model_type, tmp_path, cli):
+    pytest.importorskip("compressed_tensors")
+    folder = Written(f"llmcompressor-{model_type}-w4a16").folder
+    if model_type == "mixtral":  # llm-compressor names its experts as it does Granite's
+        granite = Written("llmcompressor-granitemoe-w4a16").folder
+        config = json.loads((granite / "config.json").read_text())
+        config |= {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+        config["quantization_config"]["ignore"] += ["re:.*gate$"]
+        tensors = load_file(granite / "model.safetensors")
+        renamed = {re.sub(r"router(\.layer)?", "gate", name): values for name, values in tensors.items()}
+        folder = write_checkpoint(tmp_path, config, renamed)
+    _, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    is_random = any("experts" in name for name in info["missing_keys"])
+    verification, checked = verify_model(folder), cli("check", folder)
+    assert (verification.status, checked.code) == ("verified", 0)
+    assert any("plain transformers does not load" in note for note in verification.notes) == is_random
+    assert ("warning FFN205" in checked.out) == is_random

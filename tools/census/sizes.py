@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ffn_inspect.detect.catalog import entry_for
 from ffn_inspect.detect.catalog.sizes import Conditions, Field, Sizes
 from ffn_inspect.detect.config import Config, dotted, is_number, lookup, part_of
-from ffn_inspect.detect.from_config.layer_sizes import SWITCHES, sized_layers
+from ffn_inspect.detect.from_config.layer_sizes import LATENT_KEYS, sized_layers
 from ffn_inspect.detect.from_config.layers import LAYER_KEYS
 from ffn_inspect.detect.from_config.size_reader import Reader
 from ffn_inspect.detect.roles import role_of
@@ -27,6 +27,7 @@ _MAY_MATTER = re.compile(
 )
 _NEVER_MATTERS = re.compile(r"cache|output_|return_|rope|rotary|norm|drop|token|_ids?$|top_?k|per_tok|loss|_value_")
 _NAMES_THE_FFN = re.compile(r"(^|_)(mlp|ffn|moe|experts?|glu)(_|$)")
+_SWITCHES = (*LATENT_KEYS, "use_double_wide_mlp", "block_configs")
 _NAMES_ANOTHER_PART = re.compile(r"router|adapter")
 _NAMES_A_KIND = re.compile(r"(mlp|ffn|moe|expert)_(type|kind|style|variant)$")
 
@@ -81,7 +82,7 @@ def _row(built: Built, configs: list[Config]) -> Sizes:
     scope, part = site.scope, part_of(config, site.scope)
     fields = [field for field in FIELDS if field != "experts" or first.experts]
     products = {field: fitted(configs, scope, site_values(site.at, field), field == "depth") for field in fields}
-    row = replace(row, **products, switches=tuple(key for key in SWITCHES if key in part))
+    row = replace(row, **products, switches=tuple(key for key in _SWITCHES if key in part))
     row = replace(row, module=first.module if site.at.count("#") > 1 else None, defaults={}, aliases={})
     meddlers = []
     for field, product in products.items():

@@ -168,12 +168,13 @@ def _absent_parts(alike: list[Mixture], fixed: tuple[str, ...], is_known: bool) 
         if not places:
             continue
         message = f"{where(places)} has no {role.replace('_', ' ')}"
-        is_bare = role == "router" and is_known and not any(mixture.weights for mixture in alike)
+        is_bare = role == "router" and is_known and not any(mixture.all_weights for mixture in alike)
+        has_only_router = list(alike[0].weights) == ["router"] and not alike[0].strays
         if len(places) < len(alike) or is_bare or (role in fixed and is_known and "router" in alike[0].weights):
             yield Finding(message, hint, tensors=places)
         elif role == "router":
             yield Skip(f"no router was recognised in {where(places)}", partly=True)
-        elif role == "selection_bias" and is_known and routing.selection_bias and list(alike[0].weights) == ["router"]:
+        elif role == "selection_bias" and is_known and routing.selection_bias and has_only_router:
             yield Finding(f"{message}, so loaders take it to be zero", hint, tensors=places, severity="warning")
 
 

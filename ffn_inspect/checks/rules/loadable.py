@@ -57,7 +57,7 @@ def _router_faults(context: Context, loader: Loader) -> Iterator[Finding]:
         if router and loader.converts(router.name):
             continue
         if not router:  # it may be there under a name that says nothing
-            others = ffn.mixture.weights.values()
+            others = ffn.mixture.all_weights
             if not any(destination(loader, weight.name, loader.routers) for weight in others):
                 misnamed += [weight for weight in others if weight.shape == (ffn.experts, ffn.hidden_size)]
         elif not destination(loader, router.name, loader.routers):

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Skip
-from ffn_inspect.checks.loader import destination, loaders_of, misfits
+from ffn_inspect.checks.loader import destination, is_measured, loaders_of, misfits
 from ffn_inspect.checks.places import lies_in, paths, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.mismatches import against, not_declared
@@ -18,9 +18,9 @@ from ffn_inspect.detect.config import dotted, lookup, part_of, quoted
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.usual_keys import WIDTH_KEYS, gate_key
 from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn
-from ffn_inspect.detect.names import matrix_name
+from ffn_inspect.detect.names import SPLIT_EXPERT, matrix_name
+from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.groups import by_key
-from ffn_inspect.layouts import layout_of
 
 
 @rule("FFN201", "error", "config", "ffns")
@@ -148,14 +148,27 @@ def _is_renamed_on_load(context: Context, ffn: LayerFfn) -> bool:
     return is_loaded and any(_has_names_of(ffn, known.site) for known in context.inspection.architecture.known)
 
 
+def _is_split_by_quantizer(context: Context, ffn: LayerFfn) -> bool:
+    """Whether these are experts that `verify` has to join by name. MLX conversions are not meant for transformers."""
+    scheme, loaders, name = context.checkpoint.quantization, loaders_of(context), ffn.down.weight.name
+    if not (scheme and scheme.method != "mlx" and loaders and ffn.gate and SPLIT_EXPERT.fullmatch(name)):
+        return False
+    is_known = ffn.declared is not None and is_measured(context, ffn.declared.site)
+    return is_known and not any(destination(loader, name, loader.downs) for loader in loaders)
+
+
 @rule("FFN205", "error", "config", "layers")
 def foreign_names(context: Context) -> Outcomes:
-    """The matrices are not named as this model type names them, so its loaders leave them out."""
+    """The matrices are not named as this model type names them, so its loaders leave them out. It is a warning for
+    experts that a quantizer split into `gate_proj`, `up_proj` and `down_proj`, as its own loader reads those."""
     scheme = context.checkpoint.quantization
     unloaded = {misfit.ffn.path for misfit in misfits(context)}  # another rule reports these
     wrong: list[tuple[LayerFfn, Site]] = []
+    split = []
     for ffn in (ffn for ffn in context.ffns if not is_wrapped(ffn.up.weight.name)):
-        if site := ffn.site:
+        if ffn.path not in unloaded and _is_split_by_quantizer(context, ffn):
+            split.append(ffn)
+        elif site := ffn.site:
             is_foreign = site.gated == is_gated(ffn) and not _has_names_of(ffn, site)
             is_foreign = is_foreign and not _is_renamed_on_load(context, ffn)
             if is_foreign and not context.has_own_code(ffn) and not (scheme and scheme.method == "mlx"):
@@ -173,6 +186,13 @@ def foreign_names(context: Context) -> Outcomes:
         finding = Finding(message, hint, tensors=places, keys=("model_type",), expected=expected, found=found)
         # transformers converts some older layouts as it loads.
         yield finding if first.site else replace(finding, severity="warning")
+    if places := paths(split):
+        message = (
+            f"plain transformers does not load {where(places)} under the names that the quantizer gave them, "
+            "and would run with random experts"
+        )
+        hint = "make sure that your engine reads these names"
+        yield Finding(message, hint, tensors=places, found=_names(split[0]), severity="warning")
     yield from _not_catalogued(context)
 
 
@@ -229,7 +249,7 @@ def _biases(ffn: Description) -> str:
 
 
 def _biases_differ(ffn: LayerFfn, declared: Declared) -> bool:
-    if layout_of(ffn.up.weight).may_add_zero_biases and not declared.biases:
+    if may_have_zero_biases(ffn) and not declared.biases:
         return False
     # A gate that is missing, or fused on one side only, is another rule's matter.
     shared = {"up", "down"} | ({"gate"} if ffn.gate and declared.site and declared.site.gate else set())

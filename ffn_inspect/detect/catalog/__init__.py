@@ -116,7 +116,3 @@ def entries_for(model_type: str | None) -> tuple[Entry, ...]:
 
 def entry_for(model_type: str | None) -> Entry | None:
     return next(iter(entries_for(model_type)), None)
-
-
-def model_types() -> list[str]:
-    return sorted({*measured("ffns.json").types, *_written()})

@@ -31,6 +31,26 @@ AFTER_DOWN = {
     "receptance": "a sigmoid gate on the output",  # modeling_rwkv.py
 }
 
+# The convolutions, adapters and modules of `AFTER_DOWN` that a type's FFNs hold, as patterns of their tensors' names.
+# The other types of the catalog have none.
+_DEPTHWISE = r"dwconv\.dwconv\.(weight|bias)"
+FURTHER_TENSORS = {
+    "ergo": r"(shared_)?expert_output_norm\.scale",
+    "glpn": _DEPTHWISE,
+    "muse_spark": r"post_expert_norm\.weight",
+    "muse_spark_text": r"post_expert_norm\.weight",
+    "pvt_v2": _DEPTHWISE,
+    "rwkv": r"receptance\.weight",
+    "segformer": _DEPTHWISE,
+    "zamba2": r"gate_up_proj_adapter_list\.\d+\.[01]\.weight",
+}
+
+# modeling_gemma4.py: a projection that can clip is a module around its matrix, and holds the bounds.
+CLIPPABLE_ENDING = ".linear.weight"
+
+# activations.py and torch.nn.PReLU: the tensors of each learned activation.
+LEARNED_TENSORS = {"xielu": "alpha_p|alpha_n|beta|eps", "prelu": "weight"}
+
 
 def t5_is_gated(config: Config, key: str) -> bool | None:
     """configuration_t5.py derives `is_gated_act`, whose path is `key`, and only newer configs store it."""

@@ -12,8 +12,7 @@ from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.layers import declared_depth, declared_layers
 from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE, Reader, joined, unknown
 
-_LATENT_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
-SWITCHES = (*_LATENT_KEYS, "use_double_wide_mlp", "block_configs")
+LATENT_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
 _BY_LAYER_KEYS = ("per_layer_config", "use_double_wide_mlp", "block_configs")
 
 Size = tuple[int | None, Origin]
@@ -116,7 +115,7 @@ def _usable(reader: Reader, size: Size, layer: int | None) -> Size:
 
 
 def _hidden_size(reader: Reader) -> Size:
-    latent = next((key for key in _LATENT_KEYS if reader.get(key)), None) if reader.row.experts is not None else None
+    latent = next((key for key in LATENT_KEYS if reader.get(key)), None) if reader.row.experts is not None else None
     if latent is None:
         return reader.size(reader.row.hidden_size)
     value, origin = reader.size(latent)

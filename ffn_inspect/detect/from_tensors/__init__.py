@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ffn_inspect.checkpoint import Quantization, Weight
 from ffn_inspect.detect.architecture import Architecture, Known
+from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.config import (
     HIDDEN_SIZE_KEYS,
     LAYER_COUNT_KEYS,
@@ -19,7 +20,7 @@ from ffn_inspect.detect.evidence import Evidence
 from ffn_inspect.detect.extras import Tensors, find_extras
 from ffn_inspect.detect.from_tensors.finder import Found, find_blocks
 from ffn_inspect.detect.from_tensors.geometry import Reading
-from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.detect.layer_ffn import LayerFfn, loaded_transposed
 from ffn_inspect.detect.names import layer_position, sounds_like_mtp, without_expert
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.roles import role_of, with_lone_shared_as_dense
@@ -104,7 +105,8 @@ def _describe(
     projections = reading.projections
     own = {weight.name for p in projections.values() for weight in (p.weight, p.bias) if weight}
     beside = {w.name[len(found.path) + 1 :]: w for w in neighbours.under(found.path) if w.name not in own}
-    tensors = Tensors(projections, beside, kernel=reading.kernel, groups=reading.groups)
+    seen_type = known.model_type if known and not known.overridden else None
+    tensors = Tensors(projections, beside, kernel=reading.kernel, groups=reading.groups, seen_type=seen_type)
     shapes = (Evidence("shapes", text) for text in _shape_evidence(found, reading, fused))
     return LayerFfn(
         **form_fields(decision),
@@ -144,10 +146,14 @@ def _best_reading(
         is_turned = (
             reading.width != reading.hidden_size and reading.width == size and reading.hidden_size not in vectors
         )
-        return reading.biases_fit, not is_turned, known in named and reading.transposed == known.site.transposed
+        return reading.biases_fit, not is_turned, known in named and _is_as_loaded(reading, known.site)
 
     candidates: list[Known | None] = [*(named or sites[:1])] or [None]
     return max(((known, reading) for known in candidates for reading in found.readings), key=fit)
+
+
+def _is_as_loaded(reading: Reading, site: Site) -> bool:
+    return reading.transposed == loaded_transposed(site, reading.projections)
 
 
 def _usual_order(name: str) -> Fused:
@@ -167,7 +173,7 @@ def _doubts(found: Found, reading: Reading, known: Known | None, fused: Fused | 
     if known and not is_as_known:
         expected = ", ".join(filter(None, (known.site.gate, known.site.up, known.site.down)))
         yield f"{known.model_type} calls these matrices {expected}"
-    elif known and reading.transposed != known.site.transposed:
+    elif known and not _is_as_loaded(reading, known.site):
         yield f"the matrices are stored the other way round from {known.model_type}'s"
     if not found.gate_is_named:
         yield f"which of {found.names.gate} and {found.names.up} is the gate cannot be seen in names or shapes"

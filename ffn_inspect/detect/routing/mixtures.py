@@ -150,7 +150,7 @@ def _mixture(
         basis=decision.basis,
         evidence=decision.evidence,
         doubts=decision.doubts,
-        weights=parts,
+        weights={role: weight for role, weight in parts.items() if role not in strays},
         strays=tuple(parts[name] for name in strays),
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,

@@ -76,7 +76,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     | `shared_gate` | its sigmoid multiplies the shared experts' output |
     | `output_bias`, `output_norm` | come after the sum of routed and shared |
 
-    Any other weight of the module that belongs to no expert is there under its own name.
+    A weight that the catalog names, but whose role is not modelled, is there under its own name.
     """
 
     stack: str
@@ -87,7 +87,11 @@ class Mixture(Struct, frozen=True, kw_only=True):
     evidence: tuple[Evidence, ...] = ()
     doubts: tuple[str, ...] = ()  # why the basis is not `catalog`
     weights: dict[str, Weight] = {}
-    strays: tuple[Weight, ...] = ()  # those of `weights` that have no role, and that the catalog does not name
+    strays: tuple[Weight, ...] = ()  # the module's other weights that belong to no expert: they are unexplained
     output_scale: float = 1.0  # on the sum of routed and shared
     norm_eps: float = 1e-6  # of the RMS norms among `weights`
     obstacle: str | None = None  # why the whole layer cannot be recomputed from these values, if it cannot
+
+    @property
+    def all_weights(self) -> tuple[Weight, ...]:
+        return *self.weights.values(), *self.strays

@@ -5,7 +5,6 @@ been run on that, with their answers.
 """
 
 import inspect
-import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
+from ffn_inspect.detect.names import SPLIT_EXPERT
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer, Runnable
 from ffn_inspect.verify.references.containment import Guard, contained
@@ -23,8 +23,6 @@ from ffn_inspect.verify.references.whole_model import Placed, WholeModel
 from ffn_inspect.verify.results import UnconfirmedError
 
 _TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
-# llm-compressor gives each expert a module, and mlx-lm stacks each projection by itself.
-_SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.\d+|switch_mlp)\.(?P<role>gate|up|down)_proj\.weight")
 
 
 class _Experts:
@@ -104,7 +102,7 @@ class _Experts:
 
 def _joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """One expert as a stack of the shape that transformers keeps in memory; nothing if its names are others."""
-    matches = [_SPLIT_EXPERT.fullmatch(name) for name in tensors]
+    matches = [SPLIT_EXPERT.fullmatch(name) for name in tensors]
     by_role = {match["role"]: tensors[match.string] for match in matches if match}
     if not matches[0] or len(by_role) != 3 or len(tensors) != 3:
         return {}

@@ -56,7 +56,10 @@ class ModelReference:
 
     def notes(self, contradicts_catalog: bool) -> Iterator[str]:
         if self.model.has_joined_experts:
-            yield "the quantizer split the experts, so those named gate_proj and up_proj were joined for the reference"
+            yield (
+                "plain transformers does not load the experts under the names that the quantizer gave them, and would "
+                "run with random ones; gate_proj and up_proj were joined by name for the reference"
+            )
 
 
 class TransformersReference(ModelReference):
