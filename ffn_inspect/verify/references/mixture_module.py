@@ -236,11 +236,13 @@ class MixtureModule:
             *_, weights, chosen = self.module(tokens.x.clone())
             return _first(self._experts.module(tokens.x.clone(), chosen, weights))
         ids = {} if tokens.ids is None else {"input_ids": tokens.ids[:, None]}
-        wanted = inspect.signature(self.module.forward).parameters.get("input_ids")
-        if not ids and wanted and wanted.default is wanted.empty:  # for the layers that route by them
+        parameters = inspect.signature(self.module.forward).parameters
+        required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
+        if not ids and "input_ids" in required:  # for the layers that route by them
             ids = {"input_ids": torch.zeros(len(tokens.x), 1, dtype=torch.long, device=tokens.x.device)}
+        masks = dict.fromkeys(name for name in required if name.endswith("mask"))
         # Each token is a sequence of its own, as some routers drop tokens beyond an expert's capacity in one.
-        return _first(self.module(tokens.x[:, None].clone(), **ids)).reshape(tokens.x.shape)
+        return _first(self.module(tokens.x[:, None].clone(), **ids, **masks)).reshape(tokens.x.shape)
 
 
 class _SeenEnough(UnconfirmedError):

@@ -23,7 +23,7 @@ from ffn_inspect.verify.results import UnconfirmedError
 _CONSTRUCTOR = re.compile(r"__init__|_*post_init_*|_*(build|create|make|setup|init)(?!\w*(weight|param))(_\w+)?")
 # What a statement without a result may do or check, and still be no concern of an FFN whose weights are loaded.
 _OTHER_BUSINESS = re.compile(
-    r"(?<![a-z])(init(?!__)|reset_param|tie_|attn|attention|flash|heads|rope|rotary|alibi|pos_|embed|tokenizer|cache"
+    r"(?<![a-z])(init(?!__)|reset_param|tie_|attn|attention|flash|heads|rope|rotary|alibi|mask|pos_|embed|tokenizer|cache"
     r"|checkpointing|freeze|requires_grad|cuda|logg|print|warn)|\.(data|weight|bias)\.\w+_\(",
     re.IGNORECASE,
 )
@@ -51,7 +51,7 @@ class Omission(Struct):
     reason: str
     maker: object  # the module or config in whose constructor it was; None at the top of a file
     reach: Reach
-    given: tuple[nn.Module, ...]  # to a stand-in, where the real thing might have changed them
+    given: tuple[nn.Module, ...]  # to a call that failed, which might have changed them
 
 
 def is_building(frame: FrameType) -> bool:
@@ -121,7 +121,15 @@ class Leniency:
         if isinstance(error, StandInUsedError):
             reason, given = str(error), error.given
         maker = _maker(frames)
-        self.omissions.append(Omission(reason, maker, _reach(statement, error, maker), given))
+        reach = _reach(statement, error, maker)
+        method, receiver, arguments = _method_call(statement.node, frames[0])
+        if method == "append" and isinstance(receiver, list | nn.ModuleList | nn.Sequential):
+            receiver.append(StandIn(reason))
+            reach = Reach.NOTHING
+        elif reach is Reach.WITHIN_MAKER and isinstance(receiver, nn.Module) and receiver is not maker:
+            given += (receiver, *(argument for argument in arguments if isinstance(argument, nn.Module)))
+            reach = Reach.NOTHING
+        self.omissions.append(Omission(reason, maker, reach, given))
         return True
 
     def stand_in(self) -> StandIn:
@@ -161,6 +169,24 @@ def _reach(statement: rewriting.Statement, error: BaseException | None, maker: o
     if not calls:
         return Reach.NOTHING
     return Reach.EVERYTHING if isinstance(maker, PreTrainedConfig) else Reach.WITHIN_MAKER
+
+
+def _method_call(node: ast.stmt, frame: FrameType) -> tuple[str | None, object, list[object]]:
+    """Of a statement like `self.tower.load(self)`: the method's name, its object and its arguments."""
+    if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
+        return None, None, []
+    call = node.value
+    if not isinstance(call.func, ast.Attribute):
+        return None, None, []
+    arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
+    return call.func.attr, _value_of(call.func.value, frame), [_value_of(argument, frame) for argument in arguments]
+
+
+def _value_of(node: ast.expr, frame: FrameType) -> object:
+    """None unless it is a local name, or an attribute of one."""
+    if isinstance(node, ast.Attribute):
+        return getattr(_value_of(node.value, frame), node.attr, None)
+    return frame.f_locals.get(node.id) if isinstance(node, ast.Name) else None
 
 
 def _is_other_business(code: str) -> bool:
