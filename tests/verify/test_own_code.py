@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import dynamic_module_utils
 
 from ffn_inspect import verify_model
 from fixtures import own_code
@@ -68,10 +67,7 @@ class OutsiderLM(OutsiderModel):
 
 
 @pytest.fixture
-def repository(tmp_path, monkeypatch):
-    # One for all tests, as Python remembers where it found the package.
-    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path.parent / "modules"))
-
+def repository(tmp_path):
     def write(code=CODE, **settings):
         model = own_code.OutsiderModel(own_code.OutsiderConfig(**CONFIG | settings))
         generator = torch.Generator().manual_seed(0)
@@ -93,7 +89,7 @@ def test_the_repositorys_code_confirms_situ_and_the_whole_latent_mixture(reposit
     assert all(commit in request.path for request in hub.requests if request.origin == "hub" and ".py" in request.path)
 
 
-def test_without_the_flag_no_code_is_fetched_or_run(repository, hub, tmp_path):  # noqa: F811
+def test_without_the_flag_no_code_is_run(repository, hub, tmp_path):  # noqa: F811
     folder = repository(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n")
     for model in (folder, hub.add("org/outsider", folder)):
         verification = verify_model(model)
@@ -106,7 +102,6 @@ def test_without_the_flag_no_code_is_fetched_or_run(repository, hub, tmp_path): 
         ]
         assert "--trust-remote-code" in verification.blocks[0].reason
     assert not (tmp_path / "ran").exists()
-    assert not [request for request in hub.requests if ".py" in request.path]
 
 
 def test_code_that_departs_from_its_config_is_a_mismatch_and_its_prints_stay_out_of_the_json(repository, cli):
@@ -122,7 +117,7 @@ def test_code_that_departs_from_its_config_is_a_mismatch_and_its_prints_stay_out
         ("from absent import CAP\n" + CODE.replace(PRODUCTS, f"{PRODUCTS}; CAP and g.clamp_(max=1)"), {}, "absent.CAP"),
         ("import absent\n" + CODE.replace("    def forward(self, x)", DECORATED), {}, "absent.fused"),
         (CODE.replace("g, u = gate(x), up(x)", "g, u = gate(x).half().float(), up(x)"), {}, "half precision"),
-        (CODE, {"auto_map": {"AutoModel": "org/other--modeling.OutsiderModel"}}, "another repository"),
+        (CODE, {"auto_map": {"AutoModel": "org/other--elsewhere.OutsiderModel"}}, "another repository"),
     ],
     ids=["kernel", "setting", "decorator", "precision", "elsewhere"],
 )
@@ -154,7 +149,15 @@ def test_a_factor_around_the_projections_is_part_of_the_ffn_and_a_residual_is_no
 
 
 def test_a_router_with_more_experts_than_channels(repository):
-    assert verify_model(repository(num_experts=53), layers=[1], trust_remote_code=True).status == "verified"
+    verification = verify_model(repository(num_experts=53), layers=[1], trust_remote_code=True)
+    assert {(verdict.status, verdict.reason) for verdict in verification.blocks} == {("verified", None)}
+
+
+def test_a_folder_may_hold_a_copy_of_another_repositorys_code(repository):
+    folder = repository(auto_map={kind: f"org/other--{target}" for kind, target in CONFIG["auto_map"].items()})
+    verification = verify_model(folder, layers=[0], trust_remote_code=True)
+    assert verification.status == "verified"
+    assert "the copy of that code in this folder was run" in verification.notes[0]
 
 
 def test_a_namesake_confirms_only_where_there_is_no_other_code(tiny, altered):

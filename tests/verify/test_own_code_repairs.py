@@ -141,7 +141,7 @@ def verified(folder, **options):
 )
 def test_a_failure_that_does_not_concern_the_ffn_is_passed_over(repository, insertions):
     folder = repository({"modeling.py": code_with(**insertions), "kernels.py": "from absent import silu"})
-    assert verified(folder) == ("verified", "")
+    assert verified(folder, claim="swiglu") == ("verified", "")
     assert torch.get_default_dtype() == torch.float32
     assert not [name for name in sys.modules if "absent" in name or ".ffn_inspect_" in name]
     assert not list(folder.rglob("__pycache__"))
@@ -180,7 +180,7 @@ def test_an_ffn_whose_base_class_is_missing_is_unconfirmed(repository):
 
 def test_the_ffn_gets_the_arguments_that_its_layer_gives_it(repository):
     code = code_with(before="self.rotary = config.dropped").replace("MLP(config, F.silu)", "MLP(config)")
-    assert verified(repository(code)) == ("mismatch", "reglu")
+    assert verified(repository(code), claim="swiglu") == ("mismatch", "reglu")
 
 
 def test_a_config_keeps_the_defaults_of_its_parent_and_every_key(repository):
@@ -224,7 +224,7 @@ class Layer(nn.Module):
 def test_an_ffn_inline_in_a_block_whose_attention_cannot_run(repository, product, status):
     code = code_with(top="import absent") + INLINE.replace("F.silu(g) * u", product).replace("x + mixed", "mixed")
     shapes = {name.replace(".mlp", ""): shape for name, shape in DENSE.items()} | {"layers.0.qkv.weight": (48, 16)}
-    assert verified(repository(code, shapes))[0] == status
+    assert verified(repository(code, shapes), claim="swiglu")[0] == status
 
 
 FUNCTIONS = """
@@ -243,13 +243,16 @@ def reglu(x, w): return w.down_proj(F.relu(w.gate_proj(x)) * w.up_proj(x))
 )
 def test_an_ffn_that_is_a_function(repository, body, status):
     code = CODE.replace("MLP(config, F.silu)", "nn.ModuleDict(matrices())")
-    assert verified(repository(f"{code}{FUNCTIONS}def run(x, layer, smooth): return {body}"))[0] == status
+    assert (
+        verified(repository(f"{code}{FUNCTIONS}def run(x, layer, smooth): return {body}"), claim="swiglu")[0] == status
+    )
 
 
 @pytest.mark.parametrize(("top_k", "status"), [(2, "verified"), (3, "mismatch")])
 def test_dropping_tokens_at_capacity_is_no_mismatch_and_hides_none(repository, top_k, status):
     capacity = "tokens, ranks = tokens[: 1 + len(x) // 4], ranks[: 1 + len(x) // 4]"
-    moe = code_with(MOE, capacity=capacity).replace("topk(2)", f"topk({top_k})")
+    # The count is computed with tensors, so that the rule under test is the config's and not one read from this code.
+    moe = code_with(MOE, capacity=capacity).replace("topk(2)", f"topk(int(torch.ones({top_k}).sum()))")
     folder = repository(code_with(after="self.mlp = Moe(config)") + moe, MIXTURE, CONFIG | ROUTED)
     verification = verify_model(folder, trust_remote_code=True)
     assert verification.status == status

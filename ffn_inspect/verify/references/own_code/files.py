@@ -39,10 +39,12 @@ def find_script(source: Source) -> Script | None:
 def class_location(source: Source, target: str) -> tuple[str, str]:
     """The file and the class that an entry of `auto_map` names."""
     repository, _, dotted = target.rpartition("--")
-    if repository and repository != source.repo_id:
-        raise InspectError(f"the config's {target} is in another repository, whose commit is not pinned")
     module, _, name = dotted.rpartition(".")
-    return f"{module.replace('.', '/')}.py", name
+    file = f"{module.replace('.', '/')}.py"
+    is_copied = source.repo_id is None and source.exists(file)  # `save_pretrained` puts the code beside the weights
+    if repository and repository != source.repo_id and not is_copied:
+        raise InspectError(f"the config's {target} is in another repository, whose commit is not pinned")
+    return file, name
 
 
 def named_files(checkpoint: Checkpoint) -> Iterator[str]:

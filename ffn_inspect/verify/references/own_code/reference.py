@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from ffn_inspect.compute.model_code.classes import own_class
+from ffn_inspect.detect.config import has_own_code
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import MixtureReference, Runnable
 from ffn_inspect.verify.references.model_references import ModelReference
@@ -38,6 +40,9 @@ class OwnReference(ModelReference):
 
     def notes(self, contradicts_catalog: bool) -> Iterator[str]:
         yield from super().notes(contradicts_catalog)
+        checkpoint = self.model.builder.checkpoint
+        if has_own_code(checkpoint.config) and "--" in own_class(checkpoint) and not checkpoint.source.repo_id:
+            yield f"the config names {own_class(checkpoint)}; the copy of that code in this folder was run"
         if self._drops_tokens:
             yield (
                 "the mixture treats a token differently among many that choose the same experts, as when an expert "
