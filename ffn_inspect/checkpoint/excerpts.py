@@ -68,6 +68,7 @@ class Excerpts:
         if (
             not weight.layout
             or weight.fault
+            or layout.has_planes
             or stored.is_transformed
             or stored.transposed != weight.is_stored_transposed
         ):

@@ -80,5 +80,6 @@ HQQ_PACKED = Layout(
     rounding=integer_rounding,
     has_many_widths=True,
     is_flat=True,
+    has_planes=True,
     needs_scheme=False,
 )

@@ -37,6 +37,7 @@ class Layout(Struct, frozen=True, kw_only=True):
     has_inputs_first: bool = False  # its values are `[K, N]`, as the unquantized model has them
     needs_scheme: bool = True  # its loader has to find one in the config
     is_flat: bool = False  # its blocks run on from row to row, so that no part of it can be read alone
+    has_planes: bool = False  # one code holds values from rows that lie far apart
     makes_conv1d_linear: bool = False  # its loader stores GPT-2's `[K, N]` matrices as `[N, K]`
     may_add_zero_biases: bool = False  # a writer of it stores a bias for every matrix
     scale_bytes: str = "F8_E8M0"  # what a scale of dtype U8 holds

@@ -114,5 +114,6 @@ QUANTO_PACKED = Layout(
     rounding=integer_rounding,
     has_many_widths=True,
     is_flat=True,
+    has_planes=True,
     needs_scheme=False,
 )

@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import product
 
 import numpy as np
 import pytest
@@ -58,8 +59,9 @@ def test_what_real_quantizers_wrote_raises_nothing_and_is_sampled_right(name):
     for ffn in [ffn for ffn in inspection.layer_ffns if ffn.is_stored and not ffn.unexplained][:1]:
         expert = 1 if ffn.experts else None
         sampler = Sampler(ffn.matrices(inspection.checkpoint, expert))
-        channels, dimensions = np.arange(9, 27), np.arange(5, 21)
-        for role in sampler.matrices:
+        first = np.arange(9, 27), np.arange(5, 21)
+        last = np.arange(sampler.width)[-18:-2], np.arange(sampler.hidden)[-13:-1]
+        for role, (channels, dimensions) in product(sampler.matrices, (first, last)):
             whole = ffn.matrices(inspection.checkpoint, expert)[role].values()
             expected = (whole.T if role == "down" else whole)[channels][:, dimensions]
             np.testing.assert_allclose(sampler.vectors(role, channels, dimensions), expected, atol=1e-5)
