@@ -37,6 +37,13 @@ class Joining(Struct, frozen=True):
         first = channels // size * 2 * size + channels % size
         return first, first + size
 
+    def rows_if_split(self, channels: Positions, width: int) -> tuple[Positions, Positions]:
+        """The rows of these channels after two plain halves were taken apart as if they lay in this way."""
+        size = width // self.shards
+        shard, within = np.divmod(np.stack([channels, channels + width]), 2 * size)
+        gate, up = within // size * width + shard * size + within % size
+        return gate, up
+
 
 def joinings(width: int, *, is_read_interleaved: bool) -> Iterator[Joining]:
     """Each way to join gate and up, but for the one in which they are read."""
@@ -47,6 +54,14 @@ def joinings(width: int, *, is_read_interleaved: bool) -> Iterator[Joining]:
     for shards in _SHARDS:
         if width % shards == 0 and shards < width:
             yield Joining(f"rows were joined from {shards} tensor-parallel shards", shards)
+
+
+def splittings(width: int) -> Iterator[Joining]:
+    """Each joining that a converter can undo where it was never made. Undoing that of 2 shards is making it."""
+    yield Joining("gate and up lay in two halves, but were split as interleaved rows", width)
+    for shards in _SHARDS[1:]:
+        if width % shards == 0 and shards < width:
+            yield Joining(f"gate and up lay in two halves, but were split as {shards} tensor-parallel shards", shards)
 
 
 def turns(flat: Positions, height: int, width: int) -> Iterator[tuple[str, Positions]]:

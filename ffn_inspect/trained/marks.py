@@ -16,6 +16,8 @@ GLANCE = Look(channels=64, dimensions=512, leaning_rows=64)
 SECOND = Look(channels=128, dimensions=512, leaning_rows=256)
 CLOSER = Look(channels=256, dimensions=1024, leaning_rows=512)
 FULL = Look(channels=1024, dimensions=2048, leaning_rows=2048)
+# Widening an FFN adds channels after the trained ones.
+AT_START = Look(channels=128, dimensions=1024, leaning_rows=0, is_from_start=True)
 # The ties of most trained FFNs have twice this strength. A mistake that spares a quarter of the channels leaves less.
 _FIRM = 1.0
 

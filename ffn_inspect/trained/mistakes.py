@@ -9,11 +9,11 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint.rearrangements import (
     IN_SEQUENCE,
-    Joining,
     Order,
     Positions,
     code_orders,
     joinings,
+    splittings,
     turns,
     within_words,
 )
@@ -26,6 +26,7 @@ from ffn_inspect.trained.statistics import Directions, directions
 
 Undo = Callable[[Sampler, str, Positions, Positions], Floats]
 """Like `Sampler.vectors`, but from where the mistake would have put the values."""
+_RowsOf = Callable[[Positions, int], tuple[Positions, Positions]]
 
 
 class Mistake(Struct, frozen=True):
@@ -115,7 +116,10 @@ def _mistakes(sampler: Sampler) -> Iterator[Mistake]:
     if gate:
         is_interleaved = isinstance(up.rows, range) and up.rows.step == 2
         for joining in joinings(sampler.width, is_read_interleaved=is_interleaved):
-            yield Mistake("mixed_gate", joining.text, partial(_rejoined, joining), (inputs,))
+            yield Mistake("mixed_gate", joining.text, partial(_rejoined, joining.rows), (inputs,))
+        if not is_interleaved:
+            for joining in splittings(sampler.width):
+                yield Mistake("mixed_gate", joining.text, partial(_rejoined, joining.rows_if_split), (inputs,))
     yield Mistake("unmatched_channels", "{roles} {be} transposed", partial(_turned, 0), choices)
     yield Mistake("unmatched_channels", "{roles} {be} transposed, by way of a reshape", partial(_turned, -1), choices)
     if sampler.width % 16 == sampler.hidden % 8 == 0:
@@ -129,15 +133,18 @@ def _mistakes(sampler: Sampler) -> Iterator[Mistake]:
         yield Mistake("unmatched_channels", "the channels of {roles} are off by one", partial(_shifted, step), alone)
 
 
-def _rejoined(joining: Joining, sampler: Sampler, role: str, channels: Positions, dimensions: Positions) -> Floats:
+def _rejoined(rows_of: _RowsOf, sampler: Sampler, role: str, channels: Positions, dimensions: Positions) -> Floats:
     """Separate matrices are taken for the halves of one that was split in the middle."""
-    first, second = joining.rows(channels, sampler.width)
+    first, second = rows_of(channels, sampler.width)
     rows = first if role == "gate" else second
     gate, up = sampler.matrices["gate"].stored, sampler.matrices["up"].stored
     if gate is up:
         return sampler.block(up, rows, dimensions)
-    halves = (gate, rows[rows < sampler.width]), (up, rows[rows >= sampler.width] - sampler.width)
-    return np.concatenate([sampler.block(stored, own, dimensions) for stored, own in halves if len(own)])
+    vectors = np.empty((len(rows), len(dimensions)), np.float32)
+    for stored, is_own in ((gate, rows < sampler.width), (up, rows >= sampler.width)):
+        if is_own.any():
+            vectors[is_own] = sampler.block(stored, rows[is_own] % sampler.width, dimensions)
+    return vectors
 
 
 def _turned(which: int, sampler: Sampler, role: str, channels: Positions, dimensions: Positions) -> Floats:

@@ -21,6 +21,7 @@ class Look(Struct, frozen=True):
     channels: int
     dimensions: int
     leaning_rows: int
+    is_from_start: bool = False
 
 
 class Sampler:
@@ -40,7 +41,8 @@ class Sampler:
 
     def tied_channels(self, look: Look) -> Positions:
         """Never from both halves: joining two shards leaves gate right in one, and up in the other."""
-        return self.channels(min(look.channels, max(self.width // 2, 1)))
+        count = min(look.channels, max(self.width // 2, 1))
+        return np.arange(count) if look.is_from_start else self.channels(count)
 
     def dimensions(self, count: int) -> Positions:
         return np.arange(min(count, self.hidden))

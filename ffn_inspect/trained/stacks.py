@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.trained.marks import CLOSER, SECOND, sample, ties_of
+from ffn_inspect.trained.marks import AT_START, CLOSER, SECOND, sample, ties_of
 from ffn_inspect.trained.members import Member, glance_at, in_batches, look_closer, sampler_of, unless_unreadable
 from ffn_inspect.trained.mistakes import Mistake, best_fit, explains, listed
 from ffn_inspect.trained.results import NO_SIGNAL, PROOF, SIGN, TOO_WEAK, Doubt, Fault
@@ -14,6 +14,7 @@ from ffn_inspect.trained.statistics import DEAD, Directions, Ranks
 _SEARCHES = 6  # a stack, not counting those that find the mistake
 _NEIGHBOURS = 4  # are sampled where fewer FFNs than this were asked for
 _MOST_OWNERS = 128  # FFNs to which a matrix may belong
+_FAINT = 2.5  # a tie that chance leaves in about one pair of 200, so that it is more likely weak than missing
 
 
 class Stack:
@@ -85,7 +86,12 @@ class Stack:
         look_closer(probe, sampler, (CLOSER,))
         if probe.has_signal:
             look_closer(probe, sampler)
-        return _is_trained(probe) or self._find_mistake(probe, SECOND) or self._find_owner(probe, most=2)
+        if _is_trained(probe) or self._is_tied_at_start(probe):
+            return True
+        return self._find_mistake(probe, SECOND) or self._find_owner(probe, most=2)
+
+    def _is_tied_at_start(self, member: Member) -> bool:
+        return ties_of(self._sample(member.ffn, member.expert, AT_START)).weakest.score >= PROOF
 
     def _search(self, loose: list[Member]) -> None:
         searches = _SEARCHES
@@ -132,8 +138,8 @@ class Stack:
                 return True
         return False
 
-    def _sample(self, ffn: LayerFfn, expert: int | None) -> dict[str, Directions]:
-        return sample(sampler_of(self._checkpoint, ffn, expert), SECOND)
+    def _sample(self, ffn: LayerFfn, expert: int | None, look: Look = SECOND) -> dict[str, Directions]:
+        return sample(sampler_of(self._checkpoint, ffn, expert), look)
 
     def _usual_strength(self) -> float:
         """That of the weakest tenth of the peers that have ties, so that a stack whose ties fade proves nothing."""
@@ -143,24 +149,44 @@ class Stack:
 
     def _without_tie(self, member: Member, usual: float, usual_size: float) -> Fault | Doubt:
         ties, role = member.ties, member.ties.stranger
-        if member.size < DEAD * usual_size or not ties.weakest.count:
-            return member.doubt("channels", "the weights are dead")
+        if ties.weakest.score >= _FAINT:
+            return member.doubt("channels", TOO_WEAK)
         count = ties.weakest.count
+        is_dead = member.size < DEAD * usual_size or not count
         expected = Ranks((1 + usual) * count, count).score
+        stands_out = expected >= PROOF + SIGN
         figures = f"tie {ties.weakest.score:.1f}"
-        if expected >= PROOF + SIGN:
+        if stands_out:
             figures += f", where its peers reach {expected:.1f}"
-        is_proven = expected >= PROOF + SIGN or role in self._strays
+
+        if self._is_tied_at_start(member):
+            cause = "only the first channels were trained together, as when an FFN is widened or loaded in part"
+            if is_dead or not stands_out:
+                return member.doubt("channels", cause)
+            return member.fault("unmatched_channels", cause, figures, ties.roles, is_proven=False)
+        if is_dead:
+            return member.doubt("channels", "the weights are dead")
+
+        # The ties of a sound stack are often weakest at its ends.
+        may_be_sound = _is_trained(member) and self._is_at_an_end(member.ffn)
+        is_proven = (stands_out and not may_be_sound) or role in self._strays
         if role and len(ties.roles) == 3:
             others = [other for other in ties.roles if other != role]
             cause = f"{role} was not trained with {listed(others)}, or its channels are in another order"
+            if not is_proven:
+                cause += ", or training has not tied them"
             return member.fault("unmatched_channels", cause, figures, (role,), is_proven=is_proven)
-        if not is_proven:
+        if not (stands_out or is_proven):
             return member.doubt("channels", TOO_WEAK)
         cause = f"{listed(ties.roles)} were not trained together"
         if not member.has_signal:
             cause += ", as when an FFN is never loaded"
-        return member.fault("unmatched_channels", cause, figures, tuple(ties.roles))
+        return member.fault("unmatched_channels", cause, figures, ties.roles, is_proven=is_proven)
+
+    def _is_at_an_end(self, ffn: LayerFfn) -> bool:
+        """An expert has the others of its layer to be measured against."""
+        layers = [each.layer for each in self._all_ffns]
+        return not ffn.experts and ffn.layer in (min(layers), max(layers))
 
 
 def _is_trained(member: Member) -> bool:

@@ -174,6 +174,9 @@ def _judge_router(ffn: LayerFfn, reading: RouterReading | None) -> Iterator[Faul
         )
     elif not reading.is_confirmed:
         yield Doubt(subject="router", reason=TOO_WEAK, path=ffn.path)
+    elif reading.has_strays:
+        reason = "some rows match another expert better than their own, but too weakly to tell"
+        yield Doubt(subject="router", reason=reason, path=ffn.path)
 
 
 def _scores(ffn: LayerFfn, members: list[Member], router: RouterReading | None) -> LayerScores:

@@ -17,6 +17,8 @@ MISTAKES = {
     "2 shards": (partial(trained.joined, shards=2), "mixed-gate", "joined from 2 tensor-parallel shards"),
     "4 shards": (partial(trained.joined, shards=4), "mixed-gate", "joined from 4 tensor-parallel shards"),
     "interleaved": (trained.interleaved, "mixed-gate", "are interleaved"),
+    "split in 4": (partial(trained.split, shards=4), "mixed-gate", "split as 4 tensor-parallel shards"),
+    "split by rows": (partial(trained.split, shards=trained.WIDTH), "mixed-gate", "split as interleaved rows"),
     "transposed": (trained.transposed, "unmatched-channels", "down is transposed"),
     "reshaped": (trained.reshaped, "unmatched-channels", "down is transposed, by way of a reshape"),
     "nibbles": (trained.nibbles_exchanged, "unmatched-channels", "the two codes of each byte are exchanged"),
@@ -94,6 +96,42 @@ def test_without_a_cause_or_a_sound_layer_a_loose_down_is_only_a_warning(tmp_pat
     only_finding(every, "unmatched-channels", cause, severity="warning")
 
 
+@pytest.mark.parametrize("at", [0, 3])
+def test_at_an_end_of_the_stack_only_an_ffn_without_any_signal_is_convicted_by_its_peers(tmp_path, at):
+    loose = write_dense(tmp_path / "loose", in_one(trained.shuffled, LAYERS, at))
+    only_finding(loose, "unmatched-channels", "or training has not tied them", severity="warning")
+    fresh = write_dense(tmp_path / "fresh", in_one(trained.untrained, LAYERS, at))
+    only_finding(fresh, "unmatched-channels", "never loaded")
+
+
+def test_a_faint_tie_among_strong_ones_is_not_taken_for_none(tmp_path):
+    noise, faint = trained.untrained(LAYERS[2])["down"], 0
+    for share in np.linspace(0.05, 0.4, 15, dtype=np.float32):
+        layers = [*LAYERS[:2], LAYERS[2] | {"down": share * LAYERS[2]["down"] + noise}, LAYERS[3]]
+        result = check(write_dense(tmp_path / str(share), layers))
+        if 2.5 <= result.scores[2].tie < 4:
+            faint += 1
+            assert result.findings == ()
+            assert "too weak to tell" in skips(result)
+    assert faint
+
+
+def test_channels_that_were_added_after_training_are_no_error(tmp_path):
+    def widened(ffn, size=1):
+        added = trained.untrained(ffn)
+        return {role: np.concatenate([m, size * added[role]], axis=int(role == "down")) for role, m in ffn.items()}
+
+    cause = "only the first channels were trained together"
+    for size in (0, 1):
+        result = check(write_dense(tmp_path / str(size), [widened(ffn, size) for ffn in LAYERS]))
+        assert (result.findings, result.notes) == ((), ())
+        assert cause in skips(result)
+    rng = np.random.default_rng(1)
+    layers = [trained.trained_ffn(rng, width=2 * trained.WIDTH) for _ in range(3)]
+    one = write_dense(tmp_path / "one", [layers[0], widened(LAYERS[0]), *layers[1:]])
+    only_finding(one, "unmatched-channels", cause, severity="warning")
+
+
 def test_an_untrained_model_gets_a_note(tmp_path):
     result = check(write_dense(tmp_path, list(map(trained.untrained, LAYERS))), strict=True)
     assert (result.status, result.findings) == ("passed", ())
@@ -164,6 +202,15 @@ def test_a_form_that_breaks_the_symmetry_is_said_and_its_rows_are_still_judged(t
 def test_experts_out_of_order_are_named(tmp_path, order, cause, experts):
     layers = [ROUTED[0], (ROUTED[1][0], [ROUTED[1][1][number] for number in order])]
     assert only_finding(write_routed(tmp_path, layers, stacked=True), "misrouted-experts", cause).experts == experts
+
+
+def test_an_exchange_of_experts_that_is_too_faint_to_prove_does_not_pass(tmp_path):
+    router, experts = ROUTED[0]
+    faint = router.copy()
+    faint[[3, 9]] = router[[9, 3]] + 1.6 * np.random.default_rng(1).standard_normal((2, trained.HIDDEN))
+    result = check(write_routed(tmp_path, [(faint, experts)]))
+    assert result.findings == ()
+    assert "match another expert better" in skips(result)
 
 
 def test_the_weights_settle_an_order_that_nothing_else_does(tmp_path):

@@ -21,7 +21,7 @@ def _findings(context: Context, kind: Kind, hint: str) -> Outcomes:
         )
         yield Finding(
             f"{_places(alike)}: {cause} ({figures})",
-            hint if is_proven else f"unless the model's code expects this, {hint}",
+            hint if is_proven else f"unless the model was made that way, {hint}",
             tensors=tuple(dict.fromkeys(name for fault in alike for name in fault.tensors)),
             experts=tuple(sorted({expert for fault in alike for expert in fault.experts})),
             found=cause,
@@ -71,7 +71,7 @@ def mixed_gate(context: Context) -> Outcomes:
 def unmatched_channels(context: Context) -> Outcomes:
     """Gate, up and down of one FFN were not trained together, or their channels are out of line: a matrix is
     transposed, comes from another layer or expert, or was never loaded. It is a warning where no cause is found and
-    no other layer shows what is missing."""
+    a sound FFN could look the same."""
     yield from _findings(context, "unmatched_channels", _CONVERT_AGAIN)
     yield from _doubts(context, "channels")
 
