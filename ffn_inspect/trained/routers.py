@@ -25,6 +25,7 @@ class RouterReading(Struct, frozen=True):
     score: float
     is_confirmed: bool = False
     has_strays: bool = False  # some row seems to match another expert, which a larger sample may prove
+    has_crossed_pair: bool = False  # two rows seem to match each other's experts
     misrouting: Misrouting | None = None
 
 
@@ -43,14 +44,20 @@ def read_router(router: Floats, leans: Floats) -> RouterReading:
     # A few experts have too few orders for ranks to show anything, so the matches themselves count too.
     is_matched = 2 * np.count_nonzero(partners == np.arange(count)) > count
     misrouting = _named_order(likeness, partners) or _exchanges(likeness, partners, score)
-    return RouterReading(score, bool(score >= SIGN or is_matched), _has_strays(likeness), misrouting)
+    strays = _strays(likeness)
+    return RouterReading(
+        score,
+        is_confirmed=bool(score >= SIGN or is_matched),
+        has_strays=any(expert in strays for expert in strays.values()),
+        has_crossed_pair=any(strays.get(expert) == row for row, expert in strays.items()),
+        misrouting=misrouting,
+    )
 
 
-def _has_strays(likeness: Floats) -> bool:
-    """Whether a row is far more like another expert than like its own, and so is that expert's row."""
-    best, own = likeness.argmax(axis=1), likeness.diagonal()
-    is_stray = likeness.max(axis=1) > np.maximum(2 * own, SIGN - 1)
-    return bool((is_stray & is_stray[best]).any())
+def _strays(likeness: Floats) -> dict[int, int]:
+    """The rows that are far more like another expert than like their own, each with that expert."""
+    is_stray = likeness.max(axis=1) > np.maximum(2 * likeness.diagonal(), SIGN - 1)
+    return {int(row): int(likeness[row].argmax()) for row in np.flatnonzero(is_stray)}
 
 
 def _whitened(rows: Floats) -> Floats:

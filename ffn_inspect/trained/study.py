@@ -174,8 +174,8 @@ def _judge_router(ffn: LayerFfn, reading: RouterReading | None) -> Iterator[Faul
         )
     elif not reading.is_confirmed:
         yield Doubt(subject="router", reason=TOO_WEAK, path=ffn.path)
-    elif reading.has_strays:
-        reason = "some rows match another expert better than their own, but too weakly to tell"
+    elif reading.has_crossed_pair:
+        reason = "two experts seem to have taken each other's places, but the signal is too weak to prove it"
         yield Doubt(subject="router", reason=reason, path=ffn.path)
 
 

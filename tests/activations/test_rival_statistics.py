@@ -27,6 +27,15 @@ def test_the_standard_error_holds_for_correlated_tokens():
     assert sum(estimate.is_below(0) for estimate in estimates) <= 2  # 0.3 are expected
 
 
+@pytest.mark.parametrize(("tokens", "is_clear"), [(1600, True), (256, False)])
+def test_one_ruinous_batch_does_not_hide_a_difference_that_all_of_many_show(tokens, is_clear):
+    losses, own = numpy.full(tokens, 5.0), numpy.full(tokens, 3.0)
+    losses[:30] = 1000
+    estimator = Estimator(tokens, comparisons=6)
+    assert estimator.difference(losses, own).is_above(0.05) == is_clear
+    assert estimator.difference(own, losses).is_below(-0.05) == is_clear
+
+
 @pytest.mark.parametrize(
     ("loss", "log_rank", "context_free_loss", "status"),
     [

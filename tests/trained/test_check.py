@@ -210,7 +210,7 @@ def test_an_exchange_of_experts_that_is_too_faint_to_prove_does_not_pass(tmp_pat
     faint[[3, 9]] = router[[9, 3]] + 1.6 * np.random.default_rng(1).standard_normal((2, trained.HIDDEN))
     result = check(write_routed(tmp_path, [(faint, experts)]))
     assert result.findings == ()
-    assert "match another expert better" in skips(result)
+    assert "two experts seem to have taken" in skips(result)
 
 
 def test_the_weights_settle_an_order_that_nothing_else_does(tmp_path):

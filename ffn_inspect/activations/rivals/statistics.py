@@ -4,6 +4,7 @@ import math
 
 import numpy
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.layouts.dtypes import Floats
 
@@ -15,12 +16,16 @@ class Estimate(Struct, frozen=True):
     mean: float
     standard_error: float
     uncertainty: float
+    # Of the batches' means, if there are too many for chance to put all on one side. One batch that is far worse than
+    # the others widens the uncertainty without end, but leaves this range on its side.
+    lowest: float = -math.inf
+    highest: float = math.inf
 
     def is_below(self, level: float) -> bool:
-        return self.mean + self.uncertainty < level
+        return min(self.mean + self.uncertainty, self.highest) < level
 
     def is_above(self, level: float) -> bool:
-        return self.mean - self.uncertainty > level
+        return max(self.mean - self.uncertainty, self.lowest) > level
 
 
 class Estimator:
@@ -31,7 +36,9 @@ class Estimator:
 
     def __init__(self, text_tokens: int, comparisons: int) -> None:
         self.batches = math.isqrt(text_tokens) // 2
-        self.factor = student_quantile(_FALSE_ALARMS / comparisons, self.batches - 1)
+        risk = _FALSE_ALARMS / comparisons
+        self.factor = student_quantile(risk, self.batches - 1)
+        self.can_be_unanimous = 0.5**self.batches < risk / 10  # so that this second test adds little to the risk
 
     def difference(self, values: Floats, others: Floats) -> Estimate:
         """Both hold a value for each predicted token, in the order of the text."""
@@ -40,7 +47,10 @@ class Estimator:
         differences = values.astype(numpy.float64) - others
         means = [batch.mean() for batch in numpy.array_split(differences, self.batches)]
         error = float(numpy.std(means, ddof=1)) / math.sqrt(self.batches)
-        return Estimate(float(differences.mean()), error, self.factor * error)
+        estimate = Estimate(float(differences.mean()), error, self.factor * error)
+        if self.can_be_unanimous:
+            return replace(estimate, lowest=float(min(means)), highest=float(max(means)))
+        return estimate
 
 
 def student_quantile(tail: float, freedom: int) -> float:
