@@ -46,7 +46,9 @@ def recognise(family: Family, scheme: Quantization) -> Match | None:
     height, rest = divmod(math.prod(shape), values.shape[1])
     if values.dtype != dtype:  # `view_as_float` keeps the codes in floats
         return refusal
-    if rest or ceil_div(height, fields) != values.shape[0]:
+    # It pads only at 3 bits. Otherwise it mixes up rows that do not fill all planes, and cannot decode them.
+    fills_planes = bits == 3 or height % fields == 0
+    if rest or not fills_planes or ceil_div(height, fields) != values.shape[0]:
         return Match(HQQ_PACKED, shape, bits=bits, fault="has a shape that does not fit its codes")
     scales, block = _groups(shape, (height, values.shape[1]), per_group.shape if per_group else None)
     return Match(HQQ_PACKED, shape, bits=bits, needs=("scale", "zero"), block=block, scales=scales)

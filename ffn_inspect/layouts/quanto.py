@@ -25,10 +25,10 @@ _GROUP_SIZES = (128, 96, 64, 32)  # it takes the first that divides K, if K is m
 # Outside Mixtral's and Llama's modules, `w1` to `w3` have other meanings.
 _HIDDEN_INPUTS = (
     r"\b(gate_proj|up_proj|gate_up_proj|wi|wi_0|wi_1|fc1|dense_h_to_4h|c_fc|gate|router|lm_head|query_key_value"
-    r"|[qkv](_proj)?|qkv_proj|(experts\.\*|feed_forward)\.w[13])\Z"
+    r"|shared_expert_gate|Wqkv|[qkv](_proj)?|qkv_proj|(experts\.\*|feed_forward)\.w[13])\Z"
 )
 _HIDDEN_OUTPUTS = r"\b(down_proj|wo|fc2|dense_4h_to_h|c_proj|o|o_proj|out_proj|(experts\.\*|feed_forward)\.w2)\Z"
-_NORMS = ("post_attention_layernorm", "input_layernorm", "layer_norm", "norm", "model.norm", "norm_1", "ln_1")
+_NORMS = ("post_attention_layernorm", "input_layernorm", "layer_norm", "norm", "norm_1", "ln_1")
 
 
 def recognise(family: Family, scheme: Quantization) -> Match | None:
@@ -79,6 +79,8 @@ def _group_size(inputs: int) -> int:
 
 def _hidden_size(family: Family, module: str) -> int | None:
     """The length of the nearest norm of the residual stream."""
+    if module == "lm_head":  # another tower beside `model` has a hidden size of its own
+        return _length(family, "model.norm.weight")
     words = module.split(".")
     for depth in reversed(range(len(words))):
         for norm in _NORMS:

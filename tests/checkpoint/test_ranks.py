@@ -4,6 +4,7 @@ import random
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from ffn_inspect import InspectError, check_model, count_params, diff_models, verify_model
@@ -50,3 +51,12 @@ def test_a_missing_rank_is_named(sliced):
 def test_a_missing_last_rank_fails_check(sliced):
     (sliced / "pytorch_model-00001-TP-003.safetensors").unlink()
     assert "FFN201" in {finding.code for finding in check_model(sliced).findings}
+
+
+def test_a_slice_of_unknown_cut_is_no_fault(sliced, cli):
+    for file in sliced.glob("*-TP-0*"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        save_file(tensors | {"model.layers.0.mlp.experts.0.up_proj.bias": torch.ones(4)}, file)
+    outcome = cli("check", sliced)
+    assert outcome.code == 2
+    assert "up_proj.bias" in outcome.err

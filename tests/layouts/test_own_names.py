@@ -91,3 +91,33 @@ def test_the_ffns_have_their_own_bits_per_weight():
     report = count_params(Written("mlx-4bit").folder)
     assert report.ffn_bits_per_weight == 4 + 2 * 16 / 32  # a scale and an offset of 16 bits for each 32 values
     assert report.bits_per_weight > report.ffn_bits_per_weight
+
+
+@pytest.mark.parametrize(
+    ("module", "is_read"),
+    [
+        ("model.layers.0.mlp.shared_expert_gate", True),
+        ("model.layers.0.attn.Wqkv", True),
+        ("lm_head", True),
+        ("visual.blocks.0.mlp.up_proj", False),
+    ],
+)
+def test_quantos_shape_comes_from_a_norm_of_the_same_tower(module, is_read, tmp_path):
+    up = "model.layers.0.mlp.up_proj"
+
+    def copy_up(config, tensors):
+        tensors.pop(f"{module}.weight", None)
+        tensors |= {name.replace(up, module): tensor.clone() for name, tensor in tensors.items() if up in name}
+
+    weights = {weight.name: weight for weight in open_checkpoint(edited("quanto-int4", tmp_path, copy_up)).weights}
+    assert (weights[f"{module}.weight"].shape == weights[f"{up}.weight"].shape) == is_read
+
+
+def test_hqq_codes_that_do_not_fill_their_planes_fail_check(tmp_path):
+    def drop_a_group(config, tensors):
+        groups, size = len(tensors[f"{DOWN}.scale"]) - 1, tensors[f"{DOWN}.W_q"].shape[1]
+        tensors[f"{DOWN}.shape"] = torch.tensor([groups, size])
+        for role in ("scale", "zero"):
+            tensors[f"{DOWN}.{role}"] = tensors[f"{DOWN}.{role}"][:groups]
+
+    assert down_of(edited("hqq-4bit", tmp_path, drop_a_group)).fault == "has a shape that does not fit its codes"

@@ -151,3 +151,13 @@ def test_the_hub_is_read_by_ranges(hub, tmp_path, cli, style):  # noqa: F811
     assert len(hub.requests) == 1
     assert "identical" in cli("diff", source, repo).out
     assert hub.bytes_sent(r"\.bin") < 500_000
+
+
+def test_a_model_pt_beside_a_config_is_read_only_if_named(sharded, tmp_path):
+    folder = tmp_path / "run"
+    folder.mkdir()
+    torch.save({"head.weight": torch.ones(3, 3)}, folder / "model.pt")
+    assert open_checkpoint(folder).files == ("model.pt",)
+    shutil.copy(sharded / "config.json", folder)
+    assert open_checkpoint(folder).files == ()
+    assert open_checkpoint(folder / "model.pt").files == ("model.pt",)

@@ -149,7 +149,7 @@ def test_a_checkpoint_with_strides_can_be_copied(tmp_path):
         (["pytorch_model.bin", "training_args.bin", "optimizer.pt"], ("pytorch_model.bin",)),
         (["diffusion_pytorch_model.fp16.bin", "diffusion_pytorch_model.bin"], ("diffusion_pytorch_model.bin",)),
         (["pytorch_model.fp16.bin"], ("pytorch_model.fp16.bin",)),
-        (["model.pt", "rng_state.pth"], ("model.pt",)),
+        (["consolidated.pth", "rng_state.pth"], ("consolidated.pth",)),
         (["consolidated.00.pth"], ("consolidated.00.pth",)),
         (["consolidated.00.pth", "consolidated.01.pth"], ()),
         (["mm_projector.bin"], ()),

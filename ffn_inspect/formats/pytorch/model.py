@@ -5,6 +5,7 @@ from collections.abc import Collection
 from functools import partial
 
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.documents import CONFIG
 from ffn_inspect.formats.interface import StoredModel
 from ffn_inspect.formats.sharded.container import Container, Shard
 from ffn_inspect.formats.sharded.model import find_model_in
@@ -13,7 +14,8 @@ from ffn_inspect.sources.locate import Location
 from ffn_inspect.sources.source import Source
 
 # Optimizers, projectors and other libraries' weights have these suffixes too, so only a model's usual names count.
-_WEIGHT_FILE = r"(diffusion_)?pytorch_model([._-].*)?\.bin|(model|consolidated)\.pth?"
+_WEIGHT_FILE = r"(diffusion_)?pytorch_model([._-].*)?\.bin|consolidated\.pth?"
+_LONE_FILE = r"model\.pth?"  # no loader of a config.json reads it, so beside one it can be anything
 _FIRST_RANK, _SECOND_RANK = "consolidated.00.pth", "consolidated.01.pth"
 _RANK = r"consolidated\.[0-9]+\.pth"
 
@@ -26,11 +28,12 @@ def find_model(location: Location, thorough: bool, progress: Progress) -> Stored
             "give its folder, for what the config there can tell",
         )
     only_rank = () if has_ranks else (_FIRST_RANK,)
+    names = _WEIGHT_FILE if location.source.exists(CONFIG) else f"{_WEIGHT_FILE}|{_LONE_FILE}"
     container = Container(
         title="PyTorch",
         suffixes=(".bin", ".pt", ".pth"),
         usual_files=("pytorch_model.bin", "diffusion_pytorch_model.bin", *only_rank),
-        weight_file=re.compile(_WEIGHT_FILE),
+        weight_file=re.compile(names),
         read_shard=partial(_read_shard, thorough=thorough),
         tensor_names=_tensor_names,
     )

@@ -7,6 +7,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.problems import Problem, UnreadableError
 from ffn_inspect.formats.safetensors.header import read_header
 from ffn_inspect.formats.sharded.container import Shard
@@ -102,7 +103,7 @@ def _join(source: Source, ranks: list[Shard]) -> Joined:
         name, _, shape, _ = pattern
         if len(shape) != 2 or _module(name) not in (*_CUT_IN_ROWS, *_CUT_IN_COLUMNS):
             message = f"{first.file} holds one rank's share of {name}, and it is not known how that was cut"
-            raise UnreadableError("broken_header", first.file, message, "join the ranks' files with their own tool")
+            raise InspectError(message, "join the ranks' files with their own tool")
         patterns[_whole(pattern, count)] = tensors
     shortest = min(header.file_size - header.data_start for header in headers)
     return Joined(
