@@ -51,6 +51,12 @@ def measure_activations(
     checkpoint = stored.checkpoint
     checkpoint.require_resolved()
     _refuse_unrunnable(stored)
+    if checkpoint.format == "gguf":
+        with TURN:
+            from ffn_inspect.activations.gguf_copy import runnable_copy
+
+        stored = runnable_copy(stored, progress)
+        checkpoint = stored.checkpoint
 
     with TURN:
         # The imports take seconds, so each waits until all that can be refused without it has been.
@@ -109,9 +115,6 @@ def _watched(runs: Iterator[list[int]], expected: int, progress: Progress) -> It
 
 def _refuse_unrunnable(stored: Inspection) -> None:
     checkpoint = stored.checkpoint
-    if checkpoint.format == "gguf":
-        message = f"{checkpoint.name} is a GGUF file, whose attention and tokenizer only llama.cpp runs as meant"
-        raise InspectError(message, "measure its source; ffn-inspect diff tells whether their FFNs agree")
     if not checkpoint.weights:
         hint = "pickled weights are never opened; convert them to safetensors"
         raise InspectError(f"{checkpoint.name} has no safetensors weights to run", hint)

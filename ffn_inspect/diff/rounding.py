@@ -13,6 +13,9 @@ from ffn_inspect.layouts.dtypes import Floats, is_float, limits, rounded
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
 _FLOAT32_NOISE = 1e-6
 _MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
+# Under an importance matrix, trained weights reach 1.3 times the error of plain rounding, a row 3 and a column 9.
+_WEIGHTED_MARGIN = 2.0
+_WEIGHTED_ROW_MARGINS, _WEIGHTED_COLUMN_MARGINS = (2.0, 20.0), (6.0, 1000.0)
 _RUINED = 0.8  # the error of a row that is reported whatever the method
 _MOST_ERROR = 0.7
 _TOO_MUCH = "more than quantization explains"
@@ -82,8 +85,13 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
             columns = columns + rounding.of_value**2 * found.a_columns + by_column
             is_calibrated |= rounding.may_be_calibrated
     noise, count = float(rows.sum()), math.prod(a.shape)
+    floor = max(rounding_of(matrix.weight).floor for matrix in (a, b))
+    if max(found.a.sum(), found.b.sum()) < floor**2 * count:  # a dead matrix rounds to zero
+        return None
     excess = math.sqrt(found.delta.sum() / noise) if noise else math.inf
-    if found.error > _MOST_ERROR or excess > (_CALIBRATED_MARGIN if is_calibrated else _MARGIN):
+    is_weighted = any(rounding_of(matrix.weight).may_be_weighted for matrix in (a, b))
+    margin = _WEIGHTED_MARGIN if is_weighted else _MARGIN
+    if found.error > _MOST_ERROR or excess > (_CALIBRATED_MARGIN if is_calibrated else margin):
         return _TOO_MUCH
     # Rounding errors cancel out. Those of a wrong scale or zero point do not.
     bound = max(0.5, 5 / math.sqrt(count))
@@ -96,8 +104,18 @@ def beyond_quantization(a: Matrix, b: Matrix, found: Distance) -> str | None:
     is_spread = a.stored.is_transformed or b.stored.is_transformed
     if is_spread or (is_calibrated and _shows_calibration(found.delta_columns / columns)):
         return _lines_beyond("row", found.delta, np.maximum(_LINE_MARGIN**2 * rows, _RUINED**2 * found.a))
-    beyond_rows = _lines_beyond("row", found.delta, _LINE_MARGIN**2 * rows)
-    return beyond_rows or _lines_beyond("column", found.delta_columns, _LINE_MARGIN**2 * columns)
+    allowed_rows, allowed_columns = _LINE_MARGIN**2 * rows, _LINE_MARGIN**2 * columns
+    if is_weighted:
+        allowed_rows = _short_of_ruin(found.a, rows, _WEIGHTED_ROW_MARGINS)
+        allowed_columns = _short_of_ruin(found.a_columns, columns, _WEIGHTED_COLUMN_MARGINS)
+    beyond_rows = _lines_beyond("row", found.delta, allowed_rows)
+    return beyond_rows or _lines_beyond("column", found.delta_columns, allowed_columns)
+
+
+def _short_of_ruin(squares: Sums, noise: Sums, margins: tuple[float, float]) -> Sums:
+    """The squared error at which a line counts as ruined, held between two multiples of its rounding."""
+    least, most = margins
+    return np.clip(_RUINED**2 * squares, least**2 * noise, most**2 * noise)
 
 
 def _lines_beyond(noun: str, delta: Sums, allowed: Sums) -> str | None:
@@ -123,7 +141,9 @@ def _peak_noise(matrix: Matrix, peaks: Floats) -> tuple[Sums, Sums]:
     tall, wide = min(block[0], height), min(block[1], width)
     if tall > 1:
         peaks = largest(np.ascontiguousarray(peaks.T), tall).T
-    variance = np.square(np.nan_to_num(peaks, nan=0, posinf=0).astype(np.float64) * rounding_of(matrix.weight).of_peak)
+    rounding = rounding_of(matrix.weight)
+    errors = np.nan_to_num(peaks, nan=0, posinf=0).astype(np.float64) * rounding.of_peak
+    variance = np.square(np.maximum(errors, rounding.floor))
     by_row = np.repeat(variance.mean(1) * width, tall)[:height]
     by_column = np.repeat(variance.mean(0) * height, wide)[:width]
     return by_row, by_column

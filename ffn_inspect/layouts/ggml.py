@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 _GROUP = 32  # values under one scale; the larger blocks have a scale for each such group, or for each half of one
 _COMPANIONS = {"scale": "global_scale", "input_scale": "input_scale"}  # the converter's, for NVFP4
+# A scale in float16 moves in steps of 2⁻²⁴ at the least. Codes of up to 127 multiply that, and so does a group's scale.
+_FLOOR, _FLOOR_OF_TWO_SCALES = 2**-19, 2**-15
 
 # The error as a share of each group's largest magnitude, measured on what llama-quantize makes of normal values.
 # The ternary types are for models that are ternary already, and keep those exactly.
@@ -84,8 +86,10 @@ def decode(rows: "Rows") -> "Floats":
 
 
 def rounding(weight: Weight) -> Rounding:
-    """An importance matrix moves error to the columns that matter least, and a file need not say that it had one."""
-    return Rounding(of_peak=_ERRORS[weight.values.dtype], may_be_calibrated=True)
+    """A file need not say that it was made with an importance matrix."""
+    kind = QUANTIZED[weight.values.dtype]
+    floor = _FLOOR if kind.values == _GROUP else _FLOOR_OF_TWO_SCALES
+    return Rounding(of_peak=_ERRORS[kind.name], may_be_weighted=True, floor=floor)
 
 
 LAYOUTS = tuple(Layout(name=name, methods=(), decode=decode, rounding=rounding) for name in QUANTIZED)

@@ -23,6 +23,8 @@ class Rounding(Struct, frozen=True):
     of_value: float = 0.0  # as a share of the value itself
     of_peak: float = 0.0  # as a share of the largest magnitude under the same scale
     may_be_calibrated: bool = False  # by GPTQ, which makes up for one column's error by moving the others
+    may_be_weighted: bool = False  # by an importance matrix, which gives up precision in the columns that matter least
+    floor: float = 0.0  # the error that small values have at least, as their scale underflows
 
 
 class Layout(Struct, frozen=True, kw_only=True):

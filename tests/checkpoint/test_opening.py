@@ -132,7 +132,7 @@ def test_an_adapter_names_its_base(tmp_path):
         open_checkpoint(tmp_path)
 
 
-@pytest.mark.parametrize(("file", "word"), [("pytorch_model.bin", "pickled"), ("q4.gguf", "GGUF"), ("README", "no ")])
+@pytest.mark.parametrize(("file", "word"), [("pytorch_model.bin", "pickled"), ("README", "no ")])
 def test_without_safetensors_there_is_the_config_alone(tmp_path, file, word):
     (tmp_path / file).touch()
     with pytest.raises(InspectError, match=word):

@@ -1,5 +1,7 @@
 """show, params, diff and check on what llama.cpp's converter and llama-quantize wrote."""
 
+from functools import partial
+
 import gguf
 import numpy as np
 import pytest
@@ -160,3 +162,15 @@ def test_expectations(cli, tmp_path):
     assert cli("check", model("deepseek_v3"), "--expect", expected, "--expect-form", "swiglu", "--tp", 2).code == 0
     changed = rewritten("deepseek_v3", tmp_path / "changed.gguf", {"deepseek2.expert_used_count": 3})
     assert cli("check", changed, "--expect", expected).code == 1
+
+
+@pytest.mark.parametrize("dead", [slice(3, 5), slice(None)], ids=["rows", "matrix"])
+def test_dead_weights_round_to_zero(tmp_path, dead):
+    def store(tensors, kind):
+        values = np.random.default_rng(0).normal(0, 0.02, (256, 32)).astype(np.float32)
+        values[dead] *= 1e-12
+        tensors["blk.0.ffn_down.weight"] = gguf.quantize(values, kind), kind
+
+    kinds = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.Q8_0
+    a, b = (rewritten("wide", tmp_path / f"{kind.name}.gguf", edit=partial(store, kind=kind)) for kind in kinds)
+    assert diff_models(a, b).status == "same"

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
-from ffn_inspect import inspect_model, verify_model
+from ffn_inspect import InspectError, inspect_model, measure_activations, verify_model
+from ffn_inspect.activations.gguf_copy import RUNNABLE, write_model
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.mixture import choose, routed_output
 from ffn_inspect.forms.formulas import hidden
@@ -63,7 +65,32 @@ def test_vectors_need_no_twin(tmp_path):
     assert "there is no reference for llama.cpp's plamo" in verification.blocks[0].reason
 
 
-def test_activations_names_the_way_on(cli):
-    outcome = cli("activations", model("llama"))
-    assert outcome.code == 2
-    assert "source" in outcome.err
+@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+def test_runnable_copy_gives_each_ffn_the_inputs_that_llama_cpp_does(tmp_path, name):
+    inspection, observed = inspect_model(model(name)), load_file(model(name).with_name("observed.safetensors"))
+    assert inspection.model_type in RUNNABLE
+    write_model(inspection.checkpoint, model(name), tmp_path)
+    copy, inputs = AutoModelForCausalLM.from_pretrained(tmp_path, attn_implementation="eager"), []
+    for path, module in copy.named_modules():
+        if path.endswith(".mlp"):
+            module.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0][0]))
+    copy(torch.arange(16)[None])
+    theirs = observed[f"blk.{len(inputs) - 1}.input"]
+    assert (inputs[-1] - theirs).norm() < 0.02 * theirs.norm()  # llama.cpp keeps keys and values in float16
+
+
+def test_activations(cli, tmp_path):
+    vocabulary = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["t h"]}
+    vocabulary["tokenizer.ggml.tokens"] = ["<s>", "</s>", "th", *"thexaionsrdl", "Ġ"]
+    vocabulary["tokenizer.ggml.token_type"] = [3, 3, *[1] * 14]
+    path = rewritten("qwen2", tmp_path / "words.gguf", vocabulary)
+    found = measure_activations(path, tokens=32, context=16)
+    assert (found.model, found.tokens, [len(ffn.layers) for ffn in found.ffns]) == (str(path), 32, [1])
+    assert found.notes[0].startswith("llama.cpp was not run")
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "llama-biased", "mixtral"])
+def test_activations_refuses_what_transformers_would_run_differently(name):
+    with pytest.raises(InspectError) as refusal:
+        measure_activations(model(name))
+    assert refusal.value.hint.startswith("measure its source")
