@@ -5,6 +5,7 @@ from ffn_inspect.formats.documents import find_config, read_config
 from ffn_inspect.formats.interface import Format, StoredModel
 from ffn_inspect.formats.other_files import nothing_to_read
 from ffn_inspect.formats.problems import Problem
+from ffn_inspect.formats.pytorch import model as pytorch
 from ffn_inspect.formats.safetensors import model as safetensors
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.locate import Location
@@ -16,7 +17,7 @@ def _find_gguf(location: Location, thorough: bool, progress: Progress) -> Stored
     return find_model(location, thorough, progress)
 
 
-FORMATS: tuple[Format, ...] = (safetensors.find_model, _find_gguf)  # in order of preference
+FORMATS: tuple[Format, ...] = (safetensors.find_model, pytorch.find_model, _find_gguf)  # in order of preference
 
 
 def read_model(location: Location, thorough: bool, progress: Progress) -> StoredModel:
@@ -27,7 +28,7 @@ def read_model(location: Location, thorough: bool, progress: Progress) -> Stored
             return model
     if location.file and not location.file.lower().endswith(".json"):
         raise InspectError(
-            f"{location.name} is not a .safetensors, .gguf or .json file; pickled weights are never opened",
+            f"{location.name} is not a .safetensors, .bin, .pt, .pth, .gguf or .json file",
             "give its folder, for what the config there can tell",
         )
     config_file = find_config(location)

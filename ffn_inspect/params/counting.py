@@ -10,7 +10,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.ffn_sizes import entry_size
-from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored
+from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored, with_aliases_tied
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
 from ffn_inspect.params.reconciliation import bytes_of, reconciliation
 from ffn_inspect.params.report import CountBasis, Layer, Params
@@ -35,14 +35,16 @@ def _from_headers(inspection: Inspection) -> Params:
         except InspectError:
             notes.append("the biases outside the FFNs could not be read, so any that the quantizer added are counted")
     by_kind = defaultdict(list)
-    for placed, kind in zip(weights, parameter_kinds(weights, checkpoint.config, zero_biases), strict=True):
+    kinds = parameter_kinds(weights, checkpoint.config, zero_biases)
+    kinds = with_aliases_tied(weights, kinds, inspection)
+    for placed, kind in zip(weights, kinds, strict=True):
         by_kind[kind].append(placed)
     counted, further = by_kind["parameter"], by_kind["mtp"]
     computed = {} if checkpoint.partial else dict(unstored(weights, checkpoint.config))
     amounts: list[tuple[str, Part, int]] = [(p.tower, p.part, p.size) for p in counted]
     amounts += [(weights[0].tower, "embeddings", size) for size in computed.values()]
     parts, towers = _by_part_and_tower(amounts)
-    total, stored_total = sum(parts.values()), sum(placed.size for placed in counted)
+    total = sum(parts.values())
     basis: CountBasis = "one_shard" if checkpoint.partial else "headers"
     steps = tuple(reconciliation(by_kind, computed))
     if opaque := next((placed.weight for placed in weights if _hides_its_size(placed.weight)), None):
@@ -66,9 +68,15 @@ def _from_headers(inspection: Inspection) -> Params:
         active_steps=idle or (),
         active_text=active and text_only(counted, inspection),
         ffn_flops=None if checkpoint.partial else ffn_flops(inspection),
-        bits_per_weight=8 * sum(bytes_of(p.weight) for p in counted) / stored_total if stored_total else None,
+        bits_per_weight=_bits_per_weight(counted),
+        ffn_bits_per_weight=_bits_per_weight([placed for placed in counted if placed.part in FFN_PARTS]),
         notes=tuple(notes),
     )
+
+
+def _bits_per_weight(weights: list[Placed]) -> float | None:
+    size = sum(placed.size for placed in weights)
+    return 8 * sum(bytes_of(placed.weight) for placed in weights) / size if size else None
 
 
 def _hides_its_size(weight: Weight) -> bool:

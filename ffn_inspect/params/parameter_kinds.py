@@ -18,6 +18,8 @@ from ffn_inspect.detect.config import (
     scopes,
     size_of,
 )
+from ffn_inspect.detect.copies import repeated_ffns
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.names import tower_named
 from ffn_inspect.params.parts import Placed
 
@@ -75,6 +77,27 @@ def parameter_kinds(weights: Sequence[Placed], config: Config, zero_biases: set[
             known[key] = kind_of(placed)
         found.append("bookkeeping" if placed.weight.name in zero_biases else known[key])
     return found
+
+
+def with_aliases_tied(
+    weights: Sequence[Placed], kinds: list[ParameterKind], inspection: Inspection
+) -> list[ParameterKind]:
+    """A tensor that a file stores under several names is one parameter, unless the config keeps the names apart."""
+    aliases, config = inspection.checkpoint.aliases, inspection.checkpoint.config
+    if not aliases:
+        return kinds
+    repeated_layers = {(ffn.stack, ffn.layer) for ffn in repeated_ffns(inspection)}
+    counted = {
+        placed.weight.values.name
+        for placed, kind in zip(weights, kinds, strict=True)
+        if kind == "parameter" and (placed.stack, placed.layer) not in repeated_layers
+    }
+    if config.get(TIE_KEY) is False:
+        counted = {name for name in counted if not name.endswith(_HEADS)}
+    copies: set[str] = set()
+    for names in aliases:
+        copies.update([name for name in names if name in counted][1:])
+    return ["tied" if p.weight.values.name in copies else kind for p, kind in zip(weights, kinds, strict=True)]
 
 
 def unstored(weights: Sequence[Placed], config: Config) -> Iterator[tuple[str, int]]:

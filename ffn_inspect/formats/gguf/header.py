@@ -33,6 +33,10 @@ class GgufFile(Struct, frozen=True):
     def patterns(self) -> dict[Pattern, int]:
         return {pattern: len(starts) for pattern, starts in self._starts().items()}
 
+    @property
+    def strided(self) -> tuple[str, ...]:
+        return ()
+
     def starts(self, source: Source) -> dict[Pattern, dict[str, int]]:
         return self._starts()
 
