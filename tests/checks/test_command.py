@@ -61,7 +61,7 @@ def test_text(models, cli):
         "    help: correct the config, or convert the weights again\n"
         "  skipped  FFN501  the values were not read; add --weights\n"
         "  ✗ failed  1 error, 1 rule passed; covers only the FFNs' config keys and\n"
-        f"  shapes; no values were read; {len(RULES) - 6} rules not selected\n"
+        f"  shapes; no values were read; {len(RULES) - 9} rules not selected\n"
     )
 
 
@@ -85,7 +85,7 @@ def test_json_accounts_for_every_rule(models, cli):
     assert (report["schema_version"], report["status"]) == (1, "failed")
     assert (finding["code"], finding["severity"], finding["expected"], finding["found"]) == ("FFN201", "error", 48, 64)
     codes = [finding["code"], *report["passed"], *(skip["code"] for skip in report["skipped"])]
-    assert sorted(codes) == [code for code in sorted(RULES) if not code.startswith("FFN6")]
+    assert sorted(codes) == [code for code in sorted(RULES) if not code.startswith(("FFN25", "FFN6"))]
 
 
 def test_junit(models, cli):
