@@ -4,12 +4,13 @@ from pathlib import Path
 
 import transformers
 from msgspec.structs import replace
-from transformers.modeling_gguf_pytorch_utils import load_gguf_checkpoint
+from transformers import modeling_gguf_pytorch_utils as their_reader
 
 from ffn_inspect.activations.loading import download
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.compute.model_code.classes import on_meta, sealed
 from ffn_inspect.compute.model_code.limits import bounded_building, refuse_huge_counts
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.from_gguf.keys import keys_of
 from ffn_inspect.detect.inspection import Inspection
@@ -51,13 +52,14 @@ def runnable_copy(stored: Inspection, progress: Progress) -> Inspection:
 
 
 def write_model(checkpoint: Checkpoint, file: Path, folder: Path) -> None:
-    settings = load_gguf_checkpoint(str(file))["config"]
+    settings = their_reader.load_gguf_checkpoint(str(file))["config"]
     keys = keys_of(checkpoint.config)
     settings |= {name: keys.count(key) for name, key in _UNREAD_SIZES.items() if keys.count(key)}
     refuse_huge_counts(settings)
     config = transformers.AutoConfig.for_model(**settings)
     model = on_meta(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)], config)
-    tensors = load_gguf_checkpoint(str(file), return_tensors=True, model_to_load=model)["tensors"]
+    with replaced(their_reader, "tqdm", lambda items, **_: items):  # its own bar would write to the terminal
+        tensors = their_reader.load_gguf_checkpoint(str(file), return_tensors=True, model_to_load=model)["tensors"]
     model.load_state_dict(tensors, strict=False, assign=True)
     model.tie_weights()
     held = sum(weight.elements for weight in checkpoint.weights if not weight.name.startswith(_ROPE_FACTORS))

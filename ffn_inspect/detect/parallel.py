@@ -1,6 +1,7 @@
 """Over how many devices an FFN can be split, as tensor parallelism cuts it: along its width."""
 
 from ffn_inspect.detect.inspection import Ffn
+from ffn_inspect.formats.gguf.types import QUANTIZED
 
 USUAL_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
@@ -12,6 +13,8 @@ def scale_spans(ffn: Ffn) -> set[int]:
         for name, projection in block.projections.items():
             if shared := projection.weight.block:
                 spans.add(shared[1] if name == "down" else shared[0])
+            if name == "down" and (kind := QUANTIZED.get(projection.weight.values.dtype)):
+                spans.add(kind.values)  # the groups within one of ggml's blocks share a second scale
     # A scale for the whole axis is simply copied to every device.
     return {span for span in spans if 1 < span < (ffn.intermediate_size or 0)}
 

@@ -120,6 +120,12 @@ def _facts(config: Config) -> Iterator[tuple[Scope, Fact]]:
 
     A tower with code of its own is built by that code, whatever its type is called.
     """
+    if isinstance(architecture := config.get("general.architecture"), str):  # of a GGUF file
+        from ffn_inspect.detect.catalog.llama_cpp import graph_for
+
+        graph = graph_for(architecture)
+        if graph and graph.learns_selection_bias:
+            yield (), Parameters(("exp_probs_b.bias",))
     for scope in scopes(config):
         part = part_of(config, scope)
         if not (scope and has_own_code(part)):

@@ -79,7 +79,7 @@ def test_runnable_copy_gives_each_ffn_the_inputs_that_llama_cpp_does(tmp_path, n
     assert (inputs[-1] - theirs).norm() < 0.02 * theirs.norm()  # llama.cpp keeps keys and values in float16
 
 
-def test_activations(cli, tmp_path):
+def test_activations(capfd, tmp_path):
     vocabulary = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["t h"]}
     vocabulary["tokenizer.ggml.tokens"] = ["<s>", "</s>", "th", *"thexaionsrdl", "Ġ"]
     vocabulary["tokenizer.ggml.token_type"] = [3, 3, *[1] * 14]
@@ -87,6 +87,7 @@ def test_activations(cli, tmp_path):
     found = measure_activations(path, tokens=32, context=16)
     assert (found.model, found.tokens, [len(ffn.layers) for ffn in found.ffns]) == (str(path), 32, [1])
     assert found.notes[0].startswith("llama.cpp was not run")
+    assert capfd.readouterr().err == ""
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "llama-biased", "mixtral"])

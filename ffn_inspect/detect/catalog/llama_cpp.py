@@ -30,6 +30,7 @@ class Graph(Row, frozen=True, kw_only=True):
     routing: Routing | None = None  # what is hard-coded, and the defaults of what it `reads`
     reads: tuple[str, ...] = ()  # the keys of the routing rule that it heeds, beside the counts of experts and groups
     selection_bias: bool = False  # whether it uses `exp_probs_b` where that is stored
+    learns_selection_bias: bool = False  # its source counts that bias as a parameter, where most have a buffer
     fused_experts: bool = False  # whether it takes `ffn_gate_up_exps`
     expert_width: str = "expert_feed_forward_length"
 

@@ -179,7 +179,9 @@ def _as_experts(model: Any, ffn: LayerFfn, tensors: Mapping[str, Tensor]) -> dic
     widening = [projection for role, projection in ffn.projections.items() if role != "down"]
 
     def joined(halves: list[Tensor]) -> Tensor:
-        return torch.cat(halves, 1) if experts.is_concatenated else torch.stack(halves, 2).flatten(1, 2)
+        if getattr(experts, "is_concatenated", True):
+            return torch.cat(halves, 1)
+        return torch.stack(halves, 2).flatten(1, 2)
 
     renamed = {}
     for name, projections in (("gate_up_proj", widening), ("down_proj", [ffn.down])):
