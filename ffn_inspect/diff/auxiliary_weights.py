@@ -11,7 +11,7 @@ from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import pattern_of, sounds_like_ffn, sounds_like_norm
 from ffn_inspect.diff.pairing import Counterparts, match
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
-from ffn_inspect.diff.structure import mixture_place
+from ffn_inspect.diff.structure import hides_extras, mixture_place
 from ffn_inspect.layouts import storage_of
 
 UNRECOGNISED = Place("other", "", None, "", "unrecognised")
@@ -39,7 +39,9 @@ def auxiliary_weights(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: 
             ledger.skip(f"{part}, which is not in {name}", pair.place)
     ours, theirs = ours | _unexplained(pair.a), theirs | _unexplained(pair.b)
     found = [Auxiliary(pair.place, part, ours[part], theirs[part]) for part in ours if part in theirs]
-    groups = [(pair.place, _of_extras(pair.a), _of_extras(pair.b))]
+    groups = []
+    if not hides_extras(pair, a, b):
+        groups.append((pair.place, _of_extras(pair.a), _of_extras(pair.b)))
     if pair.a.mixture and pair.b.mixture:
         groups.append((mixture_place(pair), pair.a.mixture.weights, pair.b.mixture.weights))
     for place, ours, theirs in groups:

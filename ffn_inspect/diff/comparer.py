@@ -14,7 +14,7 @@ from ffn_inspect.diff.member import Function, MemberComparison, Parts, function_
 from ffn_inspect.diff.pairing import Counterparts, Expert
 from ffn_inspect.diff.results import IDENTICAL, Ledger, Verdict
 from ffn_inspect.diff.same_bytes import same_bytes
-from ffn_inspect.diff.structure import misturned
+from ffn_inspect.diff.structure import hides_extras, misturned
 
 
 class Outcome(Struct, frozen=True):
@@ -94,7 +94,17 @@ class FfnComparer:
         except UndecodableError as fault:
             self.job.ledger.skip(fault.message, self.pair.place)
             return Outcome({part: IDENTICAL for part in shared if same_bytes(a[part], b[part])}, None, complete=False)
-        return Outcome(self._with_orientation(verdicts), error)
+        if folded := self._folded_roles():
+            self.job.ledger.skip(f"{' and '.join(folded)}, into which multipliers may be folded", self.pair.place)
+            verdicts = {part: verdict for part, verdict in verdicts.items() if part.removesuffix("_bias") not in folded}
+        return Outcome(self._with_orientation(verdicts), error, complete=not folded)
+
+    def _folded_roles(self) -> list[str]:
+        """llama.cpp's converter multiplies Falcon-H1's constants into its matrices."""
+        multiplier = self.pair.a.extra("multiplier") or self.pair.b.extra("multiplier")
+        if multiplier and hides_extras(self.pair, self.job.a, self.job.b):
+            return list(multiplier.values)
+        return []
 
     def confirm_zero_biases(self, number: Expert) -> None:
         for name, checkpoint, ffn in (("A", self.job.a, self.pair.a), ("B", self.job.b, self.pair.b)):

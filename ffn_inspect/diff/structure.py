@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.evidence import SURE
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import Description, Extra, LayerFfn
@@ -38,7 +39,7 @@ def compare_structure(pairing: Pairing, a: Inspection, b: Inspection, ledger: Le
             is_one_type = a.model_type == b.model_type
             _compare_routing(pair.place, pair.a.mixture, pair.b.mixture, configs_agree, is_one_type, ledger)
         if pair.a.is_stored and pair.b.is_stored:
-            _compare_extras(pair, ledger)
+            _compare_extras(pair, hides_extras(pair, a.checkpoint, b.checkpoint), ledger)
             _compare_experts(pair, a, b, ledger)
             for what, one, other in _storage(pair.a, pair.b):
                 if one != other:
@@ -130,7 +131,13 @@ def _told_apart(a: Routing, b: Routing) -> tuple[str, str]:
     return one, other
 
 
-def _compare_extras(pair: Counterparts, ledger: Ledger) -> None:
+def hides_extras(pair: Counterparts, a: Checkpoint, b: Checkpoint) -> bool:
+    """Whether a side is in GGUF and its code is unknown. The converter moves extras into metadata or the matrices."""
+    sides = (a, pair.a), (b, pair.b)
+    return any(checkpoint.format == "gguf" and ffn.form.name == "unknown" for checkpoint, ffn in sides)
+
+
+def _compare_extras(pair: Counterparts, may_be_hidden: bool, ledger: Ledger) -> None:
     """A constant that only one side's catalog entry gives is no difference."""
     a, b = ([extra for extra in ffn.extras if not extra.is_of_storage] for ffn in (pair.a, pair.b))
     alike = [extra.kind for extra in a] == [extra.kind for extra in b] and all(
@@ -138,7 +145,9 @@ def _compare_extras(pair: Counterparts, ledger: Ledger) -> None:
         for one, other in zip(a, b, strict=True)
         for name in one.values.keys() & other.values.keys()
     )
-    if not alike:
+    if not alike and may_be_hidden:
+        ledger.skip(f"the extras, which the conversion to GGUF may have moved ({_extras_text(a or b)})", pair.place)
+    elif not alike:
         ledger.differ(pair.place, "extras", _extras_text(a), _extras_text(b))
 
 

@@ -200,6 +200,15 @@ def test_safetensors_win_and_several_are_listed(tmp_path):
     assert refusal.value.hint.endswith("a-Q4_0.gguf, a-Q8_0.gguf")
 
 
+@pytest.mark.parametrize("other", ["._a-Q8_0-imatrix", "mmproj-F16", "imatrix", "a-imatrix", "imatrix-a"])
+def test_what_is_no_model_hides_neither_a_model_nor_a_config(tmp_path, other):
+    shutil.copy(source("llama") / "config.json", tmp_path)
+    (tmp_path / f"{other}.gguf").write_bytes(bytes(64))
+    assert open_checkpoint(tmp_path).files == ()
+    shutil.copy(model("llama"), tmp_path / "a-Q8_0-imatrix.gguf")
+    assert open_checkpoint(tmp_path).files == ("a-Q8_0-imatrix.gguf",)
+
+
 def test_hub_tags(hub, tmp_path):  # noqa: F811
     shutil.copy(model("wide"), tmp_path / "tiny-Q4_K_M.gguf")
     shutil.copy(model("qwen2"), tmp_path / "tiny-UD-Q4_K_XL.gguf")

@@ -24,6 +24,7 @@ class Graph(Row, frozen=True, kw_only=True):
     constants: dict[str, float] = {}  # of `Form`
     clamp: Clamp | None = None  # set if it has a limit, which is `swiglu_clamp_exp` or `_shexp` unless a constant
     biases: bool = False  # whether it adds those that are stored
+    inner_norm: bool = False  # whether `ffn_sub_norm` is an RMSNorm on h
     dense: bool = True
     shared: bool = False
     shared_gate: bool = False

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.config import is_number
 from ffn_inspect.detect.decide_form import form_fields
 from ffn_inspect.detect.evidence import Evidence
 from ffn_inspect.detect.from_gguf.form import decide_form
@@ -15,12 +16,12 @@ from ffn_inspect.detect.from_gguf.mixture import mixture_of
 from ffn_inspect.detect.from_gguf.tensors import ENDINGS, Block, Parts, block_of, parts_by_layer
 from ffn_inspect.detect.from_tensors import refuse_too_many_experts
 from ffn_inspect.detect.inspection import Inspection, entries_of, in_reading_order, stacks_of
-from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.ownership import unexplained_weights, with_shared_experts
 
 _TOWERS = {"v.blk": "vision", "a.blk": "audio"}
-_INPUT_NORM = ("ffn_norm.weight", "ffn_norm.bias")
+_INPUT_NORM = ("ffn_norm.weight", "ffn_norm.bias", "ffn_norm")  # the last is Falcon-H1's
 
 
 def detect_gguf(checkpoint: Checkpoint) -> Inspection:
@@ -76,9 +77,17 @@ def _describe(keys: Keys, stack: str, layer: int, parts: Parts, block: Block) ->
         projections=block.projections,
         biases=tuple(name for name, projection in block.projections.items() if projection.bias),
         evidence=(Evidence("shapes", block.shapes_text), *decision.evidence),
+        extras=_inner_norm(keys, parts),
         input_norm=tuple(parts[name] for name in _INPUT_NORM if name in parts),
     )
     if block.role != "routed_experts":
         return ffn
     mixture = mixture_of(keys, stack, layer, parts, block.experts)
     return replace(ffn, mixture=mixture, experts_per_token=mixture.routing.top_k)
+
+
+def _inner_norm(keys: Keys, parts: Parts) -> tuple[Extra, ...]:
+    weight, eps = parts.get("ffn_sub_norm.weight"), keys.get("attention.layer_norm_rms_epsilon")
+    if not (keys.graph and keys.graph.inner_norm and weight and is_number(eps)):
+        return ()
+    return (Extra("norm", "inner norm: RMSNorm on h", {"type": "rms", "eps": eps}, {"weight": weight}),)

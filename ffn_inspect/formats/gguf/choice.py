@@ -13,7 +13,9 @@ _MOST_FOLDERS = 100
 _MOST_LISTED = 40
 _PART = r"(?is)(.*)-([0-9]{5})-of-([0-9]{5})(\.gguf)"
 _TYPE = r"(?i)(?:^|[-._/])((?:UD-)?(?:I?Q\d|TQ\d|B?F16|F32|MXFP4|NVFP4)\w*)$"
-_ACCESSORY = r"(?i)mmproj|(^|[/.])imatrix\w*\.gguf$"  # an image encoder, or the statistics for a quantization
+# An image encoder, or the statistics for a quantization. With a type in its name, `-imatrix` marks a model.
+_ACCESSORY = r"(?i)mmproj|(^|[/.])imatrix\w*\.gguf$|^(?!.*Q\d).*imatrix[^/]*$"
+_RESOURCE_FORK = r"(^|/)\._"  # which macOS leaves beside a file on another system's disk
 
 
 def is_gguf(file: str) -> bool:
@@ -51,7 +53,10 @@ def _models(location: Location) -> dict[str, str]:
     files = list(filter(is_gguf, source.list_files()))
     if source.repo_id and (files or location.tag or not usual_config(source)):
         files += _in_folders(source)
-    models = [file for file in files if not re.search(_ACCESSORY, file)] or files
+    files = [file for file in files if not re.search(_RESOURCE_FORK, file)]
+    models = [file for file in files if not re.search(_ACCESSORY, file)]
+    if not models and not usual_config(source):
+        models = files
     return {_stem(file): file for file in reversed(models)}
 
 
