@@ -20,6 +20,14 @@ class InspectError(Exception):
         return _blank_error, (type(self), self.args), self.__dict__
 
 
+class UnreachableError(InspectError):
+    """The Hub gave no answer, so an earlier one may serve."""
+
+
+class RefusedError(InspectError):
+    """The Hub does not show the repository to this user, who may have downloaded it before."""
+
+
 def _blank_error(kind: type[InspectError], args: tuple[Any, ...]) -> InspectError:
     return kind.__new__(kind, *args)
 

@@ -12,9 +12,8 @@ from safetensors.numpy import load_file
 
 import ffn_inspect
 from ffn_inspect.checkpoint import open_checkpoint
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, RefusedError, UnreachableError
 from ffn_inspect.formats.problems import UnreadableError
-from ffn_inspect.sources.transport import RefusedError, UnreachableError
 from fixtures.hub_fixture import hub as hub
 from fixtures.readers import with_tokenizer
 

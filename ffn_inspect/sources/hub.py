@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 from huggingface_hub import constants
 
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, RefusedError, UnreachableError
 from ffn_inspect.files import temporary_folder
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.cache import Cache
@@ -22,7 +22,7 @@ from ffn_inspect.sources.folder import Folder
 from ffn_inspect.sources.listing import Listing, fetch_commit, fetch_listing, quoted
 from ffn_inspect.sources.snapshots import COMMIT, find_snapshot
 from ffn_inspect.sources.source import Advance, Item, Result, Source, ends_early, stays_inside
-from ffn_inspect.sources.transport import RefusedError, Transport, UnreachableError
+from ffn_inspect.sources.transport import Transport
 
 PART = 16 * 2**20  # one connection is slower than most links, so larger reads go as several ranges
 _PARTS_AT_ONCE = 8

@@ -7,9 +7,9 @@ import msgspec
 from huggingface_hub import constants
 from msgspec import Meta, Struct
 
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, UnreachableError
 from ffn_inspect.sources.snapshots import COMMIT
-from ffn_inspect.sources.transport import CHECK_ENDPOINT, Transport, UnreachableError
+from ffn_inspect.sources.transport import CHECK_ENDPOINT, Transport
 from ffn_inspect.wording import short_bytes
 
 LISTING_LIMIT = 50_000_000

@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from huggingface_hub.utils import get_token_to_send  # type: ignore[attr-defined]
 
 from ffn_inspect import __version__
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, RefusedError, UnreachableError
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.sources import retries
 from ffn_inspect.sources.connections import Connections, httpx
@@ -23,14 +23,6 @@ CHECK_ENDPOINT = "check HF_ENDPOINT, and any proxy or sign-in page in between"
 _SLOWEST_RATE = 1000  # bytes a second
 _MOST_REDIRECTS = 20
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
-
-
-class UnreachableError(InspectError):
-    """The Hub gave no answer, so an earlier one may serve."""
-
-
-class RefusedError(InspectError):
-    """The Hub does not show the repository to this user, who may have downloaded it before."""
 
 
 class Transport:

@@ -7,9 +7,8 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.errors import InspectError
+from ffn_inspect.errors import InspectError, RefusedError, UnreachableError
 from ffn_inspect.layouts.dtypes import Floats
-from ffn_inspect.sources.transport import RefusedError, UnreachableError
 from ffn_inspect.trained.marks import (
     CLOSER,
     FULL,

@@ -32,7 +32,7 @@ from ffn_inspect.trained.sampling import Look
 from ffn_inspect.trained.stacks import Stack
 from ffn_inspect.trained.statistics import on_one_thread
 
-_FOR_ROUTERS = Look(channels=0, dimensions=4096, leaning_rows=256)
+_FOR_ROUTERS = Look(channels=0, dimensions=4096, leaning_rows=512)
 _Outcome = Fault | Doubt | LayerScores
 
 
@@ -149,7 +149,7 @@ def _router_of(checkpoint: Checkpoint, ffn: LayerFfn, members: list[Member]) -> 
         return None
     router = open_weight(checkpoint, weight, transposed=weight.shape != shape).values()
     reading = read_router(router[:, : len(leans[0])], np.array(leans))
-    is_settled = reading.misrouting or (reading.is_confirmed and not reading.has_strays)
+    is_settled = reading.is_confirmed and not (reading.has_strays or reading.misrouting)
     if is_settled or 2 * sum(member.has_signal for member in members) < len(members):
         return reading
     leans = list(in_batches(checkpoint, partial(_direction, checkpoint), members))
