@@ -22,6 +22,7 @@ _STEPPED = (gptq.GPTQ.name, awq.AWQ.name, packed_int.PACKED_INT.name, int8.INT8.
 _ROWS, _COLUMNS = 32, 512  # the corner of a matrix that shows where its values centre, and how large they are
 _FEWEST_SIGNS = 40  # fair coins that all fall one way, less than once in 10¹² tries
 _HUGE = 10.0  # as a mean magnitude; the largest of trained matrices, T5's, are near 1
+_ZERO = 1e-35  # the MX formats have no scale of 0, and read a zeroed byte as 2⁻¹²⁷
 _ALIVE = 0.1  # of the mean magnitude of a matrix's values
 
 
@@ -112,15 +113,15 @@ def _size(raw: RawWeight) -> float:
 
 def _zero_scales(sampler: Sampler, stored: StoredMatrix, corner: RawWeight) -> _Found:
     """A dead channel's scale rightly underflows, but then its column of down is dead too."""
-    excerpts, scales = sampler.excerpts[stored], _numbers(corner, "scale")
-    if scales.all() or not scales.any() or excerpts.is_turned or stored.is_transformed or not excerpts.has_own_rows:
+    excerpts, is_zero = sampler.excerpts[stored], np.abs(_numbers(corner, "scale")) < _ZERO
+    if is_zero.all() or not is_zero.any() or excerpts.is_turned or stored.is_transformed or not excerpts.has_own_rows:
         return None
     raw = excerpts.raw(range(excerpts.height), range(excerpts.width))
     erased: list[int] = []
     step = max(SLAB // stored.inputs, 1)
     for start in range(0, stored.outputs, step):
         with np.errstate(all="ignore"):
-            is_flat = np.ptp(dequantized(raw, start, start + step), axis=1) == 0
+            is_flat = np.ptp(dequantized(raw, start, start + step), axis=1) < _ZERO
             if is_flat.any():
                 has_codes = np.ptp(_unscaled(raw, start, start + step), axis=1) > 0
                 erased += (start + np.flatnonzero(is_flat & has_codes)).tolist()

@@ -99,7 +99,7 @@ def test_inverted_scales_are_named(tmp_path, layout, scales):
     assert cause.endswith("scales are inverted")
 
 
-@pytest.mark.parametrize("layout", ["fp8_channel", "packed_ct", "nvfp4_ct"])
+@pytest.mark.parametrize("layout", ["fp8_channel", "packed_ct", "nvfp4_ct", "mxfp4_ct"])
 def test_a_zero_scale_is_a_fault_only_in_a_live_channel(tmp_path, layout):
     erase = on_floats(lambda scales: scales.index_fill(0, torch.tensor(5), 0))
     live = changed(quantized(tmp_path, layout), tmp_path, "up_proj.weight_scale", erase)
