@@ -123,6 +123,12 @@ def _facts(config: Config) -> Iterator[tuple[Scope, Fact]]:
     """
     if library := library_model(config):
         yield (), Buffers(library.buffers)
+    if isinstance(architecture := config.get("general.architecture"), str):  # of a GGUF file
+        from ffn_inspect.detect.catalog.llama_cpp import graph_for
+
+        graph = graph_for(architecture)
+        if graph and graph.learns_selection_bias:
+            yield (), Parameters(("exp_probs_b.bias",))
     for scope in scopes(config):
         part = part_of(config, scope)
         if not (scope and has_own_code(part)):
