@@ -94,7 +94,7 @@ def measure_activations(
             tried = try_rivals(loaded, tokenizer, measured.reached, list(runs), trust_remote_code, progress)
     notes = [*stored.notes, *measured.notes]
     if has_own_code(checkpoint.config) and not trust_remote_code:
-        notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
+        notes.insert(0, "transformers' code ran, not the repository's own; --trust-remote-code runs that")
     return Activations(
         model=checkpoint.name,
         revision=checkpoint.revision,

@@ -198,7 +198,7 @@ def test_a_stray_tensor_of_a_mixture_leaves_diff_undecided(cli, tmp_path, name):
 
 @pytest.mark.parametrize("is_declared", [True, False])
 def test_the_declared_biases_of_an_unknown_packing_are_explained(tmp_path, is_declared):
-    source = Written("quanto-int4").folder
+    source = Written("llmcompressor-mxfp6").folder
     config = json.loads((source / "config.json").read_text()) | {"mlp_bias": is_declared}
     sizes = {"gate": 128, "up": 128, "down": 64}
     biases = {f"model.layers.0.mlp.{role}_proj.bias": torch.ones(size) for role, size in sizes.items()}

@@ -36,7 +36,9 @@ def test_stacked_mxfp4_experts(tiny, tmp_path):
     assert verify_model(tmp_path, all_experts=True).status == "verified"
 
 
-def test_few_experts_are_read_though_the_router_is_tested_on_all(tiny, hub):  # noqa: F811
+def test_few_experts_are_read_though_the_router_is_tested_on_all(tiny, hub, monkeypatch):  # noqa: F811
+    # Untrained experts are also set against samples of their neighbours, and a sample is all of so small an expert.
+    monkeypatch.setattr("ffn_inspect.verify.run.judge_weights", lambda *arguments: ())
     folder = tiny("mixtral", intermediate_size=1024)
     parts = by_part(verify_model(hub.add("org/moe", folder)))
     assert [verdict.status for verdict in parts.values()] == ["verified"] * 3

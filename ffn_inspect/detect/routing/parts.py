@@ -25,7 +25,7 @@ _ROLES = {
     "latent_norm": r"routed_expert_norm\.weight",
     "latent_up": r"(routed_expert_up_proj|fc2_latent_proj|post_expert_proj)\.weight",
     "latent_up_bias": r"fc2_latent_proj\.bias",
-    "output_bias": r"bias",
+    "output_bias": r"(experts\.)?bias",
     "output_norm": r"post_mlp_layernorm\.weight",
 }
 
