@@ -34,7 +34,7 @@ class OwnModel(LlamaForCausalLM):
     def __init__(self, config):
         super().__init__(config)
         for layer in self.model.layers:
-            layer.mlp.act_fn = ReLU()
+            layer.mlp.act_fn = eval("ReLU()")  # which cannot be read without running it
 """
 
 
