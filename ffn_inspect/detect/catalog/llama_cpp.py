@@ -24,12 +24,14 @@ class Graph(Row, frozen=True, kw_only=True):
     constants: dict[str, float] = {}  # of `Form`
     clamp: Clamp | None = None  # set if it has a limit, which is `swiglu_clamp_exp` or `_shexp` unless a constant
     biases: bool = False  # whether it adds those that are stored
+    inner_norm: bool = False  # whether `ffn_sub_norm` is an RMSNorm on h
     dense: bool = True
     shared: bool = False
     shared_gate: bool = False
     routing: Routing | None = None  # what is hard-coded, and the defaults of what it `reads`
     reads: tuple[str, ...] = ()  # the keys of the routing rule that it heeds, beside the counts of experts and groups
     selection_bias: bool = False  # whether it uses `exp_probs_b` where that is stored
+    learns_selection_bias: bool = False  # its source counts that bias as a parameter, where most have a buffer
     fused_experts: bool = False  # whether it takes `ffn_gate_up_exps`
     expert_width: str = "expert_feed_forward_length"
 
