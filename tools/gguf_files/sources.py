@@ -54,6 +54,11 @@ SOURCES: dict[str, tuple[str, dict[str, Any]]] = {
     "deepseek_v3": ("deepseek_v3", _DEEPSEEK | _LATENT | {"scoring_func": "sigmoid"}),
     "glm4_moe": ("glm4_moe", _DEEPSEEK),
     "gpt_oss": ("gpt_oss", {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 2}),
+    "lfm2_moe": (
+        "lfm2_moe",
+        _ROUTED
+        | {"num_experts": 4, "num_hidden_layers": 2, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    ),
     # K-quants need rows of 256.
     "wide": ("llama", {"hidden_size": 256, "intermediate_size": 32, "num_hidden_layers": 7, "head_dim": 2}),
 }

@@ -21,14 +21,17 @@ class Graph(Row, frozen=True, kw_only=True):
     expert_twin: str | None = None  # where its mixtures have another
     activation: str = "silu"
     gate: Literal["separate", "fused", "none"] = "separate"  # a fused `ffn_up` has the gate first
+    activation_with_gate: str | None = None  # where a separate gate is optional, and changes the activation
     constants: dict[str, float] = {}  # of `Form`
     clamp: Clamp | None = None  # set if it has a limit, which is `swiglu_clamp_exp` or `_shexp` unless a constant
     biases: bool = False  # whether it adds those that are stored
     inner_norm: bool = False  # whether `ffn_sub_norm` is an RMSNorm on h
+    sparse_layers: int = 0  # in so many first layers, a Gaussian cut-off zeroes about 95% of the gate
     dense: bool = True
     shared: bool = False
     shared_gate: bool = False
     routing: Routing | None = None  # what is hard-coded, and the defaults of what it `reads`
+    scaled_router: bool = False  # its router has a norm, a scale on its input and one for each expert
     reads: tuple[str, ...] = ()  # the keys of the routing rule that it heeds, beside the counts of experts and groups
     selection_bias: bool = False  # whether it uses `exp_probs_b` where that is stored
     learns_selection_bias: bool = False  # its source counts that bias as a parameter, where most have a buffer

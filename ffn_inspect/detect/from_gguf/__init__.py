@@ -3,6 +3,8 @@
 None of the transformers catalog applies: the names are llama.cpp's, and so is the code that runs them.
 """
 
+import math
+
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
@@ -21,6 +23,7 @@ from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.ownership import unexplained_weights, with_shared_experts
 
 _TOWERS = {"v.blk": "vision", "a.blk": "audio"}
+_SPARSITY_CUT_OFF = 1.6448533535003662  # standard deviations, below which 95% of a normal distribution lies
 _INPUT_NORM = ("ffn_norm.weight", "ffn_norm.bias", "ffn_norm")  # the last is Falcon-H1's
 
 
@@ -37,7 +40,9 @@ def detect_gguf(checkpoint: Checkpoint) -> Inspection:
             unreadable = [weight for weight in ffn.inner_weights if weight.has_unknown_packing]
             ffns.append(ffn.with_unexplained(unexplained_weights([*left, *unreadable], f"{stack}.{layer}")))
     refuse_too_many_experts(ffns)
-    layer_ffns = in_reading_order(with_shared_experts(ffns))
+    ordered = in_reading_order(with_shared_experts(ffns))
+    # The encoder comes first, as in the source: `diff` pairs stacks of one size in their order.
+    layer_ffns = tuple(sorted(ordered, key=lambda ffn: ffn.stack != "enc.blk"))
     return Inspection(
         checkpoint=checkpoint,
         model_type=keys.architecture,
@@ -77,13 +82,22 @@ def _describe(keys: Keys, stack: str, layer: int, parts: Parts, block: Block) ->
         projections=block.projections,
         biases=tuple(name for name, projection in block.projections.items() if projection.bias),
         evidence=(Evidence("shapes", block.shapes_text), *decision.evidence),
-        extras=_inner_norm(keys, parts),
+        extras=(*_sparsity(keys, layer, down.inputs), *_inner_norm(keys, parts)),
         input_norm=tuple(parts[name] for name in _INPUT_NORM if name in parts),
     )
     if block.role != "routed_experts":
         return ffn
     mixture = mixture_of(keys, stack, layer, parts, block.experts)
     return replace(ffn, mixture=mixture, experts_per_token=mixture.routing.top_k)
+
+
+def _sparsity(keys: Keys, layer: int, width: int | None) -> tuple[Extra, ...]:
+    """llama.cpp divides the variance by `width - 1`, which puts its cut-off a little above the source's."""
+    if not keys.graph or layer >= keys.graph.sparse_layers or not width or width == 1:
+        return ()
+    deviations = _SPARSITY_CUT_OFF * math.sqrt(width / (width - 1))
+    share = (1 + math.erf(deviations / math.sqrt(2))) / 2
+    return (Extra("sparsity", f"sparsity: a Gaussian cut-off zeroes {share:.4%} of g", {"share": share}),)
 
 
 def _inner_norm(keys: Keys, parts: Parts) -> tuple[Extra, ...]:

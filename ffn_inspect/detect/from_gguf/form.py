@@ -20,7 +20,10 @@ def decide_form(keys: Keys, block: Block, layer: int) -> Decision[Form]:
     if departure := departure_of(keys, block.role, block.projections, block.is_fused):
         return Decision(unknown, doubts=(departure,))
     constants: dict[str, Any] = dict(graph.constants)
-    evidence = [Evidence("catalog", f"llama.cpp hard-codes {graph.activation} for {keys.architecture}")]
+    activation = graph.activation
+    if block.is_gated and graph.activation_with_gate:
+        activation = graph.activation_with_gate
+    evidence = [Evidence("catalog", f"llama.cpp hard-codes {activation} for {keys.architecture}")]
     if keys.has("hidden_activation"):
         evidence.append(keys.ignored("hidden_activation"))
     key = "swiglu_clamp_exp" if block.role == "routed_experts" else "swiglu_clamp_shexp"  # also for dense layers
@@ -38,7 +41,7 @@ def decide_form(keys: Keys, block: Block, layer: int) -> Decision[Form]:
     if "limit" in constants:
         constants["clamp"] = graph.clamp
     evidence.append(Evidence("catalog", f"{keys.architecture}: {graph.source}"))
-    return Decision(Form(block.is_gated, graph.activation, **constants), tuple(evidence))
+    return Decision(Form(block.is_gated, activation, **constants), tuple(evidence))
 
 
 def departure_of(keys: Keys, role: Role, matrices: Collection[str], is_fused: bool) -> str | None:
@@ -56,7 +59,7 @@ def departure_of(keys: Keys, role: Role, matrices: Collection[str], is_fused: bo
     expected = {graph.gate}
     if role == "routed_experts" and graph.gate != "none":
         expected = {"separate", "fused"} if graph.fused_experts else {"separate"}
-    if gate in expected:
+    if gate in expected or (gate == "separate" and graph.activation_with_gate):
         return None
     words = {"separate": "a separate gate", "fused": "a fused gate", "none": "no gate"}
     return f"the tensors have {words[gate]}, but llama.cpp's {keys.architecture} has {words[max(expected)]}"

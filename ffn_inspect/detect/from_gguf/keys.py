@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog.llama_cpp import Graph, graph_for
 from ffn_inspect.detect.config import Config, is_number
@@ -53,13 +54,21 @@ class Keys(Struct, frozen=True):
         return range(max(depth - (self.count("nextn_predict_layers") or 0), 0), depth)
 
     @property
+    def has_deeper_decoder(self) -> bool:
+        """`block_count` is then not the number of layers, which the rules about a known architecture rely on."""
+        return (self.count("decoder_block_count") or 0) > (self.count("block_count") or 0)
+
+    @property
     def why_unknown(self) -> str:
         if not self.architecture:
             return "the file names no general.architecture"
+        if self.has_deeper_decoder:
+            return f"the catalog does not cover a {self.architecture} whose decoder is deeper than its encoder"
         return f"the catalog has no row for llama.cpp's {self.architecture}, whose code decides it"
 
 
 def keys_of(metadata: Config) -> Keys:
     name = metadata.get("general.architecture")
     architecture = printable(name[:200]) if isinstance(name, str) and name else None
-    return Keys(metadata, architecture, graph_for(architecture))
+    keys = Keys(metadata, architecture, graph_for(architecture))
+    return replace(keys, graph=None) if keys.has_deeper_decoder else keys

@@ -12,6 +12,7 @@ from ffn_inspect.detect.routing.parts import faults_of_parts, faults_of_rule
 from ffn_inspect.detect.routing.rule import Mixture, Routing
 
 _FIELDS = {"expert_gating_func": "score", "expert_weights_norm": "renormalize", "expert_weights_scale": "scale"}
+_EPSILON = "attention.layer_norm_rms_epsilon"
 _SOFTMAX_OF_THE_CHOSEN = 3  # which is a softmax of all, renormalised
 _SCORES = {1: "softmax", 2: "sigmoid", _SOFTMAX_OF_THE_CHOSEN: "softmax", 4: "sqrt_softplus"}
 # Without a gating function, deepseek2 takes a model of one of these depths for GLM-4.7-Flash if its vocabulary fits.
@@ -27,6 +28,8 @@ def mixture_of(keys: Keys, stack: str, layer: int, parts: Parts, experts: int | 
         names["selection_bias"] = "exp_probs_b.bias"
     if not graph or graph.shared_gate:
         names["shared_gate"] = "ffn_gate_inp_shexp.weight"
+    if graph and graph.scaled_router:
+        names |= {"router_scale": "ffn_gate_inp.scale", "expert_scale": "ffn_down_exps.scale"}
     weights = {role: parts[name] for role, name in names.items() if name in parts}
     if gate := weights.get("shared_gate"):  # ggml drops its axis of length 1
         weights["shared_gate"] = replace(gate, shape=(1, gate.elements))
@@ -34,7 +37,7 @@ def mixture_of(keys: Keys, stack: str, layer: int, parts: Parts, experts: int | 
     routing, doubts = decision.value.simplified(), decision.doubts
     if routing.is_known:
         doubts += (*faults_of_rule(routing, experts), *faults_of_parts(routing, weights, experts))
-    return Mixture(
+    mixture = Mixture(
         stack=stack,
         layer=layer,
         path=f"{stack}.{layer}.ffn_moe",
@@ -45,6 +48,9 @@ def mixture_of(keys: Keys, stack: str, layer: int, parts: Parts, experts: int | 
         weights=weights,
         obstacle=next(iter(doubts), None),
     )
+    if "router_scale" in weights and routing.is_known:
+        return replace(mixture, norm_eps=keys.get(_EPSILON))
+    return mixture
 
 
 def decide_rule(keys: Keys, layer: int, has_bias: bool) -> Decision[Routing]:
@@ -58,6 +64,8 @@ def decide_rule(keys: Keys, layer: int, has_bias: bool) -> Decision[Routing]:
 
     if not graph or not graph.routing:
         return unknown(f"llama.cpp's {keys.architecture} has no router" if graph else keys.why_unknown)
+    if graph.scaled_router and not is_number(keys.get(_EPSILON)):
+        return unknown(f"there is no usable {keys.path(_EPSILON)}")
     values: dict[str, Any] = {"top_k": top_k, "selection_bias": has_bias}
     for key, field in _FIELDS.items():
         default = getattr(graph.routing, field)

@@ -27,9 +27,11 @@ from ffn_inspect.verify.results import UnconfirmedError, Verdict
 _USE_AN_ENGINE = "--export and --against compare an engine with the recomputed FFN"
 # How the names of a mixture's weights end in transformers.
 _ENDINGS = {
-    "router": (".gate.weight", ".router.weight"),
+    "router": (".gate.weight", ".router.weight", ".router.proj.weight"),
+    "router_scale": (".router.scale",),
+    "expert_scale": (".router.per_expert_scale",),
     "router_bias": (".router.bias",),
-    "selection_bias": (".e_score_correction_bias",),
+    "selection_bias": (".e_score_correction_bias", ".expert_bias"),
     "shared_gate": (".shared_expert_gate.weight",),
 }
 
@@ -100,7 +102,8 @@ class _Twin(WholeModel):
         if not self.model_type:
             raise UnconfirmedError(f"there is no reference for llama.cpp's {self._architecture}; {_USE_AN_ENGINE}")
         with contained(f"building transformers' {self.model_type}"):
-            config = transformers.AutoConfig.for_model(self.model_type, **_settings(self.ffn))
+            settings = _settings(self.ffn) | _own_settings(self.model_type, self.ffn)
+            config = transformers.AutoConfig.for_model(self.model_type, **settings)
             model = on_meta(transformers.MODEL_MAPPING[type(config)], config)
         yield model
 
@@ -136,22 +139,53 @@ def _settings(ffn: LayerFfn) -> dict[str, Any]:
         "num_key_value_heads": 1,
         "pad_token_id": None,
         "first_k_dense_replace": 0 if ffn.mixture else 1,
+        "num_dense_layers": 0 if ffn.mixture else 1,
     }
     if not ffn.mixture:
         return settings | {"n_routed_experts": 8, "n_shared_experts": 1, "num_experts_per_tok": 1}
     routing = ffn.mixture.routing
     shared_width = sum(shared.intermediate_size or 0 for shared in ffn.shared)
-    settings |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), ffn.experts)
+    settings |= dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"), ffn.experts)
+    shared_count = shared_width // (ffn.intermediate_size or 1)
+    settings |= dict.fromkeys(("n_shared_experts", "num_shared_experts", "moe_num_shared_experts"), shared_count)
     return settings | {
         "moe_intermediate_size": ffn.intermediate_size,
         "shared_expert_intermediate_size": shared_width,
-        "n_shared_experts": shared_width // (ffn.intermediate_size or 1),
+        "shared_intermediate_size": shared_width,
+        "moe_k": routing.top_k,
+        "route_scale": routing.scale,
         "num_experts_per_tok": routing.top_k,
         "norm_topk_prob": routing.renormalize,
         "routed_scaling_factor": routing.scale,
         "n_group": routing.groups,
         "topk_group": routing.groups_kept,
     }
+
+
+def _own_settings(model_type: str, ffn: LayerFfn) -> dict[str, Any]:
+    """What makes the one layer of these twins a layer like the FFN's."""
+    first_mixture = 0 if ffn.mixture else 1
+    match model_type:
+        case "ernie4_5_moe":
+            return {"moe_layer_start_index": first_mixture}
+        case "gemma3n_text":
+            shares = [extra.values["share"] for extra in ffn.extras if extra.kind == "sparsity"]
+            return {"activation_sparsity_pattern": shares or [0.0], "num_kv_shared_layers": 0}
+        case "gemma4_text" if ffn.mixture:
+            return {
+                "enable_moe_block": True,
+                "top_k_experts": ffn.experts_per_token,
+                "rms_norm_eps": ffn.mixture.norm_eps,
+            }
+        case "jamba":
+            return {"expert_layer_offset": first_mixture, "attn_layer_offset": 0}
+        case "lfm2" | "lfm2_moe":
+            return {"layer_types": ["full_attention"], "block_auto_adjust_ff_dim": False}
+        case "llama4_text":
+            return {"moe_layers": [0] if ffn.mixture else [], "intermediate_size_mlp": ffn.intermediate_size}
+        case "nemotron_h":
+            return {"layers_block_type": ["mlp"]}
+    return {}
 
 
 def _name_ending(model: Any, endings: tuple[str, ...]) -> str:
@@ -162,10 +196,13 @@ def _name_ending(model: Any, endings: tuple[str, ...]) -> str:
 
 
 def _as_ffn(site: Site, ffn: LayerFfn, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    renamed = {}
-    for role, projection in ffn.projections.items():
-        module = f"{site.at.replace(NUMBER, '0')}.{getattr(site, role)}"
+    renamed: dict[str, Tensor] = {}
+    for role, projection in sorted(ffn.projections.items()):
+        # A twin without a gate of its own has it before up, in one matrix.
+        module = f"{site.at.replace(NUMBER, '0')}.{getattr(site, role) or site.up}"
         if (matrix := tensors.get(projection.weight.name)) is not None:
+            if f"{module}.weight" in renamed:
+                matrix = torch.cat([renamed[f"{module}.weight"], matrix])
             renamed[f"{module}.weight"] = matrix.T if role in site.transposed else matrix
         if projection.bias and projection.bias.name in tensors:
             renamed[f"{module}.bias"] = tensors[projection.bias.name]
@@ -176,6 +213,7 @@ def _as_experts(model: Any, ffn: LayerFfn, tensors: Mapping[str, Tensor]) -> dic
     """One expert, as a stack of one in the layout that transformers keeps in memory."""
     path = _name_ending(model, (".experts.down_proj",)).removesuffix(".down_proj")
     experts = model.get_submodule(path)
+    is_transposed = getattr(experts, "is_transposed", True)  # Llama 4's are, and do not say so
     widening = [projection for role, projection in ffn.projections.items() if role != "down"]
 
     def joined(halves: list[Tensor]) -> Tensor:
@@ -186,7 +224,7 @@ def _as_experts(model: Any, ffn: LayerFfn, tensors: Mapping[str, Tensor]) -> dic
     renamed = {}
     for name, projections in (("gate_up_proj", widening), ("down_proj", [ffn.down])):
         matrix = joined([tensors[projection.weight.name] for projection in projections])
-        renamed[f"{path}.{name}"] = matrix.mT if experts.is_transposed else matrix
+        renamed[f"{path}.{name}"] = matrix.mT if is_transposed else matrix
         if biases := [tensors[projection.bias.name] for projection in projections if projection.bias]:
             renamed[f"{path}.{name}_bias"] = joined(biases)
     return renamed
