@@ -98,6 +98,9 @@ FOLLOWED = {
     "up first": (FUSED, "u, g = self.a(x).chunk(2, dim=-1)\nreturn self.b(u * g * torch.sigmoid(g))"),
     "split": (FUSED + "; self.w = c.wide", "g, u = self.a(x).split([self.w] * 2, -1)\nreturn self.b(g.relu() * u)"),
     "slices": (FUSED, "y = self.a(x)\nn = y.shape[-1] // 2\nreturn self.b(F.gelu(y[..., n:]) * y[..., :n])"),
+    "pair axis": (FUSED, "g, u = self.a(x).view(*x.shape[:-1], 2, -1).unbind(-2)\nreturn self.b(g.relu() * u)"),
+    "pair axis last": (FUSED, "y = self.a(x).unflatten(-1, (-1, 2))\nreturn self.b(y[..., 0].relu() * y[..., 1])"),
+    "submodule by name": (TWO, "return self.b(self.get_submodule('a')(x).relu())"),
     "glu": (FUSED, "return self.b(F.glu(self.a(x)))"),
     "interleaved and clamped": (
         FUSED,
@@ -184,6 +187,13 @@ NOT_FOLLOWED = {
     "break": "y = F.relu(self.a(x))\nfor _ in (1,):\n    if x.is_cuda:\n        break\n    y = y * y\nreturn self.b(y)",
     "fallback": "y = self.a(x)\ntry:\n    from fast import f\nexcept ImportError:\n    f = F.gelu\nreturn self.b(f(y))",
     "list": "fs = [F.gelu]\nif x.is_cuda:\n    fs.append(F.relu)\nreturn self.b(fs[-1](self.a(x)))",
+    "function of the output": "return self.b(F.gelu(self.a(x))).tanh()",
+    "clamped output": "y = self.b(F.gelu(self.a(x)))\ny.clamp_(-5, 5)\nreturn y",
+    "shifted output": "return self.b(F.gelu(self.a(x))) + 1",
+    "output times input": "return self.b(F.gelu(self.a(x))) * x",
+    "rolled output": "return self.b(F.gelu(self.a(x))).roll(1, -1)",
+    "scaled input": "return self.b(F.gelu(self.a(x * 2)))",
+    "function of the input": "return self.b(F.gelu(self.a(x.relu() if x.is_cuda else x)))",
     "integers": "return self.b(F.gelu(self.a(x)).to(torch.int8).float())",
 }
 
@@ -194,6 +204,64 @@ def test_what_is_not_followed_is_a_doubt_that_cites_its_line(tmp_path, case):
     for ffn in inspect_model(tmp_path).layer_ffns:
         assert ffn.basis != "code"
         assert "modeling.py:" in ffn.doubts[0]
+
+
+def test_a_layer_may_scale_its_ffn_but_not_bend_it(tmp_path):
+    text = source(*FOLLOWED["glu"])
+    for call, basis in {"0.5 * self.mlp(x)": "code", "self.mlp(x).relu()": "inferred"}.items():
+        build(tmp_path, text.replace("self.mlp(x)", call))
+        assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns} == {basis}
+
+
+@pytest.mark.parametrize(("axes", "order"), [("two d", "gate_first"), ("d two", "interleaved")])
+def test_a_split_by_einops(tmp_path, axes, order):
+    split = f"g, u = rearrange(self.a(x), '... ({axes}) -> two ... d', two=2)"
+    write(tmp_path, source(FUSED, f"{split}\nreturn self.b(g.relu() * u)", "from einops import rearrange"))
+    assert [(ffn.basis, ffn.fused) for ffn in inspect_model(tmp_path).ffns] == [("code", order)]
+
+
+def test_an_order_without_a_name_is_not_guessed(tmp_path):
+    forward = "u, g = self.a(x).unflatten(-1, (-1, 2)).unbind(-1)\nreturn self.b(g.relu() * u)"
+    build(tmp_path, source(FUSED, forward), hidden_act="relu")
+    assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns} == {"unknown"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "method", "statement", "basis"),
+    [
+        ("Settings", "from_dict", "given['act'] = 'relu'", "inferred"),
+        ("Settings", "from_dict", "given.update(factor=4)", "inferred"),
+        ("Settings", "get_config_dict", "given[str(cls)] = 1", "inferred"),
+        ("Settings", "from_pretrained", "made.act = 'relu'", "inferred"),
+        ("Model", "from_pretrained", "for layer in made.layers: layer.mlp.f = nn.ReLU()", "inferred"),
+        ("Model", "from_pretrained", "made.layers[0].mlp = nn.Identity()", "inferred"),
+        ("Model", "from_pretrained", "made.apply(swap)", "inferred"),
+        ("Settings", "from_dict", "given['use_cache'] = False", "code"),
+        ("Model", "from_pretrained", "named['dtype'] = 'auto'; made.config.pad_token_id = 0", "code"),
+    ],
+)
+def test_a_loader_of_its_own_leaves_a_doubt_if_it_touches_the_ffn(tmp_path, kind, method, statement, basis):
+    text = source(*FOLLOWED["default of the config class"], "def swap(module):\n    module.f = nn.ReLU()")
+    loader = f"""
+    @classmethod
+    def {method}(cls, given, **named):
+        made = super().{method}(given, **named)
+        {statement}
+        return made
+"""
+    header = next(line for line in text.splitlines() if line.startswith(f"class {kind}("))
+    build(tmp_path, text.replace(header, header + loader))
+    for ffn in inspect_model(tmp_path).layer_ffns:
+        assert ffn.basis == basis
+        assert basis == "code" or "as the model is loaded" in ffn.doubts[0]
+
+
+def test_a_model_without_a_readable_ffn_says_why(tmp_path):
+    text = source(TWO.replace("nn.Linear", "other.Dense"), "return self.b(self.a(x).relu())", "import other")
+    line = 1 + next(at for at, line in enumerate(text.splitlines()) if "other.Dense" in line)
+    build(tmp_path, source(*FOLLOWED["glu"]))
+    write(tmp_path, text)
+    assert any(f"modeling.py:{line} makes a with other.Dense" in note for note in inspect_model(tmp_path).notes)
 
 
 def test_evidence_cites_the_line_and_the_key(tmp_path):
@@ -255,13 +323,44 @@ for n, expert in enumerate(self.experts):
         ("weights, chosen = (self.gate(x) / 2).softmax(-1).topk(2)", "y", None),
         ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nweights = weights.sqrt()", "y", None),
         ("weights, chosen = self.gate(x).softmax(-1).topk(2)", "y.tanh()", None),
+        ("weights, chosen = self.gate(x * 0.1).softmax(-1).topk(2)", "y", None),
+        ("weights, chosen = self.gate(F.normalize(x)).softmax(-1).topk(2)", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nchosen = (chosen + 1) % 6", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nchosen = chosen.flip(-1)", "y", None),
+        ("weights, _ = self.gate(x).softmax(-1).topk(2)\nchosen = x[:, :2].long()", "y", None),
     ],
 )
 def test_routers(tmp_path, choosing, result, expected):
     build(tmp_path, source(MIXTURE, f"{choosing}{MIXING}return {result}", EXPERTS))
-    ffn = inspect_model(tmp_path).layer_ffns[0]
+    inspection = inspect_model(tmp_path)
+    ffn = inspection.layer_ffns[0]
+    assert any("the router's rule at modeling.py:" in note for note in inspection.notes) == (expected is None)
     assert (ffn.basis, ffn.experts) == ("code", 6)
     assert (ffn.mixture.routing.text if ffn.mixture.basis == "code" else None) == expected
+
+
+CHOOSING = "weights, chosen = self.gate(x).softmax(-1).topk(2)"
+
+
+def test_experts_that_are_scaled_before_they_are_weighted(tmp_path):
+    mixing = MIXING.replace("expert(x[token])", "(2 * expert(x[token]))")
+    build(tmp_path, source(MIXTURE, f"{CHOOSING}{mixing}return y", EXPERTS))
+    assert inspect_model(tmp_path).layer_ffns[0].mixture.basis != "code"
+
+
+@pytest.mark.parametrize(
+    ("result", "basis"), [("y + self.shared(x)", "code"), ("y + self.shared(x) / 2", "inferred"), ("y", "inferred")]
+)
+def test_a_shared_expert_is_added_as_it_is(tmp_path, result, basis):
+    build(tmp_path, source(f"{MIXTURE}; self.shared = Expert(c)", f"{CHOOSING}{MIXING}return {result}", EXPERTS))
+    assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns if not ffn.experts} == {basis}
+
+
+def test_further_routers_are_not_paired_into_an_ffn(tmp_path):
+    init = f"{MIXTURE}; self.audio, self.image = (nn.Linear(c.size, 6, bias=False) for _ in range(2))"
+    choosing = CHOOSING.replace("self.gate(x)", "(self.gate(x) + self.audio(x) + self.image(x))")
+    build(tmp_path, source(init, f"{choosing}{MIXING}return y", EXPERTS))
+    assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts"}
 
 
 HOSTILE = {

@@ -10,7 +10,7 @@ from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.catalog import Setting, Site
 from ffn_inspect.detect.config import Config, Scope, all_scopes, quoted, scope_for, tower_of
 from ffn_inspect.detect.decide_form import form_fields
-from ffn_inspect.detect.evidence import Evidence, Origin, Origins
+from ffn_inspect.detect.evidence import Decision, Evidence, Origin, Origins
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Shape, Size
 from ffn_inspect.detect.layer_ffn import Declared, Extra, LayerFfn
 from ffn_inspect.detect.names import (
@@ -81,7 +81,9 @@ def _scope(config: Config, ffn: CodeFfn, shape: Shape) -> Scope:
 
 
 def with_forms_from_code(ffns: Sequence[LayerFfn], code: Code) -> list[LayerFfn]:
-    return [_with_form(ffn, code.ffns.get(matrix_name(ffn.down.weight.name))) for ffn in ffns]
+    """Without those that only look like FFNs in their shapes."""
+    downs = ((ffn, matrix_name(ffn.down.weight.name)) for ffn in ffns)
+    return [_with_form(ffn, code.ffns.get(down)) for ffn, down in downs if down not in code.not_downs]
 
 
 def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
@@ -97,6 +99,8 @@ def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
             extras=(*ffn.extras, *_extras(read)),
             fused=read.shape.fused,
         )
+    if read.has_odd_order:
+        return replace(ffn, **form_fields(Decision(Form(True, None), doubts=doubts)))
     if read.shape:
         doubts = (f"the tensors are not as {read.shape.built_at} builds them",)
     return replace(ffn, doubts=(*doubts, *ffn.doubts), basis="unknown" if ffn.basis == "unknown" else "inferred")

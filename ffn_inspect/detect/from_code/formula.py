@@ -23,6 +23,10 @@ class NotFollowedError(Exception):
     """Its message is a doubt."""
 
 
+class OddOrderError(NotFollowedError):
+    """Gate and up are fused, and certainly not in one of the usual orders."""
+
+
 class Formula(Struct, frozen=True):
     form: Form  # without an activation if the function is none that we know
     gate: Matrix | None
@@ -60,7 +64,8 @@ class _UndecidedError(Exception):
 
 def formula_of(machine: Machine, downs: list[Term]) -> Formula:
     """`downs` are all the uses of one down matrix. They have to agree, however each open branch is taken."""
-    formulas, doubts = [], []
+    formulas: list[Formula] = []
+    doubts: list[NotFollowedError] = []
     ways: list[tuple[Term, dict[int, int]]] = [(down, {}) for down in downs]
     for down, choices in islice(ways, _MOST_WAYS):
         try:
@@ -68,11 +73,11 @@ def formula_of(machine: Machine, downs: list[Term]) -> Formula:
         except _UndecidedError as error:
             ways += [(down, choices | {error.either.choice: at}) for at in range(len(error.either.options))]
         except NotFollowedError as error:
-            doubts.append(str(error))
+            doubts.append(error)
     if len(ways) > _MOST_WAYS:
-        doubts.append(f"{downs[0].place} is reached in too many ways to follow")
+        doubts.append(NotFollowedError(f"{downs[0].place} is reached in too many ways to follow"))
     if not formulas:
-        raise NotFollowedError(doubts[0])
+        raise doubts[0]
     first = formulas[0]
     for other in formulas:
         if other.essence != first.essence:
@@ -249,4 +254,4 @@ def _order(gate: _Input, up: _Input, place: Place) -> Fused:
         rows = fused_rows(order, len(up.channels))
         if (gate.channels, up.channels) == (rows["gate"], rows["up"]) and up.matrix.outputs == 2 * len(up.channels):
             return order
-    raise NotFollowedError(f"{place} takes gate and up from their matrix in an order that has no name")
+    raise OddOrderError(f"{place} takes gate and up from their matrix in an order that has no name")

@@ -42,6 +42,8 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     decision: Decision[Form]
     norm: Norm | None = None
     output_scale: float = 1.0
+    has_odd_order: bool = False  # of gate and up in a fused matrix, so that any order that has a name would be wrong
+    unread_router: str | None = None  # the file and line at which experts are chosen by a rule that is not followed
     rule: Decision[Routing] | None = None
 
     @property
@@ -58,6 +60,7 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
 class Code(Struct, frozen=True):
     ffns: dict[str, CodeFfn] = {}  # by the name of the down matrix
     gaps: tuple[str, ...] = ()  # the paths of modules and matrices that may be part of an FFN, and were not followed
+    not_downs: frozenset[str] = frozenset()  # matrices that the code uses in a way in which no down projection is used
     notes: tuple[str, ...] = ()
     has_tied_ffns: bool = False  # several layers use one, which a checkpoint may hold only once
     uses_peft: bool = False  # the constructor adds adapters, which changes the names of tensors

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision, Evidence
-from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, formula_of
+from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddOrderError, formula_of
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
 from ffn_inspect.detect.from_code.functions import functions_by_members
 from ffn_inspect.detect.from_code.interpreter.building import complete
@@ -29,6 +29,15 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     terms_in,
 )
 from ffn_inspect.detect.from_code.router import rule_in
+from ffn_inspect.detect.from_code.surroundings import (
+    MOVES,
+    doubts_beside_experts,
+    doubts_in_any_forward,
+    doubts_in_own_forward,
+    ends_a_way,
+    is_argument,
+    origins,
+)
 from ffn_inspect.detect.names import Names, matrix_name, sounds_like_ffn
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.formats.folding import fold
@@ -45,12 +54,14 @@ class Held(Struct, frozen=True):
     ffn: CodeFfn  # with its path from that module
     parameters: tuple[Term, ...]  # down is the first
     is_settled: bool = False  # the module around its own has been followed too
+    around: tuple[str, ...] = ()  # the doubts about what is done to its input and output, which its `ffn` has too
 
 
 class Contents(Struct):
     ffns: list[Held] = []
     matrices: dict[Term, str] = {}  # the names of those that are near enough to be used by the module's owner
     loose: list[str] = []  # the matrices in no FFN, and the modules that could not be built
+    not_downs: list[str] = []  # the matrices of a mixture that take its input, or its experts' output
     biased: dict[Term, bool | None] = {}  # `None` if it is not known
 
 
@@ -58,6 +69,7 @@ class Walker:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
         self.has_tied_ffns = False
+        self.obstacle: str | None = None  # the first module that is named like an FFN or lies in one, and is unknown
         self._known: dict[tuple[Instance, bool, bool], Contents] = {}
         self._without_ffn: set[Class] = set()  # of the classes whose building is put off
         self._without_news: set[tuple[object, ...]] = set()  # the likenesses of modules whose forward told nothing
@@ -81,7 +93,7 @@ class Walker:
         if in_layer and module.kind.find("forward") is not MISSING:
             if self._is_worth_following(module, contents):
                 forward = self._machine.attribute(module, "forward")
-                self._follow(module, contents, forward, Arguments(is_open=True), is_layer=name.isdecimal())
+                self._follow(module, contents, forward, Arguments(is_open=True), name)
         elif in_layer and sounds_like_ffn(f"#.{name}") and not contents.ffns and len(contents.matrices) in (2, 3):
             self._follow_functions(module, contents)
         if is_put_off and not any(held.ffn.shape for held in contents.ffns):
@@ -108,11 +120,14 @@ class Walker:
                 self._machine.spend_on([*inner.ffns, *inner.matrices, *inner.loose])
                 contents.ffns += [_under(word, held, count) for held in inner.ffns]
                 contents.loose += [f"{word}.{path}" for path in inner.loose]
+                contents.not_downs += [f"{word}.{path}" for path in inner.not_downs]
                 if not is_list or count or len(inner.matrices) == 1 or in_layer:
                     contents.matrices.update({matrix: f"{word}.{path}" for matrix, path in inner.matrices.items()})
                     contents.biased |= inner.biased
             elif isinstance(child, Either | Term) and not is_term(child, "parameter", "buffer"):
                 contents.loose.append(f"{word}.?")
+                if isinstance(child, Term) and not self.obstacle and sounds_like_ffn(f"#.{name}.{key}"):
+                    self.obstacle = f"{child.place} makes {key} with {child.op[:120]}, which is not followed"
         return contents
 
     def _contents_of_any(self, child: Value, name: str, in_layer: bool) -> Contents:
@@ -125,7 +140,7 @@ class Walker:
         if not first.ffns:
             matrices = {matrix: path for contents in each for matrix, path in contents.matrices.items()}
             biased = {matrix: has for contents in each for matrix, has in contents.biased.items()}
-            return Contents([], matrices, first.loose, biased)
+            return Contents([], matrices, first.loose, biased=biased)
         forms = {tuple((held.ffn.names, held.ffn.decision.value) for held in contents.ffns) for contents in each}
         doubts = () if len(forms) == 1 and len(each) == len(options) else (f"{child.place} may build another module",)
         return Contents([replace(held, ffn=held.ffn.doubted(doubts)) for held in first.ffns], loose=first.loose)
@@ -138,7 +153,7 @@ class Walker:
         candidates = self._functions.get(members, [])
         if len(candidates) == 1:
             function, parameter = candidates[0]
-            self._follow(module, contents, function, Arguments([], {parameter: module}), is_layer=False)
+            self._follow(module, contents, function, Arguments([], {parameter: module}), name="")
             doubts = (f"{function.frame.file}:{function.node.lineno} is taken to compute it, as it uses these names",)
             contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts), is_settled=True) for held in contents.ffns]
 
@@ -150,9 +165,7 @@ class Walker:
             return False
         return True
 
-    def _follow(
-        self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, is_layer: bool
-    ) -> None:
+    def _follow(self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, name: str) -> None:
         """An owner may pass arguments to its FFN, or bypass its forward, so what the owner does counts."""
         machine = self._machine
         trace: list[Term] = []
@@ -167,6 +180,14 @@ class Walker:
         read = {down: self._read(uses[down], contents, result) for down in uses if down not in settled}
         again = [_in_place_of(held, read.get(held.parameters[0])) for held in unsettled]
         new = [held for down, held in read.items() if held and down not in known]
+        is_layer = name.isdecimal()
+        routed = {p for held in (*contents.ffns, *new) if _is_routed(held) for p in held.parameters}
+        is_mixture = not is_layer and result is not MISSING and not routed.isdisjoint(uses)
+        has_others = len(contents.matrices) > sum(len(held.parameters) for held in new)
+        is_whole_layer = is_layer and any(term.op in ("norm", "rsqrt", "layer_norm") for term in trace)
+        is_only_ffn = not is_whole_layer and (not has_others or (sounds_like_ffn(f"#.{name}") and not routed))
+        again = [self._surrounded(held, uses, trace, result, False, is_mixture) for held in again]
+        new = [self._surrounded(held, uses, trace, result, is_only_ffn, False) for held in new]
         is_unchanged = all(old.ffn == now.ffn for old, now in zip(unsettled, again, strict=True))
         if is_unchanged and not new:
             self._without_news.add(_likeness(module, contents))
@@ -174,14 +195,41 @@ class Walker:
         contents.ffns += _with_rule([*again, *new], trace, result, is_layer)
         claimed = {contents.matrices[p] for held in (*again, *new) if held.ffn.shape for p in held.parameters}
         contents.loose = [path for path in contents.loose if path not in claimed]
+        if is_mixture:
+            others = [matrix for matrix in _unclaimed(contents) if matrix in uses]
+            contents.not_downs += [contents.matrices[m] for m in others if _is_no_down(uses[m], routed)]
+
+    def _surrounded(
+        self,
+        held: Held,
+        uses: dict[Term, list[Term]],
+        trace: list[Term],
+        result: Value,
+        is_only_ffn: bool,
+        is_in_mixture: bool,
+    ) -> Held:
+        """With a doubt if this forward does more to its input or output than an FFN's form can say."""
+        if held.around or not held.ffn.shape:
+            return held
+        self._machine.spend_on(trace)
+        downs = uses.get(held.parameters[0], [])
+        ups = [use for parameter in held.parameters[1:] for use in uses.get(parameter, [])]
+        doubts = list(doubts_in_any_forward(ups, downs, trace))
+        if is_only_ffn:
+            doubts += doubts_in_own_forward(ups, downs, result, held.ffn.output_scale)
+        if is_in_mixture and not _is_routed(held):
+            doubts += doubts_beside_experts(ups, downs, result, held.ffn.output_scale)
+        around = tuple(map(printable, doubts[:1]))
+        return replace(held, ffn=held.ffn.doubted(around), around=around)
 
     def _read(self, uses: list[Term], contents: Contents, result: Value) -> Held | None:
         down: Matrix = uses[0].args[1]
-        upstream = list(terms_in([use.args[0] for use in uses], stop=lambda term: term.op == "project"))
+        upstream = list(terms_in([use.args[0] for use in uses], stop=ends_a_way))
         self._machine.spend_on(upstream)
         feeding = [term.args[1] for term in upstream if term.op == "project"]
         ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
-        if not ups:
+        experts = {held.parameters[0] for held in contents.ffns if _is_routed(held)}
+        if not ups or any(matrix.parameter in experts for matrix in feeding if matrix.parameter is not down.parameter):
             return None
         try:
             formula = formula_of(self._machine, uses)
@@ -190,7 +238,8 @@ class Walker:
         except NotFollowedError as error:
             path, names = _named(contents, None, ups[0], down)
             unread = Decision(Form(None, None), doubts=(printable(str(error)),))
-            ffn = CodeFfn(path=path, names=names, shape=None, decision=unread)
+            is_odd = isinstance(error, OddOrderError)
+            ffn = CodeFfn(path=path, names=names, shape=None, decision=unread, has_odd_order=is_odd)
             return Held(ffn, (down.parameter, *(up.parameter for up in ups)))
         path, names = _named(contents, formula.gate, formula.up, down)
         ffn = CodeFfn(
@@ -238,7 +287,20 @@ def _in_place_of(earlier: Held, held: Held | None) -> Held:
     ffn = replace(held.ffn, path=path, output_scale=earlier.ffn.output_scale)
     if ffn.shape and earlier.ffn.shape:
         ffn = replace(ffn, shape=replace(ffn.shape, experts=earlier.ffn.shape.experts))
-    return replace(held, ffn=ffn, is_settled=True)
+    return replace(held, ffn=ffn.doubted(earlier.around), is_settled=True, around=earlier.around)
+
+
+def _is_routed(held: Held) -> bool:
+    return bool(held.ffn.shape and held.ffn.shape.experts)
+
+
+def _is_no_down(uses: list[Term], routed: set[Term]) -> bool:
+    """A router takes the mixture's input, and the way back from a latent space takes the experts' output."""
+    inputs = [use.args[0] for use in uses]
+    if all(is_argument(term) for each in inputs for term in origins(each, MOVES)):
+        return True
+    upstream = terms_in(inputs, stop=ends_a_way)
+    return any(term.op == "project" and term.args[1].parameter in routed for term in upstream)
 
 
 def _unclaimed(contents: Contents) -> list[Term]:
@@ -249,14 +311,14 @@ def _unclaimed(contents: Contents) -> list[Term]:
 def _likeness(module: Instance, contents: Contents) -> tuple[object, ...]:
     """Equal for layers of one class around the same FFNs. Mixtures differ in their routers, and are never alike."""
     unsettled = _unsettled(contents)
-    has_experts = any(held.ffn.shape and held.ffn.shape.experts for held in unsettled)
+    has_experts = any(map(_is_routed, unsettled))
     others = (contents.matrices[matrix] for matrix in _unclaimed(contents))
     return module if has_experts else module.kind, *(held.parameters for held in unsettled), *others
 
 
 def _with_rule(ffns: list[Held], trace: list[Term], result: Value, is_layer: bool) -> list[Held]:
     """Routed experts stay unsettled until a module that chooses among them has been followed."""
-    routed = [held for held in ffns if held.ffn.shape and held.ffn.shape.experts and not held.ffn.rule]
+    routed = [held for held in ffns if _is_routed(held) and not held.ffn.rule]
     if not routed:
         return ffns
     rule: Decision[Routing] | None = None
@@ -265,7 +327,13 @@ def _with_rule(ffns: list[Held], trace: list[Term], result: Value, is_layer: boo
         experts = sum(held.ffn.shape.experts.value for held in routed if held.ffn.shape and held.ffn.shape.experts)
         rule = rule_in(trace, result, experts, {parameter for held in routed for parameter in held.parameters})
     is_settled = chooses or is_layer
-    return [Held(replace(h.ffn, rule=rule), h.parameters, is_settled) if h in routed else h for h in ffns]
+    choices = [str(term.place) for term in trace if term.op == "topk"]
+    unread = choices[-1] if choices and not rule else None
+
+    def with_rule(held: Held) -> Held:
+        return replace(held, ffn=replace(held.ffn, rule=rule, unread_router=unread), is_settled=is_settled)
+
+    return [with_rule(held) if held in routed else held for held in ffns]
 
 
 def _may_chain(parameters: list[Term]) -> bool:

@@ -17,14 +17,17 @@ from ffn_inspect.detect.from_code.interpreter.operators import LONGEST
 from ffn_inspect.detect.from_code.interpreter.values import (
     Arguments,
     Class,
+    Function,
     Instance,
+    Place,
     RaisedError,
     SharedModuleChangedError,
     Term,
     Value,
     keyed,
 )
-from ffn_inspect.detect.from_code.modules import Walker
+from ffn_inspect.detect.from_code.loaders import ANYTHING, written_by_loaders
+from ffn_inspect.detect.from_code.modules import Contents, Walker
 from ffn_inspect.detect.from_config import MOST_FFNS
 from ffn_inspect.detect.names import is_numbered, matrix_name, pattern_of, sounds_like_ffn
 from ffn_inspect.errors import InspectError
@@ -55,7 +58,9 @@ def read(checkpoint: Checkpoint) -> Code:
         # Source can hand any value to any operation. Where Python would fail on it, so may the reader.
         return _unread("it uses a value in a way that the reader does not follow")
     ffns = {down: _with_keys_quoted(ffn, checkpoint.config).doubted(doubts) for down, ffn in code.ffns.items()}
-    return replace(code, ffns=ffns, notes=notes)
+    routers = dict.fromkeys(ffn.unread_router for ffn in ffns.values() if ffn.unread_router)
+    unread = (f"the router's rule at {place} is not followed, so it is not taken from the code" for place in routers)
+    return replace(code, ffns=ffns, notes=(*notes, *unread))
 
 
 def _unread(reason: str) -> Code:
@@ -98,18 +103,34 @@ def _source_of(source: Source, reference: str) -> tuple[Source, tuple[str, ...],
 
 def _best_fitting(checkpoint: Checkpoint, files: Files, references: list[str]) -> Code:
     stored = {matrix_name(weight.name) for weight in checkpoint.weights}
+    causes: list[str] = []
     for reference in references[:_MOST_CLASSES]:
         code = _built(files, checkpoint.config, reference, stored)
         if code.ffns:
             return code
-    raise UnreadableCodeError("no FFN was found in it" + (" under the names of the tensors" if stored else ""))
+        causes += code.notes
+    raise UnreadableCodeError(": ".join(["no FFN was found in it", *causes[:1]]))
 
 
-def _built(files: Files, config: Config, reference: str, stored: set[str]) -> Code:
+def _built(
+    files: Files, config: Config, reference: str, stored: set[str], overwritten: frozenset[str] = frozenset()
+) -> Code:
     """With as much shared among its modules as turns out to be right."""
 
     def read_with(machine: Machine) -> Code:
-        return _code_of(machine, _model(machine, config, reference), stored)
+        machine.overwritten = overwritten
+        classes = _classes(machine, config, reference)
+        code = _code_of(machine, _model(machine, config, *classes), stored)
+        written = written_by_loaders(machine, list(classes), config) if code.ffns and not overwritten else {}
+        if not written:
+            return code
+        # What is the same when all that the loaders write is unknown does not rest on it.
+        without = Code()
+        if ANYTHING not in written:
+            with suppress(UnreadableCodeError, RaisedError):
+                without = _built(files, config, reference, stored, frozenset(written))
+        ffns = {down: _after_loading(ffn, without.ffns.get(down), written) for down, ffn in code.ffns.items()}
+        return replace(code, ffns=ffns)
 
     with suppress(SharedModuleChangedError):
         machine = Interpreter(files, shares_modules=True, shares_layers=True)
@@ -121,7 +142,21 @@ def _built(files: Files, config: Config, reference: str, stored: set[str]) -> Co
     return read_with(Interpreter(files, shares_modules=False, shares_layers=False))
 
 
-def _model(machine: Machine, config: Config, reference: str) -> Instance:
+def _after_loading(ffn: CodeFfn, without: CodeFfn | None, written: dict[str, Place]) -> CodeFfn:
+    modules = [word for word in ffn.down.split(".") if word in written]
+    if ffn == without and not modules:
+        return ffn
+    if ffn.shape and (not without or without.shape != ffn.shape):  # sizes without keys are not certain
+        hidden_size, width, experts = ffn.shape.hidden_size, ffn.shape.width, ffn.shape.experts
+        shape = replace(ffn.shape, hidden_size=Size(hidden_size.value, ()), width=Size(width.value, ()))
+        ffn = replace(ffn, shape=replace(shape, experts=experts and Size(experts.value, ()), biases=None))
+    cited = [name for name in written if without and f"{name}, which a loader" in str(without.decision.doubts)]
+    name = ANYTHING if ANYTHING in written else next(iter([*modules, *cited, *written]))
+    return ffn.doubted((printable(f"{written[name]} may change what the FFN rests on, as the model is loaded"),))
+
+
+def _classes(machine: Machine, config: Config, reference: str) -> tuple[Class, Class]:
+    """That of the model, and that of its config."""
     model_class = _class_named(machine, reference)
     config_reference = part_of(config, ("auto_map",)).get("AutoConfig")
     if isinstance(config_reference, str):
@@ -130,8 +165,16 @@ def _model(machine: Machine, config: Config, reference: str) -> Instance:
         config_class = machine.attribute(model_class, "config_class")
     if not isinstance(config_class, Class):
         raise UnreadableCodeError("the class of its config is not known")
-    settings = machine.call(config_class, Arguments([], _copied(machine, config, "")))
-    model = machine.call_with(model_class, settings)
+    return model_class, config_class
+
+
+def _model(machine: Machine, config: Config, model_class: Class, config_class: Class) -> Instance:
+    unknown = {name: machine.term(f"{name}, which a loader sets,") for name in machine.overwritten}
+    settings = machine.call(config_class, Arguments([], _copied(machine, config, "") | unknown))
+    constructor = model_class.find("__init__")
+    parameters = constructor.node.args.args[2:] if isinstance(constructor, Function) else []
+    options = {parameter.arg: unknown[parameter.arg] for parameter in parameters if parameter.arg in unknown}
+    model = machine.call(model_class, Arguments([settings], options))
     if not isinstance(model, Instance):
         raise UnreadableCodeError(f"{model.op if isinstance(model, Term) else model_class.name} cannot be built")
     return model
@@ -149,7 +192,9 @@ def _code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
         ]
     if "register_parameter" in machine.unknown_calls:  # as MPT drops the biases of all its modules
         ffns = [replace(ffn, shape=ffn.shape and replace(ffn.shape, biases=None)) for ffn in ffns]
-    code = _as_stored(ffns, contents.loose, stored)
+    if not ffns:
+        return Code(notes=(walker.obstacle or f"no forward in {model.kind.name} leads from one matrix to another",))
+    code = _as_stored(ffns, contents, stored)
     return replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
 
 
@@ -164,6 +209,8 @@ def _class_named(machine: Machine, reference: str) -> Class:
 
 def _copied(machine: Machine, value: Value, path: str) -> Value:
     """The code may change its config, so it gets a copy, whose values remember their keys."""
+    if path.rpartition(".")[2] in machine.overwritten:
+        return machine.term(f"{path}, which a loader sets,")
     if not isinstance(value, dict | list):
         return keyed(value, (path,))
     if len(value) > LONGEST // 10:
@@ -173,7 +220,7 @@ def _copied(machine: Machine, value: Value, path: str) -> Value:
     return {key: _copied(machine, item, f"{path}.{key}".lstrip(".")) for key, item in value.items()}
 
 
-def _as_stored(ffns: list[CodeFfn], loose: list[str], stored: set[str]) -> Code:
+def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Code:
     """A checkpoint may have been saved with a head that the class lacks, or without one that it has."""
     prefixes = sorted({name.partition(".")[0] + "." for name in stored})[:64]
     shifts = [(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
@@ -185,9 +232,10 @@ def _as_stored(ffns: list[CodeFfn], loose: list[str], stored: set[str]) -> Code:
     shift = max(shifts, key=lambda shift: sum(shifted(ffn.down, shift) in stored for ffn in some))
     moved = by_key((replace(ffn, path=shifted(ffn.path, shift)) for ffn in ffns), lambda ffn: ffn.down)
     if stored and stored.isdisjoint(moved):
-        return Code()
-    gaps = tuple(shifted(path, shift) for path in loose)
-    return Code({down: _as_one(alike) for down, alike in moved.items()}, gaps)
+        return Code(notes=(f"it builds {ffns[0].down}, and no tensor has such a name",))
+    gaps = tuple(shifted(path, shift) for path in contents.loose)
+    not_downs = frozenset(shifted(matrix_name(path), shift) for path in contents.not_downs)
+    return Code({down: _as_one(alike) for down, alike in moved.items()}, gaps, not_downs)
 
 
 def _as_one(experts: list[CodeFfn]) -> CodeFfn:

@@ -5,25 +5,14 @@ from msgspec.structs import replace
 from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.formula import is_bias
 from ffn_inspect.detect.from_code.interpreter.machine import MANY
-from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES
-from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, terms_in
+from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of, terms_in
+from ffn_inspect.detect.from_code.surroundings import BLANKS, MOVES, PICKS, SUMS, constant_in, ends_a_way, origins
 from ffn_inspect.detect.routing.rule import Routing, Score
 
-_MOVES = (*RESHAPES, "clone", "expand", "transpose", "permute", "T", "t")
-# What puts the weighted outputs of the experts together.
-_SUMS = (
-    *_MOVES,
-    "add",
-    "sum",
-    "getitem",
-    "setitem",
-    "index_add",
-    "index_put",
-    "scatter_add",
-    "scatter_reduce",
-    "cat",
-    MANY,
-)
+# What passes the numbers of the chosen experts on, and what finds each expert's tokens by them.
+_KEEPS_NUMBERS = (*PICKS, "to", "type", "long", "int", "tolist", "numpy", "item")
+_DISPATCHES = ("one_hot", "eq", "argsort", "sort", "scatter", "scatter_add", "bincount", "histc", "unique", "setitem")
+_LOOKS = (*BLANKS, "size", "numel", "dim", "len()", "ones_like", "is", "isinstance()", "max", "ne", "ge", "lt")
 _MOST_TERMS = 3000
 _TINY = 1e-5  # what guards a division
 
@@ -35,13 +24,57 @@ def rule_in(trace: list[Term], result: Value, experts: int, routed: set[Term]) -
     weighings: dict[Term, Routing] = {}
     for term in trace:
         is_product = term.op == "mul" and len(term.args) == 2 and _constant_and_other(term, "mul")[0] is None
-        if is_product and (rule := _weights(term.args[0], experts) or _weights(term.args[1], experts)):
-            weighings[term] = rule
+        for weights, outputs in (term.args, term.args[::-1]) if is_product else ():
+            if (rule := _weights(weights, experts)) and not _is_scaled(outputs):
+                weighings[term] = rule
     rules = _Outcomes(weighings, routed, experts).of(result)
     if len(rules) != 1 or (rule := rules.pop()) is None:
         return None
     choice = next(term for term in terms_in(list(weighings)) if term.op == "topk" and _k(term) == rule.top_k)
+    if not _share_their_input(choice, trace, routed) or not _is_obeyed(choice, trace):
+        return None
     return Decision(rule, (Evidence("code", f"{choice.place} chooses the experts"),))
+
+
+def _share_their_input(choice: Term, trace: list[Term], routed: set[Term]) -> bool:
+    """Whether the router sees what the experts do, or what they see a projection of."""
+    routers = [term for term in terms_in(choice, lambda term: term.op == "project") if term.op == "project"]
+    seen = {term for router in routers for term in origins(router.args[0], MOVES)}
+    uses = [term for term in trace if term.op == "project" and term.args[1].parameter in routed]
+    widening = [use for use in uses if use.args[1].inputs == uses[0].args[1].inputs]
+    given = {term for use in widening for term in origins(use.args[0], PICKS)}
+    latent = {term for each in given if each.op == "project" for term in origins(each.args[0], PICKS)}
+    return seen <= given | latent
+
+
+def _is_obeyed(choice: Term, trace: list[Term]) -> bool:
+    """Whether the numbers of the chosen experts are used, and only as they are."""
+    is_used = False
+    for term in trace:
+        operands = (*term.args, *term.named.values())
+        positions = [at for at, operand in enumerate(operands) if _are_chosen(operand, choice)]
+        if not positions or term.op in _LOOKS or (term.op in _KEEPS_NUMBERS and positions == [0]):
+            continue
+        if term.op not in (*_DISPATCHES, "gather", "getitem", "index_select", MANY):
+            return False
+        is_used |= term.op != "gather"
+    return is_used
+
+
+def _are_chosen(value: Value, choice: Term) -> bool:
+    for option in options_of(value):
+        while is_term(option, *_KEEPS_NUMBERS) and option.args and option.args[0] is not choice:
+            option = option.args[0]
+        if _of_topk(option, 1) is choice or (isinstance(option, Either) and _are_chosen(option, choice)):
+            return True
+    return False
+
+
+def _is_scaled(outputs: Value) -> bool:
+    """Whether a constant acts on the experts' outputs before they are weighted."""
+    terms = terms_in(outputs, ends_a_way)
+    steps = (term for term in terms if term.op in ("mul", "div", "add", "sub") and constant_in(term) is not None)
+    return any(each.op == "project" for step in steps for arg in step.args for each in origins(arg, PICKS))
 
 
 class _Outcomes:
@@ -65,7 +98,7 @@ class _Outcomes:
         if isinstance(value, Term | Either):
             parts = value.options if isinstance(value, Either) else (*value.args, *value.named.values())
         rules = {rule for part in parts for rule in self.of(part)}
-        if not rules or not isinstance(value, Term) or (value.op in _SUMS and "alpha" not in value.named):
+        if not rules or not isinstance(value, Term) or (value.op in SUMS and "alpha" not in value.named):
             return rules
         factor, scaled = _constant_and_other(value, "mul")
         if factor == 1:
@@ -90,7 +123,7 @@ def _constant_and_other(term: Value, op: str) -> tuple[float | None, Value]:
 
 
 def _bare(value: Value) -> Value:
-    while is_term(value, *_MOVES) and value.args:
+    while is_term(value, *MOVES) and value.args:
         value = value.args[0]
     return value
 

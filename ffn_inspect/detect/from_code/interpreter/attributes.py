@@ -44,6 +44,8 @@ def attribute(machine: Machine, owner: Value, name: str) -> Value:
 
 def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
     complete(machine, instance)
+    if name in machine.overwritten or _mapped(instance, name) in machine.overwritten:
+        return machine.term(f"{name}, which a loader sets,")
     name = _mapped(instance, name)
     if name in instance.names:
         return instance.names[name]

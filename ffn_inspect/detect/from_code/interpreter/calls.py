@@ -18,7 +18,9 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Native,
     Partial,
     RaisedError,
+    Term,
     Value,
+    is_module,
     is_term,
     is_unknown,
 )
@@ -68,7 +70,7 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
 def _kind_of_norm(module: Instance) -> str | None:
     """A norm is not looked into. One that wraps another module is no mere norm."""
     kind = module.kind
-    if not kind.name.endswith("Norm") or any(isinstance(value, Instance) for value in module.names.values()):
+    if not kind.name.endswith("Norm") or any(map(is_module, module.names.values())):
         return None
     if not kind.is_stand_in:
         return "other"
@@ -88,6 +90,10 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
         machine.unknown_calls.add(callee.package)
         if callee.path in _WRAPPERS:
             return positional[0] if positional else callee
+        if callee.path == "einops.rearrange" and positional:
+            rearranged = Term(callee.path, tuple(positional), machine.place, named)
+            if parts := tensors.rearranged_parts(machine, rearranged):
+                return parts
         if callee.path.rpartition(".")[0] in _TENSOR_FUNCTIONS:
             return tensors.operation(machine, callee.name, positional, named)
     machine.foreign_uses += 1

@@ -75,6 +75,9 @@ def _call(machine: Machine, node: ast.Call, frame: Frame) -> Value:
         return Super(frame.owner, frame.receiver)
     callee = evaluate(machine, node.func, frame)
     positional, is_whole = _spread(machine, node.args, frame)
+    if not is_whole and isinstance(node.func, ast.Attribute) and node.func.attr in ("view", "reshape"):
+        last, is_whole = _spread(machine, node.args[1:], frame)  # as in `view(*x.shape[:-1], 2, -1)`
+        positional = [machine.term("the first sizes"), *last]
     arguments = Arguments(positional, {}, not is_whole)
     for keyword in node.keywords:
         value = evaluate(machine, keyword.value, frame)

@@ -70,6 +70,7 @@ class Machine(ABC):
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
         self.unknown_calls: set[str] = set()  # the libraries, and the methods of unknown objects, that were called
         self.unseen_change: Place | None = None  # where the code changes modules, and which is not known
+        self.overwritten: frozenset[str] = frozenset()  # attributes and keys that are taken to be unknown
         self.file, self.line = "", 0
         self._steps = 0
         self._branches: list[_Branch] = []

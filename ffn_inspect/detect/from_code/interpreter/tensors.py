@@ -1,9 +1,12 @@
 """Operations on tensors. Most are only recorded; those that project, split or overwrite need more."""
 
+import types
+
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.pairs import halves_along, halves_of_rearrangement
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of
 from ffn_inspect.detect.from_code.scalars import FUNCTIONS
 from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE
@@ -62,6 +65,8 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
     if name in _DROPOUTS and (term.argument(2, "training", True) is False or term.argument(1, "p") == 0):
         return args[0]
     result = _projection(machine, term) or _parts(machine, term)
+    if not result and name == "unbind":
+        result = _pair(machine, args[0], term.argument(1, "dim"))
     if result:
         return result
     if name == "size":
@@ -100,7 +105,24 @@ def indexed(machine: Machine, tensor: Value, index: Value) -> Value:
         is_known = all(bound is None or isinstance(bound, int) for bound in bounds) and index[-1].step != 0
         if is_known and all(axis is ... or axis == slice(None) for axis in index[:-1]):
             return _part(machine, tensor, range(width)[index[-1]])
+    match index:
+        case (types.EllipsisType(), int(at), *rest) if at in (0, 1) and rest in ([], [slice(None)]):
+            if pair := _pair(machine, tensor, -1 - len(rest)):
+                return pair[at]
     return machine.term("getitem", tensor, index)
+
+
+def _pair(machine: Machine, reshaped: Value, axis: Value) -> tuple[Term, ...] | None:
+    tensor = reshaped.args[0] if is_term(reshaped, *RESHAPES) and reshaped.args else None
+    width = width_of(tensor)
+    halves = halves_along(reshaped, axis, width) if width else None
+    return tuple(_part(machine, tensor, half) for half in halves) if halves else None
+
+
+def rearranged_parts(machine: Machine, call: Term) -> tuple[Term, ...] | None:
+    width = width_of(call.args[0])
+    halves = halves_of_rearrangement(call, width) if width else None
+    return tuple(_part(machine, call.args[0], half) for half in halves) if halves else None
 
 
 def _part(machine: Machine, tensor: Value, channels: range) -> Value:
