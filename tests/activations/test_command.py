@@ -170,7 +170,7 @@ def test_a_hub_model_is_fetched_once_at_its_commit(hub, reader, text):
 
 def test_a_rate_limit_during_the_download_is_waited_out_in_sight(hub, reader):
     checkpoint = open_checkpoint(hub.add("org/tiny", reader("llama")))
-    hub.fail(429, "safetensors", times=1, origin="cdn", headers={"Retry-After": "0"})
+    hub.fail(429, "safetensors", times=1, origin="cdn", headers={"Retry-After": "0"}, method="GET")
     labels = []
     download(checkpoint, lambda label, *_: labels.append(label))
     waits = {label for label in labels if isinstance(label, Wait)}
@@ -180,7 +180,7 @@ def test_a_rate_limit_during_the_download_is_waited_out_in_sight(hub, reader):
 
 def test_a_failed_download_shows_no_signed_address(hub, reader):
     checkpoint = open_checkpoint(hub.add("org/tiny", reader("llama")))
-    hub.fail(403, "safetensors", origin="cdn")
+    hub.fail(403, "safetensors", origin="cdn", method="GET")
     with pytest.raises(InspectError, match=r"403.*model\.safetensors") as raised:
         download(checkpoint, no_progress)
     assert "signature" not in raised.value.message

@@ -80,8 +80,8 @@ def test_runnable_copy_gives_each_ffn_the_inputs_that_llama_cpp_does(tmp_path, n
 
 
 def test_activations(capfd, tmp_path):
-    vocabulary = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["t h"]}
-    vocabulary["tokenizer.ggml.tokens"] = ["<s>", "</s>", "th", *"thexaionsrdl", "Ġ"]
+    vocabulary = {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.merges": ["t h", "th e"]}
+    vocabulary["tokenizer.ggml.tokens"] = ["<s>", "</s>", "th", "the", *"thexaionsrd", "Ġ"]
     vocabulary["tokenizer.ggml.token_type"] = [3, 3, *[1] * 14]
     path = rewritten("qwen2", tmp_path / "words.gguf", vocabulary)
     found = measure_activations(path, tokens=32, context=16)
