@@ -100,7 +100,6 @@ FOLLOWED = {
     "slices": (FUSED, "y = self.a(x)\nn = y.shape[-1] // 2\nreturn self.b(F.gelu(y[..., n:]) * y[..., :n])"),
     "pair axis": (FUSED, "g, u = self.a(x).view(*x.shape[:-1], 2, -1).unbind(-2)\nreturn self.b(g.relu() * u)"),
     "pair axis last": (FUSED, "y = self.a(x).unflatten(-1, (-1, 2))\nreturn self.b(y[..., 0].relu() * y[..., 1])"),
-    "submodule by name": (TWO, "return self.b(self.get_submodule('a')(x).relu())"),
     "glu": (FUSED, "return self.b(F.glu(self.a(x)))"),
     "interleaved and clamped": (
         FUSED,

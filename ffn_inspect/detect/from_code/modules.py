@@ -228,8 +228,13 @@ class Walker:
         self._machine.spend_on(upstream)
         feeding = [term.args[1] for term in upstream if term.op == "project"]
         ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
-        experts = {held.parameters[0] for held in contents.ffns if _is_routed(held)}
-        if not ups or any(matrix.parameter in experts for matrix in feeding if matrix.parameter is not down.parameter):
+        # What follows a choice among experts, and is no expert, leads back from their latent space.
+        is_expert = down.experts or "*" in contents.matrices[down.parameter]
+        has_experts = any("*" in path for path in contents.matrices.values())
+        follows_experts = any(matrix.experts for matrix in feeding) or (
+            has_experts and any(term.op == "topk" for term in upstream)
+        )
+        if not ups or (follows_experts and not is_expert):
             return None
         try:
             formula = formula_of(self._machine, uses)

@@ -99,7 +99,7 @@ def doubts_beside_experts(ups: list[Term], downs: list[Term], result: Value, out
 
 def ends_a_way(term: Term) -> bool:
     """A projection begins anew, and a blank takes only its shape from what it is made of."""
-    is_data = term.op == "attribute" and term.args[1] in ("data", "values")
+    is_data = term.op == "attribute" and term.args[1] in ("data", "values", "indices")
     return term.op in ("project", *BLANKS) and not is_data
 
 
