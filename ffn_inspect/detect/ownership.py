@@ -155,4 +155,11 @@ def with_unexplained_scheme(ffns: list[LayerFfn], scheme: Quantization | None) -
 
 def with_shared_experts(ffns: list[LayerFfn]) -> list[LayerFfn]:
     shared = by_key((ffn for ffn in ffns if ffn.role == "shared_experts"), lambda ffn: (ffn.stack, ffn.layer))
-    return [replace(ffn, shared=tuple(shared[ffn.stack, ffn.layer])) if ffn.mixture else ffn for ffn in ffns]
+    return [_with_shared(ffn, shared[ffn.stack, ffn.layer]) if ffn.mixture else ffn for ffn in ffns]
+
+
+def _with_shared(ffn: LayerFfn, shared: list[LayerFfn]) -> LayerFfn:
+    gate = ffn.mixture.weights.get("shared_gate") if ffn.mixture else None
+    if gate and not shared:
+        return ffn.with_unexplained(unexplained_weights([gate], f"{ffn.stack}.{ffn.layer}"))
+    return replace(ffn, shared=tuple(shared))

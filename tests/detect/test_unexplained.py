@@ -206,3 +206,12 @@ def test_the_declared_biases_of_an_unknown_packing_are_explained(tmp_path, is_de
     [ffn] = inspect_model(folder).layer_ffns
     named = {item.weight.name for item in ffn.unexplained if item.weight}
     assert named & set(biases) == (set() if is_declared else set(biases))
+
+
+def test_a_shared_gate_without_shared_experts_is_unexplained(tmp_path):
+    source = Written("source-qwen3_moe").folder
+    gate = {"model.layers.0.mlp.shared_expert_gate.weight": torch.ones(1, 64)}
+    config = json.loads((source / "config.json").read_text())
+    folder = write_checkpoint(tmp_path, config, load_tensors(source / "model.safetensors") | gate)
+    [ffn] = inspect_model(folder).ffns
+    assert (ffn.basis, [item.name for item in ffn.unexplained]) == ("inferred", ["mlp.shared_expert_gate.weight"])
