@@ -333,7 +333,7 @@ def test_routers(tmp_path, choosing, result, expected):
     build(tmp_path, source(MIXTURE, f"{choosing}{MIXING}return {result}", EXPERTS))
     inspection = inspect_model(tmp_path)
     ffn = inspection.layer_ffns[0]
-    assert any("the router's rule at modeling.py:" in note for note in inspection.notes) == (expected is None)
+    assert any("the router's rule at modeling.py:" in doubt for doubt in ffn.mixture.doubts) == (expected is None)
     assert (ffn.basis, ffn.experts) == ("code", 6)
     assert (ffn.mixture.routing.text if ffn.mixture.basis == "code" else None) == expected
 

@@ -68,4 +68,11 @@ class Code(Struct, frozen=True):
     @property
     def rules(self) -> dict[str, Decision[Routing]]:
         """By the path of the routed experts."""
-        return {without_expert(ffn.path): ffn.rule for ffn in self.ffns.values() if ffn.rule}
+        rules: dict[str, Decision[Routing]] = {}
+        for ffn in self.ffns.values():
+            if ffn.rule:
+                rules[without_expert(ffn.path)] = ffn.rule
+            elif ffn.unread_router:
+                doubt = f"the router's rule at {ffn.unread_router} is not followed"
+                rules[without_expert(ffn.path)] = Decision(Routing(), doubts=(doubt,))
+        return rules

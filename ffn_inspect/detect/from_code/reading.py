@@ -58,9 +58,7 @@ def read(checkpoint: Checkpoint) -> Code:
         # Source can hand any value to any operation. Where Python would fail on it, so may the reader.
         return _unread("it uses a value in a way that the reader does not follow")
     ffns = {down: _with_keys_quoted(ffn, checkpoint.config).doubted(doubts) for down, ffn in code.ffns.items()}
-    routers = dict.fromkeys(ffn.unread_router for ffn in ffns.values() if ffn.unread_router)
-    unread = (f"the router's rule at {place} is not followed, so it is not taken from the code" for place in routers)
-    return replace(code, ffns=ffns, notes=(*notes, *unread))
+    return replace(code, ffns=ffns, notes=notes)
 
 
 def _unread(reason: str) -> Code:

@@ -67,10 +67,12 @@ class _MixtureFinder:
             return [replace(ffn, experts_per_token=self._by_config.value.top_k) for ffn in in_layer]
         layer_path = f"{first.stack}.{first.layer}"
         parts = self._parts(layer_path)
-        if read:
+        if read and read.value.is_known:
             decision = RuleDecision(read.value, read.evidence, read.doubts)
         else:
             decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
+            if read and not (decision.row and decision.row.own_code):
+                decision = replace(decision, doubts=(*read.doubts, *decision.doubts))
         if decision.row and decision.row.output_norm:
             for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
                 parts["output_norm"] = norm
