@@ -79,6 +79,11 @@ def _sparsified(gate: Array, share: float) -> Array:
     return (centred - deviation * NormalDist().inv_cdf(share)).clip(min=0)
 
 
+def is_optional_adapter(extra: Extra) -> bool:
+    """One that is a parametrization of the matrices, as in jina-embeddings-v3, where each call may name a task."""
+    return extra.kind == "adapter" and all(".parametrizations." in weight.name for weight in extra.weights.values())
+
+
 def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array]) -> Extras:
     """Any extra within the FFN that cannot be computed raises."""
     fields: dict[str, Any] = {}

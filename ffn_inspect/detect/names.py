@@ -24,6 +24,7 @@ CONVENTIONS = (
     Names("w1", "w3", "w2"),
     Names("wi_0", "wi_1", "wo"),
     Names("ffn_gate", "ffn_up", "ffn_down"),
+    Names("weight_gate.*", "weight_up.*", "weight_down.*"),
     Names("ff_proj", "up_proj", "ff_out"),
     Names(None, "ff_proj", "ff_out"),
     Names(None, "gate_up_proj", "down_proj"),
@@ -65,7 +66,13 @@ def matrix_name(weight_name: str) -> str:
     return weight_name
 
 
+def is_bias(name: str) -> bool:
+    return name.endswith(("bias", ".bias_gate.*", ".bias_up.*", ".bias_down.*"))
+
+
 def bias_name(weight_name: str) -> str:
+    if weight_name.endswith(".*"):  # a list with a parameter for each expert
+        return weight_name.replace(".weight_", ".bias_")
     stem = weight_name.removesuffix("weight").removesuffix("parametrizations.weight.original")
     return f"{stem}bias" if stem != weight_name else f"{stem}_bias"
 

@@ -83,7 +83,8 @@ def find_surroundings(
     row = _row_for(known, config) if known and not known.overridden else None
     if row is None:
         input_norm = _usual_input_norm(layer_path, hidden_size, neighbours)
-        outside = [weight for weight in _under(own_paths, neighbours) if _is_norm(weight, hidden_size)]
+        candidates = _under(own_paths, neighbours)
+        outside = [w for w in candidates if _is_norm(w, hidden_size) or _is_token_shift(w, hidden_size)]
     else:
         base = _up_to_last_number(path)
         stored = (_norm_at(f"{base}.{name}", neighbours) for name in row.norm or ())
@@ -165,6 +166,11 @@ def _is_norm(weight: Weight, hidden_size: int | None) -> bool:
         return False
     module, _, last = weight.name.rpartition(".")
     return last in _NORM_PARTS and _is_norm_module(module.rpartition(".")[2])
+
+
+def _is_token_shift(weight: Weight, hidden_size: int | None) -> bool:
+    """RWKV-7 mixes each token with the one before it, ahead of the widening projection."""
+    return weight.name.endswith(".x_k") and weight.elements == hidden_size
 
 
 @cache

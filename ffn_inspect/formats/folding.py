@@ -8,12 +8,16 @@ from ffn_inspect.formats.tensors import EXPERT
 # Each pattern begins with a literal and is replaced by one, which keeps the whole substitution in C.
 _NUMBER = r"(?:0|[1-9][0-9]{0,8})(?![^.\n])"
 _PATTERNS = {prefix: re.compile(re.escape(prefix) + _NUMBER) for prefix in ("experts.", "experts.expert_")}
+# A `ParameterList` for each matrix and bias, as in LLaMA-MoE's `experts.weight_gate.0`.
+_LISTED = re.compile(r"(experts\.(?:weight|bias)_(?:gate|up|down)\.)" + _NUMBER)
 
 
 def fold(text: str) -> str:
     for prefix, pattern in _PATTERNS.items():
         if prefix in text:
             text = pattern.sub(prefix + EXPERT, text)
+    if "experts.weight_" in text or "experts.bias_" in text:
+        text = _LISTED.sub(rf"\1{EXPERT}", text)
     return text
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import stored_of
-from ffn_inspect.compute.extras import Extras, load_extras
+from ffn_inspect.compute.extras import Extras, is_optional_adapter, load_extras
 from ffn_inspect.compute.forward import Matrices, to_device
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
@@ -80,6 +80,8 @@ class LoadedCase:
         for item in self.case.unexplained:
             raise UnconfirmedError(item.text)
         for extra in self.case.ffn.extras:
+            if is_optional_adapter(extra):
+                raise UnconfirmedError(f"test vectors would leave out {extra.text}")
             if extra.kind == "convolution" or extra.values.get("step") == "grn":
                 raise UnconfirmedError(f"test vectors are single tokens, and this FFN has {extra.text}")
 
@@ -220,7 +222,9 @@ class LoadedCase:
             matrices, tensors = to_device(parts, self.device)
             for stored in stored_of(parts.values()):
                 stored.forget_values()
-            extras = load_extras(ffn.extras, lambda weight: tensors.setdefault(weight.name, self._other(weight)))
+            # If the reference applies such an adapter after all, it is refused for using a weight that was not loaded.
+            applied = [extra for extra in ffn.extras if not is_optional_adapter(extra)]
+            extras = load_extras(applied, lambda weight: tensors.setdefault(weight.name, self._other(weight)))
         device = self.device  # a closure over `self` would keep the case in memory until the next collection
         untransformed = cache(lambda: to_device(parts, device, lambda stored: dequantized(stored.raw()))[0])
         return Operands(ffn, matrices, extras, tensors, untransformed, expert)

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from ffn_inspect import verify_model
+from ffn_inspect import check_model, verify_model
 from fixtures.checkpoints import write_checkpoint
 from fixtures.hub_fixture import hub  # noqa: F401
 
@@ -355,3 +355,157 @@ def test_a_script_for_other_names_leaves_the_job_to_transformers(tiny, altered):
     (folder / "inference/config.json").write_text("{}")
     verification = verify_model(folder, trust_remote_code=True)
     assert (verification.status, verification.reference.split()[0]) == ("verified", "transformers")
+
+
+def test_the_config_comes_from_its_own_from_pretrained(repository):
+    loader = """
+class Config(Config):
+    @classmethod
+    def from_pretrained(cls, path, **options):
+        cls._set_token_in_kwargs(options)
+        config = super().from_pretrained(path, **options)
+        config.hidden_act = "relu"
+        return config
+"""
+    folder = repository(code_with(mlp="self.act = getattr(F, config.hidden_act)") + loader)
+    assert verified(folder, claim="swiglu") == ("mismatch", "reglu")
+
+
+BY_TRANSFORMERS = "model = super().from_pretrained(path, config=config, **options); "
+BY_ITSELF = "model = cls(config); assert os.path.exists(file); state = load_file(file); "
+GATE, UP = "'layers.0.mlp.gate_proj.weight'", "'layers.0.mlp.up_proj.weight'"
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("options['torch_dtype'] = 'auto'; " + BY_TRANSFORMERS + "model.half().eval()", "verified"),
+        (BY_TRANSFORMERS + "model.layers[0].mlp.act = F.relu", "mismatch"),
+        (BY_TRANSFORMERS + "model.layers[0].mlp.up_proj.weight.data.mul_(2)", "unconfirmed"),
+        (
+            BY_TRANSFORMERS + "m = model.layers[0].mlp; m.up_proj, m.gate_proj = m.gate_proj, m.up_proj",
+            "unconfirmed",
+        ),
+        ("options['key_mapping'] = {'up': 'gate'}; " + BY_TRANSFORMERS, "unconfirmed"),
+        (BY_ITSELF + "model.load_state_dict(state)", "verified"),
+        (BY_ITSELF + f"state[{UP}] *= 2; model.load_state_dict(state)", "unconfirmed"),
+        (BY_ITSELF + f"model.load_state_dict(state | {{{UP}: state[{GATE}], {GATE}: state[{UP}]}})", "unconfirmed"),
+        (BY_ITSELF, "unconfirmed"),
+    ],
+)
+def test_the_model_comes_from_its_own_from_pretrained(repository, body, status):
+    loader = f"""
+    @classmethod
+    def from_pretrained(cls, path, config=None, **options):
+        file = f"{{path}}/model.safetensors"
+        {body}
+        return model
+"""
+    code = code_with(top="import os\nfrom safetensors.torch import load_file") + loader
+    found, reason = verified(repository(code), claim="swiglu")
+    assert found == status
+    assert ("from_pretrained" in reason) == (status == "unconfirmed")
+
+
+@pytest.mark.parametrize(("result", "status"), [("weight", "verified"), ("weight + self.lora_A", "unconfirmed")])
+def test_an_adapter_is_left_out_only_if_the_code_leaves_it_out(repository, result, status):
+    adapter = f"""
+class Adapter(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.lora_A = nn.Parameter(torch.empty(1, 40))
+
+    def forward(self, weight):
+        return {result}
+"""
+    register = "nn.utils.parametrize.register_parametrization(self.down_proj, 'weight', Adapter(), unsafe=True)"
+    down = "layers.0.mlp.down_proj"
+    shapes = {name: shape for name, shape in DENSE.items() if down not in name}
+    shapes[f"{down}.parametrizations.weight.original"] = HIDDEN, WIDTH
+    shapes[f"{down}.parametrizations.weight.0.lora_A"] = 1, WIDTH
+    verification = verify_model(repository(code_with(mlp=register) + adapter, shapes), trust_remote_code=True)
+    assert verification.status == status
+    assert any("adapters are not covered" in note for note in verification.notes)
+
+
+def test_a_token_shift_is_outside_the_ffn(repository):
+    code = code_with(mlp="self.x_k = nn.Parameter(torch.empty(16))")
+    code = code.replace("g = self.gate_proj(x)", "x = x + self.x_k * x.roll(1, -2); g = self.gate_proj(x)")
+    assert verified(repository(code, DENSE | {"layers.0.mlp.x_k": (HIDDEN,)}), claim="swiglu") == ("verified", "")
+
+
+def test_a_mixture_with_a_router_for_images_is_run_on_text(repository):
+    moe = MOE.replace("states):", "states, image_start_indices):")
+    moe = moe.replace("self.gate(x)", "(self.image_gate if len(image_start_indices) else self.gate)(x)")
+    code = code_with(after="self.mlp = Moe(config); self.mlp.image_gate = nn.Linear(16, 4, False)") + moe
+    code = code.replace("        self.gate = ", "        self.audio_gate = nn.Linear(16, 4, False); self.gate = ")
+    shapes = MIXTURE | {f"layers.0.mlp.{medium}_gate.weight": (EXPERTS, HIDDEN) for medium in ("image", "audio")}
+    assert verified(repository(code, shapes, CONFIG | ROUTED), claim="swiglu") == ("verified", "")
+
+
+@pytest.mark.parametrize(("claim", "status"), [("swiglu", "verified"), ("reglu", "mismatch")])
+def test_experts_in_a_parameter_list_for_each_matrix(repository, claim, status):
+    lists = """
+class Lists(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for role, shape in {"gate": (40, 16), "up": (40, 16), "down": (16, 40)}.items():
+            self.add_module(f"weight_{role}", nn.ParameterList(torch.empty(shape) for _ in range(4)))
+        self.bias_up = nn.ParameterList(torch.empty(40) for _ in range(4))
+
+    def forward(self, x, i):
+        up = F.linear(x, self.weight_up[i], self.bias_up[i])
+        return F.linear(F.silu(F.linear(x, self.weight_gate[i])) * up, self.weight_down[i])
+"""
+    moe = MOE.replace("nn.ModuleList(MLP(config, F.silu) for _ in range(4))", "Lists()")
+    moe = moe.replace("self.experts[number](x[tokens])", "self.experts(x[tokens], number)")
+    listed = {f"weight_{name.removesuffix('_proj')}": shape for name, shape in SHAPES.items()} | {"bias_up": (WIDTH,)}
+    shapes = {f"layers.0.mlp.experts.{name}.{n}": shape for name, shape in listed.items() for n in range(EXPERTS)}
+    config = CONFIG | ROUTED | {"intermediate_size": WIDTH * EXPERTS}
+    folder = repository(code_with(after="self.mlp = Moe(config)") + moe + lists, ROUTER | shapes, config)
+    assert verified(folder, claim=claim)[0] == status
+    assert not check_model(folder).findings
+
+
+@pytest.mark.parametrize(("claim", "status"), [("swiglu", "verified"), ("reglu", "mismatch")])
+def test_experts_in_a_stack_for_each_projection(repository, claim, status):
+    moe = """
+class Stack(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(4, *shape))
+
+    def forward(self, x, expert_size):
+        return torch.cat([F.linear(rows, self.weight[n]) for n, rows in enumerate(x.split(expert_size))])
+
+class Moe(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.input_linear, self.output_linear = nn.Linear(16, 4, False), Stack(80, 16), Stack(16, 40)
+
+    def forward(self, states):
+        x = states.flatten(0, 1)
+        weights, chosen = self.gate(x).softmax(-1).topk(2)
+        order, sizes = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=4).tolist()
+        g, u = self.input_linear(x[order // 2], sizes).chunk(2, -1)
+        y = self.output_linear(F.silu(g) * u, sizes) * weights.flatten()[order, None]
+        return torch.zeros_like(x).index_add(0, order // 2, y).view_as(states)
+"""
+    shapes = {"layers.0.mlp.input_linear.weight": (4, 80, 16), "layers.0.mlp.output_linear.weight": (4, 16, 40)}
+    folder = repository(code_with(after="self.mlp = Moe()") + moe, ROUTER | shapes, CONFIG | ROUTED)
+    assert verified(folder, claim=claim)[0] == status
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [f"experts.{role}s.{number}" for role in "abc" for number in range(2)],
+        ["experts.keys", "experts.values", "experts.queries", "experts.codes"],
+        ["gate_proj.u", "gate_proj.v", "up_proj.u", "up_proj.v", "down_proj.u", "down_proj.v"],
+        ["table.weight"],
+    ],
+)
+def test_tensors_that_only_its_own_code_understands_are_no_error(repository, names):
+    shapes = {f"layers.0.mlp.{name}": (WIDTH + at, HIDDEN) for at, name in enumerate(names)}
+    findings = check_model(repository("", shapes)).findings
+    assert not [finding for finding in findings if finding.severity == "error"]

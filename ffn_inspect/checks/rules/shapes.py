@@ -51,7 +51,7 @@ def _sizes(context: Context, title: str, field: str) -> Outcomes:
     unknown = []
     wrong: dict[tuple[Origin, int], list[LayerFfn]] = defaultdict(list)
     for ffn in context.ffns:
-        if not ffn.declared or not size(ffn.declared):
+        if not ffn.declared or not size(ffn.declared) or (field == "intermediate_size" and _may_be_divided(ffn)):
             unknown.append(ffn)
         elif size(ffn) != size(ffn.declared) and not _is_turned(ffn):
             wrong[size(ffn.declared.origins), size(ffn.declared)].append(ffn)
@@ -64,6 +64,14 @@ def _sizes(context: Context, title: str, field: str) -> Outcomes:
         found = size(ffns[0]) if len(by_size) == 1 else some(map(str, by_size), 8)
         yield against(origin, message, paths(ffns), expected=expected, found=found or 0)
     yield from not_declared(unknown, title)
+
+
+def _may_be_divided(ffn: LayerFfn) -> bool:
+    """Where one dense FFN was cut into experts, as in LLaMA-MoE, the usual key gives the width of them all."""
+    declared = ffn.declared
+    if not declared or declared.origins.intermediate_size.certain or (ffn.experts or 0) < 2:
+        return False
+    return (ffn.intermediate_size or 0) * (ffn.experts or 0) == declared.intermediate_size
 
 
 def _is_turned(ffn: LayerFfn) -> bool:

@@ -10,6 +10,7 @@ from ffn_inspect.checks.places import lies_in, names_of, paths, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.mismatches import WRONG_SOURCE
 from ffn_inspect.detect.catalog.special_cases import is_kept_in_float32
+from ffn_inspect.detect.config import has_own_code
 from ffn_inspect.detect.names import matrix_name, pattern_of
 from ffn_inspect.groups import by_key
 
@@ -43,7 +44,8 @@ def unrecognised_tensors(context: Context) -> Outcomes:
     listed = some((f"{where(w.name for w in same)} {list(shape)}" for (_, shape), same in by_shape.items()), 4)
     usual = _usual_matrices(context, weights)
     message = f"no FFN can be made of {listed}" + (f"; other layers have {usual}" if usual else "")
-    severity: Severity | None = None if usual or context.is_catalogued or not context.ffns else "warning"
+    is_all_broken = not context.ffns and not has_own_code(context.config)
+    severity: Severity | None = None if usual or context.is_catalogued or is_all_broken else "warning"
     hint = "look for a missing, renamed or misshapen matrix"
     yield Finding(message, hint, tensors=names_of(weights), expected=usual or None, severity=severity)
 

@@ -15,6 +15,7 @@ from ffn_inspect.detect.from_tensors.geometry import Biases, Reading, Shape, Var
 from ffn_inspect.detect.names import (
     CONVENTIONS,
     Names,
+    is_bias,
     is_numbered,
     matrix_name,
     pattern_of,
@@ -26,7 +27,7 @@ from ffn_inspect.layouts import layouts_written_by
 
 # Matrices that live beside an FFN's without being among them.
 _BYSTANDER = re.compile(
-    r"^(gate|router|wg|receptance|shared_expert_gate)$|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
+    r"^((image_|audio_|shared_expert_)?gate|router|wg|receptance)$|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
 )
 
 
@@ -48,7 +49,7 @@ class _Matrices:
         for weight in weights:
             if weight.has_unknown_packing:
                 self.packed.add(matrix_name(weight.name))
-            elif weight.name.endswith("bias"):
+            elif is_bias(weight.name):
                 _add_variant(self.biases[weight.name].setdefault(weight.shape[-1:], []), weight)
             elif len(weight.shape) > 1 and is_numbered(weight.name):
                 _add_variant(self.free[matrix_name(weight.name)].setdefault(weight.shape, []), weight)

@@ -13,6 +13,9 @@ from ffn_inspect.detect.routing.rule import Routing
 ROUTER_MODULES = ("gate.", "router.")
 _ROLES = {
     "router": r"(gate|router)(\.(gate|layer|wg|proj|classifier|linear))?\.weight|gate_(kernel|weight)",
+    # Ming's routers for the tokens of other media, which text never reaches.
+    "image_router": r"image_gate\.weight",
+    "audio_router": r"audio_gate\.weight",
     "router_bias": r"router(\.classifier)?\.bias",
     "router_scale": r"router\.scale",
     # DeepSeek's and Inkling's `gate.bias` is never added to the logits.
@@ -32,7 +35,7 @@ _ROLES = {
 
 def module_of(ffn: Description) -> str:
     """Where within a layer its router and experts lie. Empty if they are in no module of their own."""
-    return re.sub(r"(^|\.)(experts(\.mlp|\.switch_glu)?|switch_mlp)$", "", ffn.module)
+    return re.sub(r"(^|\.)((calculator\.)?experts(\.mlp|\.switch_glu)?|switch_mlp)$", "", ffn.module)
 
 
 def find_parts(layer_path: str, module: str, neighbours: Neighbours, claimed: set[str]) -> dict[str, Weight]:

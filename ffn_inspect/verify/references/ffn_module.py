@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.utils.parametrize import ParametrizationList
 
 from ffn_inspect.compute.model_code.isolate import Reached, run_isolated
 from ffn_inspect.verify.loaded_case import Operands
@@ -39,7 +40,9 @@ class FfnModule:
         self._widening, self._down = modules_of("gate", "up"), modules_of("down")[0]
         self._layer = ffn.layer
         self.title = type(self.module).__name__
-        self._is_whole = not any(weight.is_meta for weight in self.module.state_dict().values())
+        # An adapter that was left out is within a projection, and no sign that the module holds more than the FFN.
+        weights = self.module.state_dict().items()
+        self._is_whole = not any(weight.is_meta and ".parametrizations." not in name for name, weight in weights)
 
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         try:
@@ -67,6 +70,8 @@ class FfnModule:
     def _run(self, x: Tensor, outer_input: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """What the down projection gives and, if it is run to its end, what the module gives."""
         guard, seen = Guard(self.module, x.device), dict[str, Any]()
+        lists = [module for module in self.module.modules() if isinstance(module, ParametrizationList)]
+        parametrizations = [module for of_a_weight in lists for module in of_a_weight]
 
         def feed(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             guard.is_strict = seen["fed"] = True
@@ -80,8 +85,8 @@ class FfnModule:
                     raise Reached
 
         def refuse(module: nn.Module, args: object) -> None:
-            # Such a module has been stood in for, so the guard would not see it.
-            if "fed" in seen:
+            # Such a module has been stood in for, so the guard would not see it. A parametrization really runs.
+            if "fed" in seen and module not in parametrizations:
                 raise not_loaded(self.module, next(module.parameters()))
 
         def attempt(call: Callable[[], object]) -> None:

@@ -45,6 +45,7 @@ class Experts:
         # Where the layer as a whole is not recomputed, a norm after each expert is no part of the comparison.
         self._skips_norm = not loaded.can_recompute_whole
         self._is_stored_apart = first.ffn.down.weight.per_expert
+        self._down_name = first.ffn.down.weight.name
         self._find_module()
 
     def _find_module(self) -> None:
@@ -238,9 +239,12 @@ class MixtureModule:
         required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
         if not ids and "input_ids" in required:  # for the layers that route by them
             ids = {"input_ids": torch.zeros(len(tokens.x), 1, dtype=torch.long, device=tokens.x.device)}
-        masks = dict.fromkeys(name for name in required if name.endswith("mask"))
+        others = self._other_arguments(required)
         # Each token is a sequence of its own, as some routers drop tokens beyond an expert's capacity in one.
-        return _first(self.module(tokens.x[:, None].clone(), **ids, **masks)).reshape(tokens.x.shape)
+        return _first(self.module(tokens.x[:, None].clone(), **ids, **others)).reshape(tokens.x.shape)
+
+    def _other_arguments(self, required: list[str]) -> dict[str, object]:
+        return dict.fromkeys(name for name in required if name.endswith("mask"))
 
 
 class _SeenEnough(UnconfirmedError):

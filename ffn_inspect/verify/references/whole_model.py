@@ -28,7 +28,8 @@ class Placed(Struct, frozen=True):
 
     @property
     def holders(self) -> list[nn.Module]:
-        return [self.model.get_submodule(path) for path in dict.fromkeys(n.rpartition(".")[0] for n in self.names)]
+        names = (name.replace(".parametrizations.weight.original", ".weight") for name in self.names)
+        return [self.model.get_submodule(path) for path in dict.fromkeys(name.rpartition(".")[0] for name in names)]
 
     @property
     def path(self) -> str:

@@ -5,11 +5,12 @@ import inspect
 import json
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from functools import cached_property, partial
 from types import ModuleType
 from typing import Any, NoReturn
+from unittest.mock import patch
 
+import safetensors.torch
 import torch
 from torch import nn
 from transformers import PreTrainedConfig, dynamic_module_utils
@@ -25,6 +26,7 @@ from ffn_inspect.verify.references.own_code import files
 from ffn_inspect.verify.references.own_code.dated import as_it_expects
 from ffn_inspect.verify.references.own_code.importing import Package
 from ffn_inspect.verify.references.own_code.leniency import is_building
+from ffn_inspect.verify.references.own_code.loaders import ModelLoader, load_config
 from ffn_inspect.verify.references.own_code.stand_ins import StandIn, known
 from ffn_inspect.verify.references.own_code.weightless import Weightless, hollow_out
 from ffn_inspect.verify.results import UnconfirmedError, or_unconfirmed
@@ -40,6 +42,7 @@ class Builder:
     def __init__(self, checkpoint: Checkpoint, script: files.Script | None, device: torch.device) -> None:
         """Without a script, the code is what the config's `auto_map` names."""
         self.checkpoint, self.script, self._device = checkpoint, script, device
+        self.loader = ModelLoader(checkpoint)
 
     @cached_property
     def package(self) -> Package:
@@ -77,6 +80,7 @@ class Builder:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             stack.enter_context(replaced(torch, "set_default_device", lambda _: None))
             stack.enter_context(replaced(dynamic_module_utils, "get_cached_module_file", _refuse_other_code))
+            stack.enter_context(patch.object(safetensors.torch, "load_file", self.loader.read_safetensors))
             for loader in (auto_factory, configuration_auto):
                 stack.enter_context(replaced(loader, "get_class_from_dynamic_module", self._class_of_a_part))
             with package.registered(), as_it_expects(), Weightless(), package.leniency.within(is_building):
@@ -100,12 +104,12 @@ class Builder:
         config_class = self._class(str(named)) if named else _installed_config(keys) or model_class.config_class
 
         def construct() -> nn.Module:
-            config = _config_from(config_class, _unquantized(deepcopy(keys)))
+            config = load_config(config_class, folder, _unquantized(keys))
             config.name_or_path = str(folder)
             point_parts_at(folder, config)
             # A config may ask for kernels from the Hub; `eager` is the architecture's own Python.
             config._attn_implementation = config._experts_implementation = "eager"
-            return model_class(config)  # type: ignore[no-any-return]
+            return self.loader.load(model_class, folder, config)
 
         return construct
 
@@ -162,12 +166,6 @@ def _model_and_arguments(module: ModuleType, file: str) -> tuple[Any, Any]:
 def _installed_config(keys: dict[str, Any]) -> Any:
     mapping = configuration_auto.CONFIG_MAPPING
     return mapping[keys["model_type"]] if keys.get("model_type") in configuration_auto.CONFIG_MAPPING_NAMES else None
-
-
-def _config_from(config_class: Any, keys: dict[str, Any]) -> Any:
-    """transformers' own `from_dict` also prints the config, which fails for one that has no defaults."""
-    has_own_reader = config_class.from_dict.__func__ is not vars(PreTrainedConfig)["from_dict"].__func__
-    return config_class.from_dict(keys) if has_own_reader else config_class(**keys)
 
 
 def _unquantized(keys: dict[str, Any]) -> dict[str, Any]:

@@ -3,40 +3,47 @@
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.verify.loaded_case import Operands
 from ffn_inspect.verify.references import Answer
 from ffn_inspect.verify.references.containment import Guard, contained
 from ffn_inspect.verify.references.mixture_module import Experts, MixtureModule
+from ffn_inspect.verify.references.own_code.sorted_stacks import sorted_stacks
 
-_EXPERT_NUMBER = re.compile(r"(expert_?)?(idx|id|index)|expert|e")
+_EXPERT_NUMBER = re.compile(r"(expert_?)?(idx|id|index)|expert|e|i")
+_OF_OTHER_MEDIA = re.compile(r"(image|video|audio)_\w*(indices|positions)")
 
 
 class OwnExperts(Experts):
-    """There is a fourth shape: a stack that runs one expert at a time, as in `forward(x, expert_idx)`."""
+    """There are two more shapes: one expert at a time, as in `forward(x, expert_idx)`, and `SortedStacks`."""
 
     def _find_module(self) -> None:
         owner = self.placed.owner
         methods = [name for name, value in vars(type(owner)).items() if _takes_an_expert_number(value)]
-        self._method = methods[0] if len(methods) == 1 and not self._is_stored_apart else None
-        if self._method is None:
+        is_listed = all(isinstance(holder, nn.ParameterList) for holder in self.placed.holders)
+        self._method = methods[0] if len(methods) == 1 and (is_listed or not self._is_stored_apart) else None
+        self.stacks = None if self._is_stored_apart else sorted_stacks(self.placed, self._down_name, self.count)
+        if self._method is None and self.stacks is None:
             super()._find_module()
         else:
             self.module, self.title = owner, type(owner).__name__
             self.is_modular, self.is_told = True, False
 
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        if self.stacks:
+            return self.stacks.first_expert(x)
         if self._method is None:
             return super().__call__(x, weights)
         with contained(f"running {self.title}"), Guard(self.module, x.device):
-            output: Tensor = getattr(self.module, self._method)(x.clone(), 0)  # the place of the expert that is held
+            place = self._held if self._is_stored_apart else 0  # a stack has the expert that is held in front
+            output: Tensor = getattr(self.module, self._method)(x.clone(), place)
         return output.reshape(x.shape)
 
     @contextmanager
@@ -45,7 +52,14 @@ class OwnExperts(Experts):
             (expert,) = *number, *named.values()
             return answer(int(expert), x.reshape(-1, x.shape[-1]), None).reshape(x.shape) if x.numel() else x
 
-        with super().answering(answer) if self._method is None else patch.object(self.module, self._method, one):
+        standing_in: AbstractContextManager[object]
+        if self.stacks:
+            standing_in = self.stacks.answering(answer)
+        elif self._method:
+            standing_in = patch.object(self.module, self._method, one)
+        else:
+            standing_in = super().answering(answer)
+        with standing_in:
             yield
 
 
@@ -59,6 +73,11 @@ class OwnMixture(MixtureModule):
 
     def _new_experts(self, first: Operands) -> Experts:
         return OwnExperts(self._whole, self._loaded, first)
+
+    def _other_arguments(self, required: list[str]) -> dict[str, object]:
+        """A block may be told where the tokens of images or sound lie. The probes are text, so there are none."""
+        spans = [name for name in required if _OF_OTHER_MEDIA.fullmatch(name)]
+        return super()._other_arguments(required) | {name: [] for name in spans}
 
     def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
         if not self._has_a_capacity:
@@ -92,6 +111,8 @@ class OwnMixture(MixtureModule):
         def ones(_: int, x: Tensor, weights: Tensor | None) -> Tensor:
             return torch.ones_like(x) * (1 if weights is None else weights)
 
-        crowded, alone = (super(OwnMixture, self).output(probes.only(some), ones, False) for some in (first, first[:1]))
-        self.drops_tokens = not torch.allclose(crowded, alone, rtol=1e-3, atol=1e-6, equal_nan=True)
+        # JetMoE reads its stacks directly for a single token, so that nothing could answer in their place.
+        few = first[:2] if isinstance(self._experts, OwnExperts) and self._experts.stacks else first[:1]
+        crowded, alone = (super(OwnMixture, self).output(probes.only(some), ones, False) for some in (first, few))
+        self.drops_tokens = not torch.allclose(crowded, alone[:1], rtol=1e-3, atol=1e-6, equal_nan=True)
         return self.drops_tokens

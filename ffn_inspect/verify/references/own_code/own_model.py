@@ -74,6 +74,8 @@ class OwnModel(WholeModel):
                 raise UnconfirmedError(f"the module for {name} could not be built: {reason}")
 
     def _doubt(self, placed: Placed) -> str | None:
+        if changed := self.builder.loader.changed.intersection(placed.names):
+            return f"the model's own from_pretrained may change {min(changed)}"
         around = {module for name in placed.names for module in _along(placed.model, name)[:-1]}
         helpers = [module for module in placed.owner.modules() if next(module.parameters(), None) is None]
         return self.builder.package.leniency.doubt(around, [placed.owner, *placed.holders, *helpers])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ffn_inspect.compute.extras import is_optional_adapter
 from ffn_inspect.compute.model_code.classes import own_class
 from ffn_inspect.detect.config import has_own_code
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
@@ -21,10 +22,11 @@ class OwnReference(ModelReference):
         commit = f" at {revision[:7]}" if revision else ""
         super().__init__(f"the repository's {what}{commit}", model)
         self._mixture: OwnMixture | None = None
-        self._drops_tokens = False
+        self._drops_tokens = self._has_adapters = False
 
     def ffn(self, operands: Operands) -> Runnable:
         ffn = OwnFfn(self.model, operands)
+        self._has_adapters |= any(map(is_optional_adapter, operands.ffn.extras))
         self._ffn_modules.append(ffn.module)
         return ffn
 
@@ -43,6 +45,8 @@ class OwnReference(ModelReference):
         checkpoint = self.model.builder.checkpoint
         if has_own_code(checkpoint.config) and "--" in own_class(checkpoint) and not checkpoint.source.repo_id:
             yield f"the config names {own_class(checkpoint)}; the copy of that code in this folder was run"
+        if self._has_adapters:
+            yield "the FFN was run without naming a task, so its low-rank adapters are not covered"
         if self._drops_tokens:
             yield (
                 "the mixture treats a token differently among many that choose the same experts, as when an expert "

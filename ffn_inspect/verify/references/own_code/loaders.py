@@ -1,0 +1,136 @@
+"""Run a repository's own `from_pretrained`, which may change a config or a model, without reading any weights."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import deepcopy
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import _IncompatibleKeys
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.compute.model_code.process import replaced
+from ffn_inspect.verify.results import UnconfirmedError
+
+# Arguments of transformers' loader that put other values into a model than those that are stored under their names.
+_OTHER_WEIGHTS = ("state_dict", "key_mapping", "subfolder", "variant", "gguf_file")
+_LOADING_OPTIONS = {
+    *inspect.signature(PreTrainedModel.from_pretrained).parameters,
+    *("torch_dtype", "dtype", "device_map", "low_cpu_mem_usage", "trust_remote_code", "attn_implementation"),
+}
+
+
+def load_config(config_class: Any, folder: Path, keys: dict[str, Any]) -> Any:
+    """What the class's `from_pretrained` makes of a file that holds these keys."""
+    with (
+        _replaced_class_method(PreTrainedConfig, "_get_config_dict", lambda *_, **__: (deepcopy(keys), {})),
+        patch.object(PreTrainedConfig, "_set_token_in_kwargs", lambda *_: None, create=True),  # of transformers 4
+        # `from_dict` prints the config, which fails for one that has no defaults.
+        replaced(PreTrainedConfig, "__repr__", object.__repr__),
+    ):
+        return config_class.from_pretrained(str(folder))
+
+
+class ModelLoader:
+    """Weights have no values here. A file of them reads as placeholders, and what is done to any is noted."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.changed: set[str] = set()  # the weights that a loader may have changed, by their names in the model
+        self._checkpoint = checkpoint
+        self._read_safetensors = safetensors.torch.load_file
+
+    def read_safetensors(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        """It takes the place of `load_file` before the code is imported, which binds that name."""
+        return self._read_safetensors(*args, **kwargs)
+
+    def load(self, model_class: Any, folder: Path, config: Any) -> nn.Module:
+        own = [kind for kind in model_class.__mro__ if kind.__module__.startswith("transformers_modules.")]
+        if not any("from_pretrained" in vars(kind) for kind in own):
+            return model_class(config)  # type: ignore[no-any-return]
+        watch, checkpoint, exists = _WeightWatch(), self._checkpoint, os.path.exists
+        unfetched = {str(folder / file) for file in checkpoint.files}
+        loader = f"{model_class.__name__}.from_pretrained"
+
+        def construct(kind: Any, place: object, *arguments: object, **options: Any) -> nn.Module:
+            if str(place) != str(folder) or any(options.get(name) for name in _OTHER_WEIGHTS):
+                raise UnconfirmedError(f"{loader} loads other weights than the checkpoint's, or under other names")
+            model = _constructed(kind, options.get("config") or config, arguments, options)
+            watch.add(model.state_dict(keep_vars=True))
+            return model
+
+        def load_state_dict(model: nn.Module, state_dict: dict[str, Tensor], *_: object, **__: object) -> object:
+            as_stored = state_dict.keys() - watch.changed_in(state_dict)
+            watch.add({name: w for name, w in model.state_dict(keep_vars=True).items() if name in as_stored})
+            return _IncompatibleKeys([], [])
+
+        def placeholders(path: object, *_: object, **__: object) -> dict[str, Tensor]:
+            if str(path) not in unfetched:
+                raise UnconfirmedError(f"{loader} reads {path}, which is not among the checkpoint's weights")
+            stored = [tensor for alike in checkpoint.stored for tensor in checkpoint.tensors(alike)]
+            tensors = {tensor.name: torch.empty(tensor.shape, device="meta") for tensor in stored}
+            watch.add(tensors)
+            return tensors
+
+        with ExitStack() as stack:
+            stack.enter_context(_replaced_class_method(PreTrainedModel, "from_pretrained", construct))
+            stack.enter_context(replaced(nn.Module, "load_state_dict", load_state_dict))
+            stack.enter_context(replaced(nn.Module, "_apply", lambda module, *_, **__: module))  # casts and moves
+            stack.enter_context(replaced(torch, "load", placeholders))
+            stack.enter_context(replaced(self, "_read_safetensors", placeholders))
+            stack.enter_context(replaced(os.path, "exists", lambda path: str(path) in unfetched or exists(path)))
+            stack.enter_context(watch)
+            model: nn.Module = model_class.from_pretrained(str(folder), config=config)
+        self.changed |= watch.changed_in(model.state_dict(keep_vars=True))
+        return model
+
+
+@contextmanager
+def _replaced_class_method(owner: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    holder = SimpleNamespace(function=vars(owner)[name].__func__)
+    with replaced(holder, "function", replacement), patch.object(owner, name, classmethod(holder.function)):
+        yield
+
+
+def _constructed(kind: Any, config: Any, arguments: tuple[object, ...], options: dict[str, Any]) -> nn.Module:
+    """As in transformers, an option that is not the loader's goes to the config, or else to the constructor."""
+    others = {name: value for name, value in options.items() if name not in _LOADING_OPTIONS}
+    if options.get("config") is None:
+        for name in [name for name in others if hasattr(config, name)]:
+            setattr(config, name, others.pop(name))
+    model: nn.Module = kind(config, *arguments, **others)
+    return model
+
+
+class _WeightWatch(TorchFunctionMode):
+    """The weights have no values yet, so whatever is done to one would be lost when it is loaded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._untouched: dict[int, tuple[Tensor, set[str]]] = {}  # by id, with its names
+
+    def add(self, weights: dict[str, Tensor]) -> None:
+        for name, weight in weights.items():
+            self._untouched.setdefault(id(weight), (weight, set()))[1].add(name)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_a_look = getattr(func, "__name__", "") in ("__get__", "numel", "size") and not isinstance(result, Tensor)
+        if not is_a_look:
+            for leaf in tree_leaves((args, kwargs)):
+                self._untouched.pop(id(leaf), None)
+        return result
+
+    def changed_in(self, weights: dict[str, Tensor]) -> set[str]:
+        """Those that were used, replaced or given another name."""
+        kept = {(name, id(weight)) for weight, names in self._untouched.values() for name in names}
+        return {name for name, weight in weights.items() if (name, id(weight)) not in kept}
