@@ -32,6 +32,7 @@ _BUFFERS = (
     *(".inv_freq", ".rope.freqs", ".cos_cached", ".sin_cached", ".masked_bias", ".causal_mask", "._float_tensor"),
     *(".running_mean", ".running_var", ".num_batches_tracked", ".position_ids", ".encoder.version", ".decoder.version"),
     *(".rope_freqs.weight", ".rope_factors_long.weight", ".rope_factors_short.weight", ".exp_probs_b.bias"),  # GGUF's
+    ".layer_output_scale.weight",  # GGUF's, for Gemma 4
 )
 _INDEX_DTYPES = ("I64", "U64", "I32", "BOOL")
 _HEADS = ("lm_head.weight", "embed_out.weight")
