@@ -145,7 +145,7 @@ def with_declarations(ffns: Sequence[LayerFfn], declared: Sequence[Declared]) ->
             declared_stacks.setdefault(name, tuple(entries))
     found = [ffn for ffn in ffns if ffn.mtp]
     for name, members in ordinary.items():
-        stack = declared_stacks.get(name, ())
+        stack = _without_refuted_guesses(declared_stacks.get(name, ()), members)
         modules = by_key(members, lambda ffn: (ffn.module, ffn.role))
         for alike in modules.values():
             entries = _entries_for(alike, stack, modules.values())
@@ -158,6 +158,19 @@ def with_declarations(ffns: Sequence[LayerFfn], declared: Sequence[Declared]) ->
                 entry = entry or by_layer.get(ffn.layer, unplaced)
                 found.append(_without_zero_biases(replace(ffn, declared=entry, declared_stack=stack)))
     return found
+
+
+def _without_refuted_guesses(stack: tuple[Declared, ...], stored: list[LayerFfn]) -> tuple[Declared, ...]:
+    """A config of an unknown type is taken for dense if no usual key counts experts. Stored experts refute that."""
+    if any(entry.site or entry.role != "dense" or not entry.layers for entry in stack):
+        return stack
+    routed = {ffn.layer for ffn in stored if ffn.role == "routed_experts"}
+    sparse = routed - {ffn.layer for ffn in stored if ffn.role == "dense"}
+    # Layers past the declared ones are a fault whatever they hold, and only the whole declaration shows it.
+    if not sparse or not sparse <= {layer for entry in stack for layer in entry.layers}:
+        return stack
+    entries = [replace(entry, layers=tuple(n for n in entry.layers if n not in sparse)) for entry in stack]
+    return tuple(entry for entry in entries if entry.layers)
 
 
 def _stored_stack(

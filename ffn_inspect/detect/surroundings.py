@@ -82,7 +82,8 @@ def find_surroundings(
     """By the catalog where it has seen the code, and otherwise by general rules. `hidden_size` is the FFN's own."""
     row = _row_for(known, config) if known and not known.overridden else None
     if row is None:
-        input_norm = _usual_input_norm(layer_path, hidden_size, neighbours)
+        input_norm = _leading_norm(path, hidden_size, neighbours)
+        input_norm = input_norm or _usual_input_norm(layer_path, hidden_size, neighbours)
         candidates = _under(own_paths, neighbours)
         outside = [w for w in candidates if _is_norm(w, hidden_size) or _is_token_shift(w, hidden_size)]
     else:
@@ -176,6 +177,15 @@ def _is_token_shift(weight: Weight, hidden_size: int | None) -> bool:
 @cache
 def _is_norm_module(word: str) -> bool:
     return sounds_like_norm(word)
+
+
+def _leading_norm(path: str, hidden_size: int | None, neighbours: Neighbours) -> tuple[Weight, ...]:
+    """In `nn.Sequential(LayerNorm, Linear, ...)` the norm has no name, so its place and its shapes have to tell."""
+    norm = _norm_at(f"{path}.0", neighbours)
+    if not norm or len(norm) != len(neighbours.under(f"{path}.0")):
+        return ()
+    feeds_a_matrix = any(len(weight.shape) == 2 for weight in neighbours.under(f"{path}.1"))
+    return norm if feeds_a_matrix and all(weight.shape == (hidden_size,) for weight in norm) else ()
 
 
 def _usual_input_norm(layer_path: str, hidden_size: int | None, neighbours: Neighbours) -> tuple[Weight, ...]:
