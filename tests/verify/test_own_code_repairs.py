@@ -391,6 +391,8 @@ GATE, UP = "'layers.0.mlp.gate_proj.weight'", "'layers.0.mlp.up_proj.weight'"
         (BY_ITSELF + f"state[{UP}] *= 2; model.load_state_dict(state)", "unconfirmed"),
         (BY_ITSELF + f"model.load_state_dict(state | {{{UP}: state[{GATE}], {GATE}: state[{UP}]}})", "unconfirmed"),
         (BY_ITSELF, "unconfirmed"),
+        ("options['_fast_init'] = False; " + BY_TRANSFORMERS, "verified"),
+        (BY_TRANSFORMERS + "model.generation_config = open(f'{path}/generation_config.json')", "verified"),
     ],
 )
 def test_the_model_comes_from_its_own_from_pretrained(repository, body, status):
@@ -509,3 +511,74 @@ def test_tensors_that_only_its_own_code_understands_are_no_error(repository, nam
     shapes = {f"layers.0.mlp.{name}": (WIDTH + at, HIDDEN) for at, name in enumerate(names)}
     findings = check_model(repository("", shapes)).findings
     assert not [finding for finding in findings if finding.severity == "error"]
+
+
+def test_a_loader_that_fails_to_change_an_ffn_confirms_nothing(repository):
+    loader = f"""
+    @classmethod
+    def from_pretrained(cls, path, config=None, **options):
+        {BY_TRANSFORMERS}model.settings = open(path + "/settings.json")
+        return model
+"""
+    assert verified(repository(CODE + loader), claim="swiglu")[0] == "unconfirmed"
+
+
+def test_a_mixture_may_manage_cuda_and_batch_its_experts(repository):
+    bookkeeping = """torch.cuda.set_device(states.device.index)
+        with torch.cuda.nvtx.range("moe"), torch.cuda.device(states.device):
+            x = states.flatten(0, 1)"""
+    moe = MOE.replace("x = states.flatten(0, 1)", bookkeeping).replace("(x[tokens])", "(x[None, tokens])[0]")
+    code = code_with(after="self.mlp = Moe(config)").replace("self.act(g)", "self.act(g[:, :, :])") + moe
+    assert verified(repository(code, MIXTURE, CONFIG | ROUTED), claim="swiglu") == ("verified", "")
+
+
+@pytest.mark.parametrize(("activation", "status"), [("silu", "verified"), ("relu", "mismatch")])
+def test_experts_may_be_told_how_many_tokens_each_has(repository, activation, status):
+    moe = f"""
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, matrix in matrices().items():
+            self.register_parameter(name, nn.Parameter(torch.empty(4, *matrix.weight.shape)))
+
+    def forward(self, x, tokens_per_expert):
+        each = zip(x.split(tokens_per_expert.tolist()), self.gate_proj, self.up_proj, self.down_proj)
+        return torch.cat([(F.{activation}(x @ gate.T) * (x @ up.T)) @ down.T for x, gate, up, down in each])
+
+class Moe(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(16, 4, False), Experts()
+
+    def forward(self, states):
+        x = states.flatten(0, 1)
+        weights, chosen = self.gate(x).softmax(-1).topk(2)
+        order = chosen.flatten().argsort()
+        y = self.experts(x[order // 2], torch.histc(chosen.flatten(), bins=4, min=0, max=3))
+        return torch.zeros_like(x).index_add(0, order // 2, y * weights.flatten()[order, None]).view_as(states)
+"""
+    shapes = ROUTER | {f"layers.0.mlp.experts.{name}": (EXPERTS, *shape) for name, shape in SHAPES.items()}
+    folder = repository(code_with(after="self.mlp = Moe(config)") + moe, shapes, CONFIG | ROUTED)
+    assert verified(folder, claim="swiglu")[0] == status
+
+
+@pytest.mark.parametrize(("norm_width", "status"), [(HIDDEN, "verified"), (WIDTH, "unconfirmed")])
+def test_the_first_of_a_sequence_may_be_the_norm_that_feeds_the_ffn(repository, norm_width, status):
+    parts = "nn.LayerNorm(16), nn.Linear(16, 40, False), nn.SiLU(), nn.Linear(40, 16, False)"
+    shapes = {"0.weight": (norm_width,), "0.bias": (norm_width,), "1.weight": (40, 16), "3.weight": (16, 40)}
+    shapes = {f"layers.0.mlp.{name}": shape for name, shape in shapes.items()}
+    assert verified(repository(code_with(after=f"self.mlp = nn.Sequential({parts})"), shapes))[0] == status
+
+
+@pytest.mark.parametrize(("layers", "is_reported"), [(1, False), (2, True)])
+def test_experts_that_no_usual_key_counts_are_no_missing_dense_ffn(repository, layers, is_reported):
+    report = check_model(repository({}, MIXTURE, CONFIG | {"num_hidden_layers": layers}))
+    assert any(finding.code == "FFN220" for finding in report.findings) == is_reported
+
+
+def test_a_stand_in_that_reaches_torch_names_its_package(repository):
+    code = code_with(top="from absent_kernels import shift", mlp="self.x_k = nn.Parameter(torch.empty(16))")
+    code = code.replace("g = self.gate_proj(x)", "d = shift(x); return self.gate_proj(x.addcmul(d, self.x_k))")
+    status, reason = verified(repository(code, DENSE | {"layers.0.mlp.x_k": (HIDDEN,)}), claim="swiglu")
+    assert status == "unconfirmed"
+    assert "it needs absent_kernels.shift" in reason

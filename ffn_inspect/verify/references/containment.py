@@ -1,8 +1,8 @@
 """Run code that we did not write: quietly, offline, on loaded weights only, and with its failures as reasons."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.errors import InspectError
+from ffn_inspect.verify.references.without_cuda import cpu_equivalent, without_cuda_bookkeeping
 from ffn_inspect.verify.results import UnconfirmedError
 
 
@@ -35,6 +36,17 @@ class Guard(TorchFunctionMode):
     def __init__(self, module: nn.Module, device: torch.device, is_strict: bool = True) -> None:
         super().__init__()
         self.module, self.device, self.is_strict = module, device, is_strict
+        self._patches = ExitStack()
+
+    def __enter__(self) -> Self:
+        if self.device.type == "cpu":
+            self._patches.enter_context(without_cuda_bookkeeping())
+        super().__enter__()  # type: ignore[no-untyped-call]
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        with self._patches:
+            super().__exit__(*failure)  # type: ignore[no-untyped-call]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,6 +60,8 @@ class Guard(TorchFunctionMode):
             args, kwargs = tree_map_only(Tensor, self._filled, (args, kwargs))
         if self.is_strict and any(tensor.dtype in (torch.float16, torch.bfloat16) for tensor in tensors):
             raise UnconfirmedError(f"{type(self.module).__name__} insists on half precision, which hides near misses")
+        if self.device.type == "cpu":
+            func = cpu_equivalent(func)
         return func(*args, **kwargs)
 
     def _filled(self, tensor: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ _NEVER_OF_A_FORMULA = re.compile(
     r"^(__lenient__\.known\()?(((torch\.)?(nn\.)?init|logger|logging|warnings|Auto\w+|ALL_LAYERNORM_LAYERS)\."
     r"|(print|\w*(normal|uniform)_|[\w.]+\.register_for_auto_class)\()"
 )
+_LOADED_BESIDE_A_MODEL = re.compile(r"(generation_config|tokenizer|processor|feature_extractor)$")
 
 Rule = Callable[[FrameType], bool]
 
@@ -111,11 +112,13 @@ class Leniency:
     def excuses(self, number: int) -> bool:
         error, frames = sys.exception(), list(_frames(sys._getframe(1)))
         is_ours = isinstance(error, InspectError) and not isinstance(error, UnconfirmedError)  # such as a limit
-        if self._rule is None or is_ours or not self._rule(frames[0]):
+        statement = self._statements[number]
+        if self._rule is None or is_ours:
+            return False
+        if not (self._rule(frames[0]) or _loads_beside_the_model(statement.node, frames[0])):
             return False
         if any(frame.f_lineno in self._with_fallback.get(frame.f_code.co_filename, ()) for frame in frames):
             return False
-        statement = self._statements[number]
         reason = f"{statement.place} fails with {type(error).__name__}: {' '.join(str(error).split()):.160}"
         given: tuple[nn.Module, ...] = ()
         if isinstance(error, StandInUsedError):
@@ -153,6 +156,13 @@ class Leniency:
             is_of_a_weight = "Tensor" in str(error) or "Parameter" in str(error)  # which is loaded anyway
             if not is_of_a_weight:
                 self.omissions[-1].reach = Reach.WITHIN_MAKER
+
+
+def _loads_beside_the_model(node: ast.stmt, frame: FrameType) -> bool:
+    """Any other statement of a loader may be the one that changes an FFN."""
+    if frame.f_code.co_name != "from_pretrained" or not isinstance(node, ast.Assign):
+        return False
+    return all(_LOADED_BESIDE_A_MODEL.search(ast.unparse(target)) for target in node.targets)
 
 
 def _reach(statement: rewriting.Statement, error: BaseException | None, maker: object) -> Reach:

@@ -27,6 +27,9 @@ _OTHER_WEIGHTS = ("state_dict", "key_mapping", "subfolder", "variant", "gguf_fil
 _LOADING_OPTIONS = {
     *inspect.signature(PreTrainedModel.from_pretrained).parameters,
     *("torch_dtype", "dtype", "device_map", "low_cpu_mem_usage", "trust_remote_code", "attn_implementation"),
+    # transformers 4 took these out of the keywords too.
+    *("_fast_init", "_from_auto", "_from_pipeline", "_commit_hash", "resume_download", "proxies", "use_auth_token"),
+    *("max_memory", "offload_folder", "offload_state_dict", "offload_buffers", "use_flash_attention_2", "mirror"),
 }
 
 

@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property
 from unittest.mock import patch
 
@@ -16,13 +16,15 @@ from ffn_inspect.verify.references import Answer
 from ffn_inspect.verify.references.containment import Guard, contained
 from ffn_inspect.verify.references.mixture_module import Experts, MixtureModule
 from ffn_inspect.verify.references.own_code.sorted_stacks import sorted_stacks
+from ffn_inspect.verify.results import UnconfirmedError
 
 _EXPERT_NUMBER = re.compile(r"(expert_?)?(idx|id|index)|expert|e|i")
+_TOKEN_COUNTS = re.compile(r"(num_)?tokens_per_expert")
 _OF_OTHER_MEDIA = re.compile(r"(image|video|audio)_\w*(indices|positions)")
 
 
 class OwnExperts(Experts):
-    """There are two more shapes: one expert at a time, as in `forward(x, expert_idx)`, and `SortedStacks`."""
+    """There are three more shapes: `forward(x, expert_idx)`, `forward(x, tokens_per_expert)` and `SortedStacks`."""
 
     def _find_module(self) -> None:
         owner = self.placed.owner
@@ -30,8 +32,11 @@ class OwnExperts(Experts):
         is_listed = all(isinstance(holder, nn.ParameterList) for holder in self.placed.holders)
         self._method = methods[0] if len(methods) == 1 and (is_listed or not self._is_stored_apart) else None
         self.stacks = None if self._is_stored_apart else sorted_stacks(self.placed, self._down_name, self.count)
+        self._takes_counts = False
         if self._method is None and self.stacks is None:
             super()._find_module()
+            if not self.is_modular and _takes_token_counts(self.module):
+                self._takes_counts = self.is_modular = True  # each expert can answer for itself
         else:
             self.module, self.title = owner, type(owner).__name__
             self.is_modular, self.is_told = True, False
@@ -39,12 +44,27 @@ class OwnExperts(Experts):
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         if self.stacks:
             return self.stacks.first_expert(x)
+        if self._takes_counts:
+            counts = torch.zeros(self.count, dtype=torch.long, device=x.device)
+            counts[0] = len(x)  # a stack has the expert that is held in front
+            with contained(f"running {self.title}"), Guard(self.module, x.device):
+                return self.module(x.clone(), counts).reshape(x.shape)  # type: ignore[no-any-return]
         if self._method is None:
-            return super().__call__(x, weights)
+            return self._flat_or_batched(x, weights)
         with contained(f"running {self.title}"), Guard(self.module, x.device):
             place = self._held if self._is_stored_apart else 0  # a stack has the expert that is held in front
             output: Tensor = getattr(self.module, self._method)(x.clone(), place)
         return output.reshape(x.shape)
+
+    def _flat_or_batched(self, x: Tensor, weights: Tensor | None) -> Tensor:
+        """Some mixtures give each expert a batch of one, and their experts count on its three dimensions."""
+        try:
+            return super().__call__(x, weights)
+        except UnconfirmedError:
+            if self.is_modular and weights is None:
+                with suppress(UnconfirmedError):
+                    return super().__call__(x[None])[0]
+            raise
 
     @contextmanager
     def answering(self, answer: Answer) -> Iterator[None]:
@@ -52,15 +72,27 @@ class OwnExperts(Experts):
             (expert,) = *number, *named.values()
             return answer(int(expert), x.reshape(-1, x.shape[-1]), None).reshape(x.shape) if x.numel() else x
 
+        def counted(x: Tensor, *counts: Tensor, **named: Tensor) -> Tensor:
+            (sizes,) = *counts, *named.values()
+            return torch.cat([one(rows, number) for number, rows in enumerate(x.split([int(n) for n in sizes]))])
+
         standing_in: AbstractContextManager[object]
         if self.stacks:
             standing_in = self.stacks.answering(answer)
+        elif self._takes_counts:
+            standing_in = patch.object(self.module, "forward", counted)
         elif self._method:
             standing_in = patch.object(self.module, self._method, one)
         else:
             standing_in = super().answering(answer)
         with standing_in:
             yield
+
+
+def _takes_token_counts(module: nn.Module) -> bool:
+    """As in Megatron, one module is given the tokens in the order of their experts, and how many each has."""
+    others = list(inspect.signature(module.forward).parameters)[1:]
+    return len(others) == 1 and bool(_TOKEN_COUNTS.fullmatch(others[0]))
 
 
 def _takes_an_expert_number(method: object) -> bool:
