@@ -582,3 +582,8 @@ def test_a_stand_in_that_reaches_torch_names_its_package(repository):
     status, reason = verified(repository(code, DENSE | {"layers.0.mlp.x_k": (HIDDEN,)}), claim="swiglu")
     assert status == "unconfirmed"
     assert "it needs absent_kernels.shift" in reason
+
+
+def test_a_buffer_that_could_not_be_made_is_left_out(repository):
+    code = code_with(before="rope = config.rope_theta; self.register_buffer('rope', rope, persistent=False)")
+    assert verified(repository(code), claim="swiglu") == ("verified", "")

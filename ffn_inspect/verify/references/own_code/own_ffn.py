@@ -1,5 +1,6 @@
 """Run one FFN of a repository's model, even where the block around it cannot run."""
 
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -32,11 +33,18 @@ class OwnFfn(FfnModule):
     def _output(self, x: Tensor) -> Tensor:
         try:
             return self._checked_output(x)
-        except UnconfirmedError:
+        except UnconfirmedError as error:
             if self._is_whole:
                 raise
-        with self._lenient_until_fed():
-            return self._checked_output(x)
+            first_failure = error
+        try:
+            with self._lenient_until_fed():
+                return self._checked_output(x)
+        except UnconfirmedError as error:
+            # torch refuses a stand-in by the name of its class. The failure that made it says what is missing.
+            if re.search(rf"\b{StandIn.__name__}\b", error.message):
+                raise first_failure from None
+            raise
 
     def _checked_output(self, x: Tensor) -> Tensor:
         """The module's other arguments are guesses, made from its outer input. None may reach the FFN."""

@@ -53,12 +53,6 @@ class StandIn(nn.Module):
         """A kernel's way to be called, as well as a module's way to be visited."""
         return self.forward(*args)
 
-    @classmethod
-    def __torch_function__(cls, func: object, types: object, args: object = (), kwargs: object = None) -> NoReturn:
-        """torch's own error would not say what is missing."""
-        stand_in: StandIn = next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, StandIn))
-        stand_in.refuse()
-
     def __eq__(self, other: object) -> bool:
         return self is other if isinstance(other, nn.Module) else self.refuse()
 
