@@ -4,7 +4,7 @@ import ast
 import pkgutil
 import re
 import warnings
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +19,7 @@ LARGEST_FILE = 1_000_000
 MOST_BYTES = 3_000_000
 MOST_FILES = 64
 
+_LARGE_PACKAGE = re.compile(r"transformers(\.models(\.\w+)?)?")
 _STAND_IN = "<stand-in>"
 # By the path of a name elsewhere, its name among the stand-ins for other libraries.
 _OTHERS = {
@@ -38,6 +39,7 @@ class File(Struct, frozen=True):
     body: list[ast.stmt]
 
 
+@lru_cache(maxsize=1024)
 def stand_in_for(path: str) -> tuple[str, str] | None:
     """The module and the name that would stand in for a name in a library."""
     package, name = path.partition(".")[0], path.rpartition(".")[2]
@@ -58,7 +60,7 @@ class Files:
 
     def module_defining(self, module: str, name: str) -> str:
         """transformers exports its models' classes from packages that are too large to read."""
-        is_package = re.fullmatch(r"transformers(\.models(\.\w+)?)?", module)
+        is_package = _LARGE_PACKAGE.fullmatch(module)
         return (is_package and name[:1].isupper() and _module_of_class(name)) or module
 
     def class_of_type(self, mapping: str, model_type: str) -> str | None:

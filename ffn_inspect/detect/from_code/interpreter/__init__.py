@@ -2,6 +2,8 @@
 
 It walks syntax trees, and never compiles, imports or runs what it reads. Numbers, strings and containers are computed.
 Tensors, and all else that is not known, are terms that record how they came about.
+
+`isinstance` is given tuples in this package: a union is built anew at each call, which takes several times as long.
 """
 
 import ast

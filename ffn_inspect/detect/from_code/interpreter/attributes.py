@@ -27,9 +27,9 @@ def attribute(machine: Machine, owner: Value, name: str) -> Value:
         return _of_instance(machine, owner, name)
     if isinstance(owner, External):
         return machine.imported(f"{owner.path}.{name}")
-    if isinstance(owner, Either) and not all(isinstance(option, Term | Either) for option in owner.options):
+    if isinstance(owner, Either) and not all(isinstance(option, (Term, Either)) for option in owner.options):
         return machine.for_each_option(owner, lambda option: attribute(machine, option, name))
-    if isinstance(owner, Term | Either):
+    if isinstance(owner, (Term, Either)):
         return tensors.attribute(machine, owner, name)
     if isinstance(owner, Class):
         return owner.name if name == "__name__" else _inherited(machine, owner, owner, name)
@@ -44,9 +44,10 @@ def attribute(machine: Machine, owner: Value, name: str) -> Value:
 
 def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
     complete(machine, instance)
-    if name in machine.overwritten or _mapped(instance, name) in machine.overwritten:
+    mapped = _mapped(instance, name)
+    if name in machine.overwritten or mapped in machine.overwritten:
         return machine.term(f"{name}, which a loader sets,")
-    name = _mapped(instance, name)
+    name = mapped
     if name in instance.names:
         return instance.names[name]
     if name == "__class__":
@@ -113,7 +114,7 @@ def set_attribute(machine: Machine, owner: Value, name: str, value: Value) -> No
 def _is_behaviour(value: Value) -> bool:
     if is_module(value):
         return not value.kind.name.endswith("Norm")
-    return isinstance(value, Function | Partial) or (isinstance(value, External) and value.name in tensors.ELEMENTWISE)
+    return isinstance(value, (Function, Partial)) or (isinstance(value, External) and value.name in tensors.ELEMENTWISE)
 
 
 def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Value) -> None:
@@ -127,6 +128,6 @@ def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Val
         raise SharedModuleChangedError
     if not is_module(instance):
         machine.outside_writes += 1
-        if isinstance(value, list | dict):
+        if isinstance(value, (list, dict)):
             machine.held[id(value)] = value
     machine.write(instance, name, value)

@@ -12,11 +12,14 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     External,
     Function,
     Instance,
+    KeyedInt,
+    Partial,
     RaisedError,
     SharedModuleChangedError,
     Value,
     is_module,
     is_term,
+    keys_of,
 )
 
 # Most of a model's code is in these, and they seldom hold an FFN. They are built only when something needs them.
@@ -79,14 +82,38 @@ def _key(machine: Machine, kind: Class, arguments: Arguments) -> object:
     """Equal for calls that build equal modules. `None` if that cannot be said."""
     if not machine.shares_modules or kind.is_stand_in or arguments.is_open or machine.branch:
         return None
-    values = []
-    for value in (*arguments.positional, *arguments.named.values()):
-        if isinstance(value, list | dict | set | tuple | slice):
-            machine.held[id(value)] = value
-            values.append((list, id(value)))
-        else:
-            values.append((type(value), value))
-    return kind, machine.outside_writes, tuple(arguments.named), tuple(values)
+    return kind, machine.outside_writes, _key_of_arguments(machine, arguments)
+
+
+def _key_of_arguments(machine: Machine, arguments: Arguments) -> object:
+    values = [_key_of_value(machine, value) for value in (*arguments.positional, *arguments.named.values())]
+    return tuple(arguments.named), tuple(values), arguments.is_open
+
+
+def _key_of_value(machine: Machine, value: Value) -> object:
+    if isinstance(value, (list, dict, set, tuple, slice)):
+        machine.held[id(value)] = value
+        return list, id(_first_equal(machine, value))
+    if isinstance(value, Partial) and isinstance(value.callee, External):  # as `partial(F.gelu, approximate="tanh")`
+        given = (*value.arguments.positional, *value.arguments.named.values())
+        machine.spend(len(given))
+        if all(each is None or isinstance(each, (int, float, str)) for each in given):
+            return value.callee, _key_of_arguments(machine, value.arguments), keys_of(*given)
+    return type(value), value
+
+
+def _first_equal(machine: Machine, container: Value) -> Value:
+    """A config can give each layer its own list of the same sizes. One stands for the others while none is changed."""
+    machine.spend(len(container) if isinstance(container, list) else 0)
+    if not isinstance(container, list) or not container or not all(isinstance(item, KeyedInt) for item in container):
+        return container
+    contents = tuple((item, item.keys) for item in container)
+    first = machine.lists_of_sizes.setdefault((machine.outside_writes, contents), container)
+    if machine.current(first) is not first:
+        return container
+    if first is not container:
+        machine.taken_as_equal |= {id(first), id(container)}
+    return first
 
 
 def _constructed(machine: Machine, kind: Class, arguments: Arguments) -> Instance:

@@ -53,7 +53,7 @@ def _usable(machine: Machine, value: Value) -> Value:
     """With imports resolved, and without the options in which there is no such name, as those would raise."""
     if isinstance(value, Import):
         return machine.imported(value.path)
-    if isinstance(value, Either) and any(o is MISSING or isinstance(o, Import | Either) for o in value.options):
+    if isinstance(value, Either) and any(o is MISSING or isinstance(o, (Import, Either)) for o in value.options):
         present = [_usable(machine, option) for option in value.options if option is not MISSING]
         if len(present) < len(value.options):
             return machine.either(present)
@@ -184,7 +184,7 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
         if None in answers:
             raise _UnknownItemsError
         for value in () if False in answers else _generated(machine, node, depth + 1, frame):
-            if isinstance(source, range) and len(items) > _LONGEST_TABLE and isinstance(value, float | list | Term):
+            if isinstance(source, range) and len(items) > _LONGEST_TABLE and isinstance(value, (float, list, Term)):
                 raise _UnknownItemsError
             yield value
 
@@ -199,7 +199,7 @@ def _repeats_one_module(node: Comprehension) -> bool:
         return False
     parts = [part for part in ast.walk(node.elt) if part is not node.elt]
     mentions_item = any(isinstance(part, ast.Name) and part.id == loop.target.id for part in parts)
-    return not mentions_item and not any(isinstance(part, ast.Call | ast.NamedExpr) for part in parts)
+    return not mentions_item and not any(isinstance(part, (ast.Call, ast.NamedExpr)) for part in parts)
 
 
 def _binary(machine: Machine, node: ast.BinOp, frame: Frame) -> Value:
@@ -215,7 +215,7 @@ def _unary(machine: Machine, node: ast.UnaryOp, frame: Frame) -> Value:
         return machine.term("bitwise_not", value)
     if isinstance(node.op, ast.UAdd):
         return value
-    return -value if isinstance(value, int | float) else tensors.operation(machine, "neg", [value], {})
+    return -value if isinstance(value, (int, float)) else tensors.operation(machine, "neg", [value], {})
 
 
 def _boolean(machine: Machine, node: ast.BoolOp, frame: Frame, start: int = 0) -> Value:
@@ -269,7 +269,7 @@ def _text(machine: Machine, node: ast.JoinedStr, frame: Frame) -> Value:
     for piece in node.values:
         is_formatted = isinstance(piece, ast.FormattedValue) and (piece.format_spec or piece.conversion != -1)
         value = evaluate(machine, piece.value if isinstance(piece, ast.FormattedValue) else piece, frame)
-        if is_formatted or not isinstance(value, int | float | str):
+        if is_formatted or not isinstance(value, (int, float, str)):
             return machine.term("a formatted string")
         text = bounded(machine, text + str(value))
     return text

@@ -6,7 +6,7 @@ from contextlib import suppress
 from ffn_inspect.detect.from_code.files import OWN, stand_in_for
 from ffn_inspect.detect.from_code.interpreter import natives
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.values import MISSING, External, Frame, Import, Jump, RaisedError, Value
+from ffn_inspect.detect.from_code.interpreter.values import MISSING, Frame, Import, Jump, RaisedError, Value
 
 _ALWAYS_THERE = (OWN, "torch", "math", "functools", "typing", "collections", "copy", "dataclasses", "enum", "_reader")
 
@@ -54,7 +54,7 @@ def imported(machine: Machine, path: str) -> Value:
     frame = file_of(machine, machine.files.module_defining(module, name))
     value = name_in_file(machine, frame, name) if frame else MISSING
     if value is MISSING or (isinstance(value, Import) and value.path == path):
-        return natives.in_library(External(path))
+        return natives.in_library(path)
     machine.spend()
     return imported(machine, value.path) if isinstance(value, Import) else value
 

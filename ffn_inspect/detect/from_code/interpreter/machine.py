@@ -23,6 +23,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Namespace,
     Place,
     RaisedError,
+    SharedModuleChangedError,
     Term,
     Value,
 )
@@ -65,6 +66,8 @@ class Machine(ABC):
         self.built: dict[object, Instance] = {}  # by class and arguments
         self.outside_writes = 0  # to objects that are no modules; a constructor may have read them
         self.held: dict[int, Value] = {}  # the lists and dicts that such objects hold
+        self.lists_of_sizes: dict[object, list[int]] = {}  # the first that a constructor got, by its contents
+        self.taken_as_equal: set[int] = set()  # the ids of those that stand for one another
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
@@ -137,7 +140,7 @@ class Machine(ABC):
         depth = 0
         for arg in args:
             self.needs_value_of(arg)
-            if isinstance(arg, Term | Either):
+            if isinstance(arg, (Term, Either)):
                 depth = max(depth, arg.depth + 1)
         self.spend(depth)  # for whatever follows it back
         if depth > _LONGEST_CHAIN:
@@ -162,6 +165,7 @@ class Machine(ABC):
 
     def may_change(self, container: Value) -> bool:
         """A list or dict that changes in a branch which may not be taken is unknown from then on."""
+        self._refuse_if_taken_as_equal(container)
         self.outside_writes += id(container) in self.held
         if self.is_uncertain_for(container):
             self.spoil(container)
@@ -174,7 +178,12 @@ class Machine(ABC):
         if self.trace is None:
             self.unseen_change = self.unseen_change or self.place
 
+    def _refuse_if_taken_as_equal(self, container: Value) -> None:
+        if id(container) in self.taken_as_equal:
+            raise SharedModuleChangedError
+
     def spoil(self, container: Value) -> None:
+        self._refuse_if_taken_as_equal(container)
         self._spoiled[id(container)] = self.term("a container whose contents are not known"), container
 
     def current(self, value: Value) -> Value:
@@ -292,7 +301,7 @@ def _put(namespace: Namespace, name: str, value: Value) -> None:
 
 def _is_same_constant(first: Value, second: Value) -> bool:
     is_alike = isinstance(first, type(second)) or isinstance(second, type(first))
-    return is_alike and isinstance(first, int | float | str | External | Import) and first == second
+    return is_alike and isinstance(first, (int, float, str, External, Import)) and first == second
 
 
 def _count_options(value: Value) -> int:

@@ -3,7 +3,7 @@
 import builtins
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.operators import (
@@ -61,7 +61,9 @@ def builtin(machine: Machine, name: str) -> Value:
     return External(f"builtins.{name}")
 
 
-def in_library(name: External) -> Value:
+@lru_cache(maxsize=1024)
+def in_library(path: str) -> Value:
+    name = External(path)
     if name.package in ("math", "numpy", "torch") and name.path.count(".") == 1:
         if name.name in ("pi", "e", "inf"):
             return getattr(math, name.name)
@@ -102,14 +104,14 @@ def _on_items(name: str, function: Callable[..., Value]) -> Native:
         if None in lists:
             return MISSING
         result = computed(machine, function, *lists, **named)
-        return result if isinstance(result, tuple | int) else machine.fresh(bounded(machine, list(result)))
+        return result if isinstance(result, (tuple, int)) else machine.fresh(bounded(machine, list(result)))
 
     return _native(name, call)
 
 
 def _dict(machine: Machine, source: Value = (), /, **named: Value) -> Value:
     pairs = list(source.items()) if isinstance(source, dict) else items_of(machine, source)
-    if pairs is None or not all(isinstance(p, tuple | list) and p and is_plain(machine, p[0]) for p in pairs):
+    if pairs is None or not all(isinstance(p, (tuple, list)) and p and is_plain(machine, p[0]) for p in pairs):
         return MISSING
     return machine.fresh(computed(machine, dict, pairs) | named)
 
@@ -121,13 +123,13 @@ def _len(machine: Machine, value: Value) -> Value:
 
 def _sum(machine: Machine, values: Value, start: Value = 0) -> Value:
     items = items_of(machine, values)
-    if items is None or not all(isinstance(item, int | float) for item in (*items, start)):
+    if items is None or not all(isinstance(item, (int, float)) for item in (*items, start)):
         return MISSING
     return computed(machine, sum, items, start)
 
 
 def _round(machine: Machine, number: Value, digits: Value = None) -> Value:
-    is_known = isinstance(number, int | float) and (digits is None or digits in range(20))
+    is_known = isinstance(number, (int, float)) and (digits is None or digits in range(20))
     return computed(machine, round, number, digits) if is_known else MISSING
 
 
@@ -194,7 +196,7 @@ def _isinstance(machine: Machine, value: Value, kinds: Value) -> Value:
     if isinstance(kinds, tuple):
         return _some(True, machine, [_unknown_if_missing(machine, _isinstance(machine, value, k)) for k in kinds])
     if isinstance(value, Term) and is_tensor(value):
-        return kinds.name == "Tensor" if isinstance(kinds, External | Native) else MISSING
+        return kinds.name == "Tensor" if isinstance(kinds, (External, Native)) else MISSING
     if is_unknown(value):
         return MISSING
     if isinstance(kinds, Native) and kinds.name in _TYPES:
@@ -222,7 +224,7 @@ def _type(machine: Machine, value: Value) -> Value:
 def _callable(machine: Machine, value: Value) -> Value:
     if isinstance(value, Instance):
         return value.kind.find("__call__") is not MISSING
-    return MISSING if isinstance(value, Term | Either) else isinstance(value, Function | Class | Partial | External)
+    return MISSING if isinstance(value, (Term, Either)) else isinstance(value, (Function, Class, Partial, External))
 
 
 def _super(machine: Machine, after: Value, receiver: Value) -> Value:
@@ -234,7 +236,7 @@ def _partial(machine: Machine, callee: Value, /, *args: Value, **named: Value) -
 
 
 def _copy(is_deep: bool, machine: Machine, value: Value) -> Value:
-    machine.spend(len(value) if isinstance(value, list | dict) else 0)
+    machine.spend(len(value) if isinstance(value, (list, dict)) else 0)
 
     def inner(item: Value) -> Value:
         return _copy(True, machine, item) if is_deep else item
@@ -272,7 +274,10 @@ class _NumpyFloat(float):
 
 def _linspace(machine: Machine, start: Value, stop: Value, num: Value = 50, dtype: Value = None) -> Value:
     is_known = (
-        isinstance(start, int | float) and isinstance(stop, int | float) and isinstance(num, int) and 1 < num < LONGEST
+        isinstance(start, (int, float))
+        and isinstance(stop, (int, float))
+        and isinstance(num, int)
+        and 1 < num < LONGEST
     )
     if not is_known or (dtype is not None and dtype is not _BUILTINS["float"]):
         return MISSING
@@ -319,7 +324,7 @@ def _auto_class(machine: Machine, auto_class: Value, model_type: Value) -> Value
 
 
 def method(owner: Value, name: str) -> Value:
-    if isinstance(owner, str | int) and name == "value":
+    if isinstance(owner, (str, int)) and name == "value":
         return owner  # as a member of an enum
     if isinstance(owner, float) and name == "is_integer":
         return _native(name, lambda machine: owner.is_integer())

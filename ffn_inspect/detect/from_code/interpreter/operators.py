@@ -60,9 +60,9 @@ def is_plain(machine: Machine, value: Value) -> bool:
     machine.needs_value_of(value)
     if isinstance(value, dict):
         value = [*value, *value.values()]
-    if isinstance(value, list | tuple | set):
+    if isinstance(value, (list, tuple, set)):
         return all(is_plain(machine, machine.current(item)) for item in value)
-    return value is None or isinstance(value, int | float | str | range | slice | Class)
+    return value is None or isinstance(value, (int, float, str, range, slice, Class))
 
 
 def computed(machine: Machine, function: Callable[..., Value], *args: Value, **named: Value) -> Value:
@@ -96,14 +96,14 @@ def binary(machine: Machine, kind: type, left: Value, right: Value) -> Value:
     if _would_be_huge(kind, left, right) or (_would_be_huge(kind, right, left) and kind is ast.Mult):
         raise too_large(machine)
     result = computed(machine, function, left, right)
-    return machine.fresh(result) if isinstance(result, list | dict | set) else result
+    return machine.fresh(result) if isinstance(result, (list, dict, set)) else result
 
 
 def _would_be_huge(kind: type, left: Value, right: Value) -> bool:
     if not isinstance(right, int):
         return False
     if kind is ast.Mult:
-        return isinstance(left, list | tuple | str) and len(left) * right > LONGEST
+        return isinstance(left, (list, tuple, str)) and len(left) * right > LONGEST
     return kind in (ast.Pow, ast.LShift) and isinstance(left, int) and right > _MOST_BITS
 
 
@@ -120,7 +120,7 @@ def compare(machine: Machine, kind: type, left: Value, right: Value) -> Value:
     if is_plain(machine, left) and is_plain(machine, right):
         return computed(machine, function, left, right)
     is_torch_function = isinstance(left, External) and left.package == "torch" and left.name in tensors.ELEMENTWISE
-    if kind in (ast.Eq, ast.NotEq) and is_torch_function and isinstance(right, External | str):
+    if kind in (ast.Eq, ast.NotEq) and is_torch_function and isinstance(right, (External, str)):
         return function(left, right)
     return machine.term(name, left, right)
 
@@ -204,7 +204,7 @@ def subscript(machine: Machine, owner: Value, index: Value) -> Value:
 def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None:
     if isinstance(owner, Instance):
         machine.call_with(machine.attribute(owner, "__setitem__"), index, value)
-    elif isinstance(owner, list | dict):
+    elif isinstance(owner, (list, dict)):
         if not is_plain(machine, index) or (is_unknown(value) and isinstance(index, slice)):
             machine.spoil(owner)
         elif isinstance(owner, dict) and machine.is_uncertain_for(owner):

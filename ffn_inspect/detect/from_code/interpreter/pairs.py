@@ -16,7 +16,7 @@ def halves_along(reshaped: Value, axis: Value, width: int) -> Halves | None:
         sizes = reshaped.args[-2:]
     else:
         return None
-    if not isinstance(sizes, tuple | list) or len(sizes) != 2 or axis not in (-2, -1):
+    if not isinstance(sizes, (tuple, list)) or len(sizes) != 2 or axis not in (-2, -1):
         return None
     other = sizes[-1 if axis == -2 else -2]
     return _halves(width, is_outer=axis == -2) if sizes[axis] == 2 and other in (-1, width // 2) else None

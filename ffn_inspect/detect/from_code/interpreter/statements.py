@@ -66,7 +66,7 @@ def assign(machine: Machine, target: ast.expr, value: Value, frame: Frame) -> No
         operators.set_item(machine, machine.evaluate(target.value, frame), machine.evaluate(target.slice, frame), value)
     elif isinstance(target, ast.Starred):
         assign(machine, target.value, value, frame)
-    elif isinstance(target, ast.Tuple | ast.List):
+    elif isinstance(target, (ast.Tuple, ast.List)):
         for each, item in zip(target.elts, _unpacked(machine, target.elts, value), strict=True):
             assign(machine, each, item, frame)
 
@@ -262,7 +262,7 @@ def _delete(machine: Machine, node: ast.Delete, frame: Frame) -> None:
         if isinstance(target, ast.Subscript):
             owner = machine.evaluate(target.value, frame)
             machine.call_with(machine.attribute(owner, "pop"), machine.evaluate(target.slice, frame))
-        elif isinstance(target, ast.Name | ast.Attribute):
+        elif isinstance(target, (ast.Name, ast.Attribute)):
             assign(machine, target, MISSING, frame)
 
 

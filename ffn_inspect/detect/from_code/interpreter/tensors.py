@@ -56,7 +56,7 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
         return overwrite(machine, named["out"], machine.term(f"{name} with out=", *args))
     if name in _FACTORIES or name == "full":
         shape = args[0] if args and isinstance(args[0], tuple | list) else named.get("size", args)
-        return machine.term("filled", tuple(shape) if isinstance(shape, tuple | list) else (shape,))
+        return machine.term("filled", tuple(shape) if isinstance(shape, (tuple, list)) else (shape,))
     if not args:
         return machine.term(name, named=named)
     term = Term(name, tuple(args), machine.place, named)
@@ -148,7 +148,7 @@ def _parts(machine: Machine, term: Term) -> tuple[Term, ...] | None:
         how = [size] * min(width // size, _MOST_PARTS + 1)
     elif term.op != "split":
         return None
-    if not isinstance(how, list | tuple) or len(how) > _MOST_PARTS or not all(isinstance(n, int) for n in how):
+    if not isinstance(how, (list, tuple)) or len(how) > _MOST_PARTS or not all(isinstance(n, int) for n in how):
         return None
     return tuple(_part(machine, tensor, range(width)[sum(how[:at]) : sum(how[: at + 1])]) for at in range(len(how)))
 
@@ -227,25 +227,25 @@ def _cuts_the_matrix(step: Term) -> bool:
 
 def overwrite(machine: Machine, old: Value, new: Value) -> Value:
     """An operation in place. Each variable that holds the tensor gets the result, and its views become unknown."""
-    if not isinstance(old, Term | Either) or is_term(_base(old), "parameter"):
+    if not isinstance(old, (Term, Either)) or is_term(_base(old), "parameter"):
         return old
     for frame in machine.frames:
         machine.spend(len(frame.names))
         for name, value in list(frame.names.items()):
-            if isinstance(value, Term | Either | tuple | list):
-                machine.spend(old.depth + sum(held.depth for held in _tensors_held(value)))
+            if not isinstance(value, (Term, Either, tuple, list)):
+                continue
+            tensors = _tensors_held(value)
+            machine.spend(old.depth + sum(held.depth for held in tensors))
             if value is old:
                 machine.write(frame, name, new)
-            elif isinstance(value, Term | Either | tuple | list) and any(
-                _overlaps(held, old) for held in _tensors_held(value)
-            ):
+            elif any(_overlaps(held, old) for held in tensors):
                 machine.write(frame, name, machine.term("a view that is changed in place", value, new))
     return new
 
 
 def _tensors_held(value: Value) -> list[Term | Either]:
-    members = value[:_MOST_PARTS] if isinstance(value, tuple | list) else (value, *options_of(value))
-    return [member for member in members if isinstance(member, Term | Either)]
+    members = value[:_MOST_PARTS] if isinstance(value, (tuple, list)) else (value, *options_of(value))
+    return [member for member in members if isinstance(member, (Term, Either))]
 
 
 def _overlaps(first: Value, second: Value) -> bool:

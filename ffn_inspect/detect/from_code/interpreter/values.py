@@ -47,7 +47,7 @@ class Either(Struct, eq=False):
 
     @property
     def depth(self) -> int:
-        return max((option.depth for option in self.options if isinstance(option, Term | Either)), default=0)
+        return max((option.depth for option in self.options if isinstance(option, (Term, Either))), default=0)
 
 
 class External(Struct, frozen=True):
@@ -195,12 +195,12 @@ def keyed(value: Value, keys: tuple[str, ...]) -> Value:
 
 
 def keys_of(*values: Value) -> tuple[str, ...]:
-    marked = (value for value in values if isinstance(value, KeyedInt | KeyedFloat | KeyedStr))
+    marked = (value for value in values if isinstance(value, (KeyedInt, KeyedFloat, KeyedStr)))
     return tuple(dict.fromkeys(key for value in marked for key in value.keys))
 
 
 def is_unknown(value: Value) -> bool:
-    return isinstance(value, Term | Either | External)
+    return isinstance(value, (Term, Either, External))
 
 
 def is_module(value: Value) -> bool:
@@ -229,7 +229,7 @@ def terms_in(value: Value, stop: Callable[[Term], bool] = lambda term: False) ->
                 waiting += (*value.args, *value.named.values())
         elif isinstance(value, Either):
             waiting += value.options
-        elif isinstance(value, tuple | list):
+        elif isinstance(value, (tuple, list)):
             waiting += value
 
 
