@@ -16,6 +16,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Partial,
     RaisedError,
     SharedModuleChangedError,
+    Term,
     Value,
     is_module,
     is_term,
@@ -70,7 +71,7 @@ def _module(machine: Machine, kind: Class, arguments: Arguments) -> Value:
         share(machine.built[key])
         return machine.built[key]
     try:
-        module = _constructed(machine, kind, arguments)
+        module = _constructed_or_copied(machine, kind, arguments)
     except RaisedError as error:
         return machine.term(f"{kind.name}, as {error},")
     if key and key == _key(machine, kind, arguments) and is_worth_sharing(machine, module):
@@ -97,7 +98,7 @@ def _key_of_value(machine: Machine, value: Value) -> object:
     if isinstance(value, Partial) and isinstance(value.callee, External):  # as `partial(F.gelu, approximate="tanh")`
         given = (*value.arguments.positional, *value.arguments.named.values())
         machine.spend(len(given))
-        if all(each is None or isinstance(each, (int, float, str)) for each in given):
+        if all(map(_is_constant, given)):
             return value.callee, _key_of_arguments(machine, value.arguments), keys_of(*given)
     return type(value), value
 
@@ -114,6 +115,33 @@ def _first_equal(machine: Machine, container: Value) -> Value:
     if first is not container:
         machine.taken_as_equal |= {id(first), id(container)}
     return first
+
+
+def _constructed_or_copied(machine: Machine, kind: Class, arguments: Arguments) -> Instance:
+    """One line builds the same projection or norm for each layer. They stay distinct, so the first is copied."""
+    given = (*arguments.positional, *arguments.named.values())
+    is_simple = (kind.is_stand_in or kind.name.endswith("Norm")) and all(map(_is_constant, given))
+    is_certain = machine.shares_modules and not (machine.branch or arguments.is_open) and machine.trace is None
+    if not is_simple or not is_certain:
+        return _constructed(machine, kind, arguments)
+    writes, uses = machine.outside_writes, machine.foreign_uses
+    key = kind, machine.place, writes, _key_of_arguments(machine, arguments), tuple(map(keys_of, given))
+    if key in machine.simple_modules:
+        names, foreign_uses = machine.simple_modules[key]
+        machine.spend_on(names)
+        machine.foreign_uses += foreign_uses
+        own = {name: replace(value) if isinstance(value, Term) else value for name, value in names.items()}
+        return Instance(born=machine.branch, names=own, kind=kind, place=machine.place)
+    module = _constructed(machine, kind, arguments)
+    members = [value for value in module.names.values() if not _is_constant(value)]
+    are_parameters = all(is_term(value, "parameter") for value in members) and len(set(members)) == len(members)
+    if are_parameters and machine.outside_writes == writes:
+        machine.simple_modules[key] = dict(module.names), machine.foreign_uses - uses
+    return module
+
+
+def _is_constant(value: Value) -> bool:
+    return value is None or isinstance(value, (int, float, str, External))
 
 
 def _constructed(machine: Machine, kind: Class, arguments: Arguments) -> Instance:

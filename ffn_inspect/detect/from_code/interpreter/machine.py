@@ -64,6 +64,7 @@ class Machine(ABC):
         self.modules: dict[str, Frame | None] = {}
         self.patches = Namespace(born=0)  # what the code assigns to names of libraries
         self.built: dict[object, Instance] = {}  # by class and arguments
+        self.simple_modules: dict[object, tuple[dict[str, Value], int]] = {}  # attributes and foreign uses, to copy
         self.outside_writes = 0  # to objects that are no modules; a constructor may have read them
         self.held: dict[int, Value] = {}  # the lists and dicts that such objects hold
         self.lists_of_sizes: dict[object, list[int]] = {}  # the first that a constructor got, by its contents
