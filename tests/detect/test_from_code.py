@@ -362,6 +362,33 @@ def test_further_routers_are_not_paired_into_an_ffn(tmp_path):
     assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts"}
 
 
+BLOCK = """
+class Block(nn.Module):
+    def __init__(self, size, widths, act):
+        super().__init__()
+        self.a, self.b = nn.Linear(size, widths[0]), nn.Linear(widths[0], size)
+        self.widths, self.act = widths, act
+    def forward(self, x):
+        return self.b(self.act(self.a(x)) if self.widths[1] else F.relu(self.a(x)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "last"), [("", "gelu"), ("if layer_idx == 3: c.widths[3][1] = 0", "relu")], ids=["kept", "changed"]
+)
+def test_layers_that_are_given_equal_lists_and_functions_keep_their_differences(tmp_path, change, last):
+    act = "partial(F.gelu, approximate='tanh' if layer_idx == 1 else 'none')"
+    init = f"self.ffn = Block(c.size, c.widths[layer_idx], {act})\n{change}"
+    widths = [[24, 1], [24, 1], [16, 1], [24, 1]]
+    model = build(tmp_path, source(init, "return self.ffn(x)", BLOCK), depth=4, widths=widths)
+    ffns, x = inspect_model(tmp_path).layer_ffns, torch.randn(5, 8)
+    assert [(ffn.basis, ffn.form.activation) for ffn in ffns] == [
+        ("code", activation) for activation in ("gelu", "gelu_tanh", "gelu", last)
+    ]
+    for ffn, layer in zip(ffns, model.layers, strict=True):
+        torch.testing.assert_close(recomputed(ffn, model, x), layer.mlp(x))
+
+
 HOSTILE = {
     "parentheses": "x = " + "(" * 5000 + ")" * 5000,
     "long sum": "x = " + "1+" * 50_000 + "1",
