@@ -69,6 +69,8 @@ def main(arguments: list[str]) -> int:
 def run() -> None:
     # Reading headers makes a million small objects and no cycles; the default threshold would rescan them all along.
     gc.set_threshold(200_000)
+    # Each large array is filled once, and waiting for huge pages can take five times as long as filling it.
+    os.environ.setdefault("NUMPY_MADVISE_HUGEPAGE", "0")
     streams = Streams()
     with ended_by_signals():
         code = _main_or_fault(sys.argv[1:])
