@@ -159,7 +159,10 @@ def with_shared_experts(ffns: list[LayerFfn]) -> list[LayerFfn]:
 
 
 def _with_shared(ffn: LayerFfn, shared: list[LayerFfn]) -> LayerFfn:
-    gate = ffn.mixture.weights.get("shared_gate") if ffn.mixture else None
-    if gate and not shared:
+    mixture = ffn.mixture
+    if mixture and "shared_gate" in mixture.weights and not shared:
+        weights = dict(mixture.weights)
+        gate = weights.pop("shared_gate")
+        ffn = replace(ffn, mixture=replace(mixture, weights=weights, strays=(*mixture.strays, gate)))
         return ffn.with_unexplained(unexplained_weights([gate], f"{ffn.stack}.{ffn.layer}"))
     return replace(ffn, shared=tuple(shared))

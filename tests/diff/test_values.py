@@ -277,10 +277,11 @@ def test_float32_arithmetic_is_rounding(diff):
     assert (report.code, report.relations) == (0, {"close"})
 
 
-def test_a_quantized_gate_of_one_row_is_close(diff):
-    config, tensors = mixtral()
-    name, row = "model.layers.0.block_sparse_moe.shared_expert_gate.", tensors[router_name(0)][:1].clone()
+def test_a_quantized_gate_of_one_row_is_close(diff, load):
+    config, tensors = load("qwen2_moe")
+    name = next(name for name in tensors if "shared_expert_gate" in name).removesuffix("weight")
+    row = tensors[name + "weight"]
     quantize, _, scheme = LAYOUTS["int8_ct"]
     copy = tensors | {name + suffix: part for suffix, part in quantize(row)[0].items()}
-    report = diff((config, tensors | {name + "weight": row}), (config | {"quantization_config": scheme}, copy))
+    report = diff((config, tensors), (config | {"quantization_config": scheme}, copy))
     assert (report.code, report.relations) == (0, {"identical", "close"})
