@@ -1,8 +1,8 @@
 """Write `fixtures/gguf` with llama.cpp's own converter and programs, and record what llama.cpp computes.
 
-    micromamba create -p /tmp/llama -c conda-forge llama.cpp
+    micromamba create -p ../llama -c conda-forge llama.cpp
     pip install sentencepiece
-    python -m tools.gguf_files --checkout LLAMA_CPP --commit COMMIT --programs /tmp/llama [NAME ...]
+    python -m tools.gguf_files --checkout LLAMA_CPP --commit COMMIT --programs ../llama [NAME ...]
 
 `--checkout` is llama.cpp's source, for its converter. A C++ compiler has to be on the path.
 """
