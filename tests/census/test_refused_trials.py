@@ -62,6 +62,8 @@ def test_an_activation_key_that_is_seen_to_be_ignored_is_not():
     ("model_type", "key", "usual"), [("gpt_oss", "swiglu_limit", 7.0), ("xlm", "gelu_activation", True)]
 )
 def test_a_constant_or_a_switch_that_cannot_be_varied_is_recorded(monkeypatch, model_type, key, usual):
+    if not hasattr(CONFIG_MAPPING[model_type](), key):
+        pytest.skip(f"in this transformers, {model_type} has no {key}")
     refuse_changes_of(monkeypatch, key, usual)
     [site] = ffns.measure(model_type)
     assert site.assumes == {key: usual}

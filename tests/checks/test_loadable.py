@@ -132,6 +132,8 @@ def test_what_transformers_cannot_load_fails(model_type, tmp_path):
     ],
 )
 def test_other_classes_pass(model_type, name, tmp_path, clean):
+    if not hasattr(transformers, name):
+        pytest.skip(f"this transformers has no {name}")
     with torch.no_grad():
         getattr(transformers, name)(tiny.parse(tiny.tiny_config(model_type))).save_pretrained(tmp_path)
     clean(tmp_path)
@@ -154,6 +156,8 @@ def test_other_classes_pass(model_type, name, tmp_path, clean):
     ],
 )
 def test_missing_parts_and_refused_keys(model_type, dropped, keys, code, tmp_path, only):
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"this transformers has no {model_type}")
     cls = type(tiny.save(model_type, tmp_path))
     config, file = json.loads((tmp_path / "config.json").read_text()), tmp_path / "model.safetensors"
     for key, value in keys.items():
