@@ -7,7 +7,6 @@ from ffn_inspect.layouts.families import is_bookkeeping, is_packed
 from ffn_inspect.layouts.layout import Layout, Rounding
 from ffn_inspect.layouts.registry import (
     held_dtype,
-    is_divisor,
     is_plain_cast,
     layout_of,
     layouts_written_by,
@@ -26,7 +25,6 @@ __all__ = [
     "Weight",
     "held_dtype",
     "is_bookkeeping",
-    "is_divisor",
     "is_packed",
     "is_plain_cast",
     "layout_of",

@@ -56,14 +56,18 @@ def recognise(family: Family, scheme: Quantization) -> Match | None:
 
 def _groups(shape: Block, reshaped: Block, stored: tuple[int, ...] | None) -> tuple[tuple[int, ...], Block]:
     """The shape that its scales must have, and the smallest block that holds a group."""
-    if stored == ():
+    outputs, inputs = shape
+    height, width = reshaped
+    if stored == ():  # one scale for all
         return (), shape
-    if stored and stored[0] == 1 and reshaped[0] > 1:
-        is_within_column = reshaped[1] % shape[1] == 0
-        return (1, reshaped[1]), (shape[0], 1) if is_within_column else shape
-    if shape[1] % reshaped[1]:  # its groups run on from row to row
-        return (reshaped[0], 1), (ceil_div(reshaped[1], shape[1]), shape[1])
-    return (reshaped[0], 1), (1, reshaped[1])
+    has_groups_in_columns = stored is not None and stored[0] == 1 and height > 1
+    if has_groups_in_columns:
+        is_within_one_input = width % inputs == 0
+        block = (outputs, 1) if is_within_one_input else shape
+        return (1, width), block
+    if inputs % width:  # its groups run on from row to row
+        return (height, 1), (ceil_div(width, inputs), inputs)
+    return (height, 1), (1, width)
 
 
 def decode(rows: "Rows") -> "Floats":

@@ -43,9 +43,8 @@ def _weight(family: Family, scheme: Quantization) -> Weight:
     roles = tuple(role for role, group in family.companions.items() for _ in group)
     match = _match(family, scheme)
     if not match:
-        return Weight(
-            values.name, values.shape, values, companions=companions, roles=roles, unexplained=_unused(family, PLAIN)
-        )
+        unused = _unused(family, PLAIN)
+        return Weight(values.name, values.shape, values, companions=companions, roles=roles, unexplained=unused)
     block, fault = (None, match.fault) if match.fault else _fit(family, match, scheme)
     if fault and scheme.names_unknown_packing and not match.packing:
         match = not_read(values.shape, scheme.title)

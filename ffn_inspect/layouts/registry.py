@@ -44,8 +44,3 @@ def held_dtype(weight: Weight, role: str, dtype: str) -> str:
     if role == "scale" and dtype == "U8" and weight.block:
         return layout.scale_bytes
     return dtype
-
-
-def is_divisor(weight: Weight, role: str) -> bool:
-    """Whether its values are divided by the scale of this role."""
-    return role in weight.divisors

@@ -15,7 +15,7 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import expert_number
 from ffn_inspect.formats.gguf.types import QUANTIZED
-from ffn_inspect.layouts import held_dtype, is_divisor
+from ffn_inspect.layouts import held_dtype
 from ffn_inspect.progress import Progress
 from ffn_inspect.wording import ranges
 
@@ -198,7 +198,7 @@ def _judge(scan: Scan, part: _Part, expert: int | None, summary: Summary, nbytes
             oddity.experts.add(expert)
 
     role, peak = part.role, summary.peak
-    is_inverse = is_divisor(part.weight, role) or part.stored.name.endswith("input_global_scale")
+    is_inverse = role in part.weight.divisors or part.stored.name.endswith("input_global_scale")
     effect = 1 / peak if is_inverse and peak else peak
     is_number = role != "codes" and part.format is not CODES
     must_have_values = role in ("matrix", "codes", *_SCALES)
