@@ -1,9 +1,11 @@
 import json
+from functools import partial
 
 import pytest
 from safetensors.torch import load_file
 
 from fixtures.checkpoints import write_checkpoint
+from fixtures.own_repository import write_repository
 
 
 @pytest.fixture
@@ -18,3 +20,8 @@ def altered(tmp_path):
         return write_checkpoint(tmp_path / "altered", config, stored)
 
     return copy
+
+
+@pytest.fixture
+def repository(tmp_path):
+    return partial(write_repository, tmp_path / "repository")

@@ -1,0 +1,170 @@
+"""Where a repository's own code lies, and what its own loaders do."""
+
+import json
+
+import pytest
+
+from ffn_inspect import verify_model
+from fixtures.hub_fixture import hub  # noqa: F401
+from fixtures.own_repository import (
+    CODE,
+    CONFIG,
+    MIXTURE,
+    ROUTED,
+    code_with,
+    verified,
+)
+
+
+def test_a_config_keeps_the_defaults_of_its_parent_and_every_key(repository):
+    parent = """
+class Parent(PretrainedConfig):
+    def __init__(self, is_smooth=True, **keys):
+        self.is_smooth = is_smooth
+        super().__init__(**keys)
+"""
+    choice = "self.act = act if getattr(config, 'is_smooth', False) and getattr(config, 'top_k', 0) == 2 else F.relu"
+    code = code_with(top=parent, mlp=choice).replace("Config(PretrainedConfig)", "Config(Parent)")
+    assert verified(repository(code, config=CONFIG | {"top_k": 2})) == ("verified", "")
+
+
+SCRIPT = """
+from dataclasses import dataclass
+import torch
+import torch.nn.functional as F
+from torch import nn
+from kernel import fp8_gemm
+
+@dataclass
+class ModelArgs:
+    dtype: str = "fp8"
+    n_activated_experts: int = 1
+
+class Linear(nn.Module):
+    def __init__(self, args, inputs, outputs):
+        super().__init__()
+        self.is_packed = args.dtype == "fp8"
+        self.weight = nn.Parameter(torch.empty(outputs, inputs, dtype=torch.bfloat16))
+
+    def forward(self, x):
+        return fp8_gemm(x, self.weight) if self.is_packed else F.linear(x, self.weight)
+
+class Expert(nn.Module):
+    def __init__(self, args):
+        super().__init__()
+        self.gate_proj, self.up_proj, self.down_proj = Linear(args, 16, 40), Linear(args, 16, 40), Linear(args, 40, 16)
+
+    def forward(self, x, weights=1):
+        return self.down_proj(weights * F.silu(self.gate_proj(x)) * self.up_proj(x))
+
+class MoE(nn.Module):
+    def __init__(self, args: ModelArgs):
+        super().__init__()
+        self.top_k, self.gate = args.n_activated_experts, Linear(args, 16, 4)
+        self.experts = nn.ModuleList(Expert(args) for _ in range(4))
+
+    def forward(self, states, input_ids):
+        x = states.flatten(0, 1)
+        weights, chosen = self.gate(x).softmax(-1).topk(self.top_k)
+        total = torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            tokens, ranks = torch.where(chosen == number)
+            total[tokens] += expert(x[tokens], weights[tokens, ranks, None])
+        return total.view_as(states)
+
+class Transformer(nn.Module):
+    def __init__(self, args: ModelArgs, tokenizer):
+        super().__init__()
+        self.hashes = [tokenizer.decode(n) for n in range(len(tokenizer))]
+        self.layers = nn.ModuleList([nn.ModuleDict({"mlp": MoE(args)})])
+"""
+
+
+def test_code_in_a_subfolder_is_run_only_with_the_flag_and_at_the_weights_commit(repository, hub):  # noqa: F811
+    files = {
+        "inference/model.py": SCRIPT,
+        "inference/kernel.py": "import absent\n@absent.jit\ndef fp8_gemm(x, w): ...",
+        "inference/generate.py": "raise SystemExit",
+        "inference/config.json": json.dumps({"dtype": "fp8", "n_activated_experts": 2}),
+    }
+    config = {key: value for key, value in (CONFIG | ROUTED).items() if key != "auto_map"}
+    model = hub.add("org/stranger", repository(files, MIXTURE, config))
+    assert "--trust-remote-code runs the repository's inference/model.py" in verify_model(model).blocks[0].reason
+    verification = verify_model(model, trust_remote_code=True)
+    commit = verification.inspection.checkpoint.revision
+    assert verification.status == "verified"
+    assert verification.reference == f"the repository's inference/model.py at {commit[:7]}"
+    fetched = [request.path for request in hub.requests if request.origin == "hub" and ".py" in request.path]
+    assert all(commit in path for path in fetched)
+    assert {path.rpartition("/")[2] for path in fetched} == {"model.py", "kernel.py"}
+
+
+def test_a_script_for_other_names_leaves_the_job_to_transformers(tiny, altered):
+    folder = altered(tiny("llama"))
+    (folder / "inference").mkdir()
+    (folder / "inference/model.py").write_text(SCRIPT)
+    (folder / "inference/config.json").write_text("{}")
+    verification = verify_model(folder, trust_remote_code=True)
+    assert (verification.status, verification.reference.split()[0]) == ("verified", "transformers")
+
+
+def test_the_config_comes_from_its_own_from_pretrained(repository):
+    loader = """
+class Config(Config):
+    @classmethod
+    def from_pretrained(cls, path, **options):
+        cls._set_token_in_kwargs(options)
+        config = super().from_pretrained(path, **options)
+        config.hidden_act = "relu"
+        return config
+"""
+    folder = repository(code_with(mlp="self.act = getattr(F, config.hidden_act)") + loader)
+    assert verified(folder, claim="swiglu") == ("mismatch", "reglu")
+
+
+BY_TRANSFORMERS = "model = super().from_pretrained(path, config=config, **options); "
+BY_ITSELF = "model = cls(config); assert os.path.exists(file); state = load_file(file); "
+GATE, UP = "'layers.0.mlp.gate_proj.weight'", "'layers.0.mlp.up_proj.weight'"
+
+
+@pytest.mark.parametrize(
+    ("body", "status"),
+    [
+        ("options['torch_dtype'] = 'auto'; " + BY_TRANSFORMERS + "model.half().eval()", "verified"),
+        (BY_TRANSFORMERS + "model.layers[0].mlp.act = F.relu", "mismatch"),
+        (BY_TRANSFORMERS + "model.layers[0].mlp.up_proj.weight.data.mul_(2)", "unconfirmed"),
+        (
+            BY_TRANSFORMERS + "m = model.layers[0].mlp; m.up_proj, m.gate_proj = m.gate_proj, m.up_proj",
+            "unconfirmed",
+        ),
+        ("options['key_mapping'] = {'up': 'gate'}; " + BY_TRANSFORMERS, "unconfirmed"),
+        (BY_ITSELF + "model.load_state_dict(state)", "verified"),
+        (BY_ITSELF + f"state[{UP}] *= 2; model.load_state_dict(state)", "unconfirmed"),
+        (BY_ITSELF + f"model.load_state_dict(state | {{{UP}: state[{GATE}], {GATE}: state[{UP}]}})", "unconfirmed"),
+        (BY_ITSELF, "unconfirmed"),
+        ("options['_fast_init'] = False; " + BY_TRANSFORMERS, "verified"),
+        (BY_TRANSFORMERS + "model.generation_config = open(f'{path}/generation_config.json')", "verified"),
+    ],
+)
+def test_the_model_comes_from_its_own_from_pretrained(repository, body, status):
+    loader = f"""
+    @classmethod
+    def from_pretrained(cls, path, config=None, **options):
+        file = f"{{path}}/model.safetensors"
+        {body}
+        return model
+"""
+    code = code_with(top="import os\nfrom safetensors.torch import load_file") + loader
+    found, reason = verified(repository(code), claim="swiglu")
+    assert found == status
+    assert ("from_pretrained" in reason) == (status == "unconfirmed")
+
+
+def test_a_loader_that_fails_to_change_an_ffn_confirms_nothing(repository):
+    loader = f"""
+    @classmethod
+    def from_pretrained(cls, path, config=None, **options):
+        {BY_TRANSFORMERS}model.settings = open(path + "/settings.json")
+        return model
+"""
+    assert verified(repository(CODE + loader), claim="swiglu")[0] == "unconfirmed"

@@ -1,0 +1,154 @@
+"""The ways in which a repository's own code stores and runs its experts."""
+
+import pytest
+
+from ffn_inspect import check_model, verify_model
+from fixtures.own_repository import (
+    CONFIG,
+    EXPERTS,
+    HIDDEN,
+    MIXTURE,
+    MOE,
+    ROUTED,
+    ROUTER,
+    SHAPES,
+    WIDTH,
+    code_with,
+    verified,
+)
+
+
+@pytest.mark.parametrize(("top_k", "status"), [(2, "verified"), (3, "mismatch")])
+def test_dropping_tokens_at_capacity_is_no_mismatch_and_hides_none(repository, top_k, status):
+    capacity = "tokens, ranks = tokens[: 1 + len(x) // 4], ranks[: 1 + len(x) // 4]"
+    # The count is computed with tensors, so that the rule under test is the config's and not one read from this code.
+    moe = code_with(MOE, capacity=capacity).replace("topk(2)", f"topk(int(torch.ones({top_k}).sum()))")
+    folder = repository(code_with(after="self.mlp = Moe(config)") + moe, MIXTURE, CONFIG | ROUTED)
+    verification = verify_model(folder, trust_remote_code=True)
+    assert verification.status == status
+    assert any("capacity" in note for note in verification.notes)
+
+
+def test_experts_in_a_stack_that_runs_one_at_a_time(repository):
+    stack = """
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate_proj, self.up_proj = nn.Parameter(torch.empty(4, 40, 16)), nn.Parameter(torch.empty(4, 40, 16))
+        self.down_proj = nn.Parameter(torch.empty(4, 16, 40))
+
+    def forward(self, x, expert_idx):
+        gate, up, down = (w.view(4, *w.shape[1:])[expert_idx] for w in (self.gate_proj, self.up_proj, self.down_proj))
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+"""
+    moe = MOE.replace("nn.ModuleList(MLP(config, F.silu) for _ in range(4))", "Stack()")
+    code = code_with(after="self.mlp = Moe(config)") + stack + moe.replace("[number](x[tokens])", "(x[tokens], number)")
+    shapes = ROUTER | {f"layers.0.mlp.experts.{name}": (EXPERTS, *shape) for name, shape in SHAPES.items()}
+    assert verified(repository(code, shapes, CONFIG | ROUTED)) == ("verified", "")
+
+
+def test_a_mixture_with_a_router_for_images_is_run_on_text(repository):
+    moe = MOE.replace("states):", "states, image_start_indices):")
+    moe = moe.replace("self.gate(x)", "(self.image_gate if len(image_start_indices) else self.gate)(x)")
+    code = code_with(after="self.mlp = Moe(config); self.mlp.image_gate = nn.Linear(16, 4, False)") + moe
+    code = code.replace("        self.gate = ", "        self.audio_gate = nn.Linear(16, 4, False); self.gate = ")
+    shapes = MIXTURE | {f"layers.0.mlp.{medium}_gate.weight": (EXPERTS, HIDDEN) for medium in ("image", "audio")}
+    assert verified(repository(code, shapes, CONFIG | ROUTED), claim="swiglu") == ("verified", "")
+
+
+@pytest.mark.parametrize(("claim", "status"), [("swiglu", "verified"), ("reglu", "mismatch")])
+def test_experts_in_a_parameter_list_for_each_matrix(repository, claim, status):
+    lists = """
+class Lists(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for role, shape in {"gate": (40, 16), "up": (40, 16), "down": (16, 40)}.items():
+            self.add_module(f"weight_{role}", nn.ParameterList(torch.empty(shape) for _ in range(4)))
+        self.bias_up = nn.ParameterList(torch.empty(40) for _ in range(4))
+
+    def forward(self, x, i):
+        up = F.linear(x, self.weight_up[i], self.bias_up[i])
+        return F.linear(F.silu(F.linear(x, self.weight_gate[i])) * up, self.weight_down[i])
+"""
+    moe = MOE.replace("nn.ModuleList(MLP(config, F.silu) for _ in range(4))", "Lists()")
+    moe = moe.replace("self.experts[number](x[tokens])", "self.experts(x[tokens], number)")
+    listed = {f"weight_{name.removesuffix('_proj')}": shape for name, shape in SHAPES.items()} | {"bias_up": (WIDTH,)}
+    shapes = {f"layers.0.mlp.experts.{name}.{n}": shape for name, shape in listed.items() for n in range(EXPERTS)}
+    config = CONFIG | ROUTED | {"intermediate_size": WIDTH * EXPERTS}
+    folder = repository(code_with(after="self.mlp = Moe(config)") + moe + lists, ROUTER | shapes, config)
+    assert verified(folder, claim=claim)[0] == status
+    assert not check_model(folder).findings
+
+
+@pytest.mark.parametrize(("claim", "status"), [("swiglu", "verified"), ("reglu", "mismatch")])
+def test_experts_in_a_stack_for_each_projection(repository, claim, status):
+    moe = """
+class Stack(nn.Module):
+    def __init__(self, *shape):
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(4, *shape))
+
+    def forward(self, x, expert_size):
+        return torch.cat([F.linear(rows, self.weight[n]) for n, rows in enumerate(x.split(expert_size))])
+
+class Moe(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.input_linear, self.output_linear = nn.Linear(16, 4, False), Stack(80, 16), Stack(16, 40)
+
+    def forward(self, states):
+        x = states.flatten(0, 1)
+        weights, chosen = self.gate(x).softmax(-1).topk(2)
+        order, sizes = chosen.flatten().argsort(), chosen.flatten().bincount(minlength=4).tolist()
+        g, u = self.input_linear(x[order // 2], sizes).chunk(2, -1)
+        y = self.output_linear(F.silu(g) * u, sizes) * weights.flatten()[order, None]
+        return torch.zeros_like(x).index_add(0, order // 2, y).view_as(states)
+"""
+    shapes = {"layers.0.mlp.input_linear.weight": (4, 80, 16), "layers.0.mlp.output_linear.weight": (4, 16, 40)}
+    folder = repository(code_with(after="self.mlp = Moe()") + moe, ROUTER | shapes, CONFIG | ROUTED)
+    assert verified(folder, claim=claim)[0] == status
+
+
+def test_a_mixture_may_manage_cuda_and_batch_its_experts(repository):
+    bookkeeping = """torch.cuda.set_device(states.device.index)
+        with torch.cuda.nvtx.range("moe"), torch.cuda.device(states.device):
+            x = states.flatten(0, 1)"""
+    moe = MOE.replace("x = states.flatten(0, 1)", bookkeeping).replace("(x[tokens])", "(x[None, tokens])[0]")
+    code = code_with(after="self.mlp = Moe(config)").replace("self.act(g)", "self.act(g[:, :, :])") + moe
+    assert verified(repository(code, MIXTURE, CONFIG | ROUTED), claim="swiglu") == ("verified", "")
+
+
+@pytest.mark.parametrize(("activation", "status"), [("silu", "verified"), ("relu", "mismatch")])
+def test_experts_may_be_told_how_many_tokens_each_has(repository, activation, status):
+    moe = f"""
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        for name, matrix in matrices().items():
+            self.register_parameter(name, nn.Parameter(torch.empty(4, *matrix.weight.shape)))
+
+    def forward(self, x, tokens_per_expert):
+        each = zip(x.split(tokens_per_expert.tolist()), self.gate_proj, self.up_proj, self.down_proj)
+        return torch.cat([(F.{activation}(x @ gate.T) * (x @ up.T)) @ down.T for x, gate, up, down in each])
+
+class Moe(nn.Module):
+    def __init__(self, config):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(16, 4, False), Experts()
+
+    def forward(self, states):
+        x = states.flatten(0, 1)
+        weights, chosen = self.gate(x).softmax(-1).topk(2)
+        order = chosen.flatten().argsort()
+        y = self.experts(x[order // 2], torch.histc(chosen.flatten(), bins=4, min=0, max=3))
+        return torch.zeros_like(x).index_add(0, order // 2, y * weights.flatten()[order, None]).view_as(states)
+"""
+    shapes = ROUTER | {f"layers.0.mlp.experts.{name}": (EXPERTS, *shape) for name, shape in SHAPES.items()}
+    folder = repository(code_with(after="self.mlp = Moe(config)") + moe, shapes, CONFIG | ROUTED)
+    assert verified(folder, claim="swiglu")[0] == status
+
+
+@pytest.mark.parametrize(("layers", "is_reported"), [(1, False), (2, True)])
+def test_experts_that_no_usual_key_counts_are_no_missing_dense_ffn(repository, layers, is_reported):
+    report = check_model(repository({}, MIXTURE, CONFIG | {"num_hidden_layers": layers}))
+    assert any(finding.code == "FFN220" for finding in report.findings) == is_reported
