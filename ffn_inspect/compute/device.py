@@ -1,15 +1,75 @@
-"""Where to compute, and how to make float32 mean float32 there."""
+"""Where to compute, what to do if a GPU fails, and how to make float32 mean float32 there."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ffn_inspect.compute.model_code.process import TURN
+from ffn_inspect.compute.model_code.process import TURN, ThreadFlag
 from ffn_inspect.errors import InspectError
 from ffn_inspect.wording import counted
+
+Result = TypeVar("Result")
+
+# CUDA's libraries, its driver and a missing kernel reach Python as a `RuntimeError`, known only by torch's words.
+_GPU_FAULT = re.compile(
+    r"CUDA (driver |unknown )?error|CUDA driver initialization|CUDA out of memory|NVIDIA driver|cudaGetDeviceCount"
+    r"|No CUDA GPUs|re-initialize CUDA|CUBLAS_STATUS_|CUDNN_STATUS_|CUSOLVER_STATUS_|unable to find an engine"
+    r"|nvrtc: error|_cuda\w*\" not implemented for|arguments from the 'CUDA' backend"
+)
+_IS_ON_GPU = ThreadFlag()
+
+
+def on_device(asked: str | None, work: Callable[[torch.device], Result]) -> tuple[Result, tuple[str, ...]]:
+    """What `work` returns on the device that was asked for, and notes for the user.
+
+    If a GPU that nobody asked for fails, `work` is called again, on the CPU, so it must be able to start over.
+    """
+    if (asked is None and not torch.cuda.is_available()) or (asked or "").strip().lower() == "cpu":
+        return work(torch.device("cpu")), ()
+    with _IS_ON_GPU.raised():
+        try:
+            device = choose_device(asked)
+            _try_out(device)
+            return work(device), ()
+        except Exception as error:
+            if not is_gpu_fault(error):
+                raise
+            reason = _gist(error)
+            if asked is not None:
+                raise InspectError(f"the GPU cannot do this job: {reason}", "use --device cpu") from error
+    # Past the `except`, whose traceback holds all that the first attempt had loaded.
+    return work(torch.device("cpu")), (f"this ran on the CPU, as the GPU could not do the job: {reason}",)
+
+
+def is_gpu_fault(error: BaseException) -> bool:
+    """Whether the GPU of `on_device` failed. Whoever catches any error must let such a one pass."""
+    if not _IS_ON_GPU:  # a model's code that reaches for CUDA while we compute on the CPU has itself to blame
+        return False
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError | torch.cuda.DeferredCudaCallError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_GPU_FAULT.search(str(error)))
+
+
+def reraise_gpu_faults(tracebacks: Iterable[str]) -> None:
+    """For errors that a library has caught and kept as text."""
+    for line in (line for text in tracebacks for line in text.splitlines()):
+        if not line.startswith(" ") and is_gpu_fault(error := RuntimeError(line)):  # indented lines quote source
+            raise error
+
+
+def _try_out(device: torch.device) -> None:
+    """A GPU that cannot multiply at all shows it here, before a model is loaded."""
+    ones = torch.ones(2, 2, device=device)
+    (ones @ ones).cpu()
+
+
+def _gist(error: Exception) -> str:
+    """torch follows the cause with paragraphs of advice for programmers."""
+    first_line = str(error).strip().partition("\n")[0]
+    return ". ".join(first_line.split(". ")[:2])
 
 
 def choose_device(asked: str | None = None) -> torch.device:
@@ -37,14 +97,10 @@ def device_title(device: torch.device) -> str:
 def true_float32(device: torch.device) -> Iterator[None]:
     """No gradients, no autocast, and neither TF32 nor bfloat16 within float32 products.
 
-    TF32's error, about 3e-4, would hide the difference between the two GELUs. Running out of GPU memory becomes an
-    `InspectError`.
+    TF32's error, about 3e-4, would hide the difference between the two GELUs.
     """
-    try:
-        with TURN, _no_shortcuts(), torch.no_grad(), torch.autocast(device.type, enabled=False):
-            yield
-    except torch.OutOfMemoryError as error:
-        raise InspectError(f"{device} ran out of memory", "use --device cpu") from error
+    with TURN, _no_shortcuts(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
 
 
 @contextmanager
