@@ -7,7 +7,21 @@ from msgspec import Struct
 from ffn_inspect.detect.inspection import Inspection
 
 Relation = Literal[
-    "identical", "close", "changed", "swapped", "transposed", "permuted", "unrelated", "reshaped", "missing"
+    "identical",
+    "close",
+    "rescaled",
+    "rotated",
+    "padded",
+    "pruned",
+    "moved",
+    "upcycled",
+    "changed",
+    "swapped",
+    "transposed",
+    "permuted",
+    "unrelated",
+    "reshaped",
+    "missing",
 ]
 Status = Literal["same", "same_structure", "different", "unconfirmed"]
 
@@ -30,10 +44,13 @@ class Verdict(Struct, frozen=True):
     relation: Relation
     error: float | None = None
     detail: str | None = None
+    allowed: float | None = None  # the error up to which it would be close
+    harmless: bool = False  # the values differ by more than rounding, but the FFN computes the same
 
     @property
     def is_same(self) -> bool:
-        return self.relation in SAME
+        """Whether the function is kept."""
+        return self.harmless or self.relation in SAME
 
 
 IDENTICAL = Verdict("identical", 0.0)
@@ -50,6 +67,14 @@ class Change(Struct, frozen=True):
     experts: tuple[int, ...] = ()  # by B's numbers, unless B lacks them
     permutation: tuple[int, ...] = ()  # for each of `experts`, the expert of A that it holds
     router_followed: bool | None = None
+    allowed: float | None = None  # as in `Verdict`
+    harmless: bool = False
+    source_layer: int | None = None  # the layer of A that B holds in this place, if it is another
+
+    @property
+    def is_same(self) -> bool:
+        """Whether the function is kept."""
+        return self.harmless or self.relation in SAME
 
 
 class Difference(Struct, frozen=True):
@@ -79,7 +104,7 @@ class OutputError(Struct, frozen=True):
 class Tally(Struct, frozen=True):
     total: int = 0
     compared: int = 0
-    changed: int = 0  # neither identical nor close
+    changed: int = 0  # those whose function is not kept
 
 
 class Diff(Struct, frozen=True, kw_only=True):
@@ -97,7 +122,7 @@ class Diff(Struct, frozen=True, kw_only=True):
 
     @property
     def status(self) -> Status:
-        if any(change.relation not in SAME for change in self.changes):
+        if not all(change.is_same for change in self.changes):
             return "different"
         if self.gaps:
             return "unconfirmed"

@@ -139,11 +139,20 @@ def _changes(place: Place, part: str, verdicts: Mapping[Expert, Verdict]) -> Ite
     groups: dict[object, dict[Expert, Verdict]] = defaultdict(dict)
     for number, verdict in verdicts.items():
         telling_detail = verdict.detail if verdict.relation in _NAMED_FOR_THEIR_DETAIL else None
-        groups[verdict.relation, telling_detail][number] = verdict
+        groups[verdict.relation, verdict.harmless, telling_detail][number] = verdict
     for group in groups.values():
         number, worst = max(group.items(), key=lambda item: math.inf if item[1].error is None else item[1].error)
         detail = worst.detail
         if detail and any(verdict.detail != detail for verdict in group.values()):
             detail = f"expert {number}: {detail}"
         experts = tuple(number for number in group if number is not None)
-        yield Change(place, part, worst.relation, error=worst.error, detail=detail, experts=experts)
+        yield Change(
+            place,
+            part,
+            worst.relation,
+            error=worst.error,
+            detail=detail,
+            experts=experts,
+            allowed=worst.allowed,
+            harmless=worst.harmless,
+        )

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ffn_inspect.diff import Diff
+from ffn_inspect.diff.results import Change
 from ffn_inspect.views.data.json_lines import json_line
 from ffn_inspect.views.data.show import identity
 from ffn_inspect.views.diff.summary import summary
@@ -23,12 +24,18 @@ def diff_json(diff: Diff) -> str:
             "counts": diff.tallies,
             "other_tensors": dict(zip("ab", diff.other_tensors, strict=True)),
             "structure": [_flat(difference) for difference in diff.structure],
-            "changes": [_flat(change) for change in diff.changes],
+            "changes": [_change(change) for change in diff.changes],
             "output_errors": [_flat(found) for found in diff.output_errors],
             "not_compared": [_flat(gap) for gap in diff.gaps],
             "notes": diff.notes,
         }
     )
+
+
+def _change(change: Change) -> dict[str, Any]:
+    fields = _flat(change)
+    del fields["harmless"]
+    return fields | {"keeps_function": change.is_same}
 
 
 def _flat(record: Struct) -> dict[str, Any]:

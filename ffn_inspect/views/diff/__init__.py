@@ -34,7 +34,6 @@ _VERDICTS = {
     "different": strong("Different FFNs", "bad"),
     "unconfirmed": strong("Unconfirmed", "doubt"),
 }
-_TONES: dict[str, Tone] = {"identical": "quiet", "close": "good"}
 _ROUTER = {True: "the router followed. ", False: "the router did not follow. ", None: ""}
 _MOST_ROWS, _MOST_GAPS, _MOST_RANKED, _MOST_MOVES = 24, 6, 5, 64
 
@@ -82,7 +81,7 @@ def _weights(diff: Diff, namer: Namer) -> Iterator[Section]:
     remarks = []
     for changes in groups[:_MOST_ROWS]:
         relation = changes[0].relation
-        label = Span(f"{relation}:", _TONES.get(relation, "bad"))
+        label = Span(f"{relation}:", _tone(changes[0]))
         where = _distinguishing_place(changes, groups, namer)
         remarks += [(label, line + where) for line in _remarks(changes)]
     yield Section("Weights", [*blocks, Table(list(dict.fromkeys(remarks)))])
@@ -101,13 +100,19 @@ def _change_groups(diff: Diff, namer: Namer) -> list[list[Change]]:
     changes = [change for change in diff.changes if (change.place, change.part) not in in_structure]
     rows = by_key(by_key(changes, within_layer).values(), across_layers)
     groups = [[change for alike in row for change in alike] for row in rows.values()]
-    return sorted(groups, key=lambda group: (group[0].relation in SAME, group[0].relation == "identical"))
+    return sorted(groups, key=lambda group: (group[0].is_same, group[0].relation == "identical"))
 
 
 def _outcome(change: Change) -> Hashable:
     detail = change.detail if change.relation in ("swapped", "transposed", "missing", "permuted") else None
     moves = (change.experts, change.permutation, change.router_followed) if change.permutation else None
-    return change.relation, detail, moves
+    return change.relation, change.is_same, detail, moves
+
+
+def _tone(change: Change) -> Tone:
+    if change.relation == "identical":
+        return "quiet"
+    return "good" if change.is_same else "bad"
 
 
 def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
@@ -119,7 +124,7 @@ def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
         layers(change.place for change in changes),
         ", ".join(dict.fromkeys(change.part for change in changes)),
         "by layer" if experts_vary else ranges(first.experts, most=3),
-        Span(first.relation, _TONES.get(first.relation, "bad"), strong=first.relation not in SAME),
+        Span(first.relation, _tone(first), strong=not first.is_same),
         "…".join(dict.fromkeys([percent(min(errors)), percent(max(errors))])) if errors else "",
     ]
 

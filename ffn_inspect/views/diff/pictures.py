@@ -12,7 +12,6 @@ from ffn_inspect.views.document import LayerKind, LayerMap, LayerPlot, Picture, 
 
 _MOST_LINES = 9
 _MILDEST_FIRST: tuple[LayerKind, ...] = ("identical", "close", "not compared", "different")
-_KINDS: dict[str, LayerKind] = {"identical": "identical", "close": "close"}
 
 
 def diff_pictures(diff: Diff, namer: Namer) -> Iterator[Picture]:
@@ -31,7 +30,7 @@ def diff_pictures(diff: Diff, namer: Namer) -> Iterator[Picture]:
 
 def _layer_map(diff: Diff, stack: Stack) -> LayerMap:
     """A layer is as bad as its worst part."""
-    findings = [(change.place, _KINDS.get(change.relation, "different")) for change in diff.changes]
+    findings = [(change.place, _kind(change)) for change in diff.changes]
     findings += [(gap.place, "not compared") for gap in diff.gaps if gap.place]
     kinds: dict[int, LayerKind] = dict.fromkeys(stack.layers, "not compared")
     for place, kind in sorted(findings, key=lambda finding: _MILDEST_FIRST.index(finding[1])):
@@ -39,6 +38,12 @@ def _layer_map(diff: Diff, stack: Stack) -> LayerMap:
             kinds[place.layer] = kind
     is_partial = any(tally.compared < tally.total for tally in diff.tallies.values())
     return LayerMap(stack.name, "by the parts that were compared" if is_partial else "", kinds)
+
+
+def _kind(change: Change) -> LayerKind:
+    if change.relation == "identical":
+        return "identical"
+    return "close" if change.is_same else "different"
 
 
 def _error_lines(results: Sequence[Change | OutputError], namer: Namer, colours: dict[str, int]) -> Iterator[Series]:

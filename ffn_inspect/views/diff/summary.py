@@ -19,7 +19,7 @@ _VERDICTS = {
 
 def summary(diff: Diff) -> list[str]:
     """`0 of 128 experts changed`, and so on."""
-    findings = [change for change in diff.changes if change.relation not in SAME]
+    findings = [change for change in diff.changes if not change.is_same]
     is_reordered = _is_only_reordered(diff.changes)
     facts = []
     if any(difference.finding for difference in diff.structure):
@@ -54,7 +54,7 @@ def _scope(diff: Diff) -> str:
 
 def _is_only_reordered(changes: Sequence[Change]) -> bool:
     """Whether whole experts moved, none was copied over another, and the routers went with them."""
-    findings = [change for change in changes if change.relation not in SAME]
+    findings = [change for change in changes if not change.is_same]
     moves = [change for change in findings if change.place.role != "mixture"]
     moved = {(change.place, expert) for change in moves for expert in change.experts}
     # A bias of zeros is the same wherever it lies.
