@@ -33,6 +33,7 @@ def measure_activations(
     trust_remote_code: bool = False,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> Activations:
     """Measure each FFN on the UTF-8 file `text`, or on the built-in sample.
@@ -49,7 +50,7 @@ def measure_activations(
     first = next(filter(str.strip, pieces), None)
     if first is None:
         raise InspectError(f"{text} has no text")
-    stored = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
+    stored = inspect_model(model, revision=revision, subfolder=subfolder, base=base, progress=progress)
     checkpoint = stored.checkpoint
     checkpoint.require_resolved()
     _refuse_unrunnable(stored)

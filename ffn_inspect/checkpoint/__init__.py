@@ -1,7 +1,7 @@
 """Everything between a MODEL string and the bytes of its weights. Nothing here needs torch or numpy."""
 
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
-from ffn_inspect.checkpoint.opening import open_checkpoint
+from ffn_inspect.checkpoint.opening import bases_for, open_checkpoint
 from ffn_inspect.formats.problems import Problem, ProblemKind
 from ffn_inspect.formats.tensors import DTYPE_BITS, EXPERT, RawTensor, Stored, Tensor
 from ffn_inspect.layouts.families import is_bookkeeping
@@ -22,6 +22,7 @@ __all__ = [
     "Stored",
     "Tensor",
     "Weight",
+    "bases_for",
     "is_bookkeeping",
     "open_checkpoint",
 ]

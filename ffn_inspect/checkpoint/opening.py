@@ -1,6 +1,7 @@
 """From a MODEL string to a checkpoint."""
 
 import os
+from collections.abc import Sequence
 
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
 from ffn_inspect.errors import InspectError
@@ -25,6 +26,7 @@ def open_checkpoint(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | os.PathLike[str] | None = None,
     tolerant: bool = False,
     progress: Progress = no_progress,
 ) -> Checkpoint:
@@ -34,6 +36,8 @@ def open_checkpoint(
     `problems`, and the files are searched for every lesser problem too.
     """
     location = locate(os.fspath(model), revision, subfolder, progress)
+    if base is not None and not _holds_adapter(location):
+        raise InspectError(f"--base is for a PEFT adapter, and {location.name} is not one")
     source = location.source
     stored = read_model(location, tolerant, progress)
     notes = [*source.notes, *stored.notes]
@@ -79,6 +83,29 @@ def open_checkpoint(
         problems=tuple(problems),
         store=store,
     )
+
+
+def bases_for(
+    base: str | os.PathLike[str] | None, models: Sequence[tuple[str | os.PathLike[str], str | None, str | None]]
+) -> list[str | os.PathLike[str] | None]:
+    """The `base` to open each model with, given with its revision and subfolder. It is for the adapters among them."""
+    if base is None or len(models) == 1:
+        return [base for _ in models]
+    bases = [base if _may_be_adapter(*model) else None for model in models]
+    if base not in bases:
+        raise InspectError("--base is for a PEFT adapter, and no MODEL is one")
+    return bases
+
+
+def _may_be_adapter(model: str | os.PathLike[str], revision: str | None, subfolder: str | None) -> bool:
+    try:
+        return _holds_adapter(locate(os.fspath(model), revision, subfolder, no_progress))
+    except InspectError:  # opening it will say why
+        return True
+
+
+def _holds_adapter(location: Location) -> bool:
+    return location.source.exists(ADAPTER_CONFIG)
 
 
 def _lacks_weights(source: Source, stored: StoredModel) -> bool:

@@ -30,6 +30,7 @@ def check_model(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | PathLike[str] | None = None,
     weights: bool = False,
     layers: str | None = None,
     tp: int | Sequence[int] = (),
@@ -61,7 +62,9 @@ def check_model(
     asked = {"FFN601": specs, "FFN602": expectations, "FFN603": devices}
     unless_ignored = selected((), _several(ignore))
     rules += [rule for rule in unless_ignored if asked.get(rule.code) and rule not in rules]
-    checkpoint = open_checkpoint(model, revision=revision, subfolder=subfolder, tolerant=True, progress=progress)
+    checkpoint = open_checkpoint(
+        model, revision=revision, subfolder=subfolder, base=base, tolerant=True, progress=progress
+    )
     checkpoint.require_resolved()
     options = Options(
         reads_values=weights, layers=spans, tp=devices, specs=specs, expectations=expectations, progress=progress

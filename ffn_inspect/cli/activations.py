@@ -11,6 +11,7 @@ from ffn_inspect.cli.common import (
     COULD_NOT_TELL,
     FINDING,
     FINE,
+    Base,
     Device,
     Json,
     Model,
@@ -41,6 +42,7 @@ def command(
     ] = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    base: Base = None,
     format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
     json: Json = False,
 ) -> None:
@@ -62,6 +64,7 @@ def command(
             trust_remote_code=trust_remote_code,
             revision=revision,
             subfolder=subfolder,
+            base=base,
             progress=progress,
         )
     if json or format == "json":

@@ -13,12 +13,14 @@ from ffn_inspect.cli.common import (
     COULD_NOT_TELL,
     FINDING,
     FINE,
+    Base,
     Json,
     Models,
     Revision,
     Subfolder,
     progress_display,
     report_error,
+    with_bases,
 )
 from ffn_inspect.errors import InspectError
 from ffn_inspect.views.render import print_document
@@ -39,6 +41,7 @@ def command(
     models: Models,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    base: Base = None,
     weights: Annotated[
         bool | None, typer.Option("--weights/--no-weights", help="Also stream the values: NaN, Inf, zeros, magnitudes.")
     ] = None,
@@ -82,13 +85,14 @@ def command(
     read_once = cache(read_expectations)  # a pipe has nothing left for a second model
     results: list[CheckResult] = []
     errors: set[str] = set()
-    for model in models:
+    for model, own_base in with_bases(models, revision, subfolder, base):
         try:
             with progress_display() as progress:
                 result = check_model(
                     model,
                     revision=revision,
                     subfolder=subfolder,
+                    base=own_base,
                     weights=settings.weights if weights is None else weights,
                     layers=layers,
                     tp=tp or settings.tp,

@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from os import PathLike
 from threading import Lock
 from typing import Annotated, TypeVar
 
 import typer
 
+from ffn_inspect.checkpoint import bases_for
 from ffn_inspect.errors import InspectError, PipelineError
 from ffn_inspect.progress import Progress, Wait
 from ffn_inspect.wording import printable
@@ -20,6 +22,9 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_de
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP, show_default=False)]
 Revision = Annotated[str | None, typer.Option(metavar="REV", help="A branch, tag or commit on the Hub.")]
 Subfolder = Annotated[str | None, typer.Option(metavar="DIR", help="The folder within MODEL that holds the model.")]
+Base = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="The base of a PEFT adapter. Default: the one that it names.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Short for --format json.")]
 Device = Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
 
@@ -39,22 +44,29 @@ def _colour() -> bool:
     return terminal.is_terminal and not terminal.no_color
 
 
+def with_bases(
+    models: list[str], revision: str | None, subfolder: str | None, base: str | None
+) -> list[tuple[str, str | PathLike[str] | None]]:
+    bases = bases_for(base, [(model, revision, subfolder) for model in models])
+    return list(zip(models, bases, strict=True))
+
+
 def for_each(
-    models: list[str], subfolder: str | None, answer: Callable[[str, str | None], Result]
+    answer: Callable[..., Result], models: list[str], *, revision: str | None, subfolder: str | None, base: str | None
 ) -> tuple[list[Result], int]:
     """The answers that could be had and the exit code so far. One unreadable model does not hide the others.
 
     A pipeline stands for its components.
     """
     results, code = [], FINE
-    waiting = [(model, subfolder) for model in models]
+    waiting = [(model, subfolder, own_base) for model, own_base in with_bases(models, revision, subfolder, base)]
     while waiting:
-        model, folder = waiting.pop(0)
+        model, folder, own_base = waiting.pop(0)
         try:
-            results.append(answer(model, folder))
+            results.append(answer(model, revision=revision, subfolder=folder, base=own_base))
         except InspectError as error:
             if isinstance(error, PipelineError) and error.components:
-                waiting[:0] = [(model, f"{folder or ''}/{component}") for component in error.components]
+                waiting[:0] = [(model, f"{folder or ''}/{component}", own_base) for component in error.components]
             else:
                 report_error(error)
                 code = COULD_NOT_TELL

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from ffn_inspect.cli.common import COULD_NOT_TELL, FINDING, FINE, Json, Revision, Subfolder, progress_display
+from ffn_inspect.cli.common import COULD_NOT_TELL, FINDING, FINE, Base, Json, Revision, Subfolder, progress_display
 from ffn_inspect.diff import DEFAULT_SAMPLE, diff_models
 from ffn_inspect.views.data.diff import diff_json
 from ffn_inspect.views.diff import diff_document
@@ -21,6 +21,7 @@ def command(
     subfolder: Subfolder = None,
     revision_b: Annotated[str | None, typer.Option(metavar="REV", help="B's revision, if it is not A's.")] = None,
     subfolder_b: Annotated[str | None, typer.Option(metavar="DIR", help="B's subfolder, if it is not A's.")] = None,
+    base: Base = None,
     tolerance: Annotated[float | None, typer.Option(metavar="ERROR", help=_TOLERANCE_HELP)] = None,
     headers_only: Annotated[bool, typer.Option("--headers-only", help="Compare structure; read no weights.")] = False,
     sample: Annotated[float, typer.Option(metavar="GB", help="Sample FFNs larger than this.")] = DEFAULT_SAMPLE / 1e9,
@@ -37,6 +38,7 @@ def command(
             subfolder=subfolder,
             revision_b=revision_b,
             subfolder_b=subfolder_b,
+            base=base,
             tolerance=tolerance,
             headers_only=headers_only,
             sample_bytes=None if everything else sample * 1e9,

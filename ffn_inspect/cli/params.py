@@ -1,10 +1,11 @@
 """`ffn-inspect params`."""
 
+from functools import partial
 from typing import Annotated, Literal
 
 import typer
 
-from ffn_inspect.cli.common import Json, Models, Revision, Subfolder, for_each, progress_display
+from ffn_inspect.cli.common import Base, Json, Models, Revision, Subfolder, for_each, progress_display
 from ffn_inspect.params import count_params
 from ffn_inspect.views.data.params import params_csv, params_json
 from ffn_inspect.views.facts import named_notes
@@ -18,6 +19,7 @@ def command(
     by_layer: Annotated[bool, typer.Option("--by-layer", help="Also count each layer.")] = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    base: Base = None,
     format: Annotated[
         Literal["text", "table", "json", "csv", "markdown", "html"], typer.Option(help="The view.")
     ] = "text",
@@ -25,11 +27,8 @@ def command(
 ) -> None:
     """Count the parameters: how many, where, and how many a token meets. Several models are set side by side."""
     with progress_display() as progress:
-        reports, code = for_each(
-            models,
-            subfolder,
-            lambda model, folder: count_params(model, revision=revision, subfolder=folder, progress=progress),
-        )
+        answer = partial(count_params, progress=progress)
+        reports, code = for_each(answer, models, revision=revision, subfolder=subfolder, base=base)
     if not reports:
         raise typer.Exit(code)
     if json or format == "json":

@@ -8,6 +8,7 @@ from ffn_inspect.cli.common import (
     COULD_NOT_TELL,
     FINDING,
     FINE,
+    Base,
     Device,
     Json,
     Model,
@@ -53,6 +54,7 @@ def command(
     ] = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
+    base: Base = None,
     format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
     json: Json = False,
 ) -> None:
@@ -65,6 +67,7 @@ def command(
             model,
             revision=revision,
             subfolder=subfolder,
+            base=base,
             layers=layer or (),
             all_layers=all_layers,
             all_experts=all_experts,

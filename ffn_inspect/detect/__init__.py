@@ -24,10 +24,11 @@ def inspect_model(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> Inspection:
     """Tell what each FFN of a model computes, from its config and headers."""
-    return detect(open_checkpoint(model, revision=revision, subfolder=subfolder, progress=progress))
+    return detect(open_checkpoint(model, revision=revision, subfolder=subfolder, base=base, progress=progress))
 
 
 def detect(checkpoint: Checkpoint) -> Inspection:

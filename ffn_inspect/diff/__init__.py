@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
 
-from ffn_inspect.checkpoint import Weight
+from ffn_inspect.checkpoint import Weight, bases_for
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.evidence import SURE
 from ffn_inspect.detect.inspection import Inspection
@@ -37,6 +37,7 @@ def diff_models(
     subfolder: str | None = None,
     revision_b: str | None = None,
     subfolder_b: str | None = None,
+    base: str | PathLike[str] | None = None,
     tolerance: float | None = None,
     headers_only: bool = False,
     sample_bytes: float | None = DEFAULT_SAMPLE,
@@ -52,9 +53,10 @@ def diff_models(
     if sample_bytes is not None and not sample_bytes > 0:
         raise InspectError("the sample must be larger than 0")
     revision_a, revision_b = _revisions(a, b, revision, revision_b)
-    one = inspect_model(a, revision=revision_a, subfolder=subfolder, progress=progress)
     subfolder_b = subfolder if subfolder_b is None else subfolder_b
-    other = inspect_model(b, revision=revision_b, subfolder=subfolder_b, progress=progress)
+    base_a, base_b = bases_for(base, [(a, revision_a, subfolder), (b, revision_b, subfolder_b)])
+    one = inspect_model(a, revision=revision_a, subfolder=subfolder, base=base_a, progress=progress)
+    other = inspect_model(b, revision=revision_b, subfolder=subfolder_b, base=base_b, progress=progress)
     for inspection in (one, other):
         inspection.checkpoint.require_resolved()
         if not inspection.ffns:

@@ -15,7 +15,8 @@ def count_params(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | PathLike[str] | None = None,
     progress: Progress = no_progress,
 ) -> Params:
     """Count a model's logical parameters from its config and headers."""
-    return count(inspect_model(model, revision=revision, subfolder=subfolder, progress=progress))
+    return count(inspect_model(model, revision=revision, subfolder=subfolder, base=base, progress=progress))

@@ -29,6 +29,7 @@ def verify_model(
     *,
     revision: str | None = None,
     subfolder: str | None = None,
+    base: str | PathLike[str] | None = None,
     layers: Collection[int] = (),
     all_layers: bool = False,
     all_experts: bool = False,
@@ -57,7 +58,7 @@ def verify_model(
     if target:
         refuse_to_overwrite(target)
     engine = None if against is None else AnswerFile(Path(against))
-    inspection = inspect_model(model, revision=revision, subfolder=subfolder, progress=progress)
+    inspection = inspect_model(model, revision=revision, subfolder=subfolder, base=base, progress=progress)
     inspection.checkpoint.require_resolved()
     inspection = replace(inspection, layer_ffns=with_gates_settled(inspection.checkpoint, inspection.layer_ffns))
     possible = all_cases(inspection, spec)
