@@ -14,6 +14,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in-cuda", action="store_true", help="run only the cuda tests, on a stand-in for a GPU")
+
+
+def pytest_configure(config):
+    if config.option.stand_in_cuda:
+        from fixtures.stand_in_cuda import install
+
+        install()
+        config.option.markexpr = "cuda"  # the stand-in changes torch for the process, so the other tests stay out
+
+
 class Outcome(NamedTuple):
     code: int
     out: str
