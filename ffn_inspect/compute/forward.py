@@ -4,11 +4,12 @@ The three steps are apart so that several forms can share one pair of widening p
 """
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from msgspec import Struct
+from msgspec.structs import astuple
 from torch import Tensor
-from torch.nn.functional import linear
 
 from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, stored_of
 from ffn_inspect.compute.extras import NO_EXTRAS, Extras
@@ -20,7 +21,10 @@ _ROWS_AT_ONCE = 256
 
 
 class Matrices(Struct, frozen=True):
-    """One FFN or expert on a device. Each matrix is `[outputs, inputs]`, and may be a strided view."""
+    """One FFN or expert on a device. Each matrix is `[outputs, inputs]`, and may be a strided view.
+
+    For a batch of experts, each tensor has a first axis for them, as do the inputs and outputs.
+    """
 
     gate: Tensor | None
     up: Tensor
@@ -28,6 +32,11 @@ class Matrices(Struct, frozen=True):
     gate_bias: Tensor | None = None
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
+
+    def of_expert(self, index: int) -> "Matrices":
+        """One of a batch."""
+        tensors: list[Any] = [None if tensor is None else tensor[index] for tensor in astuple(self)]
+        return Matrices(*tensors)
 
 
 def to_device(
@@ -38,8 +47,13 @@ def to_device(
     """The matrices, and by name the float32 tensors of which they are views, shaped as they are stored."""
     tensors = {stored.name: torch.from_numpy(values_of(stored)).to(device) for stored in stored_of(parts.values())}
     views = {part: matrix.view_of(tensors[matrix.stored.name]) for part, matrix in parts.items()}
-    biases = {part: view.flatten() for part, view in views.items() if part.endswith("_bias")}
-    return Matrices(gate=views.get("gate"), up=views["up"], down=views["down"], **biases), tensors
+    return matrices_of(views), tensors
+
+
+def matrices_of(views: Mapping[str, Tensor]) -> Matrices:
+    """A bias comes as one column."""
+    biases = {part: view.flatten(-2) for part, view in views.items() if part.endswith("_bias")}
+    return Matrices(gate=views.get("gate"), up=views["up"], down=views["down"], **biases)
 
 
 def forward(matrices: Matrices, form: Form, x: Tensor, extras: Extras = NO_EXTRAS) -> Tensor:
@@ -66,8 +80,8 @@ def _projected(role: str, x: Tensor, matrix: Tensor, bias: Tensor | None, extras
 
 
 def _product(x: Tensor, matrix: Tensor, bias: Tensor | None) -> Tensor:
-    if x.dtype == matrix.dtype:
-        return linear(x, matrix, bias)
-    # A float64 copy of a whole matrix can take gigabytes.
-    y = torch.cat([linear(x, rows.to(x.dtype)) for rows in matrix.split(_ROWS_AT_ONCE)], -1)
-    return y if bias is None else y + bias
+    if x.dtype != matrix.dtype:  # a float64 copy of a whole matrix can take gigabytes
+        y = torch.cat([x @ rows.to(x.dtype).mT for rows in matrix.split(_ROWS_AT_ONCE, -2)], -1)
+    else:
+        y = x @ matrix.mT
+    return y if bias is None else y + bias[..., None, :]

@@ -6,6 +6,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,10 +42,29 @@ def with_expert_scale(parts: Parts, choice: Choice) -> Choice:
     return Choice(choice.experts, choice.weights * parts["expert_scale"][choice.experts])
 
 
+class Groups(NamedTuple):
+    """A row for each choice of an expert by a token, sorted by expert."""
+
+    counts: dict[int, int]  # of each chosen expert's rows
+    tokens: Tensor  # [rows]
+    inputs: Tensor  # [rows, hidden]
+
+
 def routed_output(
     mixture: Mixture, parts: Parts, x: Tensor, choice: Choice, expert: Callable[[int, Tensor], Tensor]
 ) -> Tensor:
     """`expert(number, inputs)` is called once for each chosen expert, in order, with the tokens that go to it."""
+
+    def one_by_one(groups: Groups) -> Tensor:
+        return torch.cat(list(map(expert, groups.counts, groups.inputs.split(list(groups.counts.values())))))
+
+    return routed_in_groups(mixture, parts, x, choice, one_by_one)
+
+
+def routed_in_groups(
+    mixture: Mixture, parts: Parts, x: Tensor, choice: Choice, experts: Callable[[Groups], Tensor]
+) -> Tensor:
+    """`experts` gives the output of each row."""
     if "latent_down" in parts:
         x = linear(x, parts["latent_down"], parts.get("latent_down_bias"))
     # Sorted by expert once, so that a GPU is waited for once and not for each expert.
@@ -52,7 +72,7 @@ def routed_output(
     counts = Counter(numbers.tolist())
     tokens, weights = order // choice.experts.shape[1], choice.weights.flatten()[order, None].to(x.dtype)
     inputs = weights * x[tokens] if mixture.routing.weighs_input else x[tokens]
-    outputs = torch.cat(list(map(expert, counts, inputs.split(list(counts.values())))))
+    outputs = experts(Groups(counts, tokens, inputs))
     y = torch.zeros_like(x).index_add_(0, tokens, outputs if mixture.routing.weighs_input else weights * outputs)
     if "latent_norm" in parts:
         y = _norm(mixture, parts["latent_norm"])(y)

@@ -1,8 +1,9 @@
 """A case's numbers on the device: our side of every comparison."""
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
-from functools import cache, cached_property
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cache, cached_property, partial
+from itertools import repeat
 
 import torch
 from msgspec import Struct
@@ -10,13 +11,15 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
-from ffn_inspect.checkpoint.matrices import stored_of
+from ffn_inspect.checkpoint.matrices import Matrix, stored_of
+from ffn_inspect.compute.batches import Expert, Stacked, in_batches, stacked
 from ffn_inspect.compute.extras import Extras, is_optional_adapter, load_extras
 from ffn_inspect.compute.forward import Matrices, to_device
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
-from ffn_inspect.compute.probing.probes import Ruler, gain_of, probes_for, ruler_for
+from ffn_inspect.compute.probing.probes import TOKENS, Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.probing.rivals import Trial
+from ffn_inspect.compute.probing.summing import ffn_error
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
@@ -26,7 +29,7 @@ from ffn_inspect.layouts.values import dequantized
 from ffn_inspect.progress import Progress
 from ffn_inspect.threads import read_ahead
 from ffn_inspect.verify.reading import Parts, RawCase, read_parts
-from ffn_inspect.verify.results import UnconfirmedError, or_unconfirmed
+from ffn_inspect.verify.results import TOLERANCES, Precision, UnconfirmedError, or_unconfirmed
 
 _EXPERTS_AHEAD = 4
 _EXPERTS_KEPT = 16  # as bytes, so that a second use needs no second download
@@ -49,6 +52,14 @@ class Operands(Struct, frozen=True):
         has_activation = form.activation in FIXED_ACTIVATIONS or form.beta is not None
         is_learned = self.extras.learned is not None and form.activation == self.ffn.form.activation
         return (has_activation or is_learned) and not (form.gated and self.matrices.gate is None)
+
+
+class Batch(Struct, frozen=True):
+    """Routed experts on the device. Each one's operands are views of `matrices`."""
+
+    numbers: list[int]
+    matrices: Matrices
+    experts: list[Operands]
 
 
 class LoadedCase:
@@ -88,6 +99,11 @@ class LoadedCase:
     def adopt(self, ffn: LayerFfn, identified: Form) -> None:
         self._identified[ffn.down.weight.name] = identified
 
+    def tolerance(self, precision: Precision = "float32") -> float:
+        """The precision's own, unless the FFNs are so wide that the order of summation may matter more."""
+        summing = max(ffn_error(ffn.up.inputs, ffn.down.inputs) for ffn in self.case.ffns)
+        return max(TOLERANCES[precision], summing)
+
     def ruler(self, operands: Operands) -> Ruler:
         return ruler_for(operands.matrices, operands.extras, (self.form(operands.ffn), operands.ffn.form))
 
@@ -97,18 +113,32 @@ class LoadedCase:
             why = ffn.extras[0].text if ffn.extras else "it is a stack of several experts"
             raise UnconfirmedError(f"this FFN cannot be recomputed: {why}")
         if key not in self._ffns:
-            self._ffns[key] = self._load(ffn, self._raw.parts[key], None)
+            self._ffns[key] = self._load(ffn, self._raw.parts[key])
         return self._ffns[key]
 
     def expert(self, number: int) -> Operands:
-        return self._expert(number, self._read_expert(number))
+        if self._last_expert is None or self._last_expert.expert != number:
+            (self._last_expert,) = self._on_device(self._stacked([self._read_expert(number)])).experts
+        return self._last_expert
 
     def experts(self, numbers: Sequence[int]) -> Generator[Operands]:
-        """One at a time, so that memory does not grow with their number."""
+        with closing(self.batches(numbers)) as batches:
+            for batch in batches:
+                yield from batch.experts
+
+    def batches(self, numbers: Sequence[int], tokens: int = TOKENS) -> Generator[Batch]:
+        """Few at a time, so that memory does not grow with their number. `tokens` is the most that one is given.
+
+        While the caller computes with one batch, the next is read and dequantized.
+        """
+        done = 0
         with read_ahead(self._read_expert, numbers, _EXPERTS_AHEAD) as raws:
-            for done, (number, raw) in enumerate(zip(numbers, raws, strict=True), 1):
-                self.progress(f"experts of {self.case.name}", done, len(numbers))
-                yield self._expert(number, raw)
+            stacks = map(self._stacked, in_batches(raws, self.device, tokens))
+            with read_ahead(partial(next, stacks), repeat(None), 1) as ready:
+                while stack := next(ready):
+                    done += len(stack.experts)
+                    self.progress(f"experts of {self.case.name}", done, len(numbers))
+                    yield self._on_device(stack)
 
     @property
     def weights_read(self) -> list[Weight]:
@@ -126,6 +156,10 @@ class LoadedCase:
     @cached_property
     def parts(self) -> dict[str, Tensor]:
         """The mixture's weights by role."""
+        return {role: values.to(self.device) for role, values in self._cpu_parts.items()}
+
+    @cached_property
+    def _cpu_parts(self) -> dict[str, Tensor]:
         weights = self.case.ffn.mixture.weights if self.case.ffn.mixture else {}
         with or_unconfirmed():
             parts = {role: self._other(weight) for role, weight in weights.items() if not weight.per_expert}
@@ -152,8 +186,7 @@ class LoadedCase:
         if table is not None and not 0 <= table.min() <= table.max() < count:
             raise UnconfirmedError(f"the hash table names experts beyond the {count} that there are")
         try:  # on the CPU, as an index out of range would abort CUDA for good
-            on_cpu = {role: values.cpu() for role, values in self.parts.items()}
-            choose(mixture, on_cpu, torch.ones(1, self.width), torch.zeros(1, dtype=torch.long))
+            choose(mixture, self._cpu_parts, torch.ones(1, self.width), torch.zeros(1, dtype=torch.long))
         except (RuntimeError, IndexError, InspectError) as error:
             raise UnconfirmedError(f"the rule {routing.text} does not fit the router's weights: {error}") from error
         return mixture
@@ -178,13 +211,13 @@ class LoadedCase:
 
     @cached_property
     def router_probes(self) -> Tokens:
-        return router_probes(self.routable, self.parts, self.width)
+        return router_probes(self.routable, self._cpu_parts, self.width).to(self.device)
 
     @cached_property
     def probes(self) -> Tokens:
-        """For the case as a whole. They are the same in every run."""
+        """For the case as a whole. They are the same in every run, on every device."""
         if self.case.is_routed:
-            return probes_routed_like(self.routable, self.parts, self._seed, self.mixture_ruler)
+            return probes_routed_like(self.routable, self._cpu_parts, self._seed, self.mixture_ruler).to(self.device)
         operands = self.ffn(self.case.ffn)
         return Tokens(probes_for(operands.matrices, self.ruler(operands)))
 
@@ -197,37 +230,65 @@ class LoadedCase:
 
     def leading_expert(self) -> Operands:
         """The first of those that the mixture's probes go to."""
-        return self.expert(int(choose(self.routable, self.parts, *self._seed).experts.min()))
+        return self.expert(int(choose(self.routable, self._cpu_parts, *self._seed).experts.min()))
 
     @cached_property
     def _seed(self) -> Tokens:
-        return steadiest(self.routable, self.parts, self.router_probes)
+        return steadiest(self.routable, self._cpu_parts, self.router_probes.to("cpu"))
 
-    def _read_expert(self, number: int) -> Parts:
+    def _read_expert(self, number: int) -> Expert:
         raw = self._raw_experts.get(number) or read_parts(self.checkpoint, self.case.ffn, number)
-        self.experts_read.add(number)
         if len(self._raw_experts) < _EXPERTS_KEPT:
             self._raw_experts[number] = raw
-        return raw
+        return number, raw
 
-    def _expert(self, number: int, raw: Parts) -> Operands:
-        if self._last_expert is None or self._last_expert.expert != number:
-            self._last_expert = self._load(self.case.ffn, raw, number)
-        return self._last_expert
-
-    def _load(self, ffn: LayerFfn, parts: Parts, expert: int | None) -> Operands:
+    def _stacked(self, experts: list[Expert]) -> Stacked:
         with or_unconfirmed():
-            if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
-                raise UnconfirmedError(doubt)
+            for number, _ in experts:
+                self._refuse_hidden_biases(self.case.ffn, number)
+            return stacked(experts)
+
+    def _on_device(self, stack: Stacked) -> Batch:
+        ffn, numbers = self.case.ffn, [number for number, _ in stack.experts]
+        self.experts_read.update(numbers)
+        matrices, stacked_tensors = stack.to(self.device)
+        extras, of_extras = self._extras(ffn)
+        experts = []
+        for index, (number, parts) in enumerate(stack.experts):
+            names = [stored.name for stored in stored_of(parts.values())]
+            tensors = {name: tensor[index] for name, tensor in zip(names, stacked_tensors, strict=True)}
+            untransformed = _untransformed(parts, self.device)
+            experts.append(Operands(ffn, matrices.of_expert(index), extras, tensors | of_extras, untransformed, number))
+        return Batch(numbers, matrices, experts)
+
+    def _load(self, ffn: LayerFfn, parts: Parts) -> Operands:
+        with or_unconfirmed():
+            self._refuse_hidden_biases(ffn, None)
             matrices, tensors = to_device(parts, self.device)
-            for stored in stored_of(parts.values()):
-                stored.forget_values()
-            # If the reference applies such an adapter after all, it is refused for using a weight that was not loaded.
-            applied = [extra for extra in ffn.extras if not is_optional_adapter(extra)]
-            extras = load_extras(applied, lambda weight: tensors.setdefault(weight.name, self._other(weight)))
-        device = self.device  # a closure over `self` would keep the case in memory until the next collection
-        untransformed = cache(lambda: to_device(parts, device, lambda stored: dequantized(stored.raw()))[0])
-        return Operands(ffn, matrices, extras, tensors, untransformed, expert)
+        for stored in stored_of(parts.values()):
+            stored.forget_values()
+        extras, of_extras = self._extras(ffn)
+        return Operands(ffn, matrices, extras, of_extras | tensors, _untransformed(parts, self.device))
+
+    def _refuse_hidden_biases(self, ffn: LayerFfn, expert: int | None) -> None:
+        if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
+            raise UnconfirmedError(doubt)
+
+    def _extras(self, ffn: LayerFfn) -> tuple[Extras, dict[str, Tensor]]:
+        """With their weights by name."""
+        tensors: dict[str, Tensor] = {}
+
+        def values_of(weight: Weight) -> Tensor:
+            return tensors.setdefault(weight.name, self._other(weight).to(self.device))
+
+        # If the reference applies such an adapter after all, it is refused for using a weight that was not loaded.
+        applied = [extra for extra in ffn.extras if not is_optional_adapter(extra)]
+        with or_unconfirmed():
+            return load_extras(applied, values_of), tensors
 
     def _other(self, weight: Weight) -> Tensor:
-        return torch.from_numpy(self._raw.others[weight.name].whole()).to(self.device)
+        return torch.from_numpy(self._raw.others[weight.name].whole())
+
+
+def _untransformed(parts: Mapping[str, Matrix], device: torch.device) -> Callable[[], Matrices]:
+    return cache(lambda: to_device(parts, device, lambda stored: dequantized(stored.raw()))[0])

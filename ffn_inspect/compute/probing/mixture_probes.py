@@ -1,4 +1,7 @@
-"""Probes for a mixture: many for the router, which is cheap, and a few that all go to the same experts."""
+"""Probes for a mixture: many for the router, which is cheap, and a few that all go to the same experts.
+
+They are made on the CPU from parts on the CPU, as another device's rounding would pick other tokens.
+"""
 
 from typing import NamedTuple
 
@@ -7,6 +10,7 @@ from torch import Tensor
 
 from ffn_inspect.compute.mixture import Parts, hashed_experts, logits_of
 from ffn_inspect.compute.probing.probes import TOKENS, Ruler, castable, gain_of, noise
+from ffn_inspect.compute.probing.summing import logit_error
 from ffn_inspect.compute.routing import margins, route
 from ffn_inspect.detect.routing.rule import Mixture
 
@@ -24,18 +28,20 @@ class Tokens(NamedTuple):
     def only(self, kept: Tensor) -> "Tokens":
         return Tokens(self.x[kept], None if self.ids is None else self.ids[kept])
 
+    def to(self, device: torch.device | str) -> "Tokens":
+        return Tokens(self.x.to(device), None if self.ids is None else self.ids.to(device))
+
 
 def router_probes(mixture: Mixture, parts: Parts, width: int) -> Tokens:
     """Tokens that go all over the experts, and are as far from a tie as chance allows."""
     sizes = torch.linspace(*_LOGIT_SCALES, ROUTER_TOKENS) / gain_of(_router(parts, width))
     x = castable(noise(_CANDIDATES, width, seed=1) * sizes.repeat(_CANDIDATES // ROUTER_TOKENS)[:, None])
-    x = x.to(parts["router"].device)
     # The best of each size, or the largest would win.
     best = _margins(mixture, parts, x).reshape(-1, ROUTER_TOKENS).argmax(0)
-    x = x[best * ROUTER_TOKENS + torch.arange(ROUTER_TOKENS, device=x.device)]
+    x = x[best * ROUTER_TOKENS + torch.arange(ROUTER_TOKENS)]
     if not mixture.routing.hashed:
         return Tokens(x)
-    return Tokens(x, torch.linspace(0, len(parts["hash_table"]) - 1, ROUTER_TOKENS).long().to(x.device))
+    return Tokens(x, torch.linspace(0, len(parts["hash_table"]) - 1, ROUTER_TOKENS).long())
 
 
 def steadiest(mixture: Mixture, parts: Parts, tokens: Tokens) -> Tokens:
@@ -54,24 +60,24 @@ def probes_routed_like(mixture: Mixture, parts: Parts, seed: Tokens, ruler: Rule
     residues = [router - router.to(dtype).float() for dtype in (torch.bfloat16, torch.float16)]
     rows = torch.cat([router, *(residue for residue in residues if residue.any())])
     seen = torch.linalg.qr((rows if len(rows) < width else router)[: width - 1].T.nan_to_num()).Q
-    free = noise(TOKENS, width, seed=2).to(router.device)
+    free = noise(TOKENS, width, seed=2)
     free = ruler.spread(free - free @ seen @ seen.T)
-    jitter = 1 + 0.02 * noise(TOKENS, 1, seed=3).to(router.device)
+    jitter = 1 + 0.02 * noise(TOKENS, 1, seed=3)
     x = castable(free + jitter * (seed.x @ seen @ seen.T))
     return Tokens(x, None if seed.ids is None else seed.ids.repeat(TOKENS))
 
 
 def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tensor:
-    """[tokens]: whether the choice of experts survives this much relative error in the logits."""
+    """[tokens]: whether the choice of experts survives this much relative error in the logits, and any summing."""
     routing, logits, bias = mixture.routing, logits_of(mixture, parts, x), parts.get("selection_bias")
     holds = logits.isfinite().all(-1) & (margins(routing, logits, bias) > 1e-5)
     if routing.hashed:
         return holds
     chosen = route(routing, logits, bias).experts.sort().values
     against_the_winners = torch.ones_like(logits).scatter(-1, chosen, -1.0)
-    at_random = (noise(len(logits), logits.shape[1], seed).sign().to(x.device) for seed in range(_SHAKES))
-    for signs in (against_the_winners, *at_random):
-        shaken = logits + signs * rounding * (1 + logits.abs())
+    doubt = rounding * (1 + logits.abs()) + _summing_doubt(parts, x, logits)
+    for signs in (against_the_winners, *_random_signs(logits)):
+        shaken = logits + signs * doubt
         holds &= (route(routing, shaken, bias).experts.sort().values == chosen).all(-1)
     return holds
 
@@ -87,6 +93,32 @@ def weight_errors(mixture: Mixture, parts: Parts, tokens: Tokens, dtype: torch.d
     coarse = logits_of(mixture, {**parts, "router": parts["router"].to(dtype).float()}, tokens.x)
     errors = [(weights(logits) - exact).norm(dim=-1) for logits in (coarse, coarse.to(dtype).float())]
     return torch.div(torch.maximum(*errors), exact.norm(dim=-1))
+
+
+def routing_errors(mixture: Mixture, parts: Parts, tokens: Tokens) -> list[float]:
+    """For each token, the relative error of the experts' weights that the order of summing the logits may cause."""
+    logits, hashed = logits_of(mixture, parts, tokens.x), hashed_experts(parts, tokens.ids)
+
+    def weights(logits: Tensor) -> Tensor:
+        return route(mixture.routing, logits, parts.get("selection_bias"), hashed).by_expert().weights
+
+    exact, doubt = weights(logits), _summing_doubt(parts, tokens.x, logits)
+    errors = [(weights(logits + signs * doubt) - exact).norm(dim=-1) for signs in _random_signs(logits)]
+    return (torch.stack(errors).amax(0) / exact.norm(dim=-1)).nan_to_num().tolist()
+
+
+def _summing_doubt(parts: Parts, x: Tensor, logits: Tensor) -> Tensor:
+    """[tokens, experts]. A large probe's logits are small only because large terms cancel, so the terms count too."""
+    width = x.shape[1]
+    sizes = x.square().mean(-1, keepdim=True).sqrt()
+    if "router_scale" in parts:  # its input is normalised
+        sizes = torch.full_like(sizes, width**-0.5)
+    # On their way, partial sums are about half as large as the terms' norm or the result.
+    return logit_error(width) * torch.hypot(logits, gain_of(_router(parts, width)) * sizes) / 2
+
+
+def _random_signs(logits: Tensor) -> list[Tensor]:
+    return [noise(len(logits), logits.shape[1], seed).sign().to(logits.device) for seed in range(_SHAKES)]
 
 
 def summing_errors(parts: Parts, x: Tensor) -> list[float]:

@@ -26,10 +26,14 @@ class Ruler(Struct, frozen=True):
     gain: float
     scales: tuple[float, ...] = SCALES
 
+    @property
+    def scales_of_probes(self) -> list[float]:
+        return [scale for scale in self.scales for _ in range(TOKENS // len(self.scales))]
+
     def spread(self, directions: Tensor) -> Tensor:
-        """`TOKENS` directions, stretched so that equally many lie at each scale."""
-        sizes = torch.tensor(self.scales).repeat_interleave(TOKENS // len(self.scales)) / self.gain
-        return directions / _rms(directions)[:, None] * sizes[:, None].to(directions.device)
+        """`TOKENS` directions on the CPU, stretched so that equally many lie at each scale."""
+        sizes = torch.tensor(self.scales_of_probes) / self.gain
+        return directions / _rms(directions)[:, None] * sizes[:, None]
 
     def scales_of(self, x: Tensor) -> list[float]:
         """The scale that each token is nearest to."""
@@ -38,18 +42,29 @@ class Ruler(Struct, frozen=True):
 
 
 def ruler_for(matrices: Matrices, extras: Extras, forms: Iterable[Form]) -> Ruler:
-    """The largest scale lies well beyond any cap that one of the forms has."""
+    (ruler,) = rulers_for(matrices, extras, forms)
+    return ruler
+
+
+def rulers_for(matrices: Matrices, extras: Extras, forms: Iterable[Form]) -> list[Ruler]:
+    """One for each expert of a batch. The largest scale lies well beyond any cap that one of the forms has."""
     name, matrix = ("up", matrices.up) if matrices.gate is None else ("gate", matrices.gate)
-    factor = torch.as_tensor(extras.factors.get(name, 1.0)).reshape(1, -1)
+    factor = gain_of(torch.as_tensor(extras.factors.get(name, 1.0)).reshape(-1, 1))
     caps = [4 * form.limit for form in forms if form.limit]
-    return Ruler(gain_of(matrix) * gain_of(factor.T), (*SCALES[:-1], max([SCALES[-1], *caps])))
+    return [Ruler(gain * factor, (*SCALES[:-1], max([SCALES[-1], *caps]))) for gain in _gains_of(matrix)]
 
 
 def gain_of(matrix: Tensor) -> float:
     """The standard deviation of the outputs, for inputs of standard deviation 1. It is 1 for a useless matrix."""
-    rows = matrix[:: max(1, len(matrix) // _ROWS_SAMPLED)]
-    gain = float(rows.double().norm()) / math.sqrt(len(rows))
-    return gain if 0 < gain < math.inf else 1.0
+    (gain,) = _gains_of(matrix)
+    return gain
+
+
+def _gains_of(matrices: Tensor) -> list[float]:
+    """Summed in float64, so that the float32 probes that follow from them are the same on every device."""
+    rows = matrices[..., :: max(1, matrices.shape[-2] // _ROWS_SAMPLED), :]
+    norms = torch.linalg.vector_norm(rows, dim=(-2, -1), dtype=torch.float64).flatten().tolist()
+    return [norm / math.sqrt(rows.shape[-2]) if 0 < norm < math.inf else 1.0 for norm in norms]
 
 
 def noise(tokens: int, width: int, seed: int = 0) -> Tensor:
@@ -58,7 +73,13 @@ def noise(tokens: int, width: int, seed: int = 0) -> Tensor:
 
 
 def probes_for(matrices: Matrices, ruler: Ruler) -> Tensor:
-    return castable(ruler.spread(noise(TOKENS, matrices.up.shape[1]))).to(matrices.up.device)
+    return probes_for_each(matrices, [ruler])[0]
+
+
+def probes_for_each(matrices: Matrices, rulers: list[Ruler]) -> Tensor:
+    """[experts, tokens, hidden]"""
+    directions = noise(TOKENS, matrices.up.shape[-1])
+    return castable(torch.stack([ruler.spread(directions) for ruler in rulers])).to(matrices.up.device)
 
 
 def castable(x: Tensor) -> Tensor:
@@ -69,8 +90,17 @@ def castable(x: Tensor) -> Tensor:
 
 def errors_by_scale(found: Tensor, expected: Tensor, scales: list[float]) -> dict[float, float]:
     """Relative L2 error of the tokens at each scale. One at which both sides are zero says nothing, and is absent."""
+    return errors_of_each(found[None], expected[None], scales)[0]
+
+
+def errors_of_each(found: Tensor, expected: Tensor, scales: list[float]) -> list[dict[float, float]]:
+    """`errors_by_scale` for each expert of a batch."""
     found, expected = found.double(), expected.double()
-    misses, sizes = (found - expected).square().sum(-1).tolist(), expected.square().sum(-1).tolist()
+    squares = torch.stack([(found - expected).square().sum(-1), expected.square().sum(-1)], 1)
+    return [_pooled(misses, sizes, scales) for misses, sizes in squares.tolist()]
+
+
+def _pooled(misses: list[float], sizes: list[float], scales: list[float]) -> dict[float, float]:
     errors = {}
     for scale, tokens in sorted(by_key(range(len(scales)), scales.__getitem__).items()):
         wrong = sum(misses[token] for token in tokens)

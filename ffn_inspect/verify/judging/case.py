@@ -10,11 +10,12 @@ from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
-from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, summing_errors
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, routing_errors
 from ffn_inspect.compute.probing.rivals import Variant
 from ffn_inspect.compute.probing.routing_mistakes import SCALED_TWICE, UNSCALED
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.verify.judging.experts import agreements
 from ffn_inspect.verify.judging.ffn import described, judge_ffn, of_all_experts
 from ffn_inspect.verify.judging.outputs import Observed, judge
 from ffn_inspect.verify.judging.router import ALL_TIED, ROUNDING, judge_router, spread
@@ -69,9 +70,7 @@ class _MixtureCase:
         try:
             wanted = loaded.expert_numbers if all_experts else loaded.expert_numbers[:_EXPERTS_WITHOUT_A_ROUTER]
             remaining = [number for number in wanted if number not in self.by_expert]
-            for expert in loaded.experts(remaining if all_experts or not self.by_expert else []):
-                if self._check(expert).status == "mismatch":
-                    break
+            self._check_until_a_mismatch(remaining if all_experts or not self.by_expert else [])
             experts = of_all_experts(self.by_expert)
         except UnconfirmedError as error:
             experts = unconfirmed(error)
@@ -89,9 +88,22 @@ class _MixtureCase:
             for judged, verdict in verdicts.items()
         ]
 
+    def _check_until_a_mismatch(self, numbers: list[int]) -> None:
+        with closing(self.loaded.batches(numbers)) as batches:
+            for batch in batches:
+                agreed = {} if self._needs_rivals else agreements(self.loaded, batch, self._theirs.expert)
+                for number, expert in zip(batch.numbers, batch.experts, strict=True):
+                    if number in agreed:
+                        self.by_expert[number] = agreed[number]
+                    elif self._check(expert).status == "mismatch":
+                        return
+
+    @property
+    def _needs_rivals(self) -> bool:
+        return not any(verdict.rivals for verdict in self.by_expert.values())
+
     def _check(self, expert: Operands) -> Verdict:
-        needs_rivals = not any(verdict.rivals for verdict in self.by_expert.values())
-        verdict = judge_ffn(self.loaded, expert, partial(self._theirs.expert, expert), needs_rivals)
+        verdict = judge_ffn(self.loaded, expert, partial(self._theirs.expert, expert), self._needs_rivals)
         self.by_expert[expert.expert or 0] = verdict
         return verdict
 
@@ -134,7 +146,7 @@ class _MixtureCase:
             output = theirs.output(tokens, self._their_answer, with_shared)
             if not output.isfinite().all():
                 raise UnconfirmedError("the reference's output is not finite")
-            observed = Observed(output, scales, unavoidable=summing_errors(parts, tokens.x))
+            observed = Observed(output, scales, loaded.tolerance(), routing_errors(mixture, parts, tokens))
             found = judge(observed, ours, {Mistake(Kind.MIXTURE, name): rival for name, rival in rivals.items()})
             return replace(found, against=theirs.title, experts=tuple(self.our_answers))
 

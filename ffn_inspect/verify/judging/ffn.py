@@ -32,7 +32,7 @@ def judge_ffn(
             return unconfirmed(error)
         errors = _rounding_errors(operands, trial, form, scales)
         return replace(unconfirmed(error), against="float64", errors=errors)
-    observed = Observed(output, scales)
+    observed = Observed(output, scales, loaded.tolerance())
     if not operands.can_compute(form):
         fit = form_behind(observed, trial, ffn.form)
         if loaded.case.claim:

@@ -10,6 +10,7 @@ from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
 from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
+from ffn_inspect.compute.probing.summing import logit_error
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.verify.judging.outputs import weigh_rivals
@@ -29,7 +30,8 @@ def judge_router(
     kept = decisive(mixture, parts, tokens.x, ROUNDING[precision])
     if not kept.any():
         return unconfirmed(ALL_TIED)
-    tokens, observed, tolerance = tokens.only(kept), observed[kept], TOLERANCES[precision]
+    tokens, observed = tokens.only(kept), observed[kept]
+    tolerance = max(TOLERANCES[precision], _ORDINARY_LOGIT * logit_error(tokens.x.shape[1]))
     ours = choose(mixture, parts, *tokens)
     # A logit's absolute error, which grows with its size, becomes a weight's relative error.
     slack = (logits_of(mixture, parts, tokens.x).abs().amax(-1) / _ORDINARY_LOGIT).clamp(min=1)

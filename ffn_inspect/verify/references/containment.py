@@ -17,13 +17,11 @@ from ffn_inspect.verify.results import UnconfirmedError
 
 @contextmanager
 def contained(doing: str, trust_remote_code: bool = False) -> Iterator[None]:
-    """Any failure within becomes an `UnconfirmedError`, except a full GPU, which no other block would survive."""
+    """Any failure within becomes an `UnconfirmedError`, except one of the GPU, which says nothing of a block."""
     try:
         with sealed(f"{doing} failed", trust_remote_code=trust_remote_code):
             yield
     except InspectError as error:
-        if isinstance(error.__cause__, torch.OutOfMemoryError):
-            raise error.__cause__ from None
         raise error if isinstance(error, UnconfirmedError) else UnconfirmedError(error.message) from error
 
 

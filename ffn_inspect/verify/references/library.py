@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint
+from ffn_inspect.compute.device import is_gpu_fault
 from ffn_inspect.compute.model_code.hollow import Hollow, Multiply, as_rows, calls, channel_axis
 from ffn_inspect.compute.model_code.isolate import Reached
 from ffn_inspect.compute.model_code.library_models import hollow_model
@@ -112,6 +113,8 @@ class LibraryFfn:
                     raise UnconfirmedError(f"{self.title} gives NaN, as if it used a weight that we do not") from None
                 return outputs[0]
             except Exception as error:  # a wrong guess at the call can fail in any way
+                if is_gpu_fault(error):
+                    raise
                 failures.append(error)
         raise failures[0] if failures else UnconfirmedError(f"{self.title} ran without using the FFN")
 

@@ -19,7 +19,7 @@ from ffn_inspect.detect.names import SPLIT_EXPERT
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer, Runnable
 from ffn_inspect.verify.references.containment import Guard, contained
-from ffn_inspect.verify.references.whole_model import Placed, WholeModel
+from ffn_inspect.verify.references.whole_model import Placed, WholeModel, only_around_experts
 from ffn_inspect.verify.results import UnconfirmedError
 
 _TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
@@ -64,7 +64,9 @@ class Experts:
         if expert.expert != self._held:
             self.placed.free()
             tensors = _joined(expert.tensors) if self._joins else expert.tensors
-            self.placed, self._held = self._whole.load(tensors, self.count, self.placed), expert.expert
+            with only_around_experts(self.placed):
+                self.placed = self._whole.load(tensors, self.count, self.placed)
+            self._held = expert.expert
 
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         module = self.placed.owner if self.is_modular else self.module

@@ -6,6 +6,7 @@ them, but what it found about gate, up and their order does not reach the model.
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
+from ffn_inspect.compute.device import reraise_gpu_faults
 from ffn_inspect.verify.references.containment import contained
 from ffn_inspect.verify.results import UnconfirmedError
 
@@ -108,6 +110,7 @@ class WholeModel:
                 self._shrunk.add((id(model), name))
                 put(model, name, torch.empty(length // of_experts, *rest, device="meta"))
             report = convert_and_load_state_dict_in_model(model, dict(tensors), settings)[0]
+        reraise_gpu_faults(report.conversion_errors.values())
         who, names = type(model).__name__, tuple(sorted(model.state_dict().keys() - report.missing_keys))
         if report.mismatched_keys:
             name, found, expected = min(report.mismatched_keys)
@@ -118,6 +121,22 @@ class WholeModel:
         placed = Placed(model, names)
         _compute_buffers(placed, self.device)
         return placed
+
+
+@contextmanager
+def only_around_experts(placed: Placed) -> Iterator[None]:
+    """Hide the modules that lie off the way to these experts, while another of them is loaded.
+
+    transformers walks the whole model several times for each load, which takes longer than running an expert.
+    """
+    way, is_found, _ = placed.path.partition("expert")
+    module: Any = placed.model
+    with ExitStack() as restore:
+        for name in way.split(".")[:-1] if is_found else ():
+            restore.callback(setattr, module, "_modules", module._modules)
+            module._modules = {name: module._modules[name]}
+            module = module._modules[name]
+        yield
 
 
 def _compute_buffers(placed: Placed, device: torch.device) -> None:
