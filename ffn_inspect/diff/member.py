@@ -106,7 +106,7 @@ class MemberComparison:
 
 
 def _explained(part: str, verdict: Verdict, a: Parts, b: Parts) -> Verdict:
-    if verdict.is_same or (verdict.error or 0) < FAR:
+    if verdict.is_same:
         return verdict
     role = part.removesuffix("_bias")
     suffix = part.removeprefix(role)

@@ -1,88 +1,148 @@
-"""Recognise values that are all there, but in other places: halves swapped, axes exchanged, experts reordered."""
+"""Name the mistake that made one matrix of another, by trying the catalogue's on a sample of the values."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint.matrices import Matrix
-from ffn_inspect.checkpoint.rearrangements import Positions, turns
+from ffn_inspect.checkpoint.rearrangements import Kind, Misreading, Rearrangement, Reshape, misreadings, moves
+from ffn_inspect.checkpoint.rearrangements.entries import LOST, Move, Shape, read_with
+from ffn_inspect.checkpoint.rearrangements.moves import unpackings
+from ffn_inspect.checkpoint.rearrangements.positions import Positions
 from ffn_inspect.diff.results import Relation, Verdict
-from ffn_inspect.forms.fusion import fused_rows
+from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.dtypes import Floats
 
 FAR = 0.5  # a rearranged matrix has an error of about √2, and no quantization that is in use has this much
 _SAMPLES = 1024
 _FINGERPRINT = 2048
-
-Rival = tuple[Relation, str, Positions]  # with the flat position in A from which each sample of B would have come
-
-_ORDERS = ("gate_first", "up_first", "interleaved", "interleaved_up_first")
-_REFUSIONS = {
-    ("gate_first", "up_first"): "gate and up swapped",
-    ("interleaved", "gate_first"): "interleaved rows were read as two halves",
-    ("interleaved", "up_first"): "interleaved rows were read as two halves, and swapped",
-    ("interleaved_up_first", "gate_first"): "interleaved rows (up first) were read as two halves",
-    ("interleaved_up_first", "up_first"): "interleaved rows (up first) were read as two halves, and swapped",
-    ("gate_first", "interleaved"): "two halves were read as interleaved rows",
-    ("up_first", "interleaved"): "two halves (up first) were read as interleaved rows",
-    ("gate_first", "interleaved_up_first"): "two halves were read as interleaved rows, and swapped",
-    ("up_first", "interleaved_up_first"): "two halves (up first) were read as interleaved rows, and swapped",
+_DECODED = 1 << 15  # values on which each misreading is tried
+_LEAST_MOVED = 0.1  # losing one shard of 32 gives an error of 0.18
+_MOST_LEFT = 0.7  # of the error; undoing zero points that are off by one leaves 0.3 to 0.5 of it
+_MOST_ASTRAY = 0.02  # of the large values
+_MOST_FACTOR = 0.1  # the share by which clipping may shrink all values
+_RELATIONS: dict[Kind, Relation] = {
+    "fusion": "swapped",
+    "sharding": "missharded",
+    "transpose": "transposed",
+    "packing": "misread",
+    "transform": "misread",
 }
 
 
+class _Trial(Struct, frozen=True):
+    """Values that are equal but for rounding if the mistake was made, and the error without it on the same sample."""
+
+    entry: Rearrangement
+    expected: Floats
+    found: Floats
+    error_as_stored: float
+
+
 def find_rearrangement(part: str, a: Mapping[str, Matrix], b: Matrix) -> Verdict | None:
-    """Try each rival on a sample of B's values. `a` has the part's counterpart, or both gate and up."""
-    height, width = b.shape
-    samples, rivals = _rivals(part, tuple(a), height, width)
-    if not rivals:
-        return None
-    seen = _values_at(b, samples // width, samples % width)
-    sources = np.stack([positions for _, _, positions in rivals])
-    expected = np.zeros(sources.shape)
-    for at, matrix in enumerate(a.values()):
-        expected += _values_at(matrix, sources // width - at * height, sources % width)
-    errors = np.linalg.norm(seen - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    errors[np.isnan(errors)] = np.inf
-    relation, detail, _ = rivals[errors.argmin()]
-    return Verdict(relation, float(errors.min()), detail) if errors.min() < FAR else None
+    """`a` has the part's counterpart, or both gate and up."""
+    best, least = None, FAR
+    with np.errstate(all="ignore"):
+        for trial in (*_misreadings(a[part], b), *_likeliest_move(part, a, b)):
+            error = _error(trial.found, trial.expected)
+            if error < min(least, _MOST_LEFT * trial.error_as_stored) and _leaves_only_noise(trial):
+                best, least = trial.entry, error
+    for matrix in (*a.values(), b):
+        matrix.stored.release()
+    return Verdict(_RELATIONS[best.kind], least, best.text) if best else None
 
 
-def _values_at(matrix: Matrix, rows: Positions, columns: Positions) -> Floats:
-    """The values at scattered positions. Those in rows that the matrix does not have are 0."""
-    found = np.zeros(rows.shape, np.float32)
+def _error(found: Floats, expected: Floats) -> float:
+    wide = expected.astype(np.float64)
+    error = float(np.linalg.norm(found - wide) / np.linalg.norm(wide))
+    return math.inf if math.isnan(error) else error
+
+
+def _leaves_only_noise(trial: _Trial) -> bool:
+    """Unlike rounding, a mistake that is only like the true one leaves a factor, or some large values wholly wrong."""
+    if isinstance(trial.entry, Misreading):
+        expected = trial.expected.astype(np.float64)
+        if not abs(np.vdot(trial.found, expected) / np.vdot(expected, expected) - 1) < _MOST_FACTOR:
+            return False
+    sizes = np.maximum(np.abs(trial.expected), np.abs(trial.found))
+    is_large = sizes > 1.5 * sizes.mean()
+    is_astray = is_large & (np.abs(trial.found - trial.expected) > 0.75 * sizes)
+    return bool(is_astray.sum() <= _MOST_ASTRAY * is_large.sum())
+
+
+def _misreadings(a: Matrix, b: Matrix) -> Iterator[_Trial]:
+    """B may have been written with the mistake, or made by reading A with it."""
+    of_a, of_b = misreadings(a.weight), misreadings(b.weight)
+    if not (of_a or of_b):
+        return
+    # From the middle, as a transposed grid of scales leaves its corner in place.
+    count = max(_DECODED // b.shape[1], 1)
+    start = max(b.shape[0] - count, 0) // 2
+    a, b = (replace(matrix, rows=matrix.rows[start : start + count]) for matrix in (a, b))
+    ours, theirs = a.values(), b.values()
+    as_stored = _error(theirs, ours)
+    for entry in of_b:
+        if entry.undone:
+            with suppress(InspectError):  # its tensors leave no room for this mistake
+                yield _Trial(entry, ours, read_with(entry.undone, b), as_stored)
+    for entry in of_a:
+        with suppress(InspectError):
+            yield _Trial(entry, read_with(entry.made, a), theirs, as_stored)
+
+
+class _Rivals(Struct, frozen=True):
+    """Positions count through A's matrices, one after the other."""
+
+    entries: list[Move]
+    samples: Positions  # in B, ascending
+    sources: Positions  # each position of A that any of them needs, ascending
+    wanted: Positions  # `[entries, samples]`: which of those, if the mistake was made
+
+
+def _likeliest_move(part: str, a: Mapping[str, Matrix], b: Matrix) -> Iterator[_Trial]:
+    rivals = _rivals(part, tuple(a), b.shape)
+    seen = _values_at(b, rivals.samples)
+    as_stored = _error(seen, _values_at(a[part], rivals.samples))
+    if as_stored < _LEAST_MOVED or not rivals.entries:
+        return
+    size = math.prod(b.shape)
+    values = np.sum([_values_at(matrix, rivals.sources - at * size) for at, matrix in enumerate(a.values())], axis=0)
+    expected = values[rivals.wanted]
+    best = np.nan_to_num(np.linalg.norm(seen - expected, axis=1), nan=np.inf).argmin()
+    yield _Trial(rivals.entries[best], expected[best], seen, as_stored)
+
+
+@lru_cache(8)
+def _rivals(part: str, parts: tuple[str, ...], shape: Shape) -> _Rivals:
+    size = math.prod(shape)
+    samples = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLES))
+    entries, sources = [], []
+    width = shape[1] if part == "down" else shape[0]
+    for entry in (*moves(width, is_gated=len(parts) == 2), *unpackings()):
+        if not isinstance(entry, Reshape) or entry.fits(part, shape):
+            found = entry.sources(samples, part, shape)
+            first = 0 if entry.is_joint else parts.index(part) * size
+            entries.append(entry)
+            sources.append(np.where(found == LOST, LOST, first + found))
+    needed, wanted = np.unique(sources, return_inverse=True)
+    return _Rivals(entries, samples, needed, wanted.reshape(len(entries), _SAMPLES))
+
+
+def _values_at(matrix: Matrix, flat: Positions) -> Floats:
+    """The values at ascending positions. Those that the matrix does not have are 0."""
+    found = np.zeros(len(flat), np.float32)
+    width = matrix.shape[1]
     for slab in matrix.slabs():
-        within = (rows >= slab.start) & (rows < slab.stop)
-        found[within] = matrix.values(slab)[rows[within] - slab.start, columns[within]]
+        start, stop = flat.searchsorted([slab.start * width, slab.stop * width])
+        if start < stop:
+            found[start:stop] = matrix.values(slab)[np.divmod(flat[start:stop] - slab.start * width, width)]
     matrix.stored.release()
     return found
-
-
-@lru_cache(16)
-def _rivals(part: str, parts: tuple[str, ...], height: int, width: int) -> tuple[Positions, list[Rival]]:
-    """Positions count through the matrices of `parts`, one after the other."""
-    samples = np.random.default_rng(0).integers(height * width, size=_SAMPLES)
-    own = parts.index(part) * height * width
-    rivals: list[Rival] = [("transposed", text, own + moved) for text, moved in turns(samples, height, width)]
-    if len(parts) == 2:
-        for (stored, read), text in _REFUSIONS.items():
-            fused = _fused(samples, part, read, height, width)
-            rivals.append(("swapped", text, _unfused(fused, stored, height, width)))
-        for order in _ORDERS:
-            for text, moved in turns(_fused(samples, part, order, height, width), 2 * height, width):
-                rivals.append(("transposed", f"{text}, while fused", _unfused(moved, order, height, width)))
-    return samples, rivals
-
-
-def _fused(flat: Positions, half: str, order: str, height: int, width: int) -> Positions:
-    rows = fused_rows(order, height)[half]
-    return (rows.start + flat // width * rows.step) * width + flat % width
-
-
-def _unfused(flat: Positions, order: str, height: int, width: int) -> Positions:
-    halves = fused_rows(order, height)
-    row_of = np.argsort([*halves["gate"], *halves["up"]])
-    return row_of[flat // width] * width + flat % width
 
 
 def fingerprint(matrix: Matrix) -> Floats:

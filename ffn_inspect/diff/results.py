@@ -18,6 +18,8 @@ Relation = Literal[
     "changed",
     "swapped",
     "transposed",
+    "missharded",
+    "misread",
     "permuted",
     "unrelated",
     "reshaped",

@@ -22,7 +22,7 @@ from ffn_inspect.wording import counted, short_bytes
 
 _MOST_THREADS = 4  # more would wait for the interpreter, and each holds a member in memory
 _LARGE_BLOCK = 24 << 20
-_NAMED_FOR_THEIR_DETAIL = ("swapped", "transposed", "permuted")
+_NAMED_FOR_THEIR_DETAIL = ("swapped", "transposed", "missharded", "misread", "permuted")
 
 
 def compare_values(

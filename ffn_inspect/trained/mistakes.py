@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.checkpoint.rearrangements import (
+from ffn_inspect.checkpoint.rearrangements.positions import (
     IN_SEQUENCE,
     Order,
     Positions,

@@ -9,16 +9,15 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import RawWeight
 from ffn_inspect.checkpoint.matrices import SLAB, StoredMatrix
+from ffn_inspect.checkpoint.rearrangements.misreadings import STEPPED, inverted_text, zero_points_text
 from ffn_inspect.formats.tensors import RawTensor
-from ffn_inspect.layouts import awq, gptq, int8, mlx_affine, packed_int
+from ffn_inspect.layouts import gptq, mlx_affine
 from ffn_inspect.layouts.dtypes import Floats, array, is_float, widened
 from ffn_inspect.layouts.registry import held_dtype
 from ffn_inspect.layouts.values import dequantized
 from ffn_inspect.trained.results import Kind
 from ffn_inspect.trained.sampling import Sampler
 
-# In these a code less its zero point is a whole number of steps. auto-round gives half of their scales a minus sign.
-_STEPPED = (gptq.GPTQ.name, awq.AWQ.name, packed_int.PACKED_INT.name, int8.INT8.name)
 _ROWS, _COLUMNS = 32, 512  # the corner of a matrix that shows where its values centre, and how large they are
 _FEWEST_SIGNS = 40  # fair coins that all fall one way, less than once in 10¹² tries
 _HUGE = 10.0  # as a mean magnitude; the largest of trained matrices, T5's, are near 1
@@ -50,7 +49,7 @@ _Found = tuple[Kind, str, str] | None
 
 def _zero_points(raw: RawWeight) -> _Found:
     """Trained values centre on 0, so codes centre on their zero point."""
-    if raw.weight.layout not in _STEPPED:
+    if raw.weight.layout not in STEPPED:
         return None
     bits = raw.weight.bits or 8
     if bits <= 4:
@@ -67,10 +66,7 @@ def _zero_points(raw: RawWeight) -> _Found:
         return None
     if not 0.7 < abs(offset) < 1.3:
         return None
-    cause = f"zero points are one too {'high' if offset < 0 else 'low'}"
-    if raw.weight.layout == gptq.GPTQ.name:
-        cause += ", as when GPTQ v2 is labelled v1" if offset < 0 else ", as when GPTQ v1 is labelled v2"
-    return "zero_points", cause, figures
+    return "zero_points", zero_points_text(-round(offset), raw.weight.layout), figures
 
 
 def _negative_scales(raw: RawWeight) -> _Found:
@@ -82,7 +78,8 @@ def _negative_scales(raw: RawWeight) -> _Found:
             return "scales", "scales have the wrong sign", "they lead away from zero"
         return None
     negative = int(np.count_nonzero(scales < 0))
-    if raw.weight.layout in _STEPPED and (negative < _FEWEST_SIGNS or (scales > 0).any()):
+    # auto-round gives half of its scales a minus sign.
+    if raw.weight.layout in STEPPED and (negative < _FEWEST_SIGNS or (scales > 0).any()):
         return None
     if negative:
         return "scales", "scales are negative", f"{negative:,} of {len(scales):,}"
@@ -102,7 +99,7 @@ def _inverted_scales(raw: RawWeight) -> _Found:
             other = _size(replace(raw, weight=replace(raw.weight, divisors=divisors)))
             if _HUGE**-4 < other < _HUGE / 4:
                 figures = f"values are about {size:.3g}, and would be {other:.3g} with the reciprocal"
-                return "scales", f"{role.replace('_', ' ')}s are inverted", figures
+                return "scales", inverted_text(role), figures
     return None
 
 

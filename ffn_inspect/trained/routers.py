@@ -5,7 +5,7 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from ffn_inspect.checkpoint.rearrangements import Positions, expert_orders
+from ffn_inspect.checkpoint.rearrangements.positions import Positions, expert_orders
 from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.trained.results import PROOF, SIGN
 from ffn_inspect.trained.statistics import diagonal_ranks, directions

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint.excerpts import Excerpts
 from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, stored_of
-from ffn_inspect.checkpoint.rearrangements import Positions
+from ffn_inspect.checkpoint.rearrangements.positions import Positions
 from ffn_inspect.layouts.dtypes import Floats, widened
 
 _LOCAL_SLAB, _REMOTE_SLAB = 1 << 19, 1 << 21  # values a read

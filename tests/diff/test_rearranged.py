@@ -56,7 +56,10 @@ def test_mxfp4_stacks_are_close_to_their_source(diff, tiny, tmp_path):
     ("fuse", "detail"),
     [
         (lambda gate, up: torch.cat([up, gate]), "gate and up swapped"),
-        (lambda gate, up: torch.stack([gate, up], 1).flatten(0, 1), "interleaved rows were read as two halves"),
+        (
+            lambda gate, up: torch.stack([gate, up], 1).flatten(0, 1),
+            "rows of gate and up are interleaved, but are read as two halves",
+        ),
     ],
 )
 def test_a_wrong_fusion_is_named_even_after_quantization(diff, save, tmp_path, fuse, detail):
@@ -73,7 +76,8 @@ def test_halves_in_place_of_interleaved_columns(diff, load):
     wrong = {n: torch.cat([t[..., ::2], t[..., 1::2]], -1) if "gate_up" in n else t for n, t in tensors.items()}
     report = diff((config, tensors), (config, wrong))
     assert {(change["part"], change["detail"]) for change in report.findings} == {
-        (part, "two halves were read as interleaved rows") for part in ("gate", "up", "gate_bias", "up_bias")
+        (part, "gate and up lay in two halves, but were split as interleaved rows")
+        for part in ("gate", "up", "gate_bias", "up_bias")
     }
 
 

@@ -34,6 +34,7 @@ _VERDICTS = {
     "different": strong("Different FFNs", "bad"),
     "unconfirmed": strong("Unconfirmed", "doubt"),
 }
+_TOLD_BY_DETAIL = ("swapped", "transposed", "missharded", "misread", "upcycled", "missing", "permuted")
 _ROUTER = {True: "the router followed. ", False: "the router did not follow. ", None: ""}
 _MOST_ROWS, _MOST_GAPS, _MOST_RANKED, _MOST_MOVES = 24, 6, 5, 64
 
@@ -104,7 +105,7 @@ def _change_groups(diff: Diff, namer: Namer) -> list[list[Change]]:
 
 
 def _outcome(change: Change) -> Hashable:
-    detail = change.detail if change.relation in ("swapped", "transposed", "missing", "permuted") else None
+    detail = change.detail if change.relation in _TOLD_BY_DETAIL else None
     moves = (change.experts, change.permutation, change.router_followed) if change.permutation else None
     return change.relation, change.is_same, detail, moves
 

@@ -14,6 +14,7 @@ from ffn_inspect.layouts.awq import ORDER as AWQ_ORDER
 Positions = NDArray[np.int64]
 
 _SHARDS = (2, 3, 4, 6, 8, 16, 32)
+TURNS = ("equals the transpose", "the transpose was reshaped", "reshaped where it should have been transposed")
 Order = tuple[int, ...]
 """For each of the eight codes of a 32-bit word, its place there."""
 
@@ -45,22 +46,26 @@ class Joining(Struct, frozen=True):
         return gate, up
 
 
+def shard_counts(width: int) -> list[int]:
+    """The usual numbers of tensor-parallel ranks, of those over which so many channels can be split."""
+    return [shards for shards in _SHARDS if width % shards == 0 and shards < width]
+
+
 def joinings(width: int, *, is_read_interleaved: bool) -> Iterator[Joining]:
     """Each way to join gate and up, but for the one in which they are read."""
     if is_read_interleaved:
         yield Joining("gate and up lie in two halves, but are read as interleaved rows", 1)
     else:
         yield Joining("rows of gate and up are interleaved, but are read as two halves", width)
-    for shards in _SHARDS:
-        if width % shards == 0 and shards < width:
-            yield Joining(f"rows were joined from {shards} tensor-parallel shards", shards)
+    for shards in shard_counts(width):
+        yield Joining(f"rows were joined from {shards} tensor-parallel shards", shards)
 
 
 def splittings(width: int) -> Iterator[Joining]:
     """Each joining that a converter can undo where it was never made. Undoing that of 2 shards is making it."""
     yield Joining("gate and up lay in two halves, but were split as interleaved rows", width)
-    for shards in _SHARDS[1:]:
-        if width % shards == 0 and shards < width:
+    for shards in shard_counts(width):
+        if shards > 2:
             yield Joining(f"gate and up lay in two halves, but were split as {shards} tensor-parallel shards", shards)
 
 
@@ -69,11 +74,12 @@ def turns(flat: Positions, height: int, width: int) -> Iterator[tuple[str, Posit
 
     Each is the other's inverse, so the same two say where values went.
     """
+    square, reshaped_after, reshaped_before = TURNS
     if height == width > 1:
-        yield "equals the transpose", flat % height * width + flat // height
+        yield square, flat % height * width + flat // height
     elif min(height, width) > 1:
-        yield "the transpose was reshaped", flat % height * width + flat // height
-        yield "reshaped where it should have been transposed", flat % width * height + flat // width
+        yield reshaped_after, flat % height * width + flat // height
+        yield reshaped_before, flat % width * height + flat // width
 
 
 def code_orders(read: Order) -> Iterator[tuple[str, Order]]:
