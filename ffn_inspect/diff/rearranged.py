@@ -26,6 +26,7 @@ _LEAST_MOVED = 0.1  # losing one shard of 32 gives an error of 0.18
 _MOST_LEFT = 0.7  # of the error; undoing zero points that are off by one leaves 0.3 to 0.5 of it
 _MOST_ASTRAY = 0.02  # of the large values
 _MOST_FACTOR = 0.1  # the share by which clipping may shrink all values
+_NEXT_TO_NOTHING = 0.03
 _RELATIONS: dict[Kind, Relation] = {
     "fusion": "swapped",
     "sharding": "missharded",
@@ -46,10 +47,14 @@ class _Trial(Struct, frozen=True):
 
 def find_rearrangement(part: str, a: Mapping[str, Matrix], b: Matrix) -> Verdict | None:
     """`a` has the part's counterpart, or both gate and up."""
+    # Within one quantized format nothing is rounded again, so the true mistake leaves next to nothing.
+    is_one_format = b.weight.layout and (a[part].weight.layout, a[part].weight.bits) == (b.weight.layout, b.weight.bits)
     best, least = None, FAR
     with np.errstate(all="ignore"):
         for trial in (*_misreadings(a[part], b), *_likeliest_move(part, a, b)):
             error = _error(trial.found, trial.expected)
+            if is_one_format and isinstance(trial.entry, Misreading) and error > _NEXT_TO_NOTHING:
+                continue
             if error < min(least, _MOST_LEFT * trial.error_as_stored) and _leaves_only_noise(trial):
                 best, least = trial.entry, error
     for matrix in (*a.values(), b):

@@ -169,7 +169,7 @@ def test_the_same_bytes_under_another_zero_point_rule_differ(diff, save, tmp_pat
         quantize_checkpoint(save(*llama()), tmp_path / name, "gptq")
     config = tmp_path / "b" / "config.json"
     config.write_text(config.read_text().replace('"bits"', '"checkpoint_format": "gptq_v2", "bits"'))
-    assert diff(tmp_path / "a", tmp_path / "b").relations == {"changed"}
+    assert diff(tmp_path / "a", tmp_path / "b").relations == {"misread"}
 
 
 @pytest.mark.parametrize(

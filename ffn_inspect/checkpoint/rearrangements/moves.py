@@ -25,7 +25,7 @@ from ffn_inspect.forms.fusion import fused_rows
 
 _MOST_SHARDS_IN_ANY_ORDER = 4
 _MOST_SHARDS_ONE_BY_ONE = 8  # of more, only the first and the last are tried as the one that was lost
-_FUSED_ORDERS = ("gate_first", "up_first", "interleaved")
+_FUSED_ORDERS = {"gate_first": "fused", "up_first": "fused with up first", "interleaved": "interleaved"}
 
 
 @lru_cache(8)
@@ -97,7 +97,9 @@ def _gatherings(count: int) -> Iterator[tuple[str, list[int]]]:
         orders = [list(order) for order in permutations(shards)]
     for order in orders:
         if order != shards:
-            yield f"{count} tensor-parallel shards were gathered in the order {', '.join(map(str, order))}", order
+            listed = ", ".join(map(str, order[:_MOST_SHARDS_ONE_BY_ONE]))
+            rest = ", …" if count > _MOST_SHARDS_ONE_BY_ONE else ""
+            yield f"{count} tensor-parallel shards were gathered in the order {listed}{rest}", order
     for shard in (0, last):
         yield f"all {count} tensor-parallel shards are copies of shard {shard}", [shard] * count
     if count > 2:
@@ -146,7 +148,8 @@ def _transposes(is_gated: bool) -> Iterator[Reshape]:
     for order in _FUSED_ORDERS if is_gated else ():
         for text in TURNS:
             sources = partial(_turned_while_fused, text, order)
-            yield Reshape(kind="transpose", text=f"{text}, while fused", is_joint=True, value_sources=sources)
+            text_in_full = f"{text}, while {_FUSED_ORDERS[order]}"
+            yield Reshape(kind="transpose", text=text_in_full, is_joint=True, value_sources=sources)
 
 
 def _turned(text: str, flat: Positions, role: str, shape: Shape) -> Positions | None:
