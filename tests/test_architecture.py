@@ -16,7 +16,8 @@ STEPS = [
     {"checkpoint"},
     {"detect"},
     {"params", "compute", "trained"},
-    {"checks", "verify", "diff", "activations"},
+    {"activations"},
+    {"checks", "verify", "diff"},
     {"views"},
     {"cli"},
 ]

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from ffn_inspect.activations.input_scales.results import InputScales
 from ffn_inspect.activations.rivals.results import Rivals
 from ffn_inspect.detect.layer_ffn import Role
 from ffn_inspect.forms import Form
@@ -101,6 +102,7 @@ class Activations(Struct, frozen=True, kw_only=True):
     unexamined: tuple[Unexamined, ...]
     notes: tuple[str, ...]
     rivals: Rivals | None = None  # if they were asked for
+    input_scales: InputScales | None = None  # if the FFNs have static ones
 
     @property
     def coverage(self) -> Coverage:

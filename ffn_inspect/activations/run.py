@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from msgspec import Struct
 
+from ffn_inspect.activations.input_scales.judge import judge_scales
+from ffn_inspect.activations.input_scales.results import InputScales
 from ffn_inspect.activations.results import FfnActivity, Unexamined
 from ffn_inspect.activations.tally import Tally
-from ffn_inspect.activations.watch import Watcher, ffns_in_memory, is_convolutional
+from ffn_inspect.activations.watch import Watcher, is_convolutional
 from ffn_inspect.compute.device import true_float32
 from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.detect.inspection import Ffn, Inspection
@@ -20,7 +22,7 @@ from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
 # These pad their input on the right to whole attention blocks, whatever they are given.
-_SELF_PADDING = ("big_bird", "bigbird_pegasus", "led", "longformer", "pegasus_x", "reformer")
+SELF_PADDING = ("big_bird", "bigbird_pegasus", "led", "longformer", "pegasus_x", "reformer")
 
 
 class Measured(Struct, frozen=True):
@@ -29,6 +31,7 @@ class Measured(Struct, frozen=True):
     unexamined: tuple[Unexamined, ...]
     notes: tuple[str, ...]
     reached: tuple[LayerFfn, ...]  # as they are in memory
+    input_scales: InputScales | None
 
 
 def run_windows(
@@ -36,12 +39,12 @@ def run_windows(
 ) -> Measured:
     """One window at a time, so that none is ever padded."""
     name = stored.checkpoint.name
-    watcher = Watcher(model, ffns_in_memory(model, stored.checkpoint), limit)
+    watcher = Watcher(model, stored, limit)
     forward, tokens = text_entry(model), 0
     with sealed(f"{name} does not run on text alone", trust_remote_code=trust_remote_code), true_float32(model.device):
         for window in windows:
-            _refuse_foreign_tokens(model, window)
-            watcher.real_rows = len(window) if stored.model_type in _SELF_PADDING else None
+            refuse_foreign_tokens(model, window)
+            watcher.real_rows = len(window) if stored.model_type in SELF_PADDING else None
             ids = torch.tensor([window], device=model.device)
             with watcher.products:
                 forward(ids, ids)
@@ -55,7 +58,9 @@ def run_windows(
         raise InspectError(f"none of the FFNs of {name} could be examined: {reasons}")
     activity = tuple(_activity(alike, tokens) for alike in by_key(ran, lambda tally: tally.ffn.likeness).values())
     notes = tuple(_notes(model, stored, ran, tokens))
-    return Measured(tokens, activity, unexamined, notes, reached=tuple(tally.ffn for tally in ran))
+    reached = tuple(tally.ffn for tally in ran)
+    scales = judge_scales([seen for meter in watcher.meters for seen in meter.readings()], watcher.scales.unread)
+    return Measured(tokens, activity, unexamined, notes, reached, scales)
 
 
 def text_method(model_class: type) -> str:
@@ -92,7 +97,7 @@ def text_entry(model: Any, all_logits: bool = False) -> Callable[[torch.Tensor, 
     return forward
 
 
-def _refuse_foreign_tokens(model: Any, window: list[int]) -> None:
+def refuse_foreign_tokens(model: Any, window: list[int]) -> None:
     """On a GPU, such an index would end the process's use of CUDA rather than raise."""
     size = getattr(model.config.get_text_config(decoder=True), "vocab_size", None)
     if isinstance(size, int) and max(window) >= size:

@@ -12,11 +12,14 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from ffn_inspect.activations.input_scales.meter import Meter
+from ffn_inspect.activations.input_scales.stored import ScaleReader
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
 from ffn_inspect.checkpoint.projection import Projection
 from ffn_inspect.compute.model_code.products import Product, Products
 from ffn_inspect.detect import detect
+from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.formats.folding import expert_number, fold
 from ffn_inspect.forms.formulas import split_fused
@@ -29,6 +32,19 @@ def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[LayerFfn, 
         counts[fold(name), tuple(parameter.shape)] += 1
     weights = tuple(Weight(name, shape, Stored(name, "F32", shape, 0, n)) for (name, shape), n in counts.items())
     return detect(replace(checkpoint, weights=weights, quantization=None)).layer_ffns
+
+
+def stored_counterpart(ffn: LayerFfn, stored: Inspection) -> LayerFfn | None:
+    """The FFN on disk that one in memory was loaded from. Loading renames tensors, so names only break a tie."""
+
+    def position(each: LayerFfn) -> tuple[object, ...]:
+        return each.layer, each.mtp, each.tower, each.role, each.hidden_size, each.intermediate_size
+
+    wanted = position(ffn)
+    candidates = [each for each in stored.layer_ffns if each.is_stored and position(each) == wanted]
+    if len(candidates) > 1:
+        candidates = [each for each in candidates if ffn.path.endswith(each.path) or each.path.endswith(ffn.path)]
+    return candidates[0] if len(candidates) == 1 else None
 
 
 def is_convolutional(ffn: LayerFfn) -> bool:
@@ -126,12 +142,14 @@ class Follower(ABC):
 
 
 class Watcher(Follower):
-    """Hands each FFN's values to its tally."""
+    """Hands each FFN's values to its tally, and to the meter of its input scales."""
 
-    def __init__(self, model: nn.Module, ffns: tuple[LayerFfn, ...], limit: float | None) -> None:
-        super().__init__(model, [ffn for ffn in ffns if ffn.is_stored])
+    def __init__(self, model: nn.Module, stored: Inspection, limit: float | None) -> None:
+        super().__init__(model, [ffn for ffn in ffns_in_memory(model, stored.checkpoint) if ffn.is_stored])
         device = next(model.parameters()).device
         self.tallies = [Tally(ffn, limit, device) for ffn in self.ffns]
+        self.scales = ScaleReader(stored.checkpoint)
+        self.meters = [Meter(ffn, self.scales.of(stored_counterpart(ffn, stored)), device) for ffn in self.ffns]
         self.real_rows: int | None = None  # set for a model that pads its input by itself
 
     def passed(self, passage: Passage) -> None:
@@ -149,3 +167,4 @@ class Watcher(Follower):
                 seen[role] = seen[role] * scale * factor
         if len(seen["h"]):
             tally.add(passage.expert, seen["x"], seen.get("gate"), seen["up"], seen["h"], seen["down"])
+            self.meters[passage.number].add(passage.expert, seen["x"], seen["h"])

@@ -48,8 +48,9 @@ def command(
 ) -> None:
     """Run real text, and tell how sparse, dead, clamped or large each FFN gets.
 
-    This downloads and runs the whole model. Exit 1 means that an FFN gave NaN or infinity, or that a rival
-    clearly beats the config's form. Exit 2 with --rivals means that the text cannot tell.
+    This downloads and runs the whole model. Exit 1 means that an FFN gave NaN or infinity, that a static
+    input scale is far off, or that a rival clearly beats the config's form. Exit 2 with --rivals means that the text
+    cannot tell.
     """
     with progress_display() as progress:
         result = measure_activations(
@@ -76,6 +77,8 @@ def command(
 
 def _exit_code(result: Activations) -> int:
     if any(layer.non_finite for ffn in result.ffns for layer in ffn.layers):
+        return FINDING
+    if result.input_scales and result.input_scales.faulty:
         return FINDING
     if result.rivals is None:
         return FINE

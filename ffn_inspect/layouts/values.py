@@ -53,10 +53,10 @@ def effective(raw: RawWeight, start: int = 0, stop: int | None = None) -> Floats
     # With T on its inputs and U on its outputs a layer gives x T Wᵀ U, so its matrix is Uᵀ W Tᵀ.
     with np.errstate(all="ignore"):
         for each in on_outputs:
-            values = _mix_rows(values, _numbers(each))
+            values = _mix_rows(values, transform_numbers(each))
         values = values[rows.start - first : rows.stop - first]
         for each in reversed(on_inputs):
-            numbers = _numbers(each)
+            numbers = transform_numbers(each)
             if numbers.ndim == 1:
                 values = values * numbers
             else:
@@ -71,7 +71,7 @@ def effective_bias(raw: RawWeight, bias: Floats) -> Floats:
         if each.transform.side == "output":
             if bias.size != raw.shape[0]:
                 raise InspectError(f"{raw.weight.name} has {raw.shape[0]:,} outputs, but a bias of {bias.size:,}")
-            bias = _mix_rows(bias.reshape(-1, 1), _numbers(each)).reshape(bias.shape)
+            bias = _mix_rows(bias.reshape(-1, 1), transform_numbers(each)).reshape(bias.shape)
     return bias
 
 
@@ -84,7 +84,7 @@ def _mix_rows(values: Floats, matrix: Floats) -> Floats:
     return (matrix.T @ values.reshape(-1, len(matrix), values.shape[1])).reshape(values.shape)
 
 
-def _numbers(raw: RawTransform) -> Floats:
+def transform_numbers(raw: RawTransform) -> Floats:
     """The vector or the matrix that a row of activations is multiplied by."""
     transform, numbers = raw.transform, floats(raw.tensor)
     if transform.operation == "divide":

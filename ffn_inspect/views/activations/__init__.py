@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from ffn_inspect.activations.results import FP8_MAX, FP16_MAX, Activations, FfnActivity, Layer
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.activations.figures import Figure, figures_of, peak_tone
+from ffn_inspect.views.activations.input_scales import scale_sections
 from ffn_inspect.views.activations.rivals import rivals_sections
 from ffn_inspect.views.activations.summary import findings
 from ffn_inspect.views.document import (
@@ -44,6 +45,8 @@ def activations_document(result: Activations) -> Document:
         if any(layer.expert_tokens for layer in layers):
             body.append(_expert_load(layers))
     body.append(Section("Key", [Paragraph(quiet("; ".join(dict.fromkeys(meanings))))]))
+    if result.input_scales:
+        body += scale_sections(result.input_scales)
     conclusion = [*_summary(result), *notes_sections(result.notes)]
     if result.rivals:
         conclusion += rivals_sections(result.rivals)

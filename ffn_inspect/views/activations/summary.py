@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from ffn_inspect.activations.results import FP8_MAX, FP16_MAX, Activations, Layer
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.activations.figures import magnitude, percent
+from ffn_inspect.views.activations.input_scales import scale_findings
 from ffn_inspect.views.document import Span, Tone, Words
 from ffn_inspect.wording import counted, ranges
 
@@ -18,6 +19,8 @@ def findings(result: Activations) -> Iterator[tuple[str, Words]]:
     yield "peak", f"{magnitude(peak)}, in {_where(result, lambda layer: layer.peaks.largest == peak)}"
     yield "FP8", _range(result, FP8_MAX, "doubt")
     yield "FP16", _range(result, FP16_MAX, "bad")
+    if result.input_scales:
+        yield from scale_findings(result.input_scales)
     never = sum(layer.never_fired for layer in layers)
     channels = counted(sum(layer.channels for layer in layers), "channel")
     caution = "; more text may wake them" if never else ""

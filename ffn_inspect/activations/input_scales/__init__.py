@@ -1,0 +1,1 @@
+"""Static input scales, set against the values that a text brings to their projections."""

@@ -1,0 +1,147 @@
+"""A model that is ready to read a text. Whatever can be refused without torch is refused before torch is imported."""
+
+import math
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from ffn_inspect.activations.text import SAMPLE, read_pieces, windows
+from ffn_inspect.detect.config import has_own_code, size_of
+from ffn_inspect.detect.inspection import Inspection
+from ffn_inspect.errors import InspectError
+from ffn_inspect.progress import Progress
+
+if TYPE_CHECKING:
+    import torch
+
+USUAL_CONTEXT = 512
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+
+
+class Text(Struct, frozen=True):
+    """A file of which only the first piece has been read, as it may be a pipe."""
+
+    file: Path
+    first: str
+    rest: Iterator[str]
+
+
+class Session(Struct, frozen=True, kw_only=True):
+    stored: Inspection  # what was loaded: for a GGUF file, its copy
+    model: Any
+    tokenizer: Any
+    device: "torch.device"
+    dtype: str
+    context: int
+    windows: Iterator[list[int]]
+    expected_tokens: int  # an estimate, as the text is read only once
+    notes: tuple[str, ...]
+
+    def with_progress(self, windows: Iterable[list[int]], progress: Progress) -> Iterator[list[int]]:
+        done = 0
+        for window in windows:
+            progress("running the text", done, max(self.expected_tokens, done + len(window)))
+            done += len(window)
+            yield window
+        progress("running the text", done, done)
+
+
+def require_positive(**options: float | None) -> None:
+    for name, value in options.items():
+        if value is not None and not 0 < value < math.inf:
+            raise InspectError(f"--{name} must be a positive number")
+
+
+def open_text(text: str | PathLike[str] | None) -> Text:
+    file = SAMPLE if text is None else Path(text)
+    pieces = read_pieces(file)
+    first = next(filter(str.strip, pieces), None)
+    if first is None:
+        raise InspectError(f"{text} has no text")
+    return Text(file, first, pieces)
+
+
+def start_session(
+    stored: Inspection,
+    text: Text,
+    *,
+    tokens: int | None,
+    context: int | None,
+    device: str | None,
+    dtype: str | None,
+    trust_remote_code: bool,
+    progress: Progress,
+) -> Session:
+    """Download and load the model. The caller holds `TURN` for as long as it uses the session."""
+    _refuse_unrunnable(stored)
+    # The imports take seconds, so each waits until all that can be refused without it has been.
+    if stored.checkpoint.format == "gguf":
+        from ffn_inspect.activations.gguf_copy import runnable_copy
+
+        stored = runnable_copy(stored, progress)
+    checkpoint = stored.checkpoint
+
+    from ffn_inspect.activations.memory import DTYPES, choose_dtype
+    from ffn_inspect.compute.device import choose_device
+
+    place = choose_device(device)
+    dtype = choose_dtype(checkpoint, place, dtype)
+
+    from ffn_inspect.activations.loading import download, load_model, load_tokenizer, refuse_oversized
+    from ffn_inspect.activations.run import text_method
+    from ffn_inspect.compute.model_code.classes import model_code, sealed
+
+    model_class, config = model_code(checkpoint, trust_remote_code)
+    if not hasattr(config, "thinker_config"):
+        text_method(model_class)
+    tokenizer = load_tokenizer(checkpoint, trust_remote_code)
+    context = _context(config, tokenizer, context)
+    refuse_oversized(checkpoint, model_class, config, trust_remote_code)
+    download(checkpoint, progress)
+    model = load_model(stored, model_class, config, DTYPES[dtype], trust_remote_code, progress)
+    with sealed(f"cannot run {checkpoint.name} on {place}"):
+        model.to(place)
+        expected = text.file.stat().st_size * len(tokenizer.encode(text.first)) // len(text.first.encode())
+    notes = []
+    if has_own_code(checkpoint.config) and not trust_remote_code:
+        notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
+    return Session(
+        stored=stored,
+        model=model,
+        tokenizer=tokenizer,
+        device=place,
+        dtype=dtype,
+        context=context,
+        windows=windows(chain([text.first], text.rest), tokenizer, context, tokens),
+        expected_tokens=min(expected, tokens or expected),
+        notes=tuple(notes),
+    )
+
+
+def _refuse_unrunnable(stored: Inspection) -> None:
+    checkpoint = stored.checkpoint
+    if not checkpoint.weights:
+        raise InspectError(f"{checkpoint.name} has no weights to run")
+    if checkpoint.partial:
+        raise InspectError(f"{checkpoint.name} is one shard of several", "give the model's folder")
+    if not stored.ffns:
+        raise InspectError(stored.why_no_ffn)
+    for ffn in stored.layer_ffns:
+        for item in ffn.unexplained:
+            if item.kind != "tensor":  # the model's own code may know what to do with one
+                raise InspectError(f"{checkpoint.name} cannot be run as it is meant to be: {item.text}")
+
+
+def _context(config: Any, tokenizer: Any, asked: int | None) -> int:
+    """The tokenizer's length counts only where it is the tighter by a little: RoBERTa reserves two positions."""
+    positions = size_of(config.get_text_config(decoder=True).to_dict(), _POSITION_KEYS)
+    if positions is None:
+        return asked or USUAL_CONTEXT
+    longest = tokenizer.model_max_length if positions - 2 <= tokenizer.model_max_length < positions else positions
+    if asked and asked > longest:
+        raise InspectError(f"--context {asked} is more than the {longest:,} positions that this model has")
+    return asked or min(USUAL_CONTEXT, int(longest))
