@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from os import PathLike
 
+from msgspec.structs import replace
+
 from ffn_inspect.activations.results import Activations
-from ffn_inspect.activations.session import open_text, require_positive, start_session
-from ffn_inspect.compute.model_code.process import TURN
+from ffn_inspect.activations.session import Session, Settings, open_text, require_positive, run_session
 from ffn_inspect.detect import inspect_model
 from ffn_inspect.errors import require_verify_extra
 from ffn_inspect.progress import Progress, no_progress
@@ -37,17 +38,8 @@ def measure_activations(
     opened = open_text(text)
     stored = inspect_model(model, revision=revision, subfolder=subfolder, base=base, progress=progress)
     stored.checkpoint.require_resolved()
-    with TURN:
-        session = start_session(
-            stored,
-            opened,
-            tokens=tokens,
-            context=context,
-            device=device,
-            dtype=dtype,
-            trust_remote_code=trust_remote_code,
-            progress=progress,
-        )
+
+    def measure(session: Session) -> Activations:
         from ffn_inspect.activations.rivals.run import try_rivals
         from ffn_inspect.activations.run import run_windows
         from ffn_inspect.compute.device import device_title
@@ -62,19 +54,23 @@ def measure_activations(
             tried = try_rivals(
                 session.model, session.tokenizer, measured.reached, list(runs), trust_remote_code, progress
             )
-    return Activations(
-        model=stored.checkpoint.name,
-        revision=stored.checkpoint.revision,
-        model_type=stored.model_type,
-        device=device_title(session.device),
-        dtype=session.dtype,
-        text=None if text is None else str(text),
-        tokens=measured.tokens,
-        context=session.context,
-        limit=limit,
-        ffns=measured.ffns,
-        unexamined=measured.unexamined,
-        notes=(*session.notes, *session.stored.notes, *measured.notes),
-        rivals=tried,
-        input_scales=measured.input_scales,
-    )
+        return Activations(
+            model=stored.checkpoint.name,
+            revision=stored.checkpoint.revision,
+            model_type=stored.model_type,
+            device=device_title(session.device),
+            dtype=session.dtype,
+            text=None if text is None else str(text),
+            tokens=measured.tokens,
+            context=session.context,
+            limit=limit,
+            ffns=measured.ffns,
+            unexamined=measured.unexamined,
+            notes=(*session.stored.notes, *measured.notes),
+            rivals=tried,
+            input_scales=measured.input_scales,
+        )
+
+    settings = Settings(tokens=tokens, context=context, device=device, dtype=dtype, trust_remote_code=trust_remote_code)
+    result, notes = run_session(stored, opened, settings, measure, progress)
+    return replace(result, notes=(*notes, *result.notes))

@@ -35,8 +35,12 @@ def choose_dtype(checkpoint: Checkpoint, device: torch.device, asked: str | None
     for dtype in [asked] if asked else DTYPES:
         if (needed := values * DTYPES[dtype].itemsize * _HEADROOM) <= free:
             return dtype
+    if place != "cpu":  # `on_device` turns to the CPU, or gives the error
+        raise torch.OutOfMemoryError(
+            f"the model needs {short_bytes(needed)} in {dtype}, and {place} has {short_bytes(free)} free"
+        )
     raise InspectError(
         f"{checkpoint.name} is too big to run here: its {short_count(values)} weights need {short_bytes(needed)} "
-        f"in {dtype}, and {'main memory' if place == 'cpu' else place} has {short_bytes(free)} free",
+        f"in {dtype}, and main memory has {short_bytes(free)} free",
         "try --dtype bfloat16" if asked == "float32" else "show, check and verify work on a model of any size",
     )

@@ -1,15 +1,19 @@
-"""A model that is ready to read a text. Whatever can be refused without torch is refused before torch is imported."""
+"""A model that is ready to read a text.
+
+The imports take seconds, so each waits until all that can be refused without it has been.
+"""
 
 import math
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, tee
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec import Struct
 
 from ffn_inspect.activations.text import SAMPLE, read_pieces, windows
+from ffn_inspect.compute.model_code.process import TURN
 from ffn_inspect.detect.config import has_own_code, size_of
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
@@ -17,6 +21,8 @@ from ffn_inspect.progress import Progress
 
 if TYPE_CHECKING:
     import torch
+
+Result = TypeVar("Result")
 
 USUAL_CONTEXT = 512
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
@@ -30,6 +36,14 @@ class Text(Struct, frozen=True):
     rest: Iterator[str]
 
 
+class Settings(Struct, frozen=True, kw_only=True):
+    tokens: int | None
+    context: int | None = None
+    device: str | None
+    dtype: str | None = None
+    trust_remote_code: bool
+
+
 class Session(Struct, frozen=True, kw_only=True):
     stored: Inspection  # what was loaded: for a GGUF file, its copy
     model: Any
@@ -39,7 +53,6 @@ class Session(Struct, frozen=True, kw_only=True):
     context: int
     windows: Iterator[list[int]]
     expected_tokens: int  # an estimate, as the text is read only once
-    notes: tuple[str, ...]
 
     def with_progress(self, windows: Iterable[list[int]], progress: Progress) -> Iterator[list[int]]:
         done = 0
@@ -65,31 +78,38 @@ def open_text(text: str | PathLike[str] | None) -> Text:
     return Text(file, first, pieces)
 
 
-def start_session(
-    stored: Inspection,
-    text: Text,
-    *,
-    tokens: int | None,
-    context: int | None,
-    device: str | None,
-    dtype: str | None,
-    trust_remote_code: bool,
-    progress: Progress,
-) -> Session:
-    """Download and load the model. The caller holds `TURN` for as long as it uses the session."""
+def run_session(
+    stored: Inspection, text: Text, settings: Settings, work: Callable[[Session], Result], progress: Progress
+) -> tuple[Result, tuple[str, ...]]:
+    """What `work` makes of the loaded model, and notes for the user. If a GPU fails, it may start over on the CPU."""
     _refuse_unrunnable(stored)
-    # The imports take seconds, so each waits until all that can be refused without it has been.
-    if stored.checkpoint.format == "gguf":
-        from ffn_inspect.activations.gguf_copy import runnable_copy
+    rest = text.rest
 
-        stored = runnable_copy(stored, progress)
-    checkpoint = stored.checkpoint
+    def attempt(device: "torch.device") -> Result:
+        nonlocal rest
+        own = rest
+        if device.type == "cuda":
+            rest, own = tee(rest)
+        return work(_start(stored, Text(text.file, text.first, own), settings, device, progress))
 
+    with TURN:
+        if stored.checkpoint.format == "gguf":
+            from ffn_inspect.activations.gguf_copy import runnable_copy
+
+            stored = runnable_copy(stored, progress)
+        from ffn_inspect.compute.device import on_device
+
+        result, notes = on_device(settings.device, attempt)
+    if has_own_code(stored.checkpoint.config) and not settings.trust_remote_code:
+        notes = (*notes, "transformers' code ran, not the repository's own; --trust-remote-code runs that")
+    return result, notes
+
+
+def _start(stored: Inspection, text: Text, settings: Settings, device: "torch.device", progress: Progress) -> Session:
     from ffn_inspect.activations.memory import DTYPES, choose_dtype
-    from ffn_inspect.compute.device import choose_device
 
-    place = choose_device(device)
-    dtype = choose_dtype(checkpoint, place, dtype)
+    checkpoint, trust_remote_code = stored.checkpoint, settings.trust_remote_code
+    dtype = choose_dtype(checkpoint, device, settings.dtype)
 
     from ffn_inspect.activations.loading import download, load_model, load_tokenizer, refuse_oversized
     from ffn_inspect.activations.run import text_method
@@ -99,26 +119,22 @@ def start_session(
     if not hasattr(config, "thinker_config"):
         text_method(model_class)
     tokenizer = load_tokenizer(checkpoint, trust_remote_code)
-    context = _context(config, tokenizer, context)
+    context = _context(config, tokenizer, settings.context)
     refuse_oversized(checkpoint, model_class, config, trust_remote_code)
     download(checkpoint, progress)
     model = load_model(stored, model_class, config, DTYPES[dtype], trust_remote_code, progress)
-    with sealed(f"cannot run {checkpoint.name} on {place}"):
-        model.to(place)
+    with sealed(f"cannot run {checkpoint.name} on {device}"):
+        model.to(device)
         expected = text.file.stat().st_size * len(tokenizer.encode(text.first)) // len(text.first.encode())
-    notes = []
-    if has_own_code(checkpoint.config) and not trust_remote_code:
-        notes.append("transformers' code ran, not the repository's own; --trust-remote-code runs that")
     return Session(
         stored=stored,
         model=model,
         tokenizer=tokenizer,
-        device=place,
+        device=device,
         dtype=dtype,
         context=context,
-        windows=windows(chain([text.first], text.rest), tokenizer, context, tokens),
-        expected_tokens=min(expected, tokens or expected),
-        notes=tuple(notes),
+        windows=windows(chain([text.first], text.rest), tokenizer, context, settings.tokens),
+        expected_tokens=min(expected, settings.tokens or expected),
     )
 
 

@@ -5,6 +5,7 @@ Forward hooks would not do: stacked experts have no module between their project
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -34,14 +35,14 @@ def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[LayerFfn, 
     return detect(replace(checkpoint, weights=weights, quantization=None)).layer_ffns
 
 
-def stored_counterpart(ffn: LayerFfn, stored: Inspection) -> LayerFfn | None:
-    """The FFN on disk that one in memory was loaded from. Loading renames tensors, so names only break a tie."""
+def counterpart(ffn: LayerFfn, others: Iterable[LayerFfn]) -> LayerFfn | None:
+    """The same FFN on disk as in memory, or the reverse. Loading renames tensors, so names only break a tie."""
 
     def position(each: LayerFfn) -> tuple[object, ...]:
         return each.layer, each.mtp, each.tower, each.role, each.hidden_size, each.intermediate_size
 
     wanted = position(ffn)
-    candidates = [each for each in stored.layer_ffns if each.is_stored and position(each) == wanted]
+    candidates = [each for each in others if each.is_stored and position(each) == wanted]
     if len(candidates) > 1:
         candidates = [each for each in candidates if ffn.path.endswith(each.path) or each.path.endswith(ffn.path)]
     return candidates[0] if len(candidates) == 1 else None
@@ -149,7 +150,7 @@ class Watcher(Follower):
         device = next(model.parameters()).device
         self.tallies = [Tally(ffn, limit, device) for ffn in self.ffns]
         self.scales = ScaleReader(stored.checkpoint)
-        self.meters = [Meter(ffn, self.scales.of(stored_counterpart(ffn, stored)), device) for ffn in self.ffns]
+        self.meters = [Meter(ffn, self.scales.of(counterpart(ffn, stored.layer_ffns)), device) for ffn in self.ffns]
         self.real_rows: int | None = None  # set for a model that pads its input by itself
 
     def passed(self, passage: Passage) -> None:

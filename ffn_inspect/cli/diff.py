@@ -1,10 +1,21 @@
 """`ffn-inspect diff`."""
 
+from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from ffn_inspect.cli.common import COULD_NOT_TELL, FINDING, FINE, Base, Json, Revision, Subfolder, progress_display
+from ffn_inspect.cli.common import (
+    COULD_NOT_TELL,
+    FINDING,
+    FINE,
+    Base,
+    Device,
+    Json,
+    Revision,
+    Subfolder,
+    progress_display,
+)
 from ffn_inspect.diff import DEFAULT_SAMPLE, diff_models
 from ffn_inspect.views.data.diff import diff_json
 from ffn_inspect.views.diff import diff_document
@@ -26,6 +37,14 @@ def command(
     headers_only: Annotated[bool, typer.Option("--headers-only", help="Compare structure; read no weights.")] = False,
     sample: Annotated[float, typer.Option(metavar="GB", help="Sample FFNs larger than this.")] = DEFAULT_SAMPLE / 1e9,
     everything: Annotated[bool, typer.Option("--all", help="Read every FFN weight, however many.")] = False,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Rank layers by their error on this UTF-8 text. Runs all of A.")
+    ] = None,
+    tokens: Annotated[int | None, typer.Option(metavar="N", help="With --text: stop after N tokens.")] = None,
+    device: Device = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="With --text: run the own code of A's repository.")
+    ] = False,
     format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
     json: Json = False,
 ) -> None:
@@ -42,6 +61,10 @@ def command(
             tolerance=tolerance,
             headers_only=headers_only,
             sample_bytes=None if everything else sample * 1e9,
+            text=text,
+            tokens=tokens,
+            device=device,
+            trust_remote_code=trust_remote_code,
             progress=progress,
         )
     if json or format == "json":

@@ -11,6 +11,7 @@ from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.evidence import SURE
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.diff.auxiliary_weights import auxiliary_weights, unrecognised_weights
+from ffn_inspect.diff.on_text import errors_on_text, text_request
 from ffn_inspect.diff.pairing import Counterparts, is_formless, pair_up
 from ffn_inspect.diff.results import Diff, Ledger
 from ffn_inspect.diff.structure import compare_structure
@@ -41,17 +42,23 @@ def diff_models(
     tolerance: float | None = None,
     headers_only: bool = False,
     sample_bytes: float | None = DEFAULT_SAMPLE,
+    text: str | PathLike[str] | None = None,
+    tokens: int | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
     progress: Progress = no_progress,
 ) -> Diff:
     """Compare the FFNs of `b` with those of its source `a`.
 
     `tolerance` is the relative error that each matrix may have; by default, what the two formats' rounding explains.
     FFNs larger than `sample_bytes` in all are sampled, unless it is `None`.
+    With `text`, a UTF-8 file, A's model reads at most `tokens` of it, and layers are ranked by their error on it.
     """
     if tolerance is not None and not 0 <= tolerance < math.inf:
         raise InspectError(f"the tolerance must be 0 or more, not {tolerance}", "0.05 allows each matrix a 5% error")
     if sample_bytes is not None and not sample_bytes > 0:
         raise InspectError("the sample must be larger than 0")
+    request = text_request(text, headers_only, tokens=tokens, device=device, trust_remote_code=trust_remote_code)
     revision_a, revision_b = _revisions(a, b, revision, revision_b)
     subfolder_b = subfolder if subfolder_b is None else subfolder_b
     base_a, base_b = bases_for(base, [(a, revision_a, subfolder), (b, revision_b, subfolder_b)])
@@ -66,6 +73,8 @@ def diff_models(
     compare_structure(pairing, one, other, ledger)
     auxiliary = [auxiliary_weights(pair, one.checkpoint, other.checkpoint, ledger) for pair in pairing.pairs]
     unrecognised = unrecognised_weights(one, other, ledger)
+    # Before the values are compared, which then come from the Hub's cache.
+    on_text = errors_on_text(request, one, other, pairing, progress) if request else None
     bare = [name for name, side in (("A", one), ("B", other)) if not side.checkpoint.weights]
     if bare and not headers_only:
         ledger.skip(f"all values, as there are no weights in {' or '.join(bare)}")
@@ -90,6 +99,7 @@ def diff_models(
             _other_tensors(other, (found.b for beside in auxiliary for found in beside)),
         ),
         notes=tuple(_notes(one, other, pairing.pairs, ledger)),
+        text=on_text,
     )
 
 

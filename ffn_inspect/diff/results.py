@@ -1,10 +1,13 @@
 """What a comparison of two checkpoints finds."""
 
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
 
 from ffn_inspect.detect.inspection import Inspection
+
+if TYPE_CHECKING:
+    from ffn_inspect.diff.on_text.results import TextErrors
 
 Relation = Literal[
     "identical",
@@ -119,6 +122,7 @@ class Diff(Struct, frozen=True, kw_only=True):
     tallies: dict[str, Tally]  # by role
     other_tensors: tuple[int, int]  # how many of A's and of B's lie outside the comparison
     notes: tuple[str, ...]
+    text: "TextErrors | None" = None  # if a text was given
 
     @property
     def status(self) -> Status:

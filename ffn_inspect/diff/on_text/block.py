@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import open_weight
+from ffn_inspect.compute.device import is_gpu_fault
 from ffn_inspect.compute.extras import load_extras
 from ffn_inspect.compute.forward import forward, to_device
 from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
@@ -46,9 +47,9 @@ def block_output(checkpoint: Checkpoint, ffn: LayerFfn, x: Tensor, token_ids: Te
         if ffn.mixture:
             return _mixture_output(checkpoint, ffn, ffn.mixture, x, token_ids)
         return Output(_ffn_output(checkpoint, ffn, None, x))
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_gpu_fault(error):
+            raise
         raise InspectError("the shapes of its weights do not fit together, or do not fit the inputs") from error
 
 

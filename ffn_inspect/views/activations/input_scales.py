@@ -80,11 +80,7 @@ def _plots(layers: dict[int, list[InputScale]]) -> Iterator[Picture]:
 
 
 def scale_findings(found: InputScales) -> Iterator[tuple[str, Words]]:
-    """Lines of the summary, under one label."""
-    label = "input scales"
-    for statement in _statements(found):
-        yield label, statement
-        label = ""
+    return (("input scales", statement) for statement in _statements(found))
 
 
 def _statements(found: InputScales) -> Iterator[Words]:

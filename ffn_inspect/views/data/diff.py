@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from ffn_inspect.diff import Diff
+from ffn_inspect.diff.on_text.results import TextErrors
 from ffn_inspect.diff.results import Change
 from ffn_inspect.views.data.json_lines import json_line
 from ffn_inspect.views.data.show import identity
@@ -28,6 +29,7 @@ def diff_json(diff: Diff) -> str:
             "output_errors": [_flat(found) for found in diff.output_errors],
             "not_compared": [_flat(gap) for gap in diff.gaps],
             "notes": diff.notes,
+            "text": _on_text(diff.text) if diff.text else None,
         }
     )
 
@@ -36,6 +38,12 @@ def _change(change: Change) -> dict[str, Any]:
     fields = _flat(change)
     del fields["harmless"]
     return fields | {"keeps_function": change.is_same}
+
+
+def _on_text(text: TextErrors) -> dict[str, Any]:
+    errors = [_flat(found) for found in text.errors]
+    not_measured = [_flat(gap) for gap in text.not_measured]
+    return asdict(text) | {"mean_error": text.mean_error, "errors": errors, "not_measured": not_measured}
 
 
 def _flat(record: Struct) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.diff import Diff
 from ffn_inspect.diff.results import SAME, Change
 from ffn_inspect.groups import by_key
+from ffn_inspect.views.diff.on_text import text_sections
 from ffn_inspect.views.diff.pictures import diff_pictures
 from ffn_inspect.views.diff.places import Namer, layers
 from ffn_inspect.views.diff.summary import percent, summary
@@ -43,7 +44,8 @@ def diff_document(diff: Diff) -> Document:
     body = [Section("", [_model("A", diff.a), _model("B", diff.b)])]
     if not diff.headers_only:
         body.append(Section("Layers", [Pictures(lambda: diff_pictures(diff, namer))]))
-    body += [*_structure(diff, namer), *_weights(diff, namer), *_output_errors(diff, namer), *_gaps(diff, namer)]
+    ranking = text_sections(diff.text, namer) if diff.text else _output_errors(diff, namer)
+    body += [*_structure(diff, namer), *_weights(diff, namer), *ranking, *_gaps(diff, namer)]
     body += notes_sections(diff.notes)
     verdict = Section(_VERDICTS[diff.status], [Paragraph(fact) for fact in summary(diff)])
     subject = f"{diff.a.checkpoint.name} → {diff.b.checkpoint.name}"
