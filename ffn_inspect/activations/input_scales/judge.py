@@ -40,7 +40,7 @@ def judge_scales(readings: Sequence[Reading], unread: Sequence[UnreadScale]) -> 
 
 def _spares(scales: list[InputScale]) -> dict[InputScale, float]:
     """How many times each range exceeds the peak of its whole layer, as libraries give experts a common scale."""
-    spares = {}
+    spares: dict[InputScale, float] = {}
     for alike in by_key(scales, lambda scale: (scale.stack, scale.layer, scale.module, scale.projection)).values():
         peak = max(scale.peak or 0 for scale in alike)
         if peak:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ffn_inspect.activations.input_scales.results import UnreadScale
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
-from ffn_inspect.detect.config import lookup, part_of
+from ffn_inspect.detect.config import part_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.tensors import RawTensor
@@ -145,7 +145,7 @@ def _kind(settings: dict[str, Any]) -> tuple[object, object]:
 def _may_cover(group: dict[str, Any], weight: Weight) -> bool:
     """By how the weight is stored, which needs no matching of the group's patterns."""
     is_float = weight.layout in (fp8.FP8.name, nvfp4.NVFP4.name)
-    return lookup(group, "weights.num_bits") == weight.bits and (lookup(group, "weights.type") == "float") == is_float
+    return _kind(part_of(group, ("weights",))) == ("float" if is_float else "int", weight.bits)
 
 
 def _usual_codes(weight: Weight, scheme: Quantization) -> Codes:
