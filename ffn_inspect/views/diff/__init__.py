@@ -7,6 +7,7 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.diff import Diff
 from ffn_inspect.diff.results import SAME, Change
 from ffn_inspect.groups import by_key
+from ffn_inspect.views.diff.on_text import text_sections
 from ffn_inspect.views.diff.pictures import diff_pictures
 from ffn_inspect.views.diff.places import Namer, layers
 from ffn_inspect.views.diff.summary import percent, summary
@@ -34,6 +35,7 @@ _VERDICTS = {
     "different": strong("Different FFNs", "bad"),
     "unconfirmed": strong("Unconfirmed", "doubt"),
 }
+_TOLD_BY_DETAIL = ("swapped", "transposed", "missharded", "misread", "upcycled", "missing", "permuted")
 _ROUTER = {True: "the router followed. ", False: "the router did not follow. ", None: ""}
 _MOST_ROWS, _MOST_GAPS, _MOST_RANKED, _MOST_MOVES = 24, 6, 5, 64
 
@@ -43,7 +45,8 @@ def diff_document(diff: Diff) -> Document:
     body = [Section("", [_model("A", diff.a), _model("B", diff.b)])]
     if not diff.headers_only:
         body.append(Section("Layers", [Pictures(lambda: diff_pictures(diff, namer))]))
-    body += [*_structure(diff, namer), *_weights(diff, namer), *_output_errors(diff, namer), *_gaps(diff, namer)]
+    ranking = text_sections(diff.text, namer) if diff.text else _output_errors(diff, namer)
+    body += [*_structure(diff, namer), *_weights(diff, namer), *ranking, *_gaps(diff, namer)]
     body += notes_sections(diff.notes)
     verdict = Section(_VERDICTS[diff.status], [Paragraph(fact) for fact in summary(diff)])
     subject = f"{diff.a.checkpoint.name} → {diff.b.checkpoint.name}"
@@ -104,7 +107,7 @@ def _change_groups(diff: Diff, namer: Namer) -> list[list[Change]]:
 
 
 def _outcome(change: Change) -> Hashable:
-    detail = change.detail if change.relation in ("swapped", "transposed", "missing", "permuted") else None
+    detail = change.detail if change.relation in _TOLD_BY_DETAIL else None
     moves = (change.experts, change.permutation, change.router_followed) if change.permutation else None
     return change.relation, change.is_same, detail, moves
 
