@@ -16,18 +16,12 @@ from ffn_inspect.diff.pairing import Counterparts, is_formless, pair_up
 from ffn_inspect.diff.results import Diff, Ledger
 from ffn_inspect.diff.structure import compare_structure
 from ffn_inspect.errors import InspectError
-from ffn_inspect.layouts.families import UNUSED_ROLES
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.sources.snapshots import is_cache_entry
 
 __all__ = ["DEFAULT_SAMPLE", "Diff", "diff_models"]
 
 DEFAULT_SAMPLE = 20e9
-
-_METHOD_NOTES = {
-    "awq": "AWQ rescales channels and the norm before them, which counts as a change here",
-    "gptq": "GPTQ can move a few rows far on purpose, to correct the output on its calibration text",
-}
 
 
 def diff_models(
@@ -79,11 +73,13 @@ def diff_models(
     if bare and not headers_only:
         ledger.skip(f"all values, as there are no weights in {' or '.join(bare)}")
     elif not headers_only:
-        from ffn_inspect.diff.comparer import Job
+        from ffn_inspect.diff.job import Job
         from ffn_inspect.diff.values import compare_values
 
         job = Job(one.checkpoint, other.checkpoint, tolerance, ledger)
         compare_values(job, pairing.pairs, auxiliary, unrecognised, sample_bytes, progress)
+    normed = [pair for pair in pairing.pairs if pair.a.input_norm and pair.b.input_norm]
+    norms = [w for pair in normed for w in pair.a.input_norm], [w for pair in normed for w in pair.b.input_norm]
     return Diff(
         a=one,
         b=other,
@@ -95,8 +91,8 @@ def diff_models(
         output_errors=tuple(sorted(ledger.output_errors, key=lambda found: -found.error)),
         tallies=ledger.tallies,
         other_tensors=(
-            _other_tensors(one, (found.a for beside in auxiliary for found in beside)),
-            _other_tensors(other, (found.b for beside in auxiliary for found in beside)),
+            _other_tensors(one, [*(found.a for beside in auxiliary for found in beside), *norms[0]]),
+            _other_tensors(other, [*(found.b for beside in auxiliary for found in beside), *norms[1]]),
         ),
         notes=tuple(_notes(one, other, pairing.pairs, ledger)),
         text=on_text,
@@ -121,11 +117,11 @@ def _has_revisions(model: str | PathLike[str]) -> bool:
 
 
 def _other_tensors(inspection: Inspection, beside: Iterable[Weight]) -> int:
-    """How many tensors belong to no FFN, or are its activation scales."""
+    """How many tensors are no part of an FFN or of the norm before it."""
     names = set()
     for weight in (*inspection.ffn_weights, *beside):
         companions = zip(weight.companions, weight.roles, strict=True)
-        names |= {weight.values.name, *(stored.name for stored, role in companions if role not in UNUSED_ROLES)}
+        names |= {weight.values.name, *(stored.name for stored, role in companions if role != "other")}
         names.update(stored.name for transform in weight.transforms for stored in transform.stored)
     return sum(stored.count for stored in inspection.checkpoint.stored if stored.name not in names)
 
@@ -136,13 +132,9 @@ def _notes(a: Inspection, b: Inspection, pairs: Sequence[Counterparts], ledger: 
         if is_nameless and any(ffn.form.is_known and not ffn.activation_key for ffn in ffns):
             yield f"{name}: its config names no form, so it is taken to have the other's"
     is_swapped = any(change.relation == "swapped" for change in ledger.changes)
-    is_changed = any(change.relation == "changed" and change.error for change in ledger.changes)
     for name, inspection in (("A", a), ("B", b)):
         yield from (f"{name}: {note}" for note in inspection.notes)
         if is_swapped and any(ffn.basis not in SURE and ffn.form.gated for ffn in inspection.ffns):
             yield f"{name}: its code is not in the catalog, so gate and up were told apart by convention"
-        scheme = inspection.checkpoint.quantization
-        if is_changed and scheme and scheme.method in _METHOD_NOTES:
-            yield f"{name}: {_METHOD_NOTES[scheme.method]}; --tolerance sets what is allowed"
     if not all(pair.a.form.is_known and pair.b.form.is_known for pair in pairs):
         yield "where the form is unknown, outputs were not compared"

@@ -33,6 +33,7 @@ def auxiliary_weights(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: 
     if not (pair.a.is_stored and pair.b.is_stored):
         return []
     ours, theirs = _around(pair.a), _around(pair.b)
+    _report_lost_norm(pair, a, b, ledger)
     for name, part in _lone(ours, theirs):
         # The norm before an FFN is inside its module in one scheme, and outside in another.
         if not sounds_like_norm(part):
@@ -54,12 +55,21 @@ def auxiliary_weights(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: 
     return [member for both in found for member in _by_expert(both, a, b, ledger)]
 
 
+def _report_lost_norm(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: Ledger) -> None:
+    """Under other names, or in another model type, a norm that is not found may still be there."""
+    ours, theirs = pair.a.input_norm, pair.b.input_norm
+    if ours and theirs and ours[0].elements != theirs[0].elements and pair.a.hidden_size == pair.b.hidden_size:
+        ledger.differ(pair.place, "input_norm shape", str(list(ours[0].shape)), str(list(theirs[0].shape)), "reshaped")
+    is_one_scheme = pair.a.site is not None and pair.a.site == pair.b.site and not (a.partial or b.partial)
+    if is_one_scheme and bool(ours) != bool(theirs):
+        ledger.changes.append(Change(pair.place, "input_norm", "missing", detail=f"not in {'B' if ours else 'A'}"))
+
+
 def _around(ffn: LayerFfn) -> dict[str, Weight]:
-    """What the FFN's own module holds before and after it."""
+    """What the FFN's own module holds before and after it, but for the norm that feeds it."""
     if not sounds_like_ffn(pattern_of(ffn.path)):
         return {}
-    weights = (*ffn.input_norm, *ffn.outside)
-    return {w.name.removeprefix(f"{ffn.path}."): w for w in weights if w.name.startswith(f"{ffn.path}.")}
+    return {w.name.removeprefix(f"{ffn.path}."): w for w in ffn.outside if w.name.startswith(f"{ffn.path}.")}
 
 
 def _unexplained(ffn: LayerFfn) -> dict[str, Weight]:

@@ -3,14 +3,16 @@
 import math
 
 import numpy as np
+from msgspec.structs import replace
 
-from ffn_inspect.checkpoint import Weight
 from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError
 from ffn_inspect.diff.distance import Distance, distance
+from ffn_inspect.diff.mapped import Mapped
+from ffn_inspect.diff.quantization import quantization_allows, scaled_lines
 from ffn_inspect.diff.results import IDENTICAL, Verdict
-from ffn_inspect.diff.rounding import beyond_quantization, is_cast, is_quantized
+from ffn_inspect.diff.rounding import is_cast, is_quantized, is_requantized
 from ffn_inspect.diff.same_bytes import encoding, same_bytes
-from ffn_inspect.layouts import rounding_of, storage_of
+from ffn_inspect.layouts import storage_of
 from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.wording import counted, ranges
 
@@ -20,26 +22,31 @@ _MOST_BIAS_ERROR = 0.01  # of a selection bias's spread, from a cast
 
 def classify(
     a: Matrix, b: Matrix, tolerance: float | None, inputs: tuple[Floats, ...] = ()
-) -> tuple[Verdict, tuple[Floats, ...]]:
-    """The verdict, and the products of each matrix with its `inputs`."""
+) -> tuple[Verdict, Distance]:
+    """The distance has the products of each matrix with its `inputs`."""
     if _is_integer(a) != _is_integer(b):
         name = (a if _is_integer(a) else b).weight.name
         raise UndecodableError(f"{name} holds integers, and what they stand for is not known")
-    # Within one format nothing has to be rounded again, so every difference is a change.
-    is_requantized = _format(a.weight) != _format(b.weight) and (is_quantized(a.weight) or is_quantized(b.weight))
-    found = distance(a, b, inputs, by_column=is_requantized)
-    return _verdict(a, b, found, tolerance, is_requantized), found.products
+    found = distance(a, b, inputs, with_rounding=tolerance is None and is_requantized(a, b))
+    verdict = _verdict(a, b, found, tolerance)
+    if isinstance(a, Mapped) and verdict.is_same and a.relation != "close":
+        verdict = replace(verdict, relation=a.relation, detail="; ".join(a.steps), harmless=True)
+    return verdict, found
+
+
+def left_behind(a: Matrix, expected: Mapped, b: Matrix, tolerance: float | None) -> Verdict | None:
+    """Says so if B still has A's matrix, where it should have the one that is `expected`."""
+    if not (same_bytes(a, b) or classify(a, b, tolerance)[0].is_same):
+        return None
+    verdict, _ = classify(expected, b, tolerance)
+    return Verdict("changed", verdict.error, f"it was not {expected.relation} {expected.steps[0]}", verdict.allowed)
 
 
 def _is_integer(matrix: Matrix) -> bool:
     return matrix.weight.layout is None and matrix.weight.values.dtype.startswith(("I", "U"))
 
 
-def _format(weight: Weight) -> object:
-    return weight.layout, weight.bits, weight.block, rounding_of(weight)
-
-
-def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None, is_requantized: bool) -> Verdict:
+def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None) -> Verdict:
     if found.non_finite_differ:
         return Verdict("changed", detail="NaN or infinite values: {:,} in A, {:,} in B".format(*found.non_finite))
     aside = None
@@ -47,30 +54,37 @@ def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None, is_
         aside = f"{counted(found.non_finite[0], 'value is', 'values are')} NaN or infinite in both"
     if not found.error:
         return _equal_in_float32(a, b, tolerance, aside)
-    excess = None
+    allowed, fault = tolerance, None
     if tolerance is not None:
         is_close = found.error <= tolerance
-    elif is_requantized:
-        excess = beyond_quantization(a, b, found)
-        is_close = excess is None
+    elif is_requantized(a, b):
+        allowance = quantization_allows(a, b, found)
+        allowed, fault, is_close = allowance.error, allowance.fault, allowance.fault is None
     else:
         is_close = not is_quantized(a.weight) and is_cast(a, b, found)
-    return Verdict("close", found.error, aside) if is_close else _kind_of_change(a.shape, found, excess)
+    if is_close:
+        return Verdict("close", found.error, aside, allowed)
+    return replace(_kind_of_change(a.shape, found, fault), allowed=allowed)
 
 
 def _equal_in_float32(a: Matrix, b: Matrix, tolerance: float | None, aside: str | None) -> Verdict:
     dtypes = {matrix.weight.values.dtype for matrix in (a, b) if matrix.stored.item_size}
-    if dtypes & _FINER_THAN_FLOAT32 and encoding(a) == encoding(b) and not same_bytes(a, b):
+    if (
+        dtypes & _FINER_THAN_FLOAT32
+        and not isinstance(a, Mapped)
+        and encoding(a) == encoding(b)
+        and not same_bytes(a, b)
+    ):
         return Verdict("close" if tolerance else "changed", 0.0, "by less than float32 can show")
     was_narrowed = "F64" in dtypes and len(dtypes) > 1
     return Verdict("close" if was_narrowed else "identical", 0.0, aside)
 
 
-def _kind_of_change(shape: tuple[int, int], found: Distance, excess: str | None) -> Verdict:
+def _kind_of_change(shape: tuple[int, int], found: Distance, fault: str | None) -> Verdict:
     error, cosine, count = found.error, found.cosine, math.prod(shape)
-    if not (found.a.any() and found.b.any()):
-        return Verdict("changed", error, f"all zero in {'B' if found.a.any() else 'A'}")
-    rows = np.flatnonzero(found.delta).tolist()
+    if not (found.rows.a.any() and found.rows.b.any()):
+        return Verdict("changed", error, f"all zero in {'B' if found.rows.a.any() else 'A'}")
+    rows = np.flatnonzero(found.rows.delta).tolist()
     # The cosine of two random matrices has a standard deviation of 1/√count.
     if abs(cosine) < min(0.5, max(0.1, 4 / math.sqrt(count))) and len(rows) > shape[0] / 2:
         return Verdict("unrelated", error)
@@ -81,7 +95,7 @@ def _kind_of_change(shape: tuple[int, int], found: Distance, excess: str | None)
         noun = "row" if shape[1] > 1 else "value"
         plural = "s" if len(rows) > 1 else ""
         return Verdict("changed", error, f"only {noun}{plural} {ranges(rows, most=3)}")
-    return Verdict("changed", error, excess)
+    return Verdict("changed", error, scaled_lines(found) or fault)
 
 
 def classify_selection_bias(a: Matrix, b: Matrix, tolerance: float | None) -> Verdict:

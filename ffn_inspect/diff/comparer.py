@@ -4,17 +4,24 @@ from functools import cached_property
 
 from msgspec import Struct
 
-from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, UndecodableError, open_weight, stored_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.diff.auxiliary_weights import Auxiliary
-from ffn_inspect.diff.classify_change import classify, classify_selection_bias
+from ffn_inspect.diff.basis import Basis
+from ffn_inspect.diff.classify_change import classify, classify_selection_bias, left_behind
+from ffn_inspect.diff.input_norm import NormComparison, read_norm
+from ffn_inspect.diff.job import Job
+from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.diff.member import Function, MemberComparison, Parts, function_of
 from ffn_inspect.diff.pairing import Counterparts, Expert
-from ffn_inspect.diff.results import IDENTICAL, Ledger, Verdict
+from ffn_inspect.diff.results import IDENTICAL, Verdict
 from ffn_inspect.diff.same_bytes import same_bytes
+from ffn_inspect.diff.sampling import shared_members
 from ffn_inspect.diff.structure import hides_extras, misturned
+
+_READ_THE_NORM = ("router", "shared_gate", "latent_down")
+_WRITE_THE_STREAM = ("latent_up", "output_bias")
 
 
 class Outcome(Struct, frozen=True):
@@ -29,38 +36,27 @@ class Outcome(Struct, frozen=True):
         return all(verdict.is_same for verdict in self.verdicts.values())
 
 
-class Job(Struct):
-    """What the comparisons of one run share."""
+def open_both(job: Job, both: Auxiliary) -> tuple[Matrix, Matrix]:
+    # A quantized matrix of one row has to stay a row, as its scales run along it. So does one that reads the norm.
+    is_row = both.a.layout or both.b.layout or both.part == "shared_gate"
+    squeeze = both.a.shape != both.b.shape or not is_row
+    return (
+        open_weight(job.a, both.a, expert=both.expert, transposed=both.transposed[0], squeeze=squeeze),
+        open_weight(job.b, both.b, expert=both.expert, transposed=both.transposed[1], squeeze=squeeze),
+    )
 
-    a: Checkpoint
-    b: Checkpoint
-    tolerance: float | None
-    ledger: Ledger
-    last_permutation: dict[int, int] | None = None  # `None` until a sampled layer has been searched in full
 
-    def open(self, both: Auxiliary) -> tuple[Matrix, Matrix]:
-        # A quantized matrix of one row has to stay a row, as its scales run along it.
-        squeeze = both.a.shape != both.b.shape or not (both.a.layout or both.b.layout)
-        return (
-            open_weight(self.a, both.a, expert=both.expert, transposed=both.transposed[0], squeeze=squeeze),
-            open_weight(self.b, both.b, expert=both.expert, transposed=both.transposed[1], squeeze=squeeze),
-        )
-
-    def judge(self, both: Auxiliary, a: Matrix, b: Matrix) -> Verdict | None:
-        if same_bytes(a, b):
-            return IDENTICAL
-        try:
-            if both.part == "selection_bias":
-                return classify_selection_bias(a, b, self.tolerance)
-            # The numbers of experts are right or wrong.
-            return classify(a, b, 0.0 if both.part == "hash_table" else self.tolerance)[0]
-        except UndecodableError as error:
-            self.ledger.skip(error.message, both.place)
-            return None
-
-    def compare(self, weights: list[Auxiliary]) -> dict[Auxiliary, Verdict]:
-        verdicts = {both: self.judge(both, *self.open(both)) for both in weights}
-        return {both: verdict for both, verdict in verdicts.items() if verdict}
+def judge(job: Job, both: Auxiliary, a: Matrix, b: Matrix) -> Verdict | None:
+    if same_bytes(a, b):
+        return IDENTICAL
+    try:
+        if both.part == "selection_bias":
+            return classify_selection_bias(a, b, job.tolerance)
+        # The numbers of experts are right or wrong.
+        return classify(a, b, 0.0 if both.part == "hash_table" else job.tolerance)[0]
+    except UndecodableError as error:
+        job.ledger.skip(error.message, both.place)
+        return None
 
 
 class FfnComparer:
@@ -69,11 +65,47 @@ class FfnComparer:
     def __init__(self, job: Job, pair: Counterparts, auxiliary: list[Auxiliary]) -> None:
         self.job = job
         self.pair = pair
-        self.beside = job.compare(auxiliary)
+        self._basis, self.norm = self._compare_norms(auxiliary)
+        self.beside = {both: verdict for both in auxiliary if (verdict := self._judge_beside(both))}
         own_weights_agree = all(
             verdict.relation == "identical" for both, verdict in self.beside.items() if both.place == pair.place
         )
         self._same_function = own_weights_agree and _function(pair.a) == _function(pair.b)
+
+    def _compare_norms(self, auxiliary: list[Auxiliary]) -> tuple[Basis, dict[str, Verdict]]:
+        job, pair = self.job, self.pair
+        a, b = read_norm(job.a, pair.a), read_norm(job.b, pair.b)
+        if a and b and a.weight.shape == b.weight.shape:
+            readers = [open_both(job, both) for both in auxiliary if self._reads_the_norm(both)]
+            for number in shared_members(pair)[:1] if not self._has_latent_experts else ():
+                ours, theirs = self.parts_of_a(number), self.parts_of_b(number)
+                readers += [(ours[role], theirs[role]) for role in ("gate", "up") if role in ours and role in theirs]
+            return NormComparison(job, pair, a, b, readers).run()
+        rotation = job.rotations.get(pair.a.stack)
+        return Basis() if rotation is None else Basis.of_rotation(rotation), {}
+
+    @property
+    def _has_latent_experts(self) -> bool:
+        return self.pair.a.extra("latent") is not None
+
+    def _reads_the_norm(self, both: Auxiliary) -> bool:
+        """A router with a scale of its own also has a norm of its own."""
+        mixture = self.pair.a.mixture
+        return mixture is not None and both.part in _READ_THE_NORM and "router_scale" not in mixture.weights
+
+    def open(self, both: Auxiliary) -> tuple[Matrix, Matrix]:
+        """What B should hold by A, and what it holds."""
+        a, b = open_both(self.job, both)
+        if self._reads_the_norm(both):
+            return self._basis.reader(a), b
+        return self._basis.writer(a) if both.part in _WRITE_THE_STREAM else a, b
+
+    def _judge_beside(self, both: Auxiliary) -> Verdict | None:
+        expected, b = self.open(both)
+        verdict = judge(self.job, both, expected, b)
+        if verdict and not verdict.is_same and isinstance(expected, Mapped):
+            return left_behind(open_both(self.job, both)[0], expected, b, self.job.tolerance) or verdict
+        return verdict
 
     def parts_of_a(self, number: Expert) -> dict[str, Matrix]:
         return self.pair.a.matrices(self.job.a, number)
@@ -85,11 +117,12 @@ class FfnComparer:
         _prefetch([*a.values(), *b.values()])
         shared = [part for part in a if part in b and a[part].shape == b[part].shape]
         verdicts = {part: IDENTICAL if part in shared else Verdict("reshaped") for part in a if part in b}
-        is_whole = len(shared) == len(a) == len(b) and self._same_function
+        basis = Basis() if self._has_latent_experts else self._basis
+        is_whole = len(shared) == len(a) == len(b) and self._same_function and basis.is_same
         if is_whole and all(same_bytes(a[part], b[part]) for part in shared):
             return Outcome(self._with_orientation(verdicts), 0.0)
         try:
-            judged, error = MemberComparison(a, b, self._functions, self.job.tolerance).run()
+            judged, error = MemberComparison(self.job, self.pair, a, b, basis, self._functions).run()
             verdicts |= judged | self._lone_biases(a, b)
         except UndecodableError as fault:
             self.job.ledger.skip(fault.message, self.pair.place)

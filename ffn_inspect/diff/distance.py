@@ -7,6 +7,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.layouts.dtypes import Floats
 
 Sums = NDArray[np.float64]
@@ -14,15 +15,41 @@ Sums = NDArray[np.float64]
 _SMALLEST_SAFE_SUM = 1e-30  # of squares; below it, float32 may have lost some of them
 
 
-class Distance(Struct, frozen=True):
-    """Sums of squares over the values that are finite on both sides."""
+class Lines(Struct, frozen=True):
+    """The sums of squares of each row, or of each column: of A, of B and of their difference."""
 
-    a: Sums  # by row
+    a: Sums
     b: Sums
     delta: Sums
-    a_columns: Sums  # by column, if asked for
-    delta_columns: Sums
-    shift: float  # the plain sum of the differences, if columns were asked for
+    length: int
+
+    @property
+    def factors(self) -> Sums:
+        """The multiple of each line of A that is nearest to B's."""
+        return np.divide(self._products, self.a, out=np.ones_like(self.a), where=self.a > 0)
+
+    @property
+    def cosines(self) -> Sums:
+        sizes = np.sqrt(self.a * self.b)
+        return np.divide(self._products, sizes, out=np.zeros_like(self.a), where=sizes > 0)
+
+    @property
+    def uncertainties(self) -> Sums:
+        """The standard error of each factor."""
+        unexplained = np.maximum(self.delta - self.a * (self.factors - 1) ** 2, 0)
+        return np.sqrt(np.divide(unexplained, self.a * self.length, out=np.ones_like(self.a), where=self.a > 0))
+
+    @property
+    def _products(self) -> Sums:
+        return (self.a + self.b - self.delta) / 2
+
+
+class Distance(Struct, frozen=True):
+    """Over the values that are finite on both sides."""
+
+    rows: Lines
+    columns: Lines
+    shift: float  # the plain sum of the differences, if the rounding was asked for
     peaks: tuple[Floats | None, ...]  # then also each quantized side's largest magnitudes, by row and group of columns
     products: tuple[Floats, ...]  # each side's inputs times its matrix, if inputs were given
     non_finite: tuple[int, int]  # how many NaNs and infinities each side has
@@ -30,7 +57,7 @@ class Distance(Struct, frozen=True):
 
     @property
     def error(self) -> float:
-        delta, a = float(self.delta.sum()), float(self.a.sum())
+        delta, a = float(self.rows.delta.sum()), float(self.rows.a.sum())
         if not a:
             return math.inf if delta else 0.0
         return math.sqrt(delta / a)
@@ -38,18 +65,18 @@ class Distance(Struct, frozen=True):
     @property
     def factor(self) -> float:
         """The multiple of A that is nearest to B."""
-        return self.cosine * math.sqrt(self.b.sum() / self.a.sum()) if self.cosine else 0.0
+        return self.cosine * math.sqrt(self.rows.b.sum() / self.rows.a.sum()) if self.cosine else 0.0
 
     @property
     def cosine(self) -> float:
-        a, b, delta = (float(sums.sum()) for sums in (self.a, self.b, self.delta))
+        a, b, delta = (float(sums.sum()) for sums in (self.rows.a, self.rows.b, self.rows.delta))
         return (a + b - delta) / (2 * math.sqrt(a * b)) if a and b else 0.0
 
 
-def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), by_column: bool = False) -> Distance:
+def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_rounding: bool = False) -> Distance:
     """The same pass multiplies each matrix by its `inputs`, which are `[tokens, inputs]`."""
     height, width = a.shape
-    by_row, columns = np.zeros((3, height)), np.zeros((2, width))
+    by_row, columns = np.zeros((3, height)), np.zeros((3, width))
     products = [np.zeros((height, len(x)), np.float32) for x in inputs]
     input_columns = [np.ascontiguousarray(x.T, np.float32) for x in inputs]
     non_finite, non_finite_differ, shift = np.zeros(2, int), False, 0.0
@@ -68,19 +95,18 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), by_column: b
             one, other = np.where(both, one, 0).astype(np.float64), np.where(both, other, 0).astype(np.float64)
             delta = other - one
             by_row[:, slab] = _row_squares(one, other, delta)
-        if by_column:
-            columns[0] += np.einsum("ij,ij->j", one, one)
-            columns[1] += np.einsum("ij,ij->j", delta, delta)
+        columns += [np.einsum("ij,ij->j", values, values) for values in (one, other, delta)]
+        if with_rounding:
             shift += float(np.einsum("ij->", delta))
             for found, matrix, values in zip(peaks, (a, b), (one, other), strict=True):
                 if matrix.weight.block:
-                    found.append(largest(np.abs(values), min(matrix.weight.block[1], width)))
+                    rounded = (
+                        matrix.scaling[0].values(slab) if isinstance(matrix, Mapped) and matrix.scaling else values
+                    )
+                    found.append(largest(np.abs(rounded), min(matrix.weight.block[1], width)))
     return Distance(
-        a=by_row[0],
-        b=by_row[1],
-        delta=by_row[2],
-        a_columns=columns[0],
-        delta_columns=columns[1],
+        rows=Lines(by_row[0], by_row[1], by_row[2], length=width),
+        columns=Lines(columns[0], columns[1], columns[2], length=height),
         shift=shift,
         peaks=tuple(np.concatenate(found) if found else None for found in peaks),
         products=tuple(product.T for product in products),
@@ -108,6 +134,20 @@ def largest(magnitudes: Floats, size: int) -> Floats:
         return np.maximum.reduceat(magnitudes, starts, axis=1).astype(np.float32)
     # Magnitudes are ordered as their bits are, and numpy compares integers several times as fast.
     return np.maximum.reduceat(magnitudes.view(np.int32), starts, axis=1).view(np.float32)
+
+
+def unit_rows(values: Floats) -> Floats:
+    """Those that are zero or not finite become zero."""
+    sizes = np.linalg.norm(values, axis=1, keepdims=True)
+    units: Floats = np.divide(values, sizes, out=np.zeros_like(values), where=np.isfinite(sizes) & (sizes > 0))
+    return units
+
+
+def agreement(a: Matrix, b: Matrix) -> float:
+    """The mean cosine of the first rows, which a scale on each row leaves alone."""
+    slab = next(a.slabs())
+    cosines = np.abs(np.vecdot(unit_rows(a.values(slab)), unit_rows(b.values(slab))))
+    return float(cosines.sum(dtype=np.float64) / max(1, np.count_nonzero(cosines)))
 
 
 def relative_error(found: Floats, expected: Floats) -> float:

@@ -1,4 +1,7 @@
-"""Compare the values of one FFN or one expert, and its output on shared probes, in one pass over each matrix."""
+"""Compare the values of one FFN or one expert, and its output on shared probes, in one pass over each matrix.
+
+Only where that finds a difference are they read again, to see if an order or a scale of the channels explains it.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -6,22 +9,34 @@ from typing import Any
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.matrices import Matrix, open_weight
 from ffn_inspect.compute.extras import Extras, load_extras
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.diff.classify_change import classify
-from ffn_inspect.diff.distance import relative_error
+from ffn_inspect.diff.basis import Basis
+from ffn_inspect.diff.channel_scales import fit_scales, not_undone, obstacle, with_scales
+from ffn_inspect.diff.channels import Alignment, Channels, ties_channels
+from ffn_inspect.diff.classify_change import classify, left_behind
+from ffn_inspect.diff.distance import Distance, relative_error
+from ffn_inspect.diff.job import Job
+from ffn_inspect.diff.mapped import Mapped, products
+from ffn_inspect.diff.pairing import Counterparts
 from ffn_inspect.diff.rearranged import FAR, find_rearrangement
 from ffn_inspect.diff.results import Verdict
+from ffn_inspect.diff.rotation import looks_rotated
+from ffn_inspect.diff.rounding import is_requantized
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import hidden
 from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.wording import ranges
 
 PROBES = 16
-_REORDERED = "the outputs agree, so its channels are in another order"
+ROLES = ("gate", "up", "down")
+
+_WITH_CHANNELS = (*ROLES, "gate_bias", "up_bias")
 
 Parts = Mapping[str, Matrix]
 
@@ -51,35 +66,35 @@ def probes(hidden_size: int) -> Floats:
 
 
 class MemberComparison:
-    """Of two FFNs or experts whose parts agree in shape. `functions` is empty unless both can be recomputed."""
+    """Of two FFNs or experts. `functions` is empty unless both can be recomputed."""
 
-    def __init__(self, a: Parts, b: Parts, functions: Sequence[Function], tolerance: float | None) -> None:
+    def __init__(
+        self, job: Job, pair: Counterparts, a: Parts, b: Parts, basis: Basis, functions: Sequence[Function]
+    ) -> None:
+        self._job, self._pair, self._basis, self._functions = job, pair, basis, functions
         self._a, self._b = a, b
-        self._functions = functions
-        self._tolerance = tolerance
+        self._expected = {part: _in_basis(part, a, basis) for part in a if part in b}  # what B should hold
         self._verdicts: dict[str, Verdict] = {}
-        self._unbiased: tuple[Floats, ...] = ()  # the products of the last projection
+        self._distances: dict[str, Distance] = {}
 
     def run(self) -> tuple[dict[str, Verdict], float | None]:
         """A verdict on each part, and the error of the output if it can be computed."""
-        a, b = self._a, self._b
-        error, outputs_agree = None, False
-        if self._functions and ("gate" in a) == ("gate" in b):
+        error = None
+        if self._functions and ("gate" in self._a) == ("gate" in self._b):
             expected, found = self._outputs()
             error = 0.0 if np.array_equal(found, expected) else relative_error(found, expected)
-            outputs_agree = relative_error(self._unbiased[1], self._unbiased[0]) < FAR
-        for part in a:
-            if part in b and part not in self._verdicts and a[part].shape == b[part].shape:
+        for part in self._expected:
+            if part not in self._verdicts:
                 self._classify(part)
-        verdicts = {part: _explained(part, verdict, a, b) for part, verdict in self._verdicts.items()}
-        if outputs_agree and verdicts["up"].relation == verdicts["down"].relation == "unrelated":
-            for part, verdict in verdicts.items():
-                if verdict.relation == "unrelated":
-                    verdicts[part] = Verdict("changed", verdict.error, _REORDERED)
-        return verdicts, error
+        if not self._is_same(*self._verdicts) and ("gate" in self._a) == ("gate" in self._b):
+            self._explain_by_channels()
+        return {part: self._explained(part, verdict) for part, verdict in self._verdicts.items()}, error
+
+    def _is_same(self, *parts: str) -> bool:
+        return all(self._verdicts[part].is_same for part in parts if part in self._verdicts)
 
     def _outputs(self) -> list[Floats]:
-        x = [probes(self._a["up"].shape[1])] * 2
+        x = self._basis.inputs(probes(self._a["up"].shape[1]))
         gates = self._project("gate", x) if "gate" in self._a else [None, None]
         ups = self._project("up", x)
         sides: Iterable[tuple[Function, Any, Any]] = zip(self._functions, gates, ups, strict=True)
@@ -89,27 +104,163 @@ class MemberComparison:
     def _project(self, role: str, inputs: Sequence[Floats]) -> list[Floats]:
         """Both sides' projections of their inputs. The matrices are judged on the way."""
         arriving = tuple(f.extras.before(role, x) for f, x in zip(self._functions, inputs, strict=True))
-        self._unbiased = self._classify(role, arriving)
+        sides = {**self._a, **self._expected}, self._b
+        self._classify(role, arriving)
+        if role in self._distances:
+            unbiased = self._distances[role].products
+        else:
+            unbiased = tuple(products(parts[role], x) for parts, x in zip(sides, arriving, strict=True))
         outputs = []
-        for function, parts, y in zip(self._functions, (self._a, self._b), self._unbiased, strict=True):
+        for function, parts, y in zip(self._functions, sides, unbiased, strict=True):
             if f"{role}_bias" in parts:
                 y = y + parts[f"{role}_bias"].values().flatten()
             outputs.append(function.extras.after(role, y))
         return outputs
 
-    def _classify(self, part: str, inputs: tuple[Floats, ...] = ()) -> tuple[Floats, ...]:
-        a, b = self._a[part], self._b[part]
-        self._verdicts[part], products = classify(a, b, self._tolerance, inputs)
-        a.stored.release()
-        b.stored.release()
-        return products
+    def _classify(self, part: str, inputs: tuple[Floats, ...] = ()) -> None:
+        if self._expected[part].shape == self._b[part].shape:
+            self._verdicts[part], self._distances[part] = self._judge(part, self._expected[part], inputs)
+        else:
+            self._verdicts[part] = Verdict("reshaped")
+
+    def _judge(self, part: str, expected: Matrix, inputs: tuple[Floats, ...] = ()) -> tuple[Verdict, Distance]:
+        judged = classify(expected, self._b[part], self._job.tolerance, inputs)
+        expected.stored.release()
+        self._b[part].stored.release()
+        return judged
+
+    def _adopt(self, part: str, expected: Matrix, judged: tuple[Verdict, Distance]) -> None:
+        """A bias of zeros is the same under any order and scale."""
+        self._expected[part], self._distances[part] = expected, judged[1]
+        if self._verdicts[part].relation != "identical" or not judged[0].is_same:
+            self._verdicts[part] = judged[0]
+
+    def _explain_by_channels(self) -> None:
+        roles = [role for role in ROLES if role in self._expected]
+        if not any(self._has_strange_channels(role) for role in roles):
+            self._try_scales()
+            return
+        channels = Channels(self._expected, self._b, (self._pair.a, self._pair.b))
+        alignment = channels.alignment(roles)
+        if alignment is None:
+            self._name_misalignment({role: channels.alignment([role]) for role in roles})
+            return
+        if _moves_channels(alignment):
+            self._align(alignment)
+        self._try_scales()
+        if _moves_channels(alignment) and (not alignment.is_harmless or ties_channels(self._pair.b)):
+            for role in filter(self._is_same, roles):
+                detail = self._verdicts[role].detail
+                if alignment.is_harmless:
+                    detail = f"{detail}, which matters to what lies between the projections"
+                self._verdicts[role] = replace(self._verdicts[role], harmless=False, detail=detail)
+
+    def _has_strange_channels(self, role: str) -> bool:
+        if role not in self._distances:
+            return True
+        if self._is_same(role):
+            return False
+        lines = self._distances[role].columns if role == "down" else self._distances[role].rows
+        return np.count_nonzero((np.abs(lines.cosines) < FAR) & (lines.delta > 0)) > 1
+
+    def _align(self, alignment: Alignment) -> None:
+        for part in _WITH_CHANNELS:
+            axis = 1 if part == "down" else 0
+            if part not in self._expected or self._expected[part].shape[axis] != alignment.width:
+                continue
+            if self._b[part].shape[axis] != len(alignment.order):
+                continue
+            expected = alignment.applied(part, self._expected[part], self._b[part])
+            verdict, found = self._judge(part, expected)
+            if not verdict.is_same and self._is_same(part):
+                verdict = Verdict("permuted", found.error, "it keeps A's order of channels, and the other parts do not")
+            self._adopt(part, expected, (verdict, found))
+
+    def _name_misalignment(self, alignments: Mapping[str, Alignment | None]) -> None:
+        """Each matrix has A's channels, but not the same ones in the same places."""
+        found = {role: alignment for role, alignment in alignments.items() if alignment}
+        for role, alignment in found.items():
+            others = [other for other in found if (found[other].order == alignment.order).mean() < 0.9]
+            if not others or not _moves_channels(alignment):
+                continue
+            verdict, _ = self._judge(role, alignment.applied(role, self._expected[role], self._b[role]))
+            if (verdict.error or 0) < FAR:
+                what = {"pruned": "keeps other channels than", "padded": "is padded in other places than"}
+                detail = what.get(alignment.relation, "has its channels in another order than")
+                self._verdicts[role] = Verdict(alignment.relation, verdict.error, f"it {detail} {' and '.join(others)}")
+
+    def _try_scales(self) -> None:
+        """A scale explains a difference only if up has it and down undoes it, so both have to come nearer."""
+        if self._is_same("up", "down", "up_bias") or not {"up", "down"} <= self._distances.keys():
+            return
+        if not (self._distances["up"].error and self._distances["down"].error):
+            return
+        scales = fit_scales(self._distances["up"], self._distances.get("gate"))
+        moved = with_scales(self._expected, scales, self._pair.b)
+        judged = {}
+        for part in ("down", "up"):
+            judged[part] = self._judge(part, moved[part])
+            gain = 0.98 if is_requantized(self._a[part], self._b[part]) else 0.7
+            if not judged[part][1].error < gain * self._distances[part].error:
+                return
+        rounding = judged["up"][1].error
+        if "up_bias" in moved and "up_bias" in self._distances:
+            # The scales are known only as well as up was rounded.
+            moved["up_bias"] = replace(moved["up_bias"], slack=rounding)
+            judged["up_bias"] = self._judge("up_bias", moved["up_bias"])
+        for part, result in judged.items():
+            self._adopt(part, moved[part], result)
+        if fault := self._fault_of_scales(scales, rounding):
+            for part in ("up", "down"):
+                self._verdicts[part] = Verdict("rescaled", self._verdicts[part].error, fault)
+        elif not self._pair.b.form.is_known:
+            self._job.ledger.skip("whether the unknown form allows the scales between up and down", self._pair.place)
+
+    def _fault_of_scales(self, scales: Floats, rounding: float) -> str | None:
+        channels = not_undone(self._distances["down"].columns)
+        if channels and self._job.tolerance is None:
+            return f"down does not undo the scale that up has in channel {ranges(channels, most=3)}"
+        if in_the_way := obstacle(self._pair.b, scales, rounding):
+            return f"a scale was moved between up and down, but it does not pass through {in_the_way}"
+        return None
+
+    def _explained(self, part: str, verdict: Verdict) -> Verdict:
+        if verdict.is_same or verdict.relation not in ("changed", "unrelated"):
+            return verdict
+        a, b = self._a, self._b
+        if a[part].shape != b[part].shape:
+            return verdict
+        expected = _in_basis(part, a, self._basis)
+        if isinstance(expected, Mapped) and (stale := left_behind(a[part], expected, b[part], self._job.tolerance)):
+            return stale
+        role = part.removesuffix("_bias")
+        suffix = part.removeprefix(role)
+        halves = {half: a[half + suffix] for half in ("gate", "up") if half + suffix in a}
+        is_half = role in halves and [matrix.shape for matrix in halves.values()] == [b[part].shape] * 2
+        if rearranged := find_rearrangement(role, halves if is_half else {role: a[part]}, b[part]):
+            return rearranged
+        return self._rotated_alone(part, expected, verdict) or verdict
+
+    def _rotated_alone(self, part: str, expected: Matrix, verdict: Verdict) -> Verdict | None:
+        if part not in ROLES or verdict.relation != "unrelated":
+            return None
+        for side, are_columns in (("inputs", False), ("outputs", True)):
+            if looks_rotated(expected, self._b[part], are_columns):
+                is_of_stream = are_columns == (part == "down")
+                if is_of_stream and self._basis.rotation is not None:
+                    return Verdict("rotated", verdict.error, "by another rotation than the other layers and matrices")
+                cause = "as when a transform is dropped from the config"
+                return Verdict("rotated", verdict.error, f"its {side} are rotated and nothing undoes that, {cause}")
+        return None
 
 
-def _explained(part: str, verdict: Verdict, a: Parts, b: Parts) -> Verdict:
-    if verdict.is_same:
-        return verdict
-    role = part.removesuffix("_bias")
-    suffix = part.removeprefix(role)
-    halves = {half: a[half + suffix] for half in ("gate", "up") if half + suffix in a}
-    is_half = role in halves and [matrix.shape for matrix in halves.values()] == [b[part].shape] * 2
-    return find_rearrangement(role, halves if is_half else {role: a[part]}, b[part]) or verdict
+def _moves_channels(alignment: Alignment) -> bool:
+    return not np.array_equal(alignment.order, np.arange(alignment.width))
+
+
+def _in_basis(part: str, parts: Parts, basis: Basis) -> Matrix:
+    if part.startswith("down"):
+        return basis.writer(parts[part])
+    if part.endswith("_bias"):
+        return basis.bias(parts[part], of=parts[part.removesuffix("_bias")])
+    return basis.reader(parts[part])

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError
 from ffn_inspect.diff.auxiliary_weights import Auxiliary, router_of
-from ffn_inspect.diff.comparer import FfnComparer, Outcome
+from ffn_inspect.diff.comparer import FfnComparer, Outcome, judge
+from ffn_inspect.diff.mapped import picked_rows
 from ffn_inspect.diff.member import Parts
 from ffn_inspect.diff.pairing import Expert
 from ffn_inspect.diff.rearranged import FAR, fingerprint, nearest
@@ -20,6 +21,7 @@ from ffn_inspect.diff.results import IDENTICAL, Verdict
 from ffn_inspect.layouts.dtypes import Floats
 
 _MATRICES = ("down", "gate", "up")
+_WITH_THE_EXPERTS = "in the order of the experts"
 _CHOOSERS = ("router", "router_bias", "selection_bias", "hash_table", "expert_scale")
 
 Fingerprints = dict[str, tuple[Floats, Floats]]
@@ -60,23 +62,39 @@ class Search:
             comparable = sum(bool(self._pair.members_b.get(number)) for number in self._pair.members_a)
             self._widen(strays, is_sampled=len(outcomes) < comparable)
             matches = self._matches()
-        sources, errors = {}, {}
+        sources, moved = {}, {}
         for number, source in matches.items():
             before = outcomes[number]
             after = self._comparer.compare(self._comparer.parts_of_a(source), self._comparer.parts_of_b(number))
             if better := _improved(before.verdicts, after.verdicts):
                 sources[number] = source
-                errors[number] = after.output_error
+                moved[number] = after
                 outcomes[number] = replace(before, verdicts=before.verdicts | better)
         if not sources:
             return {}, None
         if self._job.last_permutation is not None:
             self._job.last_permutation |= sources
         known = {number: number for number in outcomes if number is not None} | sources
-        followed = self._router_followed(known, beside)
-        if followed:
-            for number, error in errors.items():
-                outcomes[number] = replace(outcomes[number], output_error=error)
+        choosers = self._choosers(known)
+        followed = all(choosers.values()) if choosers else None
+        is_harmless = (
+            all(verdict and verdict.is_same for verdict in choosers.values())
+            and all(after.is_same and after.complete for after in moved.values())
+            and bool(followed)
+            and self._keeps_routing(known)
+        )
+        for both, verdict in choosers.items():
+            if verdict and both in beside and not beside[both].is_same:
+                beside[both] = Verdict("permuted", verdict.error, _WITH_THE_EXPERTS, verdict.allowed, is_harmless)
+        for number, after in moved.items() if followed else ():
+            verdicts = outcomes[number].verdicts
+            if is_harmless:
+                verdicts = verdicts | {
+                    part: Verdict("permuted", verdict.error, allowed=verdict.allowed, harmless=True)
+                    for part, verdict in after.verdicts.items()
+                    if not verdicts[part].is_same
+                }
+            outcomes[number] = replace(outcomes[number], verdicts=verdicts, output_error=after.output_error)
         return sources, followed
 
     def resolve_router(self, beside: dict[Auxiliary, Verdict]) -> None:
@@ -84,7 +102,7 @@ class Search:
         for both, verdict in beside.items():
             if both.part != "router" or verdict.is_same or not verdict.error:
                 continue
-            a, b = self._job.open(both)
+            a, b = self._comparer.open(both)
             sources = nearest(dict(enumerate(a.values())), dict(enumerate(b.values())))
             known = {row: sources.get(row, row) for row in range(a.shape[0])}
             if sources and (moved := self._rows_followed(both, a, b, known)):
@@ -125,26 +143,34 @@ class Search:
             prints = {number: fingerprint(self._comparer.parts_of_b(number)["down"]) for number in numbers}
             self._job.last_permutation = nearest(self._ours["down"], prints)
 
-    def _router_followed(self, known: Mapping[int, int], beside: dict[Auxiliary, Verdict]) -> bool | None:
-        """`known` has the source of each expert that was read. `None` if there is no router to look at."""
+    def _keeps_routing(self, known: Mapping[int, int]) -> bool:
+        """Whether each expert of A is there once, and among the same others where the router first picks groups."""
+        mixture, count = self._pair.a.mixture, self._pair.a.experts
+        if not mixture or count is None or count != self._pair.b.experts or len(set(known.values())) < len(known):
+            return False
+        if not mixture.routing.is_known:
+            self._job.ledger.skip("whether the unknown routing rule allows the experts' new order", self._pair.place)
+        size = max(1, count // mixture.routing.simplified().groups)
+        groups = {(number // size, source // size) for number, source in known.items()}
+        return len(groups) == len({group for group, _ in groups})
+
+    def _choosers(self, known: Mapping[int, int]) -> dict[Auxiliary, Verdict | None]:
+        """`known` has the source of each expert that was read. A weight that did not follow them has `None`."""
         verdicts = {}
         for both in router_of(self._pair, _CHOOSERS):
-            a, b = self._job.open(both)
+            a, b = self._comparer.open(both)
             if both.part == "hash_table":
                 verdicts[both] = _table_followed(a, b, known)
             elif max(known.values()) < a.shape[0] and max(known) < b.shape[0] and a.shape[1] == b.shape[1]:
                 verdicts[both] = self._rows_followed(both, a, b, known)
-        for both, moved in verdicts.items():
-            if moved and both in beside and not beside[both].is_same:
-                beside[both] = Verdict("permuted", moved.error, "in the order of the experts")
-        return all(verdicts.values()) if verdicts else None
+        return verdicts
 
     def _rows_followed(self, both: Auxiliary, a: Matrix, b: Matrix, known: Mapping[int, int]) -> Verdict | None:
-        theirs = Matrix(b.stored, list(known))
-        moved = self._job.judge(both, Matrix(a.stored, list(known.values())), theirs)
+        theirs = picked_rows(b, list(known))
+        moved = judge(self._job, both, picked_rows(a, list(known.values())), theirs)
         if moved is None or moved.relation == "identical" or max(known) >= a.shape[0]:
             return moved if moved and moved.is_same else None
-        stayed = self._job.judge(both, Matrix(a.stored, list(known)), theirs)
+        stayed = judge(self._job, both, picked_rows(a, list(known)), theirs)
         return moved if stayed and _is_better(moved, stayed) else None
 
 

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.detect.inspection import Inspection
 
@@ -149,6 +150,13 @@ class Ledger:
         """A finding of the headers is a change too, so that `changes` alone tells a script whether all is well."""
         self.structure.append(Difference(place, what, a, b))
         self.changes.append(Change(place, what, relation, detail=f"{a} → {b}"))
+
+    def excuse(self, place: Place, what: str) -> None:
+        """A finding of the headers that the values have shown to be a matter of storage."""
+        self.changes = [change for change in self.changes if (change.place, change.part) != (place, what)]
+        for at, difference in enumerate(self.structure):
+            if (difference.place, difference.what) == (place, what):
+                self.structure[at] = replace(difference, finding=False)
 
     def skip(self, reason: str, place: Place | None = None) -> None:
         self.gaps[Gap(reason, place)] = None

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.diff.mapped import Mapped
 
 
 def encoding(matrix: Matrix) -> Hashable:
@@ -20,6 +21,8 @@ def encoding(matrix: Matrix) -> Hashable:
 
 
 def same_bytes(a: Matrix, b: Matrix) -> bool:
+    if isinstance(a, Mapped) or isinstance(b, Mapped):
+        return False
     if a.stored.is_transformed or b.stored.is_transformed or encoding(a) != encoding(b):
         return False
     if a.stored.item_size:

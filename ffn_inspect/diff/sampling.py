@@ -12,7 +12,7 @@ def shared_members(pair: Counterparts) -> list[Expert]:
     a, b = pair.a, pair.b
     if not (a.is_stored and b.is_stored):
         return []
-    if (a.hidden_size, a.intermediate_size) != (b.hidden_size, b.intermediate_size):
+    if a.hidden_size != b.hidden_size:
         return []
     return [number for number, is_whole in pair.members_a.items() if is_whole and pair.members_b.get(number)]
 

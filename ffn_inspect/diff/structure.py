@@ -1,5 +1,6 @@
 """The differences that config and headers show."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.evidence import SURE
+from ffn_inspect.detect.input_norm import norm_kind
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import Description, Extra, LayerFfn
 from ffn_inspect.detect.reconcile import may_have_zero_biases
@@ -35,6 +37,7 @@ def compare_structure(pairing: Pairing, a: Inspection, b: Inspection, ledger: Le
         _compare_forms(pair, configs_agree, ledger)
         _compare_sizes(pair, ledger)
         _compare_biases(pair, ledger)
+        _compare_norms(pair, a.checkpoint, b.checkpoint, ledger)
         if pair.a.mixture and pair.b.mixture:
             is_one_type = a.model_type == b.model_type
             _compare_routing(pair.place, pair.a.mixture, pair.b.mixture, configs_agree, is_one_type, ledger)
@@ -80,6 +83,16 @@ def _compare_sizes(pair: Counterparts, ledger: Ledger) -> None:
             ledger.skip(f"the {what}, {one} or {other}, which a config alone does not settle", pair.place)
         elif one != other:
             ledger.differ(pair.place, what, str(one), str(other), "reshaped")
+
+
+def _compare_norms(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: Ledger) -> None:
+    one, other = norm_kind(a, pair.a), norm_kind(b, pair.b)
+    if {one.centres, other.centres} == {True, False}:
+        names = {True: "LayerNorm", False: "RMSNorm"}
+        ledger.differ(pair.place, "norm before", names[bool(one.centres)], names[bool(other.centres)])
+    # GGUF stores it in float32.
+    if one.eps is not None and other.eps is not None and not math.isclose(one.eps, other.eps, rel_tol=1e-6):
+        ledger.differ(pair.place, "norm's epsilon", f"{one.eps:g}", f"{other.eps:g}")
 
 
 def _compare_biases(pair: Counterparts, ledger: Ledger) -> None:

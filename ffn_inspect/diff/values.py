@@ -5,20 +5,25 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import tee
+from typing import TypeVar
 
 import numpy as np
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
 from ffn_inspect.diff.auxiliary_weights import Auxiliary
-from ffn_inspect.diff.comparer import FfnComparer, Job, Outcome
+from ffn_inspect.diff.comparer import FfnComparer, Outcome, judge, open_both
+from ffn_inspect.diff.job import Job
 from ffn_inspect.diff.pairing import Counterparts, Expert
 from ffn_inspect.diff.permutation import Fingerprints, Search, fingerprints
 from ffn_inspect.diff.results import Change, Ledger, OutputError, Place, Verdict
+from ffn_inspect.diff.rotation import find_rotations
 from ffn_inspect.diff.sampling import choose_members, member_size, shared_members
 from ffn_inspect.progress import Progress
 from ffn_inspect.threads import read_ahead
 from ffn_inspect.wording import counted, short_bytes
+
+Key = TypeVar("Key")
 
 _MOST_THREADS = 4  # more would wait for the interpreter, and each holds a member in memory
 _LARGE_BLOCK = 24 << 20
@@ -37,6 +42,8 @@ def compare_values(
     total = sum(member_size(pair) * len(members) for pair, members in zip(pairs, chosen, strict=True) if members)
     done = 0
     _keep_slabs_in_the_heap()
+    with np.errstate(all="ignore"):
+        find_rotations(job, pairs, chosen)
     comparers, ahead = tee(FfnComparer(job, pair, beside) for pair, beside in zip(pairs, auxiliary, strict=True))
     work = ((comparer, number) for comparer, members in zip(ahead, chosen, strict=True) for number in members)
     with (
@@ -53,7 +60,8 @@ def compare_values(
                 done += size
                 progress("comparing weights", done, total)
             _conclude(comparer, outcomes, search)
-        _record_auxiliary(job.compare(unrecognised), job.ledger)
+        verdicts = {both: judge(job, both, *open_both(job, both)) for both in unrecognised}
+        _record_auxiliary({both: verdict for both, verdict in verdicts.items() if verdict}, job.ledger)
     _record_sampling(pairs, chosen, total, job.ledger)
 
 
@@ -83,8 +91,18 @@ def _conclude(comparer: FfnComparer, outcomes: dict[Expert, Outcome], search: Se
         sources, followed = search.resolve(outcomes, beside)
     if not sources and not all(verdict.is_same for verdict in beside.values()):
         search.resolve_router(beside)
+    norm = comparer.norm
+    if comparer.job.tolerance == 0:
+        norm, beside = _by_values_alone(norm), _by_values_alone(beside)
+        outcomes = {n: replace(each, verdicts=_by_values_alone(each.verdicts)) for n, each in outcomes.items()}
+    # Members that a sample left out leave the whole unconfirmed.
+    is_kept = all(outcome.is_same and outcome.complete for outcome in outcomes.values())
+    if pair.a.intermediate_size != pair.b.intermediate_size and shared_members(pair) and is_kept:
+        ledger.excuse(pair.place, "width")
+    for part, verdict in norm.items():
+        ledger.changes += _changes(pair.place, part, {None: verdict})
     for change in _changes_by_part(pair.place, outcomes):
-        if change.relation == "permuted":
+        if change.relation == "permuted" and change.experts and sources.keys() >= set(change.experts):
             permutation = tuple(sources[number] for number in change.experts)
             change = replace(change, permutation=permutation, router_followed=followed)
         ledger.changes.append(change)
@@ -97,6 +115,11 @@ def _conclude(comparer: FfnComparer, outcomes: dict[Expert, Outcome], search: Se
     judged = [outcome for outcome in outcomes.values() if outcome.complete or not outcome.is_same]
     changed = sum(not outcome.is_same for outcome in judged)
     ledger.count(pair.a.role, total=len(pair.members_a), compared=len(judged), changed=changed)
+
+
+def _by_values_alone(verdicts: Mapping[Key, Verdict]) -> dict[Key, Verdict]:
+    """A tolerance of 0 demands equal values, so no change is harmless."""
+    return {key: replace(verdict, harmless=False) for key, verdict in verdicts.items()}
 
 
 def _name_the_pruned(pair: Counterparts, kept: set[int], ledger: Ledger) -> None:

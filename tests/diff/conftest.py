@@ -34,7 +34,7 @@ class Report(dict):
 
     @property
     def findings(self):
-        return [change for change in self["changes"] if change["relation"] not in ("identical", "close")]
+        return [change for change in self["changes"] if not change["keeps_function"]]
 
     @property
     def found(self):

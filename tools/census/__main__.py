@@ -12,7 +12,7 @@ from ffn_inspect.detect import catalog
 from tools.census.sweep import options, sweep
 
 # Each is a module here with a `FILE` and a `measure(model_type)` that returns a list. Later ones read earlier files.
-STEPS = ("ffns", "routers", "parameters", "sizes", "loading", "surroundings")
+STEPS = ("ffns", "routers", "parameters", "sizes", "loading", "surroundings", "norms")
 
 
 def main() -> None:

@@ -137,7 +137,7 @@ def _unwrapped(pattern: str) -> str:
     return re.sub(r"(^|(?<=\.))model\.", "", pattern)
 
 
-def _through_number(name: str, count: int) -> str:
+def through_number(name: str, count: int) -> str:
     words = name.split(".")
     numbers = [at for at, word in enumerate(words) if word.isdecimal()]
     return ".".join(words[: numbers[:count][-1] + 1])
@@ -147,8 +147,8 @@ def _row(model: nn.Module, naming: Naming, site: Site, path: str) -> Around:
     stored = [naming.matrices[f"{path}.{name}"] for name in _matrix_names(site)]
     *widening, down = (naming.in_memory[name] for name in stored)
     depth = site.at.count(NUMBER)
-    layer = Layer(model, _through_number(down, depth), tuple(widening), down)
-    base = f"{_through_number(path, depth)}."
+    layer = Layer(model, through_number(down, depth), tuple(widening), down)
+    base = f"{through_number(path, depth)}."
     names = {name.removeprefix(base): own for name, own in naming.in_memory.items() if name.startswith(base)}
     try:
         norm = _stored_norm(layer.input_norm, names)
