@@ -1,13 +1,13 @@
 """Run code that we did not write: quietly, offline, on loaded weights only, and with its failures as reasons."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ffn_inspect.compute.model_code.classes import sealed
 from ffn_inspect.errors import InspectError
@@ -21,8 +21,10 @@ def contained(doing: str, trust_remote_code: bool = False) -> Iterator[None]:
     try:
         with sealed(f"{doing} failed", trust_remote_code=trust_remote_code):
             yield
+    except UnconfirmedError:
+        raise  # as its own cause, it would keep the frames above it, with their weights, until a garbage collection
     except InspectError as error:
-        raise error if isinstance(error, UnconfirmedError) else UnconfirmedError(error.message) from error
+        raise UnconfirmedError(error.message) from error
 
 
 class Guard(TorchFunctionMode):
@@ -50,7 +52,7 @@ class Guard(TorchFunctionMode):
         kwargs = kwargs or {}
         if getattr(func, "__name__", "") == "__get__":  # a shape or a dtype
             return func(*args, **kwargs)
-        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        tensors = _tensors_in((*args, *kwargs.values()))
         unloaded = [tensor for tensor in tensors if tensor.is_meta]
         if unloaded:
             if self.is_strict:
@@ -64,6 +66,17 @@ class Guard(TorchFunctionMode):
 
     def _filled(self, tensor: Tensor) -> Tensor:
         return torch.ones((), dtype=tensor.dtype, device=self.device).expand(tensor.shape) if tensor.is_meta else tensor
+
+
+def _tensors_in(arguments: Iterable[object]) -> list[Tensor]:
+    """torch's operations nest them only in lists and tuples. Its own `tree_leaves` takes longer than most of them."""
+    tensors = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+        elif isinstance(argument, list | tuple):
+            tensors += _tensors_in(argument)
+    return tensors
 
 
 def not_loaded(module: nn.Module, tensor: Tensor) -> UnconfirmedError:
