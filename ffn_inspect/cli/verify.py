@@ -1,5 +1,6 @@
 """`ffn-inspect verify`."""
 
+from contextlib import nullcontext
 from typing import Annotated, Literal
 
 import typer
@@ -16,6 +17,7 @@ from ffn_inspect.cli.common import (
     Subfolder,
     progress_display,
 )
+from ffn_inspect.cli.diversion import stdout_to_stderr
 from ffn_inspect.verify import verify_model
 from ffn_inspect.verify.results import Precision
 from ffn_inspect.views.data.verify import verify_json
@@ -42,11 +44,16 @@ def command(
         bool, typer.Option("--trust-remote-code", help="Fetch and run the repository's own code as the reference.")
     ] = False,
     export: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write probes and expected outputs.", rich_help_panel=_ENGINE)
+        str | None,
+        typer.Option(metavar="FILE", help="Write probes for an engine outside Python.", rich_help_panel=_ENGINE),
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Judge its outputs and name its mistake.", rich_help_panel=_ENGINE),
+        typer.Option(
+            metavar="MODULE:FUNCTION|FILE",
+            help="Test a Python function `engine(name, x)`, or a file of outputs, and name its mistake.",
+            rich_help_panel=_ENGINE,
+        ),
     ] = None,
     precision: Annotated[
         Precision | None,
@@ -62,7 +69,7 @@ def command(
 
     Exit 0: verified. Exit 1: a mismatch. Exit 2: unconfirmed.
     """
-    with progress_display() as progress:
+    with stdout_to_stderr() if against else nullcontext(), progress_display() as progress:
         verification = verify_model(
             model,
             revision=revision,

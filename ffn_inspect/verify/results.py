@@ -11,7 +11,8 @@ from ffn_inspect.compute.probing.mistakes import Mistake
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
-from ffn_inspect.wording import counted
+from ffn_inspect.groups import by_key
+from ffn_inspect.wording import counted, printable
 
 Status = Literal["verified", "mismatch", "unconfirmed"]
 Part = Literal["dense", "routed_experts", "shared_experts", "router", "routed_sum", "sum", "weights"]
@@ -116,6 +117,32 @@ class Verification(Struct, frozen=True, kw_only=True):
     def status(self) -> Status:
         statuses = [verdict.status for verdict in (*self.blocks, *self.engine)]
         return worst(statuses if self.is_complete else [*statuses, "unconfirmed"])
+
+    @property
+    def summary(self) -> str:
+        """The status and its cause, such as `mismatch: model.layers.0.mlp: gate and up swapped`."""
+        status = self.status
+        telling = [verdict for verdict in (*self.engine, *self.blocks) if verdict.status == status]
+        if status == "verified":
+            return f"verified: {self.coverage.text}"
+        causes = []
+        for cause, same in by_key(telling, self._cause_of).items():
+            first, *others = dict.fromkeys(verdict.name for verdict in same)
+            causes.append(f"{first} and {len(others):,} more: {cause}" if others else f"{first}: {cause}")
+        return printable(f"{status}: {'; '.join(causes or (*self.not_covered, *self.notes))}")
+
+    def _cause_of(self, verdict: Verdict) -> str:
+        cause = verdict.mistake or verdict.reason or "no known form fits"
+        if self.engine and verdict not in self.engine:
+            return f"{cause} (found in the model, not in the engine)"
+        return cause
+
+    def __bool__(self) -> bool:
+        """So that `assert verify_model(...)` is a test. pytest shows the `repr` of what failed it."""
+        return self.status == "verified"
+
+    def __repr__(self) -> str:
+        return f"<{self.summary}>"
 
 
 def worst(statuses: Iterable[Status]) -> Status:

@@ -10,8 +10,7 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.progress import Progress
 from ffn_inspect.trained.settling import settling_notes
 from ffn_inspect.verify.coverage import CoverageCount
-from ffn_inspect.verify.engines.answers import Answers
-from ffn_inspect.verify.engines.judge_engine import judge_engine
+from ffn_inspect.verify.engines.judge_engine import EngineTest
 from ffn_inspect.verify.judging.case import verify_case
 from ffn_inspect.verify.judging.weights import judge_weights
 from ffn_inspect.verify.loaded_case import LoadedCase
@@ -28,9 +27,9 @@ def run(
     checkpoint = inspection.checkpoint
     reference = reference_for(inspection, job, device)
     verdicts: list[Verdict] = []
-    of_engine: list[Verdict] = []
+    engine_test = EngineTest(job)
     vectors: dict[str, dict[str, Tensor]] = {}
-    unexported, unanswered = [], []
+    unexported = []
     coverage = CoverageCount(checkpoint, job.possible)
     done = 0  # not by `enumerate`, which would hold on to a case while the next is dequantized
     with true_float32(device):
@@ -46,12 +45,7 @@ def run(
                     vectors[case.name] = vectors_of(loaded, found)
                 except UnconfirmedError as error:
                     unexported.append(f"{case.name} was not exported: {error}")
-            if job.engine:
-                fields = job.engine.answers(loaded)
-                if fields:
-                    of_engine += judge_engine(loaded, Answers(loaded, fields, job.precision))
-                else:
-                    unanswered.append(f"{case.name}, for which the engine gave no output")
+            engine_test.add(loaded)
             coverage.add(loaded)
             done += 1
             del loaded
@@ -62,10 +56,10 @@ def run(
         reference=reference.title if reference.was_loaded else None,
         blocks=tuple(verdicts),
         coverage=coverage.result(),
-        engine=tuple(of_engine),
+        engine=tuple(engine_test.verdicts),
         exported=tuple(vectors),
-        is_complete=not (unexported or unanswered or (job.is_of_whole_model and inspection.unformed)),
-        not_covered=(*unanswered, *not_covered(inspection, job.possible, job.cases)),
+        is_complete=engine_test.is_complete and not (unexported or (job.is_of_whole_model and inspection.unformed)),
+        not_covered=(*engine_test.not_covered, *not_covered(inspection, job.possible, job.cases)),
         notes=(*_notes(job.cases, reference, verdicts), *unexported, *inspection.notes),
     )
     if job.export and vectors:

@@ -158,8 +158,9 @@ def test_weights_are_asked_for_before_torch_is_imported(tiny, hub, tmp_path):  #
     script = """
 import sys, threading
 from ffn_inspect import verify
-read, started = verify.read_case, threading.Event()
-verify.read_case = lambda *arguments: (started.set(), read(*arguments))[1]
+start = sys.modules["ffn_inspect.verify.start"]
+read, started = start.read_case, threading.Event()
+start.read_case = lambda *arguments: (started.set(), read(*arguments))[1]
 
 class Stop:
     def find_spec(self, name, *_):

@@ -24,6 +24,9 @@ class Kind(Enum):
     OTHER_EXPERTS = "wrong experts"  # where no mistake tells why
     MISCHOSEN = "wrong experts: {}"
     SCALE = "wrong scale: {} times the right output"
+    FACTOR = "{}"  # on a branch or a bias
+    WEIGHTS = "weights misread: {}"
+    ROUNDED = "weights rounded to {}"
 
 
 class Mistake(Struct, frozen=True):
@@ -31,10 +34,17 @@ class Mistake(Struct, frozen=True):
     detail: str = ""
     branch: Literal["routed", "shared"] | None = None  # if only some of a mixture's experts make it
     also: tuple["Mistake", ...] = ()  # where a form differs in several ways
+    matrices: tuple[str, ...] = ()  # such as `down`, if it is made in only some
+    alternatives: tuple["Mistake", ...] = ()  # others that fit the same outputs
 
     @property
     def text(self) -> str:
         words = [self.kind.value.format(self.detail), *(other.text for other in self.also)]
+        if self.matrices:
+            words.append(f"in {' and '.join(self.matrices)}")
         if self.branch:
             words.append(f"in the {self.branch} experts")
-        return ", ".join(words)
+        text = ", ".join(words)
+        if not self.alternatives:
+            return text
+        return f"{text}; or else, as it fits too: {'; or '.join(other.text for other in self.alternatives)}"

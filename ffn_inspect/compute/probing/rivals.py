@@ -11,7 +11,7 @@ from ffn_inspect.compute.extras import Extras
 from ffn_inspect.compute.forward import Matrices, narrow, widen
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.forms import Form
+from ffn_inspect.forms import CONSTANTS, Form
 from ffn_inspect.forms.formulas import Activation, hidden, split_fused
 
 _USUAL_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2", "sigmoid")
@@ -74,7 +74,7 @@ def _differences(right: Form, wrong: Form) -> Iterator[Mistake]:
     if right.activation != wrong.activation:
         yield Mistake(Kind.ACTIVATION, str(wrong.activation))
     else:
-        changed = [c for c in ("alpha", "up_offset", "beta", "linear_beta") if getattr(right, c) != getattr(wrong, c)]
+        changed = [c for c in CONSTANTS if c not in ("limit", "clamp") and getattr(right, c) != getattr(wrong, c)]
         lost = [constant for constant in changed if getattr(wrong, constant) is None]
         if lost:
             yield Mistake(Kind.CONSTANT_MISSING, " and ".join(lost))
@@ -106,10 +106,13 @@ class Trial:
 
     def output(self, variant: Variant, channels: int | None = None) -> Tensor:
         """A few `channels` of the output tell a rival as well as all do, at a fraction of the cost."""
+        return self.narrowed(self.hidden(variant), variant, channels)
+
+    def narrowed(self, h: Tensor, variant: Variant, channels: int | None) -> Tensor:
         matrices = self._matrices(variant)
         bias = None if matrices.down_bias is None else matrices.down_bias[:channels]
         few = replace(matrices, down=matrices.down[:channels], down_bias=bias)
-        return narrow(few, self.hidden(variant), self.extras)
+        return narrow(few, h, self.extras)
 
     def _matrices(self, variant: Variant) -> Matrices:
         if variant.slip == _NO_BIASES:

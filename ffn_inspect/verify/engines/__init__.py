@@ -3,10 +3,18 @@
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec import Struct
+
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ffn_inspect.verify.loaded_case import LoadedCase
+
+
+class Reply(Struct, frozen=True):
+    fields: dict[str, "Tensor"] = {}  # such as `input` and `output`; none if the engine gave no output
+    is_declined: bool = False  # the engine says that this block is not its business
+    notes: tuple[str, ...] = ()
 
 
 class Engine(Protocol):
@@ -14,5 +22,4 @@ class Engine(Protocol):
     def names(self) -> Collection[str]:
         """The FFNs that it chooses to be tested on; none if it leaves the choice to the options."""
 
-    def answers(self, loaded: "LoadedCase") -> dict[str, "Tensor"]:
-        """Its tensors by field, such as `input` and `output`, or none. The usual inputs are `probes`."""
+    def reply(self, loaded: "LoadedCase", all_experts: bool) -> Reply: ...

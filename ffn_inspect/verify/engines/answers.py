@@ -33,7 +33,8 @@ class Answers:
             for field, values in fields.items()
         }
         numbers = [self.fields[field] for field in (*_OUTPUTS, "router_weights") if field in fields]
-        self.precision = precision or _precision_of(numbers)
+        self.shown_precision = _precision_of(numbers)
+        self.precision = precision or self.shown_precision
 
     @property
     def has_outputs(self) -> bool:

@@ -1,6 +1,5 @@
-"""Judge an engine's outputs, and name the mistake that explains them."""
+"""Ask an engine about each case, and judge its outputs."""
 
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -11,23 +10,90 @@ from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import decisive, summing_errors, weight_errors
 from ffn_inspect.compute.probing.probes import TOKENS
-from ffn_inspect.compute.probing.rivals import rivals_of
+from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.verify.engines.answers import Answers
+from ffn_inspect.verify.engines.explain import Evidence, explain
 from ffn_inspect.verify.engines.mistaken import Mistaken
+from ffn_inspect.verify.engines.suspects import rivals
 from ffn_inspect.verify.judging.ffn import described
-from ffn_inspect.verify.judging.outputs import Observed, explained_by, judge, judge_form, largest, search
+from ffn_inspect.verify.judging.outputs import Observed, judge, largest
 from ffn_inspect.verify.judging.router import ROUNDING, judge_router, spread
 from ffn_inspect.verify.loaded_case import LoadedCase
-from ffn_inspect.verify.recompute import Branches, fields_of, recompute
+from ffn_inspect.verify.plan import Job
+from ffn_inspect.verify.recompute import recompute
 from ffn_inspect.verify.results import TOLERANCES, Part, UnconfirmedError, Verdict, unconfirmed
-from ffn_inspect.wording import counted
+from ffn_inspect.wording import counted, ranges
 
 _SAFE_IN_FLOAT16 = 30_000.0  # its largest number is 65,504, and a sum may pass through larger ones than its result
 _PARTS: dict[str, Part] = {"routed": "routed_sum", "shared": "shared_experts", "output": "sum"}
+_LONE_TOKEN = 4  # tolerances by which a single token may be off, as its rounding errors are not averaged
+_FAR_CLOSER = 30
 
 
-def judge_engine(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
+class EngineTest:
+    """The verdicts on a job's engine, gathered case by case."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.verdicts: list[Verdict] = []
+        self._unanswered: list[str] = []
+        self._declined: list[str] = []
+
+    def add(self, loaded: LoadedCase) -> None:
+        job, case = self._job, loaded.case
+        if job.engine is None:
+            return
+        try:
+            reply = job.engine.reply(loaded, job.all_experts)
+        except UnconfirmedError as error:
+            self.verdicts.append(_unconfirmed(loaded, error))
+            return
+        if reply.is_declined:
+            self._declined.append(case.name)
+            if len(self._declined) == len(job.cases):
+                raise InspectError(f"your engine returned NotImplemented for every block, such as {case.name}")
+        elif not reply.fields:
+            self._unanswered.append(case.name)
+        else:
+            verdicts = _judged(loaded, Answers(loaded, reply.fields, job.precision))
+            self.verdicts += [replace(verdict, notes=(*verdict.notes, *reply.notes)) for verdict in verdicts]
+
+    @property
+    def is_complete(self) -> bool:
+        return not self._unanswered
+
+    @property
+    def not_covered(self) -> list[str]:
+        words = [f"{name}, for which the engine gave no output" for name in self._unanswered]
+        if self._declined:
+            first, *others = self._declined
+            names = f"{first} and {counted(len(others), 'other block')}" if others else first
+            words.append(f"{names}, for which the engine returned NotImplemented")
+        return words
+
+
+def _unconfirmed(loaded: LoadedCase, error: UnconfirmedError) -> Verdict:
+    return loaded.case.located(unconfirmed(error), "sum" if loaded.case.is_routed else loaded.case.ffn.role)
+
+
+def _judged(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
+    """A stated precision excuses rounding, but not a known mistake that fits to the precision of the values."""
+    verdicts = _at_its_precision(loaded, answers)
+    shown = answers.shown_precision
+    if TOLERANCES[shown] < TOLERANCES[answers.precision] and any(map(_passes_despite_a_closer_rival, verdicts)):
+        strict = _at_its_precision(loaded, Answers(loaded, answers.fields, shown))
+        if any(verdict.cause for verdict in strict):
+            return strict
+    return verdicts
+
+
+def _passes_despite_a_closer_rival(verdict: Verdict) -> bool:
+    errors = (rival.error for rival in verdict.rivals)
+    return verdict.status == "verified" and any(_FAR_CLOSER * error < largest(verdict.errors) for error in errors)
+
+
+def _at_its_precision(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
     verdicts = []
     try:
         loaded.refuse_test_vectors()
@@ -38,9 +104,7 @@ def judge_engine(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
             found = _mixture(loaded, answers) if loaded.case.is_routed else [_dense(loaded, answers)]
             verdicts += [_unless_inputs_are_in_doubt(verdict, answers, "input") for verdict in found]
     except UnconfirmedError as error:
-        verdicts.append(
-            loaded.case.located(unconfirmed(error), "sum" if loaded.case.is_routed else loaded.case.ffn.role)
-        )
+        verdicts.append(_unconfirmed(loaded, error))
     return [replace(verdict, against=answers.precision) for verdict in verdicts]
 
 
@@ -58,6 +122,9 @@ def _router(loaded: LoadedCase, answers: Answers) -> Verdict:
     tokens = answers.tokens(loaded, "router_")
     choice = answers.choice(tokens, count)
     verdict = judge_router(mixture, loaded.parts, tokens, spread(choice, count), answers.precision)
+    if verdict.cause:
+        others = [rival.mistake for rival in verdict.rivals if not rival.refuted and rival.mistake != verdict.cause]
+        verdict = replace(verdict, cause=replace(verdict.cause, alternatives=tuple(others)))
     return replace(verdict, form=mixture.routing.text, expert_count=count)
 
 
@@ -66,11 +133,16 @@ def _dense(loaded: LoadedCase, answers: Answers) -> Verdict:
     output = answers.outputs(tokens)["output"]
     expected, peaks = recompute(loaded, tokens)
     kept, notes = _within_range(answers, peaks)
-    x, form = tokens.x[kept], loaded.form(operands.ffn)
-    observed = Observed(output[kept], loaded.ruler(operands).scales_of(x), TOLERANCES[answers.precision])
-    verdict = judge_form(observed, operands.on(x), form, rivals_of(operands.ffn, form, of_engine=True))
-    if verdict.is_unexplained_mismatch:
-        verdict = _with_reason(verdict, observed, expected["output"][kept])
+    tokens, output = tokens.only(kept), output[kept]
+    ruler = loaded.ruler(operands)
+
+    def observed(rows: Tensor) -> Observed:
+        return Observed(output[rows], ruler.scales_of(tokens.x[rows]), TOLERANCES[answers.precision])
+
+    whole = Mistaken(loaded, tokens, "output", sample=False)
+    evidence = Evidence(whole, observed, expected["output"][kept], ROUNDING[answers.precision])
+    everything = torch.arange(len(output), device=loaded.device)
+    verdict = _studied(judge(observed(everything), evidence.expected, {}), evidence, everything, answers)
     return described(replace(verdict, notes=notes), loaded, operands.ffn)
 
 
@@ -87,55 +159,79 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
     kept &= clear
     if not kept.any():
         raise UnconfirmedError(f"in {answers.precision}, the routing of every token hangs on rounding")
-    tokens, experts = tokens.only(kept), choose(mixture, loaded.parts, *tokens.only(kept)).by_expert().experts
-    outputs = {field: values[kept] for field, values in outputs.items()}
-    expected = {field: expected.get(field, expected["output"])[kept] for field in outputs}
-    scales = torch.tensor(loaded.mixture_ruler.scales_of(tokens.x), dtype=torch.float64, device=loaded.device)
-    # Mistakes are tried on the tokens that share their experts with the worst one, which bounds time and memory.
-    misses = sum((outputs[f] - expected[f]).norm(dim=-1) / expected[f].norm(dim=-1) for f in outputs)
-    alike = torch.where((experts == experts[torch.as_tensor(misses).nan_to_num(torch.inf).argmax()]).all(-1))[0]
-    alike = alike[:: ceil_div(len(alike), TOKENS)]
-    mistaken = Mistaken(loaded, tokens.only(alike))
+    tokens = tokens.only(kept)
+    experts = choose(mixture, loaded.parts, *tokens).by_expert().experts
+    ruler = loaded.mixture_ruler
 
-    def observed(field: str, rows: Tensor | slice) -> Observed:
-        unavoidable = [] if field == "shared" else summing_errors(loaded.parts, tokens.x[rows])
-        return Observed(outputs[field][rows], scales[rows].tolist(), tolerance, unavoidable)
+    def observed(field: str, rows: Tensor) -> Observed:
+        x = tokens.x[rows]
+        unavoidable = [] if field == "shared" else summing_errors(loaded.parts, x)
+        return Observed(outputs[field][kept][rows], ruler.scales_of(x), tolerance, unavoidable)
 
     verdicts = []
     for field in (field for field in _PARTS if field in outputs):
-        of_all = observed(field, slice(None))
-        verdict = judge(of_all, expected[field], {})
-        if verdict.status != "unconfirmed":
-            verdict = _studied(verdict, observed(field, alike), expected[field][alike], mistaken, field)
-            verdict = _with_reason(verdict, of_all, expected[field]) if verdict.is_unexplained_mismatch else verdict
+        ours = expected.get(field, expected["output"])[kept]
+        whole = Mistaken(loaded, tokens, field, sample=False)
+        evidence = Evidence(whole, partial(observed, field), ours, ROUNDING[answers.precision])
+        verdict = _of_branch(evidence, experts, answers)
         verdict = replace(verdict, experts=tuple(experts.unique().tolist()), expert_count=len(loaded.expert_numbers))
         part = _PARTS[field] if loaded.case.ffn.shared else "routed_sum"
         verdicts.append(loaded.case.located(replace(verdict, notes=notes), part))
     return verdicts
 
 
-def _studied(verdict: Verdict, observed: Observed, expected: Tensor, mistaken: Mistaken, field: str) -> Verdict:
-    """The verdict with its rivals and, if it is a mismatch, the first mistake that fits, cheapest first."""
+def _of_branch(evidence: Evidence, experts: Tensor, answers: Answers) -> Verdict:
+    """Mistakes are tried on tokens that share their experts, which bounds time and memory."""
+    ours, everything = evidence.expected, torch.arange(len(experts), device=experts.device)
+    of_all = evidence.observed(everything)
+    verdict = judge(of_all, ours, {})
+    misses = ((of_all.output - ours).norm(dim=-1) / ours.norm(dim=-1)).nan_to_num(0, torch.inf)
+    worst = torch.where(of_all.output.isfinite().all(-1), misses, torch.inf).argmax()[None]
+    alone = evidence.observed(worst).errors(ours[worst])
+    # Among many tokens, the few of one wrong expert would be averaged away.
+    if verdict.status == "verified" and alone and largest(alone) > _LONE_TOKEN * of_all.tolerance:
+        verdict = replace(verdict, status="mismatch", errors=verdict.errors | alone)
+    groups = experts.unique(dim=0, return_inverse=True)[1]
+    rows = torch.where(groups == groups.bincount().argmax())[0]
+    if verdict.status == "mismatch" and evidence.observed(rows).distance(ours[rows]) <= of_all.tolerance:
+        rows = torch.where(groups == groups[worst])[0]
+    verdict = _studied(verdict, evidence, rows[:: ceil_div(len(rows), TOKENS)], answers)
+    culprits = _experts_of_only(misses > _LONE_TOKEN * of_all.tolerance, experts)
+    if verdict.is_unexplained_mismatch and culprits and evidence.whole.field != "shared":
+        return replace(verdict, reason=f"{verdict.reason}; every wrong token goes to expert {ranges(culprits)}")
+    return verdict
 
-    def output(branches: Callable[[], Branches]) -> Tensor:
-        fields = fields_of(mistaken.mixture, mistaken.parts, branches())
-        return fields.get(field, fields["output"])[:, : mistaken.channels]
 
-    outputs = {mistake: partial(output, branches) for mistake, branches in mistaken.candidates(field).items()}
-    study = judge(observed, expected, outputs)
+def _experts_of_only(is_wrong: Tensor, experts: Tensor) -> list[int]:
+    """The experts that have all the wrong tokens and no others."""
+    if is_wrong.all():
+        return []
+    return [number for number in experts.unique().tolist() if (experts == number).any(-1).equal(is_wrong)]
+
+
+def _studied(verdict: Verdict, evidence: Evidence, rows: Tensor, answers: Answers) -> Verdict:
+    """The verdict with its rivals, which are tried on `rows`, and with the cause of a mismatch."""
+    if verdict.status == "unconfirmed":
+        return verdict
+    whole, observed = evidence.whole, evidence.observed(rows)
+    sample = Mistaken(whole.loaded, whole.tokens.only(rows), whole.field, sample=True)
+    outputs = {mistake: partial(sample.output, way) for mistake, way in rivals(whole).items()}
+    study = judge(observed, evidence.expected[rows], outputs)
     verdict = replace(verdict, rivals=study.rivals)
     if verdict.status == "verified":
         return verdict.unconfirmed(study.reason) if study.status == "unconfirmed" else verdict
-    if study.cause:
-        return replace(verdict, cause=study.cause)
-    if observed.distance(expected[:, : mistaken.channels]) <= observed.tolerance:
-        return verdict  # the fault lies in tokens or channels on which no mistake is tried
-    for mistake, branches in mistaken.with_other_experts() if field != "shared" else ():
-        if observed.distance(output(branches)) <= observed.tolerance:
-            return replace(verdict, cause=mistake)
-    form = mistaken.form
-    fit = search(observed, lambda other: output(partial(mistaken.with_form, other)), bool(form.gated), form)
-    return explained_by(fit, verdict, form)
+    if not observed.output.isfinite().all():
+        return replace(verdict, reason="the output is not finite")
+    if not observed.output.any():
+        return replace(verdict, reason="the output is zero")
+    cause = explain(evidence, sample, observed)
+    if cause:
+        return replace(verdict, cause=cause.mistake, fits=cause.form.spec if cause.form else None)
+    # Only an engine whose values show a coarser precision is told of it. To any other it would hide a fault.
+    shown = answers.shown_precision
+    if verdict.tolerance < largest(verdict.errors) <= TOLERANCES[shown]:
+        return replace(verdict, reason=f"no known mistake fits; its values are {shown}, and as such they would pass")
+    return replace(verdict, reason="no known mistake fits")
 
 
 def _within_range(answers: Answers, peaks: Tensor) -> tuple[Tensor, tuple[str, ...]]:
@@ -146,17 +242,3 @@ def _within_range(answers: Answers, peaks: Tensor) -> tuple[Tensor, tuple[str, .
     if kept.all():
         return kept, ()
     return kept, (f"left out: {counted(int((~kept).sum()), 'token')} that may overflow in float16",)
-
-
-def _with_reason(verdict: Verdict, observed: Observed, expected: Tensor) -> Verdict:
-    """What can still be said of a difference that no known mistake explains."""
-    if not observed.output.isfinite().all():
-        return replace(verdict, reason="the output is not finite")
-    if not observed.output.any():
-        return replace(verdict, reason="the output is zero")
-    factor = float(((observed.output * expected).sum(-1) / expected.square().sum(-1)).nanmedian())
-    if observed.distance(expected * factor) <= observed.tolerance < abs(factor - 1):
-        return replace(verdict, cause=Mistake(Kind.SCALE, f"{factor:.3g}"))
-    coarser = next((name for name, tolerance in TOLERANCES.items() if largest(verdict.errors) <= tolerance), None)
-    advice = f"; if the engine rounds as {coarser} does, pass --precision {coarser}" if coarser else ""
-    return replace(verdict, reason=f"no known mistake fits{advice}")

@@ -1,115 +1,148 @@
-"""A whole mixture as each known mistake would compute it."""
+"""One output of a block, dense or mixture, as an engine with a given mistake would compute it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
+from collections.abc import Callable
+from copy import copy
+from functools import cached_property
 
 import torch
+from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ffn_inspect.compute.mixture import choose, routed_output, shared_output
-from ffn_inspect.compute.probing.mistakes import Kind, Mistake
+from ffn_inspect.compute.forward import Matrices
+from ffn_inspect.compute.mixture import Parts, choose, routed_output, shared_output
+from ffn_inspect.compute.probing.mistakes import Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens
-from ffn_inspect.compute.probing.rivals import Trial, Variant, rivals_of
+from ffn_inspect.compute.probing.rivals import Trial, Variant
 from ffn_inspect.compute.routing import Choice
-from ffn_inspect.forms import Form
+from ffn_inspect.verify.engines.choices import other_choices
 from ffn_inspect.verify.judging.outputs import CHANNELS
-from ffn_inspect.verify.judging.router import mistaken_choices
-from ffn_inspect.verify.loaded_case import LoadedCase
-from ffn_inspect.verify.recompute import Branches
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
+from ffn_inspect.verify.recompute import Branches, fields_of
 
-Candidates = dict[Mistake, Callable[[], Branches]]
+_MIXING_CHANNELS = {"latent_norm", "latent_up", "output_norm"}
+
+
+class Flaw(Struct, frozen=True):
+    """What goes wrong within an FFN or an expert. `None` is the right way."""
+
+    variant: Variant | None = None
+    matrices: Callable[[Operands], Matrices] | None = None
+    products: Callable[[Tensor | None, Tensor], tuple[Tensor | None, Tensor]] | None = None  # changes `g` and `u`
+    hidden: Callable[[Tensor], Tensor] | None = None  # changes `h`
+    down_bias: float = 1.0  # its factor
+
+
+class Weighing(Struct, frozen=True):
+    """The powers of the routing weight that multiply an expert's input, its output and its down bias."""
+
+    input: int
+    output: int
+    down_bias: int
+
+
+class Way(Struct, frozen=True):
+    """A way to compute a block. A dense FFN counts as the routed branch."""
+
+    routed: Flaw = Flaw()
+    shared: Flaw = Flaw()
+    routing: Mistake | None = None  # one of `other_choices`
+    weighing: Weighing | None = None
+    has_shared_gate: bool = True
+    routed_factor: float = 1.0
+    shared_factor: float = 1.0
+    output_bias: float = 1.0  # its factor
+    factor: float = 1.0
 
 
 class Mistaken:
-    """The branches that mistakes give, for tokens that share their experts. Only the first `channels` are computed."""
+    """A `sample` is of tokens that share their experts. It keeps those, and computes only the first channels."""
 
-    def __init__(self, loaded: LoadedCase, tokens: Tokens) -> None:
-        self.loaded, self.tokens, self.mixture, self.parts = loaded, tokens, loaded.whole(), loaded.parts
-        self.choice = choose(self.mixture, self.parts, *tokens)
-        self.channels = None if self.parts.keys() & {"latent_norm", "latent_up", "output_norm"} else CHANNELS
-        self.form = loaded.form(loaded.case.ffn)
-        self._trials: dict[int, Trial] = {}
-        self._shared = [(ffn, loaded.ffn(ffn).on(tokens.x)) for ffn in loaded.case.ffn.shared]
-        self.routed, self.shared = cache(self._routed), cache(self._shared_branch)
-        self.right = Branches(self.routed(Variant(self.form)), self.shared(None))
+    def __init__(self, loaded: LoadedCase, tokens: Tokens, field: str, *, sample: bool) -> None:
+        self.loaded, self.tokens, self.field = loaded, tokens, field
+        self._parts: Parts = loaded.parts
+        self._channels = CHANNELS if sample and not self._parts.keys() & _MIXING_CHANNELS else None
+        self._is_sample = sample
+        self._kept: dict[int, tuple[Operands, Trial]] = {}
+        self._routed: dict[tuple[Flaw, Mistake | None, Weighing | None], Tensor] = {}
 
-    def candidates(self, field: str) -> Candidates:
-        """The mistakes that bear on one output, and need no other experts than the right ones."""
-        routed = rivals_of(self.loaded.case.ffn, self.form, of_engine=True) if field != "shared" else {}
-        shared: dict[Mistake, Variant] = {}
-        for ffn, _ in self._shared if field != "routed" else ():
-            shared = rivals_of(ffn, self.loaded.form(ffn), of_engine=True)
-        found: Candidates = {}
-        for mistake in routed | shared:
-            if not (routed and shared) or (mistake in routed and mistake in shared):
-                found[mistake] = partial(self._branches, routed.get(mistake), shared.get(mistake))
-            if mistake in routed and shared:
-                found[replace(mistake, branch="routed")] = partial(self._branches, routed[mistake], None)
-            if mistake in shared and routed:
-                found[replace(mistake, branch="shared")] = partial(self._branches, None, shared[mistake])
-        for mistake, choice in mistaken_choices(self.mixture, self.parts, self.tokens).items() if routed else ():
-            if self._has_the_right_experts(choice):
-                found[mistake] = partial(self._rerouted, choice)
-        return found | (self._around_the_shared() if shared else {})
+    def output(self, way: Way) -> Tensor:
+        if not self.loaded.case.is_routed:
+            operands = self.loaded.ffn(self.loaded.case.ffn)
+            return way.factor * self._of_ffn(operands, self._dense_trial, way.routed)
+        mixture, parts = self.loaded.whole(), dict(self._parts)
+        if "output_bias" in parts:
+            parts["output_bias"] = way.output_bias * parts["output_bias"]
+        key = way.routed, way.routing, way.weighing
+        if key not in self._routed:
+            self._routed[key] = self._routed_branch(way)
+        shared = None
+        for operands, trial in self._shared_trials:
+            y = self._padded(self._of_ffn(operands, trial, way.shared), trial.x)
+            shared = way.shared_factor * shared_output(mixture, parts if way.has_shared_gate else {}, trial.x, y)
+        fields = fields_of(mixture, parts, Branches(way.routed_factor * self._routed[key], shared))
+        return way.factor * fields.get(self.field, fields["output"])[:, : self._channels]
 
-    def _around_the_shared(self) -> Candidates:
-        routed, shared = self.right
-        scale = self.mixture.routing.scale
-        if shared is None:
-            return {}
-        found = {
-            "shared experts left out": lambda: Branches(routed, shared * 0),
-            "shared experts added twice": lambda: Branches(routed, shared * 2),
-        }
-        if scale != 1:
-            found["routed scale applied to the shared experts too"] = lambda: Branches(routed, shared * scale)
-        if "shared_gate" in self.parts:
-            found["shared experts' gate ignored"] = lambda: Branches(routed, self._shared_branch(None, parts={}))
-        return {Mistake(Kind.MIXTURE, name): branches for name, branches in found.items()}
+    @cached_property
+    def choice(self) -> Choice:
+        return choose(self.loaded.whole(), self._parts, *self.tokens)
 
-    def with_other_experts(self) -> Iterator[tuple[Mistake, Callable[[], Branches]]]:
-        """These cost reading, so they are tried last."""
-        in_string_order = torch.tensor(sorted(self.loaded.expert_numbers, key=str), device=self.loaded.device)
-        choices = mistaken_choices(self.mixture, self.parts, self.tokens)
-        misordered = Choice(in_string_order[self.choice.experts], self.choice.weights)
-        choices[Mistake(Kind.MIXTURE, "experts in string order, 10 before 2")] = misordered
-        for mistake, choice in choices.items():
-            if not self._has_the_right_experts(choice):
-                yield replace(mistake, kind=Kind.MISCHOSEN), partial(self._rerouted, choice)
+    @cached_property
+    def other_choices(self) -> dict[Mistake, Choice]:
+        return other_choices(self.loaded.whole(), self._parts, self.tokens)
 
-    def with_form(self, form: Form) -> Branches:
-        return Branches(self._routed(Variant(form)), self._shared_branch(Variant(form)))
+    @cached_property
+    def _dense_trial(self) -> Trial:
+        return self.loaded.ffn(self.loaded.case.ffn).on(self.tokens.x)
 
-    def _has_the_right_experts(self, choice: Choice) -> bool:
-        return choice.by_expert().experts.equal(self.choice.by_expert().experts)
+    @cached_property
+    def _shared_trials(self) -> list[tuple[Operands, Trial]]:
+        shared = map(self.loaded.ffn, self.loaded.case.ffn.shared)
+        return [(operands, operands.on(self.tokens.x)) for operands in shared]
 
-    def _branches(self, routed: Variant | None, shared: Variant | None) -> Branches:
-        return Branches(self.routed(routed or Variant(self.form)), self.shared(shared))
+    def _routed_branch(self, way: Way) -> Tensor:
+        mixture = self.loaded.whole()
+        choice = self.other_choices[way.routing] if way.routing else self.choice
+        weighing = way.weighing or usual_weighing(mixture.routing.weighs_input)
 
-    def _rerouted(self, choice: Choice) -> Branches:
-        return Branches(self._routed(Variant(self.form), choice), self.right.shared)
+        def weighted(number: int, x: Tensor) -> Tensor:
+            weights = choice.weights[choice.experts == number][:, None]
+            operands, trial = self._expert(number, x * weights**weighing.input, keep=not (way.routing or way.weighing))
+            y = self._of_ffn(operands, trial, way.routed) * weights**weighing.output
+            if weighing.down_bias != weighing.output and operands.matrices.down_bias is not None:
+                missing = weights**weighing.down_bias - weights**weighing.output
+                y = y + missing * operands.matrices.down_bias[: self._channels]
+            return self._padded(y, x)
 
-    def _routed(self, variant: Variant, choice: Choice | None = None) -> Tensor:
-        def answer(number: int, x: Tensor) -> Tensor:
-            trial = self._trials.get(number)
-            if trial is None:
-                trial = self.loaded.expert(number).on(x)
-            elif not trial.x.equal(x):
-                trial = Trial(trial.matrices, trial.extras, x, trial.untransformed)
-            if choice is None:
-                self._trials[number] = trial
-            return self._padded(trial, variant)
+        unweighted = Choice(choice.experts, torch.ones_like(choice.weights))
+        return routed_output(mixture, self._parts, self.tokens.x, unweighted, weighted)
 
-        return routed_output(self.mixture, self.parts, self.tokens.x, choice or self.choice, answer)
+    def _expert(self, number: int, x: Tensor, keep: bool) -> tuple[Operands, Trial]:
+        if number in self._kept:
+            operands, trial = self._kept[number]
+            return operands, trial if trial.x.equal(x) else operands.on(x)
+        operands = self.loaded.expert(number)
+        found = operands, operands.on(x)
+        if keep and self._is_sample:
+            self._kept[number] = found
+        return found
 
-    def _shared_branch(self, variant: Variant | None, parts: Mapping[str, Tensor] | None = None) -> Tensor | None:
-        for ffn, trial in self._shared:
-            y = self._padded(trial, variant or Variant(self.loaded.form(ffn)))
-            return shared_output(self.mixture, self.parts if parts is None else parts, self.tokens.x, y)
-        return None
+    def _of_ffn(self, operands: Operands, trial: Trial, flaw: Flaw) -> Tensor:
+        if flaw.matrices:
+            trial = replace(operands, matrices=flaw.matrices(operands)).on(trial.x)
+        trial = copy(trial)
+        if flaw.products:
+            trial.gate, trial.up = flaw.products(trial.gate, trial.up)
+        if trial.matrices.down_bias is not None:
+            trial.matrices = replace(trial.matrices, down_bias=flaw.down_bias * trial.matrices.down_bias)
+        variant = flaw.variant or Variant(self.loaded.form(operands.ffn))
+        h = trial.hidden(variant)
+        return trial.narrowed(flaw.hidden(h) if flaw.hidden else h, variant, self._channels)
 
-    def _padded(self, trial: Trial, variant: Variant) -> Tensor:
-        y = trial.output(variant, self.channels)
-        return pad(y, (0, trial.x.shape[1] - y.shape[1]))
+    def _padded(self, y: Tensor, x: Tensor) -> Tensor:
+        return pad(y, (0, x.shape[1] - y.shape[1]))
+
+
+def usual_weighing(weighs_input: bool) -> Weighing:
+    return Weighing(input=1, output=0, down_bias=0) if weighs_input else Weighing(input=0, output=1, down_bias=1)

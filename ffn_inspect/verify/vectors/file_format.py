@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from safetensors import SafetensorError, safe_open
 
 from ffn_inspect.errors import InspectError
+from ffn_inspect.verify.engines import Reply
 from ffn_inspect.wording import short_bytes
 
 if TYPE_CHECKING:
@@ -43,13 +44,13 @@ class AnswerFile:
         self._path = path
         self.names = _answered(path)
 
-    def answers(self, loaded: "LoadedCase") -> dict[str, "Tensor"]:
+    def reply(self, loaded: "LoadedCase", all_experts: bool) -> Reply:
         fields = self.names[loaded.case.name]
         if not _has_answers(fields):
-            return {}
+            return Reply()
         try:
             with safe_open(self._path, "pt") as file:
-                return {field: file.get_tensor(name) for field, name in fields.items()}
+                return Reply({field: file.get_tensor(name) for field, name in fields.items()})
         except (OSError, SafetensorError) as error:
             raise InspectError(f"cannot read {self._path}: {error}") from error
 

@@ -1,0 +1,59 @@
+"""The experts and weights that an engine's mistakes in routing would give."""
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect.checkpoint.rearrangements.positions import expert_orders
+from ffn_inspect.compute.mixture import Parts, choose, logits_of
+from ffn_inspect.compute.probing.mistakes import Kind, Mistake
+from ffn_inspect.compute.probing.mixture_probes import Tokens
+from ffn_inspect.compute.probing.probes import noise
+from ffn_inspect.compute.probing.routing_mistakes import SCALED_TWICE, UNSCALED
+from ffn_inspect.compute.routing import Choice
+from ffn_inspect.detect.routing.rule import Mixture
+from ffn_inspect.verify.judging.router import mistaken_choices
+
+_IGNORED = {"router_bias": "router's bias ignored", "expert_scale": "experts' own scales ignored"}
+_SHAKES = 16
+
+
+def other_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
+    """A wrong routed scale is not among them: it is a factor on the routed branch, and those are fitted."""
+    right, routing = choose(mixture, parts, *tokens), mixture.routing
+    count = logits_of(mixture, parts, tokens.x).shape[-1]
+    found = {mistake.detail: choice for mistake, choice in mistaken_choices(mixture, parts, tokens).items()}
+    for role in _IGNORED.keys() & parts.keys():
+        found[_IGNORED[role]] = choose(mixture, {name: parts[name] for name in parts if name != role}, *tokens)
+    if routing.top_k and not routing.hashed:
+        for top_k in {1, 2, routing.top_k - 1, routing.top_k + 1} - {routing.top_k}:
+            if 0 < top_k <= count:
+                fewer = replace(mixture, routing=replace(routing, top_k=top_k))
+                found[f"top {top_k} instead of top {routing.top_k}"] = choose(fewer, parts, *tokens)
+    if right.experts.shape[1] > 1:
+        found["experts sorted by number, but not their weights"] = Choice(right.experts.sort().values, right.weights)
+    for text, places in expert_orders(count):
+        held = torch.from_numpy(np.argsort(places)).to(right.experts.device)
+        found[text] = Choice(held[right.experts], right.weights)
+    return {
+        Mistake(Kind.MIXTURE, text): choice for text, choice in found.items() if text not in (SCALED_TWICE, UNSCALED)
+    }
+
+
+def goes_elsewhere(choice: Choice, right: Choice) -> Tensor:
+    """[tokens]: whether the experts are other ones."""
+    if choice.experts.shape != right.experts.shape:
+        return torch.ones_like(right.experts[:, 0], dtype=torch.bool)
+    return (choice.by_expert().experts != right.by_expert().experts).any(-1)
+
+
+def is_steady(mistake: Mistake, mixture: Mixture, parts: Parts, tokens: Tokens, rounding: float) -> Tensor:
+    """[tokens]: whether the mistake picks the same experts after this much error in the logits: it has its own ties."""
+    choice, logits = other_choices(mixture, parts, tokens)[mistake], logits_of(mixture, parts, tokens.x)
+    steady = torch.ones_like(logits[:, 0], dtype=torch.bool)
+    for seed in range(_SHAKES):
+        shake = noise(len(logits), logits.shape[1], seed).sign().to(logits.device) * rounding * (1 + logits.abs())
+        shaken = {**parts, "router_bias": shake + parts.get("router_bias", 0.0)}
+        steady &= ~goes_elsewhere(other_choices(mixture, shaken, tokens)[mistake], choice)
+    return steady

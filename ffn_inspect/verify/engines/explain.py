@@ -1,0 +1,97 @@
+"""Name the mistake behind a mismatch. Suspects are tried on a sample, and named only if they fit every token."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+from torch import Tensor
+
+from ffn_inspect.compute.probing.mistakes import Mistake
+from ffn_inspect.compute.probing.rivals import Variant, difference
+from ffn_inspect.forms import Form
+from ffn_inspect.groups import by_key
+from ffn_inspect.verify.engines.choices import is_steady
+from ffn_inspect.verify.engines.factors import fitted, further_sites, sites
+from ffn_inspect.verify.engines.misread import decoded_wrongly, shuffled, turned_or_rounded
+from ffn_inspect.verify.engines.mistaken import Flaw, Mistaken, Way
+from ffn_inspect.verify.engines.suspects import Ways, in_the_weights, other_experts, rivals
+from ffn_inspect.verify.judging.outputs import Observed, search
+
+_MOST_CONFIRMED = 4  # each costs a recomputation of the block
+
+
+class Evidence(Struct, frozen=True):
+    """One output of an engine, and the means to compute what a mistake would give for it."""
+
+    whole: Mistaken
+    observed: Callable[[Tensor], Observed]  # for these rows of the whole
+    expected: Tensor
+    rounding: float  # how far the engine's precision may move a router's logit
+
+
+class Cause(Struct, frozen=True):
+    mistake: Mistake
+    form: Form | None  # what the engine computes instead, if a SPEC says it
+
+
+def explain(evidence: Evidence, sample: Mistaken, observed: Observed) -> Cause | None:
+    """The closest of the mistakes that fit, with the others as its alternatives. `observed` is of the sample."""
+    error = observed.distance(sample.output(Way()))
+    if not error > observed.tolerance:
+        return None  # the fault lies in channels on which no mistake is tried
+    for ways in _suspects(sample, observed):
+        distances = {mistake: observed.distance(sample.output(way)) for mistake, way in ways.items()}
+        # Just beyond the tolerance, a mistake without effect would fit by chance.
+        close = [mistake for mistake in ways if distances[mistake] <= min(observed.tolerance, error / 2)]
+        fitting = [mistake for mistake in _ranked(close, distances) if _fits_all(evidence, ways[mistake])]
+        if fitting:
+            first, *others = fitting
+            return Cause(replace(first, alternatives=tuple(others)), None if others else _form_of(ways[first], sample))
+    return None
+
+
+def _ranked(close: list[Mistake], distances: dict[Mistake, float]) -> list[Mistake]:
+    """The closest first and, of those that are about as close, the simplest. Each is there for one set of matrices."""
+    about_the_best = 1.5 * min((distances[mistake] for mistake in close), default=0.0)
+    ranked = sorted(close, key=lambda mistake: max(distances[mistake], about_the_best))
+    alike = by_key(ranked, lambda mistake: replace(mistake, matrices=()))
+    return [first for first, *_ in alike.values()][:_MOST_CONFIRMED]
+
+
+def _suspects(sample: Mistaken, observed: Observed) -> Iterator[Ways]:
+    """In rounds, of which the later ones cost more, or have constants that can imitate an earlier mistake."""
+    factors = fitted(sample, observed, sites(sample))
+    if factors:  # which a misread scale gives too
+        yield rivals(sample) | in_the_weights(sample, decoded_wrongly) | factors
+    else:
+        yield rivals(sample)
+        yield in_the_weights(sample, decoded_wrongly)
+    yield other_experts(sample)
+    form = sample.loaded.form(sample.loaded.case.ffn)
+    fit = search(observed, lambda other: sample.output(_with_form(other)), bool(form.gated), form)
+    forms = {difference(form, fit): _with_form(fit)} if fit and fit != form else {}
+    yield forms | fitted(sample, observed, further_sites(sample))
+    yield in_the_weights(sample, turned_or_rounded) | in_the_weights(sample, shuffled)
+
+
+def _with_form(form: Form) -> Way:
+    return Way(routed=Flaw(Variant(form)), shared=Flaw(Variant(form)))
+
+
+def _form_of(way: Way, sample: Mistaken) -> Form | None:
+    """Of a mixture with shared experts, only if both branches have it."""
+    variant, has_shared = way.routed.variant, sample.loaded.case.is_routed and sample.loaded.case.ffn.shared
+    if variant is None or variant.slip or (has_shared and way.shared != way.routed):
+        return None
+    return variant.form
+
+
+def _fits_all(evidence: Evidence, way: Way) -> bool:
+    whole, loaded = evidence.whole, evidence.whole.loaded
+    rows = torch.ones(len(whole.tokens.x), dtype=torch.bool, device=loaded.device)
+    if way.routing:
+        rows = is_steady(way.routing, loaded.whole(), loaded.parts, whole.tokens, evidence.rounding)
+    observed = evidence.observed(rows)
+    is_shown = observed.distance(evidence.expected[rows]) > observed.tolerance
+    return is_shown and observed.distance(whole.output(way)[rows]) <= observed.tolerance
