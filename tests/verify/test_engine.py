@@ -118,7 +118,7 @@ def test_a_clamp_on_the_wrong_side_of_silu_shows_only_in_float32(judged):
         (
             "mixtral",
             {"expert_order": sorted(range(12), key=str)},
-            "wrong experts: experts in string order, 10 before 2",
+            "wrong experts: experts are in string order (0, 1, 10, 11, …)",
         ),
     ],
 )
@@ -176,7 +176,7 @@ def test_a_quantized_backend_that_skips_the_clamp(judged, tiny, tmp_path):
         (lambda g, u: swiglu(g, u) * torch.nan, "the output is not finite"),
         (lambda g, u: swiglu(g, u) * 0, "the output is zero"),
         (lambda g, u: swiglu(g, u).flip(-1), "no known mistake fits"),
-        (lambda g, u: swiglu(g, u).bfloat16().float(), "pass --precision"),
+        (lambda g, u: swiglu(g, u).bfloat16().float(), "no known mistake fits"),
     ],
 )
 def test_what_no_known_mistake_explains(judged, combine, said):

@@ -1,9 +1,7 @@
 """An engine that is a Python function, well or badly behaved."""
 
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import ml_dtypes
 import pytest

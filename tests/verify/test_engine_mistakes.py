@@ -69,7 +69,9 @@ def test_a_matrix_that_is_reshaped_and_not_transposed():
         right = weights[f"{MLP}.{role}_proj.weight"].float()
         return right.reshape(right.T.shape).T if role == "down" else right
 
-    assert mistake_of(folder, dense(matrix)) == "weights misread: reshaped where it should have been transposed, in down"
+    assert (
+        mistake_of(folder, dense(matrix)) == "weights misread: reshaped where it should have been transposed, in down"
+    )
 
 
 @pytest.mark.parametrize(
