@@ -18,6 +18,7 @@ TRANSFORMED = ["autoawq-gpt_neox", "llmcompressor-spinquant-r4-w4a16", *names("*
 # These libraries round the dequantized weights to 16 bits.
 ROUNDED = ["autoawq-gpt_neox", "bitsandbytes-gpt2-nf4", "bitsandbytes-nf4", "llmcompressor-nvfp4"]
 MLP = "model.layers.0.mlp"
+SKIPPED = "weights misread: run-time transforms are skipped"
 
 
 def tensors_of(written):
@@ -60,10 +61,10 @@ def test_what_is_unexplained_is_named_and_not_exported(culprit, altered, tmp_pat
 def test_an_engine_that_skips_rotations_is_told_so(tmp_path):
     folder, exported = Written("llmcompressor-quip-random-matrix-unquantized").folder, tmp_path / "vectors.safetensors"
     verification = verify_model(folder, export=exported)
-    assert "run-time transforms skipped" not in {rival.name for rival in verification.blocks[0].rivals}
+    assert not any("transforms" in rival.name for rival in verification.blocks[0].rivals)
     answers = Engine(load_file(folder / "model.safetensors")).answer(exported, tmp_path / "answers.safetensors")
     (verdict,) = verify_model(folder, against=answers).engine
-    assert (verdict.status, verdict.mistake) == ("mismatch", "run-time transforms skipped")
+    assert (verdict.status, verdict.mistake) == ("mismatch", SKIPPED)
 
 
 def test_activation_scales_are_in_the_export_and_asked_of_an_engine(altered, tmp_path):
@@ -79,7 +80,7 @@ def test_activation_scales_are_in_the_export_and_asked_of_an_engine(altered, tmp
     h = gelu(linear(x, weights["dense_h_to_4h.weight"], weights["dense_h_to_4h.bias"]))
     right, wrong = (linear(v, weights["dense_4h_to_h.weight"], weights["dense_4h_to_h.bias"]) for v in (h / scales, h))
     assert (vectors[f"{path}.expected_output"] - right).norm() < 1e-5 * right.norm()
-    for output, mistake in ((right, None), (wrong, "run-time transforms skipped")):
+    for output, mistake in ((right, None), (wrong, SKIPPED)):
         save_file({f"{path}.input": x, f"{path}.output": output}, tmp_path / "answers.safetensors")
         (verdict,) = verify_model(folder, against=tmp_path / "answers.safetensors").engine
         assert (verdict.status, verdict.mistake) == ("mismatch" if mistake else "verified", mistake)
@@ -94,11 +95,12 @@ def test_pre_quant_scales_are_asked_of_an_engine(name, altered, tmp_path):
             tensors[key.replace(".weight", ".pre_quant_scale")] = torch.full((2 * tensors[key].shape[1],), 2.0)
 
     folder, theirs = altered(Written(name).folder, add_scales), tensors_of(Written(name))
-    for factor, mistake in ((2, None), (1, "run-time transforms skipped")):
+    for factor, mistake in ((2, None), (1, SKIPPED)):
         answers = {f"{MLP}.input": theirs["input"], f"{MLP}.output": factor * theirs["output"]}
         save_file(answers, tmp_path / "answers.safetensors")
         (verdict,) = verify_model(folder, against=tmp_path / "answers.safetensors").engine
-        assert (verdict.status, verdict.mistake) == ("mismatch" if mistake else "verified", mistake)
+        assert verdict.status == ("mismatch" if mistake else "verified")
+        assert not mistake or re.match(f"{mistake}; or else, as it fits too: .* 0.5", verdict.mistake)
 
 
 @pytest.mark.parametrize(("value", "status"), [(0.0, "verified"), (0.5, "unconfirmed")])

@@ -111,7 +111,7 @@ def _least_squares(block: Mistaken, observed: Observed, site: Site, start: list[
     def misses(factors: Tensor) -> Tensor:
         ours = block.output(site.way(*factors.tolist())).double()
         relative = (ours - theirs[:, : ours.shape[1]]) / theirs.norm(dim=-1, keepdim=True)
-        return relative.nan_to_num(0, 0, 0).flatten().cpu()
+        return torch.nan_to_num(relative, 0, 0, 0).flatten().cpu()
 
     factors = torch.tensor(start, dtype=torch.float64)
     for _ in range(_STEPS):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
-from ffn_inspect.compute.probing.mixture_probes import decisive, summing_errors, weight_errors
+from ffn_inspect.compute.probing.mixture_probes import decisive, routing_errors, weight_errors
 from ffn_inspect.compute.probing.probes import TOKENS
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.grids import ceil_div
@@ -137,7 +137,7 @@ def _dense(loaded: LoadedCase, answers: Answers) -> Verdict:
     ruler = loaded.ruler(operands)
 
     def observed(rows: Tensor) -> Observed:
-        return Observed(output[rows], ruler.scales_of(tokens.x[rows]), TOLERANCES[answers.precision])
+        return Observed(output[rows], ruler.scales_of(tokens.x[rows]), loaded.tolerance(answers.precision))
 
     whole = Mistaken(loaded, tokens, "output", sample=False)
     evidence = Evidence(whole, observed, expected["output"][kept], ROUNDING[answers.precision])
@@ -147,7 +147,7 @@ def _dense(loaded: LoadedCase, answers: Answers) -> Verdict:
 
 
 def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
-    mixture, tokens, tolerance = loaded.whole(), answers.tokens(loaded), TOLERANCES[answers.precision]
+    mixture, tokens, tolerance = loaded.whole(), answers.tokens(loaded), loaded.tolerance(answers.precision)
     outputs = answers.outputs(tokens)
     expected, peaks = recompute(loaded, tokens)
     kept, notes = _within_range(answers, peaks)
@@ -164,9 +164,9 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
     ruler = loaded.mixture_ruler
 
     def observed(field: str, rows: Tensor) -> Observed:
-        x = tokens.x[rows]
-        unavoidable = [] if field == "shared" else summing_errors(loaded.parts, x)
-        return Observed(outputs[field][kept][rows], ruler.scales_of(x), tolerance, unavoidable)
+        some = tokens.only(rows)
+        unavoidable = [] if field == "shared" else routing_errors(mixture, loaded.parts, some)
+        return Observed(outputs[field][kept][rows], ruler.scales_of(some.x), tolerance, unavoidable)
 
     verdicts = []
     for field in (field for field in _PARTS if field in outputs):
