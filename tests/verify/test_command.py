@@ -160,7 +160,7 @@ import sys, threading
 from ffn_inspect import verify
 start = sys.modules["ffn_inspect.verify.start"]
 read, started = start.read_case, threading.Event()
-start.read_case = lambda *arguments: (started.set(), read(*arguments))[1]
+start.read_case = lambda *arguments, **keywords: (started.set(), read(*arguments, **keywords))[1]
 
 class Stop:
     def find_spec(self, name, *_):

@@ -18,7 +18,6 @@ ROUTER_TOKENS = 256
 _CANDIDATES = 1024
 _LOGIT_SCALES = (0.5, 2.0)  # standard deviations; beyond these, scores either tie or saturate
 _SHAKES = 8
-_SUMMING_ERROR = 5e-7  # relative to the size of the terms; three times what was seen at a width of 4096
 
 
 class Tokens(NamedTuple):
@@ -119,17 +118,6 @@ def _summing_doubt(parts: Parts, x: Tensor, logits: Tensor) -> Tensor:
 
 def _random_signs(logits: Tensor) -> list[Tensor]:
     return [noise(len(logits), logits.shape[1], seed).sign().to(logits.device) for seed in range(_SHAKES)]
-
-
-def summing_errors(parts: Parts, x: Tensor) -> list[float]:
-    """For each token, how far float32 logits may differ by the order of summation, and the experts' weights with them.
-
-    A large probe's logits are small only because large terms cancel.
-    """
-    if "router_scale" in parts:  # its input is normalised
-        return [0.0] * len(x)
-    sizes = gain_of(_router(parts, x.shape[1])) * x.square().mean(-1).sqrt()
-    return (_SUMMING_ERROR * sizes).tolist()
 
 
 def _router(parts: Parts, width: int) -> Tensor:
