@@ -13,7 +13,7 @@ from ffn_inspect.compute.forward import Matrices, matrices_of
 from ffn_inspect.layouts.dtypes import Floats
 
 # Of a batch's weights and what passes through them. The CPU gains only while they stay in its cache.
-BATCH_BYTES = {"cpu": 16 << 20, "cuda": 512 << 20}
+BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
 
 Expert = tuple[int, Mapping[str, Matrix]]  # its number, and its matrices by role
 
@@ -58,11 +58,20 @@ def stacked(experts: list[Expert]) -> Stacked:
 
 
 def _stack(alike: tuple[StoredMatrix, ...]) -> Floats:
-    arrays = []
-    for stored in alike:
-        arrays.append(stored.whole())
-        stored.forget_values()
-    return arrays[0][None] if len(arrays) == 1 else np.stack(arrays)
+    first = _values_of(alike[0])
+    if len(alike) == 1:
+        return first[None]
+    stack = np.empty((len(alike), *first.shape), np.float32)
+    stack[0] = first
+    for index, stored in enumerate(alike[1:], 1):
+        stack[index] = _values_of(stored)
+    return stack
+
+
+def _values_of(stored: StoredMatrix) -> Floats:
+    values = stored.whole()
+    stored.forget_values()
+    return values
 
 
 def padded_rows(starts: list[int], counts: list[int], device: torch.device) -> Tensor:
