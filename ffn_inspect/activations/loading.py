@@ -18,6 +18,7 @@ from msgspec import Struct
 from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers.pytorch_utils import Conv1D
 
+from ffn_inspect.activations.restack import Stack, renamed_experts, stacks_for
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.dequantize import to_torch
@@ -160,14 +161,19 @@ def load_model(
     failure = f"transformers cannot load {checkpoint.name}"
     with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
         turned = _turned_weights(inspection, model_class, config)
+        renamed = renamed_experts(inspection)
+        stacks = list(stacks_for(renamed, checkpoint, on_meta(model_class, config), advance)) if renamed else []
+    restacked = {weight.name for stack in stacks for weight in stack.stored.weights}
     transformed = transformed_by_bias(checkpoint.weights)
-    tensors = {
+    tensors: dict[str, _Unread | Stack] = {
         weight.name.replace(EXPERT, str(expert)): _Unread(
             checkpoint, weight, expert, transformed.get(weight.name), weight.name in turned, advance
         )
         for weight in checkpoint.weights
+        if weight.name not in restacked
         for expert in checkpoint.expert_ids(weight) or [None]
     }
+    tensors |= {stack.name: stack for stack in stacks}
     with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
         # A class's own version would fetch more files, and Qwen-Omni's would unpickle one.
         model, info = transformers.PreTrainedModel.from_pretrained.__func__(

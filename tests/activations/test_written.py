@@ -14,9 +14,10 @@ from fixtures.readers import with_tokenizer
 from fixtures.written import Written, names
 
 TRANSFORMED = ["autoawq-gpt_neox", *names("*-spinquant-*"), *names("*-quip-*")]
+RENAMED_EXPERTS = ["mlx-granitemoe-4bit", "mlx-qwen3_moe-4bit", "llmcompressor-granitemoe-w4a16"]
 
 
-@pytest.mark.parametrize("name", [*TRANSFORMED, "bitsandbytes-gpt2-nf4"])
+@pytest.mark.parametrize("name", [*TRANSFORMED, *RENAMED_EXPERTS, "bitsandbytes-gpt2-nf4"])
 def test_the_model_gives_the_tools_logits(name):
     written = Written(name)
     inspection, expected = inspect_model(written.folder), written.expected()
@@ -51,12 +52,6 @@ def test_gptq_biases_run_only_if_they_are_zero(letters, tmp_path):
     save_file(tensors, folder / "model.safetensors")
     with pytest.raises(InspectError, match="bias is not zero"):
         measure_activations(folder, text=letters)
-
-
-@pytest.mark.parametrize("name", ["mlx-granitemoe-4bit", "mlx-qwen3_moe-4bit", "llmcompressor-granitemoe-w4a16"])
-def test_experts_under_a_quantizers_names_are_not_called_missing(name, letters, tmp_path):
-    with pytest.raises(InspectError, match="named as llm-compressor or mlx-lm saves them"):
-        measure_activations(with_tokenizer(Written(name).folder, tmp_path / "model"), text=letters)
 
 
 @pytest.mark.parametrize("names_own_code", [False, True])

@@ -24,11 +24,12 @@ def judge_scales(readings: Sequence[Reading], unread: Sequence[UnreadScale]) -> 
     if not readings and not unread:
         return None
     spares = _spares([reading.figures for reading in readings])
+    is_general = _are_mostly_oversized(spares, list(spares))
     by_projection = by_key(spares, lambda scale: scale.projection)
     mostly_oversized = {
         projection
         for projection, scales in by_projection.items()
-        if sum(spares[scale] > _OVERSIZED for scale in scales) > max(len(scales) / 2, 1)
+        if is_general or _are_mostly_oversized(spares, scales)
     }
     judged = []
     for reading in readings:
@@ -46,6 +47,10 @@ def _spares(scales: list[InputScale]) -> dict[InputScale, float]:
         if peak:
             spares |= {scale: scale.reach / peak for scale in alike if scale.tokens >= _FEWEST_TOKENS}
     return spares
+
+
+def _are_mostly_oversized(spares: dict[InputScale, float], scales: list[InputScale]) -> bool:
+    return sum(spares[scale] > _OVERSIZED for scale in scales) > max(len(scales) / 2, 1)
 
 
 def _verdict(reading: Reading, spare: float | None, is_widespread: bool) -> Verdict:

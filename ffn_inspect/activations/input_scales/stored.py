@@ -14,11 +14,12 @@ from ffn_inspect.detect.config import part_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.tensors import RawTensor
-from ffn_inspect.layouts import fp8, int8, nvfp4
+from ffn_inspect.layouts import fp8, int8, nvfp4, nvfp4_stacked
 from ffn_inspect.layouts.dtypes import floats
 from ffn_inspect.layouts.scheme import NO_SCHEME, Quantization
 from ffn_inspect.layouts.values import transform_numbers
 
+_NVFP4_LAYOUTS = (nvfp4.NVFP4.name, nvfp4_stacked.NVFP4_STACKED.name)
 _ZERO_POINTS = ("input_zero_point", "act_quant_zero_point")
 
 
@@ -144,13 +145,13 @@ def _kind(settings: dict[str, Any]) -> tuple[object, object]:
 
 def _may_cover(group: dict[str, Any], weight: Weight) -> bool:
     """By how the weight is stored, which needs no matching of the group's patterns."""
-    is_float = weight.layout in (fp8.FP8.name, nvfp4.NVFP4.name)
+    is_float = weight.layout in (fp8.FP8.name, *_NVFP4_LAYOUTS)
     return _kind(part_of(group, ("weights",))) == ("float" if is_float else "int", weight.bits)
 
 
 def _usual_codes(weight: Weight, scheme: Quantization) -> Codes:
     """Inputs have the format of the weights, except in ModelOpt's W4A8."""
-    if weight.layout == nvfp4.NVFP4.name:
+    if weight.layout in _NVFP4_LAYOUTS:
         return _FP8 if scheme.mentions("w4a8") else _NVFP4
     if weight.layout == int8.INT8.name:
         return _INT8
