@@ -1,10 +1,10 @@
 """Static input scales as real quantizers wrote them, sound and broken, against hooks and the libraries' definitions."""
 
 import json
+from collections import defaultdict
 
 import pytest
 import torch
-import transformers
 from pytest import approx
 from safetensors.torch import load_file, save_file
 
@@ -12,7 +12,7 @@ from ffn_inspect import inspect_model, measure_activations
 from ffn_inspect.activations.loading import load_model
 from ffn_inspect.compute.model_code.classes import model_code
 from ffn_inspect.progress import no_progress
-from fixtures.readers import with_tokenizer
+from fixtures.readers import END, START, byte_tokenizer, with_tokenizer
 from fixtures.written import Written
 
 # The peak that a stored number stands for, from compressed-tensors' `calculate_qparams` and `generate_gparam`, and
@@ -63,13 +63,15 @@ def inputs_by_hooks(folder, text):
     """By module, what each `Linear` and each module of experts received."""
     inspection = inspect_model(folder)
     model = load_model(inspection, *model_code(inspection.checkpoint, False), torch.float32, False, no_progress)
-    seen = {}
+    calls = defaultdict(list)
     for name, module in model.named_modules():
         if isinstance(module, torch.nn.Linear) or name.endswith("experts"):
-            module.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args}))
+            module.register_forward_pre_hook(lambda _, args, name=name: calls[name].append(args))
+    ids = byte_tokenizer().encode(text.read_text(), add_special_tokens=False)
     with torch.no_grad():
-        model(transformers.AutoTokenizer.from_pretrained(folder)(text.read_text(), return_tensors="pt").input_ids)
-    return seen
+        for window in torch.tensor(ids).split(model.config.max_position_embeddings - 2):
+            model(torch.tensor([[START, *window, END]]))
+    return {name: [torch.cat(parts, -2) for parts in zip(*args, strict=True)] for name, args in calls.items()}
 
 
 @pytest.mark.parametrize("name", RANGES)
