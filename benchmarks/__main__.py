@@ -19,6 +19,7 @@ INPUTS: dict[str, Callable[[Path], None]] = {
     "GLM-5.3": inputs.glm_5_3,
     "Kimi-K3": inputs.kimi_k3,
     "Llama-2-7B": inputs.llama_2_7b,
+    "Llama-405B": inputs.llama_405b,
     "Llama-2-7B-bin": inputs.llama_2_7b_pytorch,
     "dense": inputs.dense_2gb,
     "dense-tuned": partial(inputs.dense_2gb, noise=0.05),

@@ -73,6 +73,11 @@ def llama_2_7b(folder: Path) -> None:
     write_checkpoint(folder, config, tensors | dict(_random(tensors, "layers.3.mlp")), shards=2)
 
 
+def llama_405b(folder: Path) -> None:
+    """Many shards with few tensors each, so that the time goes to requests and not to parsing."""
+    write_checkpoint(folder, *_llama(16384, 53248, 126, 128), shards=163)
+
+
 def llama_2_7b_pytorch(folder: Path) -> None:
     import torch
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING or hasattr(utils, "httpx"):
 else:
     import httpx
 
-CONNECTIONS = 48
+CONNECTIONS = 64  # to the Hub, and as many to its CDN
 
 
 class Connections:

@@ -182,7 +182,8 @@ class Repository(Source):
         return folder
 
     def map(self, read: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        return self._in_threads(read, items, CONNECTIONS)
+        # Some threads ask the Hub for a file's address while the others read from the CDN.
+        return self._in_threads(read, items, 2 * CONNECTIONS)
 
     def _in_threads(self, read: Callable[[Item], Result], items: Iterable[Item], threads: int) -> Iterator[Result]:
         items = list(items)

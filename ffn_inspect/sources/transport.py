@@ -31,7 +31,7 @@ class Transport:
         self._repo_id = repo_id
         self._revision = revision
         self._host = re.sub(r"^.*?://(.*@)?", "", constants.ENDPOINT)
-        self._connections = Connections()
+        self._to_hub, self._to_cdn = Connections(), Connections()
         self._addresses: dict[str, str] = {}
         self._address_locks: dict[str, Lock] = defaultdict(Lock)
 
@@ -142,15 +142,18 @@ class Transport:
         if constants.HF_HUB_OFFLINE:
             message = f"offline mode is on, and the cache lacks {what} of {self._repo_id}"
             raise UnreachableError(message, "unset HF_HUB_OFFLINE, or give a local folder")
-        with self._connections.client() as client, self._named_failures(what, timeout):
-            login = self._login if _is_on_hub(url) else {}
-            with client.stream(
-                method,
-                url,
-                headers={"User-Agent": f"ffn-inspect/{__version__}", **headers, **login},
-                timeout=timeout,
-                follow_redirects=method == "GET",
-            ) as response:
+        with self._named_failures(what, timeout):
+            connections, login = (self._to_hub, self._login) if _is_on_hub(url) else (self._to_cdn, {})
+            with (
+                connections.client() as client,
+                client.stream(
+                    method,
+                    url,
+                    headers={"User-Agent": f"ffn-inspect/{__version__}", **headers, **login},
+                    timeout=timeout,
+                    follow_redirects=method == "GET",
+                ) as response,
+            ):
                 yield response
 
     @cached_property
