@@ -10,6 +10,7 @@ from ffn_inspect.params import count_params
 from ffn_inspect.views.data.params import params_csv, params_json
 from ffn_inspect.views.facts import named_notes
 from ffn_inspect.views.params import params_document
+from ffn_inspect.views.params.card import card_document
 from ffn_inspect.views.render import print_document
 from ffn_inspect.wording import printable
 
@@ -37,6 +38,8 @@ def command(
         print(params_csv(reports, by_layer), end="")
         for note in named_notes(reports):
             typer.echo(f"note: {printable(note)}", err=True)
+    elif format == "markdown":
+        print_document(card_document(reports, by_layer), format)
     else:
         print_document(params_document(reports, by_layer), format)
     raise typer.Exit(code)

@@ -3,6 +3,7 @@ import csv
 from markdown_it import MarkdownIt
 
 from fixtures.checkpoints import write_checkpoint
+from fixtures.small_models import moe
 from fixtures.tiny import build, tiny_config
 
 HOSTILE = '=cmd|"x",<script>*a* _b_ `c` [d](http://e) \\|\n# f'
@@ -59,3 +60,17 @@ def test_names_stay_text_in_csv_and_markdown(cli, tmp_path):
     markdown = cli("params", tmp_path, tmp_path, "--format", "markdown").out
     tokens = [part for token in MarkdownIt().enable("table").parse(markdown) for part in token.children or ()]
     assert [token.content for token in tokens].count(spelled) == 2
+
+
+def test_markdown_is_one_table_for_a_model_card(cli, tmp_path):
+    model = moe()
+    markdown = cli("params", model.save(tmp_path), "--format", "markdown").out
+    tokens = MarkdownIt().enable("table").parse(markdown)
+    cells = [token.content for token in tokens if token.type == "inline"]
+    table = dict(zip(cells[::2], cells[1::2], strict=True))
+    assert [token.type for token in tokens].count("table_open") == 1
+    assert table["hidden size"] == str(model.config["hidden_size"])
+    assert table["intermediate size of an expert"] == str(model.config["moe_intermediate_size"])
+    assert table["experts per token"] == "{num_experts_per_tok} of {num_experts}".format(**model.config)
+    assert table["FFN"] == "SwiGLU"
+    assert "8d²" not in markdown and "width/d" not in markdown

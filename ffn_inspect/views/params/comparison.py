@@ -8,18 +8,20 @@ from ffn_inspect.views.facts import PART_WORDS, column_names, quantization_text
 from ffn_inspect.views.params.tables import percent
 from ffn_inspect.wording import short_bytes, short_count
 
-_LABELS = (
+BUDGET_LABELS = ("width/d", "of 8d²")
+LABELS = (
     *("type", "counted from", "quantized", "total", "active", "all FFNs", "MTP", *PART_WORDS.values()),
-    *("width/d", "of 8d²", "FFN FLOPs", "stored", "bytes", "bits per weight", "FFN bits per weight"),
+    *BUDGET_LABELS,
+    *("FFN FLOPs", "stored", "bytes", "bits per weight", "FFN bits per weight"),
 )
 _COUNTED_FROM = {"headers": "", "one_shard": "one shard", "config": "the config alone"}
 
 
 def side_by_side(reports: Sequence[Params]) -> SideBySide:
-    return SideBySide(column_names(reports), [_column(report) for report in reports], _LABELS, is_numeric=True)
+    return SideBySide(column_names(reports), [counts_column(report) for report in reports], LABELS, is_numeric=True)
 
 
-def _column(report: Params) -> dict[str, str]:
+def counts_column(report: Params) -> dict[str, str]:
     column = {
         "type": report.inspection.type_title or "?",
         "counted from": _COUNTED_FROM[report.basis],
