@@ -49,13 +49,19 @@ class CheckResult(Struct, frozen=True, kw_only=True):
     passed: tuple[str, ...] = ()  # the codes of the rules that ran in full and found no error or warning
     skipped: tuple[Skip, ...] = ()
     bytes_read: int | None = None  # of weights, if they were asked for
-    scope: str = ""  # what the verdict covers, in words
+    checked: tuple[str, ...] = ()  # what the verdict covers, in words
+    not_checked: tuple[str, ...] = ()  # and what it does not
     notes: tuple[str, ...] = ()
     scores: tuple[LayerScores, ...] = ()  # of the trained weights' statistics, for each FFN that was sampled
     unchecked: str | None = None  # why the absence of findings would prove nothing
 
     def fails(self, finding: Finding) -> bool:
         return finding.severity == "error" or (self.strict and finding.severity == "warning")
+
+    @property
+    def scope(self) -> str:
+        parts = {"checked": self.checked, "not checked": self.not_checked}
+        return ". ".join(f"{label}: {'; '.join(items)}" for label, items in parts.items() if items)
 
     @property
     def status(self) -> Status:

@@ -8,7 +8,7 @@ from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import SEVERITIES, CheckResult, Finding, Skip
 from ffn_inspect.checks.places import where
 from ffn_inspect.checks.registry import RULES, Rule
-from ffn_inspect.checks.scope import scope_of
+from ffn_inspect.checks.scope import checked, not_checked
 from ffn_inspect.formats.other_files import other_weights
 from ffn_inspect.sources.folder import Folder
 
@@ -44,7 +44,8 @@ def run_rules(context: Context, rules: Sequence[Rule], strict: bool) -> CheckRes
         passed=tuple(passed),
         skipped=tuple(skipped),
         bytes_read=context.scan.nbytes if any("values" in rule.needs for rule in ran) else None,
-        scope=scope_of(context, ran, left_out),
+        checked=tuple(checked(context, ran)),
+        not_checked=tuple(not_checked(context, ran, left_out)),
         notes=(*checkpoint.notes, *(study.notes if study else ())),
         scores=study.scores if study else (),
         unchecked=_why_unchecked(context, skipped, ran),

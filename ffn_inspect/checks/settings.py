@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ffn_inspect.checks.toml_files import read_small_file
 from ffn_inspect.errors import InspectError
 
+OPEN_END = 10**10  # beyond any layer number that can be written
 _TABLE = "ffn-inspect"
 Devices = Annotated[int, Meta(ge=1)]
 
@@ -43,17 +44,20 @@ def project_settings(folder: Path) -> Settings:
 
 
 def parse_layers(text: str) -> list[range]:
-    """`0-15,40,60-`"""
-    spans = []
-    for part in text.split(","):
-        found = re.fullmatch(r"\s*([0-9]{1,9})(?:(-)([0-9]{0,9}))?\s*", part)
-        span = range(0)
-        if found:
-            first, dash, last = found.groups()
-            if not last:
-                last = 10**9 if dash else first
-            span = range(int(first), int(last) + 1)
-        if not span:
-            raise InspectError(f"cannot use {text!r} as layers", "write numbers and ranges, such as 0-15,40,60-")
-        spans.append(span)
+    """`0-15,40,60-`, or `2/4`: the second of every four layers."""
+    spans = [_span(part.strip()) for part in text.split(",")]
+    if not all(spans):
+        hint = "write numbers and ranges, such as 0-15,40,60-, or a share, such as 1/4"
+        raise InspectError(f"cannot use {text!r} as layers", hint)
     return spans
+
+
+def _span(text: str) -> range:
+    """Empty if the text is none of the kinds."""
+    if share := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text):
+        number, count = map(int, share.groups())
+        return range(number - 1, OPEN_END, count) if 1 <= number <= count else range(0)
+    if found := re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{0,9}))?", text):
+        first, last = found.groups()
+        return range(int(first), OPEN_END if last == "" else int(last or first) + 1)
+    return range(0)

@@ -46,7 +46,8 @@ def command(
         bool | None, typer.Option("--weights/--no-weights", help="Also stream the values: NaN, Inf, zeros, magnitudes.")
     ] = None,
     layers: Annotated[
-        str | None, typer.Option(metavar="RANGES", help="Read only these layers' values, such as 0-15,40,60-.")
+        str | None,
+        typer.Option(metavar="RANGES", help="Read these layers' values: 0-15,40,60- or a share, 1/4."),
     ] = None,
     tp: Annotated[
         list[int] | None, typer.Option(metavar="N", help="Require that the FFNs split over N devices. Repeatable.")
@@ -132,6 +133,8 @@ def _print(results: list[CheckResult], format: Format) -> None:
 
         print(check_json(results), end="")
     else:
-        from ffn_inspect.views.data.ci import CI_REPORTS
+        from ffn_inspect.views.ci.check import check_github, check_junit
+        from ffn_inspect.views.ci.sarif import check_sarif
 
-        print(CI_REPORTS[format](results), end="")
+        reports = {"junit": check_junit, "sarif": check_sarif, "github": check_github}
+        print(reports[format](results), end="")

@@ -12,6 +12,7 @@ from ffn_inspect.trained.results import SIGN, LayerScores
 from ffn_inspect.views.document import (
     Block,
     Document,
+    Labelled,
     LayerPlot,
     Paragraph,
     Pictures,
@@ -44,9 +45,10 @@ def _section(result: CheckResult) -> Section:
     blocks: list[Block] = [paragraph for finding in result.findings for paragraph in _finding(finding)]
     if result.scores:
         blocks.append(Pictures(partial(_score_plots, result.scores)))
-    blocks.append(_skipped(result))
     blocks.append(Table([(Span("note", "accent"), note) for note in result.notes]))
-    blocks.append(Paragraph((_VERDICTS[result.status], "  ", _summary(result))))
+    summary = str(result.unchecked) if result.status == "unchecked" else tally(result)
+    blocks.append(Paragraph((_VERDICTS[result.status], "  ", summary)))
+    blocks.append(Labelled(list(_scope(result))))
     return Section(result.model, blocks, asides=[result.model_type or "", short_revision(result.revision)])
 
 
@@ -77,21 +79,33 @@ def _score_plots(scores: Sequence[LayerScores]) -> Iterator[LayerPlot]:
             yield LayerPlot("router against its experts", stack, lines, levels=_LEVELS, marked=faulty)
 
 
-def _skipped(result: CheckResult) -> Table:
-    rows = []
+def _scope(result: CheckResult) -> Iterator[tuple[str, str]]:
+    if result.status != "unchecked":
+        yield "checked", "; ".join(result.checked)
+        yield "not checked", "; ".join(result.not_checked)
+    for rules in skipped_rules(result):
+        yield "skipped", rules
+
+
+def skipped_rules(result: CheckResult) -> Iterator[str]:
+    """A line for each reason."""
     for (reason, partly), skips in by_key(result.skipped, lambda skip: (skip.reason, skip.partly)).items():
         codes = [skip.code for skip in skips]
         rules = some(codes) if len(codes) < 3 else counted(len(codes), "rule")
-        rows.append([quiet("in part" if partly else "skipped"), quiet(rules), quiet(reason)])
-    return Table(rows)
+        yield f"{rules} in part: {reason}" if partly else f"{rules}: {reason}"
 
 
-def _summary(result: CheckResult) -> str:
-    if result.status == "unchecked":
-        return result.unchecked or ""
+def tally(result: CheckResult) -> str:
+    """`1 error, 51 rules passed, 16 skipped`"""
     counts = Counter(finding.severity for finding in result.findings)
     parts = [counted(counts[severity], severity) for severity in SEVERITIES if counts[severity]]
     parts.append(f"{counted(len(result.passed), 'rule')} passed")
+    skipped = {skip.code for skip in result.skipped if not skip.partly}
+    in_part = {skip.code for skip in result.skipped} - skipped
+    if in_part:
+        parts.append(f"{len(in_part)} ran in part")
+    if skipped:
+        parts.append(f"{len(skipped)} skipped")
     if result.bytes_read is not None:
         parts.append(f"{short_bytes(result.bytes_read)} of weights read")
-    return f"{', '.join(parts)}; {result.scope}"
+    return ", ".join(parts)

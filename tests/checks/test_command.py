@@ -59,9 +59,11 @@ def test_text(models, cli):
         "    the width is 64 in model.layers.{0-1}.mlp, but the config gives\n"
         "    intermediate_size = 48\n"
         "    help: correct the config, or convert the weights again\n"
-        "  skipped  FFN501  the values were not read; add --weights\n"
-        "  ✗ failed  1 error, 1 rule passed; covers only the FFNs' config keys and\n"
-        f"  shapes; no values were read; {len(RULES) - 9} rules not selected\n"
+        "  ✗ failed  1 error, 1 rule passed, 1 skipped\n"
+        "  checked      the FFNs' config keys and shapes\n"
+        f"  not checked  shapes outside the FFNs; the values of 9 tensors; {len(RULES) - 9} rules not\n"
+        "               selected\n"
+        "  skipped      FFN501: the values were not read; add --weights\n"
     )
 
 
@@ -114,9 +116,28 @@ def test_github_annotations(models, cli):
     Path("broken").rename("a,b")
     lines = cli("check", "a,b", "hostile", "bare", "--format", "github").out.splitlines()
     assert lines[0].startswith("::error title=FFN201 width-mismatch,file=a%2Cb/config.json::a,b: the width is 64")
-    assert len(lines) == 9
+    assert [line.split()[0] for line in lines].count("::notice") == 2
     for line in lines:
         assert re.fullmatch(r"::(error|warning|notice) title=[^:,]+(,file=[^:,]+)?::([^%]|%25|%0A)+", line)
+
+
+def test_a_pass_is_one_line_on_github(models, cli):
+    (line,) = cli("check", "sound/model.safetensors", "--format", "github").out.splitlines()
+    assert line.startswith("::notice title=passed::")
+    assert "skipped 16 rules" in line and "used the config.json beside it" in line
+
+
+@pytest.mark.parametrize("jobs", [("0-15", "16-"), ("1/4", "2/4", "3/4", "4/4"), ("1/1",)])
+def test_the_jobs_of_a_matrix_read_a_shallow_model_once(models, cli, jobs):
+    reports = [cli("check", "sound", "--weights", "--layers", layers, "--json").json for layers in jobs]
+    assert {report["status"] for report in reports} == {"passed"}
+    whole = cli("check", "sound", "--weights", "--json").json
+    assert sum(report["bytes_read"] for report in reports) == whole["bytes_read"]
+
+
+@pytest.mark.parametrize("layers", ["7", "7-9", "0/4", "5/4", "1/0", "3-2", ""])
+def test_layers_that_cannot_be_meant_are_refused(models, cli, layers):
+    assert cli("check", "sound", "--weights", "--layers", layers).code == 2
 
 
 @pytest.mark.parametrize("format", ["text", "json", "junit", "sarif", "github"])
@@ -150,7 +171,8 @@ def test_every_format_has_the_scope(models, cli, format, model):
     def said(*options):
         return " ".join(cli("check", model, "--format", format, *options).out.split())
 
-    assert "the files and only the FFNs' config keys and shapes; no values were read" in said()
-    assert "values of 6 FFN tensors, and only NaN and infinity in 3 other tensors" in said("--weights")
-    assert "values of 5 tensors were not checked" in said("--weights", "--layers", "1")
-    assert "values of 3 tensors were not checked" in said("--weights", "--select", "FFN503")
+    assert "the files; the FFNs' config keys and shapes" in said()
+    assert "outside the FFNs; the values of 9 tensors" in said()
+    assert "values of 6 FFN tensors; NaN and infinity in 3 other tensors" in said("--weights")
+    assert "outside the FFNs; the values of 5 tensors" in said("--weights", "--layers", "1")
+    assert "outside the FFNs; the values of 3 tensors" in said("--weights", "--select", "FFN503")

@@ -157,7 +157,7 @@ def test_ffns_that_may_have_been_overlooked_are_no_pass(check, config):
 def test_the_scope_of_a_model_without_ffns(tmp_path, clean):
     write_safetensors(tmp_path / "model.safetensors", {"backbone.layers.0.mixer.A_log": normal(4, 4)})
     (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
-    assert clean(tmp_path, weights=True).scope.endswith("; covers only NaN and infinity in 1 tensor")
+    assert clean(tmp_path, weights=True).checked[-1] == "NaN and infinity in 1 tensor"
 
 
 def test_one_shard_alone_raises_no_alarm(sharded, clean):

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import DTYPE_BITS, Stored, Tensor, Weight
 from ffn_inspect.checks.places import layers_of
+from ffn_inspect.checks.settings import OPEN_END
 from ffn_inspect.checks.values.infinities import is_mask_or_bound, may_hold_negative_infinity
 from ffn_inspect.checks.values.magnitudes import CODES, Format, Summary, format_of
 from ffn_inspect.checks.values.streaming import Range, summarise_in_memory, summarise_ranges
@@ -115,7 +116,9 @@ def _of_layers(
         number = _number(weight)
         numbers[weight.name] = number if number in known else first
     chosen = {name for name, number in numbers.items() if any(number in span for span in layers)}
-    if not chosen and not inspection.checkpoint.problems:
+    # A job of a CI matrix that asks for a share, or for whatever follows, may rightly be left with nothing.
+    is_open = any(span.stop == OPEN_END for span in layers)
+    if not (chosen or is_open or inspection.checkpoint.problems):
         raise InspectError(
             f"{inspection.checkpoint.name} has none of the layers asked for", f"it has {ranges(numbers.values())}"
         )
