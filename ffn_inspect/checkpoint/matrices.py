@@ -150,7 +150,7 @@ class Matrix(Struct, frozen=True):
 
     stored: StoredMatrix
     rows: Sequence[int]
-    columns: range | None = None  # if it has only some
+    columns: Sequence[int] | None = None  # if it has only some
 
     @property
     def weight(self) -> Weight:
@@ -170,19 +170,22 @@ class Matrix(Struct, frozen=True):
 
     def values(self, slab: slice = slice(None)) -> Floats:
         start, stop, within = _span(self.rows[slab])
-        return self._own_columns(self.stored.values(start, stop)[within])
+        return self.own_columns(self.stored.values(start, stop)[within])
 
     def codes(self, slab: slice) -> Codes:
         start, stop, within = _span(self.rows[slab])
-        return self._own_columns(self.stored.codes(start, stop)[within])
+        return self.own_columns(self.stored.codes(start, stop)[within])
 
     def view_of(self, whole: Array) -> Array:
         """These rows of `stored.whole()`, or of a copy of it on any device."""
         start, stop, within = _span(self.rows)
-        return self._own_columns(self.stored.oriented(whole)[start:stop][within])  # type: ignore[no-any-return]
+        return self.own_columns(self.stored.oriented(whole)[start:stop][within])  # type: ignore[no-any-return]
 
-    def _own_columns(self, rows: Array) -> Array:
-        return rows[:, self.columns.start : self.columns.stop] if self.columns else rows  # type: ignore[no-any-return]
+    def own_columns(self, rows: Array) -> Array:
+        if not self.columns:
+            return rows
+        start, stop, within = _span(self.columns)
+        return rows[:, start:stop][:, within]  # type: ignore[no-any-return]
 
 
 def _span(rows: Sequence[int]) -> tuple[int, int, slice | list[int]]:

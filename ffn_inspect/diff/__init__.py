@@ -70,11 +70,18 @@ def diff_models(
             message = f"{inspection.why_no_ffn}, so there is nothing to compare"
             raise InspectError(message, f"run ffn-inspect {inspection.checkpoint.name}")
     ledger, pairing = Ledger(), pair_up(one, other)
+    by_block = pairing  # a text runs whole blocks, so it cannot set experts against parts of a dense FFN
+    if not headers_only and one.checkpoint.weights and other.checkpoint.weights:
+        from ffn_inspect.diff.moved import follow_moved_layers
+        from ffn_inspect.diff.upcycled import follow_upcycling
+
+        by_block = follow_moved_layers(pairing, one, other, ledger)
+        pairing = follow_upcycling(by_block, one, other, ledger)
     compare_structure(pairing, one, other, ledger)
     auxiliary = [auxiliary_weights(pair, one.checkpoint, other.checkpoint, ledger) for pair in pairing.pairs]
     unrecognised = unrecognised_weights(one, other, ledger)
     # Before the values are compared, which then come from the Hub's cache.
-    on_text = errors_on_text(request, one, other, pairing, progress) if request else None
+    on_text = errors_on_text(request, one, other, by_block, progress) if request else None
     bare = [name for name, side in (("A", one), ("B", other)) if not side.checkpoint.weights]
     if bare and not headers_only:
         ledger.skip(f"all values, as there are no weights in {' or '.join(bare)}")

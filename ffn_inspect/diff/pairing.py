@@ -26,10 +26,11 @@ class Counterparts(Struct, frozen=True):
     b: LayerFfn
     members_a: Members
     members_b: Members
+    is_moved: bool = False  # B holds it in another layer, by which it then goes, as one of A's may be in several
 
     @property
     def place(self) -> Place:
-        return place_of(self.a)
+        return replace(place_of(self.a), layer=self.b.layer) if self.is_moved else place_of(self.a)
 
 
 class Pairing(Struct, frozen=True):
@@ -49,19 +50,20 @@ def pair_up(a: Inspection, b: Inspection) -> Pairing:
     pairs = []
     for stack_a, stack_b in stacks:
         matched, left_a, left_b = match(_by_position(stack_a), _by_position(stack_b), _FFN_KEYS)
-        for (_, one), (_, other) in matched:
-            pairs.append(
-                Counterparts(
-                    a=_with_a_form(one, a, other),
-                    b=_with_a_form(other, b, one),
-                    members_a=_members(a.checkpoint, one),
-                    members_b=_members(b.checkpoint, other),
-                )
-            )
+        pairs += [counterparts(a, one, b, other) for (_, one), (_, other) in matched]
         only_a += [ffn for _, ffn in left_a]
         only_b += [ffn for _, ffn in left_b]
     only_a, only_b = _without_tied(only_a, a, b), _without_tied(only_b, b, a)
     return Pairing(pairs, only_a, only_b, {stack[0].stack for both in stacks for stack in both})
+
+
+def counterparts(a: Inspection, one: LayerFfn, b: Inspection, other: LayerFfn) -> Counterparts:
+    return Counterparts(
+        a=_with_a_form(one, a, other),
+        b=_with_a_form(other, b, one),
+        members_a=members_of(a.checkpoint, one),
+        members_b=members_of(b.checkpoint, other),
+    )
 
 
 def _without_tied(lone: list[LayerFfn], own: Inspection, other: Inspection) -> list[LayerFfn]:
@@ -71,7 +73,7 @@ def _without_tied(lone: list[LayerFfn], own: Inspection, other: Inspection) -> l
     return [ffn for ffn in lone if ffn.path not in left_out]
 
 
-def _members(checkpoint: Checkpoint, ffn: LayerFfn) -> Members:
+def members_of(checkpoint: Checkpoint, ffn: LayerFfn) -> Members:
     holders: list[set[int]] = []  # for each matrix and bias, the experts that have it
     for projection in ffn.projections.values():
         if projection.weight.per_expert:

@@ -31,6 +31,7 @@ Relation = Literal[
 Status = Literal["same", "same_structure", "different", "unconfirmed"]
 
 SAME = ("identical", "close")
+REPEATED = "repeated"  # the detail of a moved layer that B holds in another place too
 
 
 class Place(Struct, frozen=True):

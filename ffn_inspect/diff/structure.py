@@ -173,7 +173,7 @@ def _storage(a: LayerFfn, b: LayerFfn) -> Iterator[tuple[str, str, str]]:
     yield "stored as", _formats(a), _formats(b)
     if a.form.gated and b.form.gated:
         yield "gate and up", _fusion(a), _fusion(b)
-    if a.experts and b.experts:
+    if a.experts and b.experts and bool(a.mixture) == bool(b.mixture):  # an upcycled FFN has no layout of experts
         yield "expert layout", _stacking(a), _stacking(b)
     yield "orientation", _orientation(a), _orientation(b)
     one, other = (_extras_text([extra for extra in ffn.extras if extra.is_of_storage]) for ffn in (a, b))

@@ -9,7 +9,7 @@ from ffn_inspect.diff.results import SAME, Change
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.diff.on_text import text_sections
 from ffn_inspect.views.diff.pictures import diff_pictures
-from ffn_inspect.views.diff.places import Namer, layers
+from ffn_inspect.views.diff.places import Namer, layers, moves_text
 from ffn_inspect.views.diff.summary import percent, summary
 from ffn_inspect.views.document import (
     Bar,
@@ -134,6 +134,9 @@ def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
 
 def _remarks(changes: Sequence[Change]) -> Iterator[str]:
     """The detail of the worst of some changes, and the permutation that they share."""
+    if changes[0].relation == "moved":
+        yield moves_text(changes)
+        return
     worst = max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
     if worst.detail:
         is_general = all(change.detail == worst.detail for change in changes)

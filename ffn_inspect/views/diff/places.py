@@ -1,9 +1,10 @@
 """Short names for the places that a comparison speaks of."""
 
 from collections.abc import Iterable
+from itertools import groupby
 
 from ffn_inspect.diff import Diff
-from ffn_inspect.diff.results import Place
+from ffn_inspect.diff.results import Change, Place
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.facts import ROLE_WORDS
 from ffn_inspect.wording import ranges
@@ -38,3 +39,13 @@ class Namer:
 
 def layers(places: Iterable[Place]) -> str:
     return ranges((place.layer for place in places if place.layer is not None), most=3)
+
+
+def moves_text(changes: Iterable[Change]) -> str:
+    """`B3←A1 B4-9←A6-11`."""
+    moves = sorted({(change.place.layer or 0, change.source_layer or 0) for change in changes})
+    texts = []
+    for _, run in groupby(enumerate(moves), lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
+        targets, sources = zip(*(move for _, move in run), strict=True)
+        texts.append(f"B{ranges(targets)}←A{ranges(sources)}")
+    return " ".join(texts)

@@ -1,10 +1,10 @@
 """What a comparison comes to, in sentences."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ffn_inspect.diff import Diff
-from ffn_inspect.diff.results import SAME, Change
+from ffn_inspect.diff.results import REPEATED, SAME, Change
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
@@ -24,6 +24,7 @@ def summary(diff: Diff) -> list[str]:
     facts = []
     if any(difference.finding for difference in diff.structure):
         facts.append("the structure differs")
+    facts += _surgery(diff.changes)
     for role, tally in diff.tallies.items():
         if tally.compared:
             fate = "were only reordered, and their routers followed" if is_reordered and tally.changed else "changed"
@@ -40,6 +41,15 @@ def summary(diff: Diff) -> list[str]:
         count = sum(len(change.experts) or 1 for change in changes)
         facts.append(f"{counted(count, 'expert' if are_experts else 'FFN')} {detail}")
     return [fact for fact in (*facts, _qualifier(diff), _scope(diff)) if fact]
+
+
+def _surgery(changes: Sequence[Change]) -> Iterator[str]:
+    if moved := [change for change in changes if change.relation == "moved"]:
+        fact = f"{counted(len(moved), 'FFN comes', 'FFNs come')} from another layer"
+        repeats = sum(change.detail == REPEATED for change in moved)
+        yield f"{fact} ({repeats:,} repeated)" if repeats else fact
+    if upcycled := sum(change.relation == "upcycled" for change in changes):
+        yield f"{counted(upcycled, 'dense FFN was', 'dense FFNs were')} upcycled into experts"
 
 
 def _scope(diff: Diff) -> str:
