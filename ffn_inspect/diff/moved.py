@@ -28,9 +28,12 @@ _NEARER = 0.25  # of what the namesake lacks to a cosine of 1, so that a near co
 
 
 def follow_moved_layers(pairing: Pairing, a: Inspection, b: Inspection, ledger: Ledger) -> Pairing:
+    # The pairing leaves out the tied copies that only one side stores.
+    paths_a = {ffn.path for ffn in (*(pair.a for pair in pairing.pairs), *pairing.only_a)}
+    paths_b = {ffn.path for ffn in (*(pair.b for pair in pairing.pairs), *pairing.only_b)}
     for pairs in by_key(pairing.pairs, lambda pair: (pair.a.stack, pair.a.mtp)).values():
-        ours = [ffn for ffn in a.layer_ffns if _is_in_stack(ffn, pairs[0].a)]
-        theirs = [ffn for ffn in b.layer_ffns if _is_in_stack(ffn, pairs[0].b)]
+        ours = [ffn for ffn in a.layer_ffns if ffn.path in paths_a and _is_in_stack(ffn, pairs[0].a)]
+        theirs = [ffn for ffn in b.layer_ffns if ffn.path in paths_b and _is_in_stack(ffn, pairs[0].b)]
         is_paired_up = len(pairs) == len(ours) == len(theirs)
         if not ours or not theirs or (is_paired_up and _all_stayed(pairs, a.checkpoint, b.checkpoint)):
             continue

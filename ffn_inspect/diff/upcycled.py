@@ -118,9 +118,9 @@ def _upcycled(
 
 def _paired(dense: LayerFfn, ffn: LayerFfn, shares: dict[Expert, Share], a: Inspection, b: Inspection) -> Counterparts:
     pair = counterparts(a, dense, b, ffn)
-    sizes = {"role": ffn.role, "experts": ffn.experts, "intermediate_size": ffn.intermediate_size}
+    resized = replace(pair.a, role=ffn.role, experts=ffn.experts, intermediate_size=ffn.intermediate_size)
     return replace(
-        pair, a=_AsExperts(**asdict(pair.a) | sizes, dense=dense, shares=shares), members_a=dict.fromkeys(shares, True)
+        pair, a=_AsExperts(**asdict(resized), dense=dense, shares=shares), members_a=dict.fromkeys(shares, True)
     )
 
 
@@ -145,7 +145,8 @@ class _Source:
         roles = [role for role in ("gate", "up") if role in sampler.matrices]
         marks = np.nan_to_num(np.hstack([sampler.vectors(role, np.arange(count), self._dimensions) for role in roles]))
         lengths = np.linalg.norm(marks, axis=1, keepdims=True)
-        return np.divide(marks, lengths, out=np.zeros_like(marks), where=lengths > 0)
+        unit: Floats = np.divide(marks, lengths, out=np.zeros_like(marks), where=lengths > 0)
+        return unit
 
     def _nearest(self, marks: Floats) -> tuple[Positions, Floats]:
         """For each, the channel that is most like it, and their cosine. A few at a time, to keep memory small."""
