@@ -38,6 +38,8 @@ def measure_activations(
     opened = open_text(text)
     stored = inspect_model(model, revision=revision, subfolder=subfolder, base=base, progress=progress)
     stored.checkpoint.require_resolved()
+    if rivals and stored.checkpoint.adapter:
+        stored.checkpoint.adapter.require_applied(with_heads=True)
 
     def measure(session: Session) -> Activations:
         from ffn_inspect.activations.rivals.run import try_rivals

@@ -19,6 +19,7 @@ from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers.pytorch_utils import Conv1D
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
+from ffn_inspect.checkpoint.adapter import HEAD
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.dequantize import to_torch
 from ffn_inspect.compute.model_code.classes import on_meta, quietly, refuse_huge_config, sealed
@@ -36,8 +37,6 @@ from ffn_inspect.wording import counted, short_count
 
 _VOCABULARY = re.compile(r"^(tokenizer|tekken)\.json$|vocab|\.(model|spm|tiktoken|bpe)(\.v\d+)?$")
 _TOKENIZER_SETTINGS = re.compile(r"^(tokenizer_config|special_tokens_map|added_tokens|config)\.json$|merges|\.codes$")
-# These come after the last FFN, so it does not matter if transformers has to make them up.
-_HEAD = re.compile(r"(^|\.)(\w*_head|cls|pooler|classifier|score)\.")
 _ASK_CHECK = "ffn-inspect check may tell why"
 # For what a model has and its checkpoint rightly lacks: a head, masks, tables of positions.
 _SPARE_SHARE, _SPARE_VALUES = 0.25, 500_000_000
@@ -124,7 +123,8 @@ class _Unread(Struct, frozen=True):
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         self.advance()
-        if not (self.weight.layout or self.weight.transforms or self.weight.unexplained or self.bias_of):
+        is_plain = not (self.weight.layout or self.weight.transforms or self.weight.unexplained or self.bias_of)
+        if is_plain and not self.checkpoint.is_adapted(self.weight, self.expert):
             return to_torch(self.checkpoint.read_weight(self.weight, self.expert).values)[index]
         stored = open_weight(self.checkpoint, self.weight, expert=self.expert, bias_of=self.bias_of).stored
         values = torch.from_numpy(stored.whole())
@@ -185,7 +185,8 @@ def load_model(
     dropped = {fold(name) for name in info["unexpected_keys"]}
     _refuse_dropped(inspection, dropped)
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
-    random = sorted(name for name in unloaded if not _HEAD.search(name))
+    # Heads come after the last FFN, so it does not matter if transformers has to make them up.
+    random = sorted(name for name in unloaded if not HEAD.search(name))
     if random:
         _refuse_split_experts(random, dropped)
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""

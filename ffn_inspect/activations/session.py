@@ -83,6 +83,7 @@ def run_session(
 ) -> tuple[Result, tuple[str, ...]]:
     """What `work` makes of the loaded model, and notes for the user. If a GPU fails, it may start over on the CPU."""
     _refuse_unrunnable(stored)
+    stored.checkpoint.require_chosen_code(settings.trust_remote_code)
     rest = text.rest
 
     def attempt(device: "torch.device") -> Result:
@@ -144,6 +145,8 @@ def _refuse_unrunnable(stored: Inspection) -> None:
         raise InspectError(f"{checkpoint.name} has no weights to run")
     if checkpoint.partial:
         raise InspectError(f"{checkpoint.name} is one shard of several", "give the model's folder")
+    if checkpoint.adapter:
+        checkpoint.adapter.require_applied(with_heads=False)
     if not stored.ffns:
         raise InspectError(stored.why_no_ffn)
     for ffn in stored.layer_ffns:

@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from ffn_inspect.checkpoint.adapter import Adapter
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.problems import Problem
 from ffn_inspect.formats.store import Store
@@ -33,6 +34,7 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
     notes: tuple[str, ...]
     problems: tuple[Problem, ...]
     store: Store
+    adapter: Adapter | None = None  # with one, all but the name and revision are its base's
 
     def __repr__(self) -> str:
         return f"<Checkpoint {self.name}>"
@@ -50,6 +52,19 @@ class Checkpoint(Struct, frozen=True, kw_only=True):
         """A verdict on the last commit seen would pass for one on the revision that was asked for."""
         if self.source.unresolved:
             raise self.source.unresolved
+        if self.adapter and self.adapter.store.source.unresolved:
+            raise self.adapter.store.source.unresolved
+
+    def require_chosen_code(self, trust_remote_code: bool) -> None:
+        """Trust in an adapter's repository does not extend to whichever other one it names."""
+        if trust_remote_code and self.adapter and self.adapter.names_its_base:
+            raise InspectError(
+                f"--trust-remote-code would run the code of {self.adapter.base}, which only the adapter names",
+                "if you trust that model, name it yourself with --base",
+            )
+
+    def is_adapted(self, weight: Weight, expert: int | None = None) -> bool:
+        return bool(self.adapter and self.adapter.terms_of(weight.name, expert))
 
     def expert_ids(self, of: Weight | Stored) -> tuple[int, ...]:
         """The sorted numbers that `*` stands for. This parses headers again, so prefer `count` where it will do."""

@@ -1,17 +1,20 @@
 """The one way to read a matrix: rows of `[outputs, inputs]` in float32, a few at a time where its storage allows.
 
-Layout, fusion, stacking, orientation and a scheme's run-time transforms all end here.
+Layout, fusion, stacking, orientation, a scheme's run-time transforms and an adapter all end here.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import DTYPE_BITS, EXPERT, Checkpoint, RawWeight, Weight
 from ffn_inspect.checkpoint.projection import Projection
+from ffn_inspect.checkpoint.updates import Update
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms.fusion import fused_rows
 from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, Floats, widened
@@ -55,7 +58,21 @@ class StoredMatrix:
         if weight.per_expert and expert is None:
             self.expert = min(checkpoint.expert_ids(weight))
         self._transformed_by = bias_of if bias_of and bias_of.is_transformed else None
-        self.is_transformed: bool = bool(weight.transforms or weight.unexplained or self._transformed_by)
+        self.update: Update | None = None
+        self._unadapted: StoredMatrix | None = None
+        if checkpoint.adapter and (terms := checkpoint.adapter.terms_of(weight.name, self.expert)):
+            self.update = Update(checkpoint.adapter, terms)
+            self._unadapted = StoredMatrix(
+                replace(checkpoint, adapter=None),
+                weight,
+                outputs=outputs,
+                expert=expert,
+                slices=slices,
+                transposed=transposed,
+                bias_of=bias_of,
+            )
+        # Whether its values are other than its bytes decode to.
+        self.is_transformed: bool = bool(weight.transforms or weight.unexplained or self._transformed_by or self.update)
         is_plain = not (weight.layout or weight.fault or self.is_transformed)
         # The bytes of each value, or 0 if the values do not lie in the file one by one.
         self.item_size = DTYPE_BITS.get(weight.values.dtype, 0) // 8 if is_plain else 0
@@ -67,13 +84,31 @@ class StoredMatrix:
     def name(self) -> str:
         return self.weight.name.replace(EXPERT, str(self.expert))
 
+    @property
+    def unadapted(self) -> "StoredMatrix":
+        """As the base has it."""
+        return self._unadapted or self
+
+    def with_update(self, update: Update) -> "StoredMatrix":
+        """Another update on the same base, which is not read again."""
+        other = copy(self)
+        other.update = update
+        other._whole = None
+        return other
+
     def raw(self, progress: Progress = no_progress) -> RawWeight:
+        """The bytes, which know nothing of an adapter."""
+        if self._unadapted:
+            return self._unadapted.raw(progress)
         if self._raw is None:
             self._raw = self.checkpoint.read_weight(self.weight, self.expert, self.slices, progress)
         return self._raw
 
     def whole(self) -> Floats:
         """All values, in the shape and orientation in which they are stored."""
+        if self._whole is None and self.update:
+            self._whole = self.update.apply_to_whole(self.unadapted.whole(), self.expert)
+            self.unadapted.forget_values()
         if self._whole is None:
             self._whole = self._decoded()
             if self._transformed_by:
@@ -88,6 +123,10 @@ class StoredMatrix:
 
     def values(self, start: int, stop: int) -> Floats:
         """Some rows. They may share memory with what is kept here."""
+        sides = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
+        if self.update and self.weight.shape[-2:] == sides and self.update.works_by_rows(self.transposed):
+            base = self.unadapted.values(start, stop)
+            return self.update.apply_to_rows(base, slice(start, stop), self.expert, self.transposed)
         dtype = NUMPY_DTYPES.get(self.weight.values.dtype)
         if self.item_size and dtype is not None:
             return widened(self.codes(start, stop).view(dtype))
@@ -120,6 +159,8 @@ class StoredMatrix:
             self._whole = None
             self._raw = None
             self._window = range(0), np.empty(0)
+            if self._unadapted:
+                self._unadapted.release()
 
     def _decoded(self, start: int = 0, stop: int | None = None) -> Floats:
         raw = self.raw()

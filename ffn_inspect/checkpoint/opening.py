@@ -2,10 +2,15 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
+from msgspec.structs import replace
+
+from ffn_inspect.checkpoint.adapter import Adapter
 from ffn_inspect.checkpoint.checkpoint import Checkpoint
 from ffn_inspect.errors import InspectError
-from ffn_inspect.formats.documents import ADAPTER_CONFIG
+from ffn_inspect.formats.adapter_files import adapter_file, read_adapter
+from ffn_inspect.formats.documents import ADAPTER_CONFIG, CONFIG
 from ffn_inspect.formats.interface import StoredModel
 from ffn_inspect.formats.other_files import adapter_text, other_weights
 from ffn_inspect.formats.problems import Problem
@@ -32,12 +37,20 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Read the config and headers of a Hub id or URL, a folder, a cache entry, a config, an index or one file.
 
+    A PEFT adapter opens as its base, which `base` overrides; `detect` applies it to the weights.
+
     Damage that leaves part of the model unknown raises `InspectError`. With `tolerant` it is only recorded in
     `problems`, and the files are searched for every lesser problem too.
     """
     location = locate(os.fspath(model), revision, subfolder, progress)
-    if base is not None and not _holds_adapter(location):
+    if file := adapter_file(location):
+        return _open_adapter(location, file, base, tolerant, progress)
+    if base is not None:
         raise InspectError(f"--base is for a PEFT adapter, and {location.name} is not one")
+    return _open_model(location, tolerant, progress)
+
+
+def _open_model(location: Location, tolerant: bool, progress: Progress, notes_adapter: bool = True) -> Checkpoint:
     source = location.source
     stored = read_model(location, tolerant, progress)
     notes = [*source.notes, *stored.notes]
@@ -51,7 +64,7 @@ def open_checkpoint(
         _refuse_fatal(location, problems)
     if not files and not is_gguf:
         notes.append(_config_alone_note(source))
-    elif not is_gguf and source.exists(ADAPTER_CONFIG):
+    elif notes_adapter and not is_gguf and source.exists(ADAPTER_CONFIG):
         _note_adapter(source, stored.index_file or files[0], notes, problems)
 
     store = Store(source, stored.files)
@@ -85,6 +98,73 @@ def open_checkpoint(
     )
 
 
+def _open_adapter(
+    location: Location, file: str, given: str | os.PathLike[str] | None, tolerant: bool, progress: Progress
+) -> Checkpoint:
+    source = location.source
+    stored = read_adapter(location, file, tolerant, progress)
+    problems = list(stored.problems)
+    if not tolerant or not stored.config:
+        _refuse_fatal(location, problems)
+    notes = [*source.notes, *stored.notes]
+    beside = _model_beside(location, tolerant, progress)
+    # transformers takes the weights beside an adapter for its base, but only in a folder on this machine.
+    is_beside = beside is not None and given is None and source.commit is None
+    if beside and is_beside:
+        base = beside
+        notes.append("its base is the full weights beside it, as in transformers; give config.json for those alone")
+    elif given is not None:
+        base = _open_model(locate(os.fspath(given), None, None, progress), tolerant, progress, notes_adapter=False)
+    else:
+        base = _open_named_base(location.name, stored.config, tolerant, progress)
+    if beside:
+        problems.append(_leftover_adapter(source))
+    if beside and not is_beside:
+        notes.append("the full weights beside the adapter are not used; give config.json for those alone")
+    if base.format == "gguf":
+        raise InspectError(f"{base.name} is GGUF, and a PEFT adapter needs a base with transformers' names")
+    is_readable = not any(problem.fatal for problem in problems)
+    if is_readable:
+        source.keep(file)
+    adapter = Adapter(
+        base=base.name,
+        base_revision=base.revision,
+        names_its_base=given is None and not is_beside,
+        config=stored.config,
+        store=Store(source, stored.files if is_readable else ()),
+    )
+    notes.insert(0, f"{adapter.method} adapter on {base.name}")
+    return replace(
+        base,
+        name=location.name,
+        revision=source.commit,
+        adapter=adapter,
+        notes=tuple(dict.fromkeys([*notes, *base.notes])),
+        problems=(*problems, *base.problems),
+    )
+
+
+def _model_beside(adapter: Location, tolerant: bool, progress: Progress) -> Checkpoint | None:
+    if not adapter.source.exists(CONFIG):
+        return None
+    model = _open_model(replace(adapter, file=None), tolerant, progress, notes_adapter=False)
+    return model if model.files and model.format != "gguf" else None
+
+
+def _open_named_base(adapter: str, config: dict[str, Any], tolerant: bool, progress: Progress) -> Checkpoint:
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not (name and isinstance(name, str)):
+        raise InspectError(f"{adapter} is an adapter that does not name its base", "give the base with --base")
+    # As in transformers, a path has no revisions. Unlike Path's methods, this does not raise for an overlong name.
+    if not isinstance(revision, str) or os.path.exists(name):  # noqa: PTH110
+        revision = None
+    try:
+        return _open_model(locate(name, revision, None, progress), tolerant, progress, notes_adapter=False)
+    except InspectError as error:
+        message = f"{adapter} is an adapter, and the base that it names cannot be opened: {error.message:.400}"
+        raise InspectError(message, "give the base with --base") from error
+
+
 def bases_for(
     base: str | os.PathLike[str] | None, models: Sequence[tuple[str | os.PathLike[str], str | None, str | None]]
 ) -> list[str | os.PathLike[str] | None]:
@@ -99,13 +179,9 @@ def bases_for(
 
 def _may_be_adapter(model: str | os.PathLike[str], revision: str | None, subfolder: str | None) -> bool:
     try:
-        return _holds_adapter(locate(os.fspath(model), revision, subfolder, no_progress))
+        return adapter_file(locate(os.fspath(model), revision, subfolder, no_progress)) is not None
     except InspectError:  # opening it will say why
         return True
-
-
-def _holds_adapter(location: Location) -> bool:
-    return location.source.exists(ADAPTER_CONFIG)
 
 
 def _lacks_weights(source: Source, stored: StoredModel) -> bool:
@@ -133,9 +209,12 @@ def _note_adapter(source: Source, weights_file: str, notes: list[str], problems:
         notes.append(f"these tensors are {adapter}, not a whole model")
         return
     notes.append(f"{adapter} lies beside the weights and is not included")
-    message = f"{ADAPTER_CONFIG} lies beside full weights, so some loaders apply it as {adapter}"
-    hint = "if the adapter has been merged, remove its files"
-    problems.append(Problem("leftover_adapter", ADAPTER_CONFIG, message, hint))
+    problems.append(_leftover_adapter(source))
+
+
+def _leftover_adapter(source: Source) -> Problem:
+    message = f"{ADAPTER_CONFIG} lies beside full weights, so some loaders apply it as {adapter_text(source)}"
+    return Problem("leftover_adapter", ADAPTER_CONFIG, message, "if the adapter has been merged, remove its files")
 
 
 def _refuse_fatal(location: Location, problems: list[Problem]) -> None:

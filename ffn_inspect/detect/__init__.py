@@ -53,6 +53,10 @@ def detect(checkpoint: Checkpoint) -> Inspection:
     ffns = with_mixtures(ffns, neighbours, architecture, code.rules)
     ownership = Ownership(checkpoint, ffns, neighbours, architecture)
     ffns = with_unexplained_scheme(ownership.completed(), checkpoint.quantization)
+    if checkpoint.adapter:
+        from ffn_inspect.detect.adapter import with_adapter_applied
+
+        checkpoint, ffns = with_adapter_applied(checkpoint, checkpoint.adapter, ffns)
     layer_ffns = in_reading_order(with_shared_experts(ffns))
     return Inspection(
         checkpoint=checkpoint,

@@ -67,8 +67,8 @@ class Extra(Struct, frozen=True):
 class Unexplained(Struct, frozen=True):
     """Something that may change what an FFN computes, in a way that we do not know."""
 
-    kind: Literal["tensor", "packing", "scheme"]
-    name: str  # a tensor's, from after the layer number; or a key of the quantization scheme
+    kind: Literal["tensor", "packing", "scheme", "adapter"]
+    name: str  # a tensor's, from after the layer number; or a key of the quantization scheme or of an adapter
     text: str  # a sentence that names it
     weight: Weight | None = None
 

@@ -25,8 +25,9 @@ def classify(
     if _is_integer(a) != _is_integer(b):
         name = (a if _is_integer(a) else b).weight.name
         raise UndecodableError(f"{name} holds integers, and what they stand for is not known")
-    # Within one format nothing has to be rounded again, so every difference is a change.
-    is_requantized = _format(a.weight) != _format(b.weight) and (is_quantized(a.weight) or is_quantized(b.weight))
+    # Within one format nothing has to be rounded again, so every difference is a change, unless an adapter was merged.
+    is_rounded_again = _format(a.weight) != _format(b.weight) or bool(a.stored.update) != bool(b.stored.update)
+    is_requantized = is_rounded_again and (is_quantized(a.weight) or is_quantized(b.weight))
     found = distance(a, b, inputs, by_column=is_requantized)
     return _verdict(a, b, found, tolerance, is_requantized), found.products
 

@@ -11,6 +11,7 @@ from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.diff.auxiliary_weights import Auxiliary
 from ffn_inspect.diff.classify_change import classify, classify_selection_bias
 from ffn_inspect.diff.member import Function, MemberComparison, Parts, function_of
+from ffn_inspect.diff.merges import judge_merge
 from ffn_inspect.diff.pairing import Counterparts, Expert
 from ffn_inspect.diff.results import IDENTICAL, Ledger, Verdict
 from ffn_inspect.diff.same_bytes import same_bytes
@@ -53,7 +54,8 @@ class Job(Struct):
             if both.part == "selection_bias":
                 return classify_selection_bias(a, b, self.tolerance)
             # The numbers of experts are right or wrong.
-            return classify(a, b, 0.0 if both.part == "hash_table" else self.tolerance)[0]
+            verdict, _ = classify(a, b, 0.0 if both.part == "hash_table" else self.tolerance)
+            return judge_merge(a, b, verdict, self.tolerance)
         except UndecodableError as error:
             self.ledger.skip(error.message, both.place)
             return None
@@ -90,7 +92,8 @@ class FfnComparer:
             return Outcome(self._with_orientation(verdicts), 0.0)
         try:
             judged, error = MemberComparison(a, b, self._functions, self.job.tolerance).run()
-            verdicts |= judged | self._lone_biases(a, b)
+            verdicts |= {part: judge_merge(a[part], b[part], one, self.job.tolerance) for part, one in judged.items()}
+            verdicts |= self._lone_biases(a, b)
         except UndecodableError as fault:
             self.job.ledger.skip(fault.message, self.pair.place)
             return Outcome({part: IDENTICAL for part in shared if same_bytes(a[part], b[part])}, None, complete=False)

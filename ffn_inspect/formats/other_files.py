@@ -33,7 +33,8 @@ def nothing_to_read(source: Source, name: str) -> InspectError:
     files = source.list_files()
     base = adapter_base(source) if ADAPTER_CONFIG in files else None
     if base:
-        return InspectError(f"{name} is an adapter for {base}, not a whole model", f"inspect its base model, {base}")
+        needed = "a base must be a whole model, and an adapter needs its adapter_model.safetensors or .bin"
+        return InspectError(f"{name} is an adapter for {base}, not a whole model", needed)
     folders = [file[:-1] for file in files if file.endswith("/") and not file.startswith(".")][:100]
     models = [folder for folder in folders if _holds_config(source, folder)]
     hint = f"choose one with --subfolder: {some_of(models, 12)}" if models else None

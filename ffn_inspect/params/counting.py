@@ -1,19 +1,24 @@
 """From an inspection to its parameter counts."""
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from ffn_inspect.checkpoint import Weight, is_bookkeeping
+from ffn_inspect.checkpoint.adapter import Adapter, tensors_of
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.folding import fold
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.ffn_sizes import entry_size
 from ffn_inspect.params.parameter_kinds import parameter_kinds, unstored, with_aliases_tied
 from ffn_inspect.params.parts import FFN_PARTS, PARTS, Part, Placed, placed_weights
 from ffn_inspect.params.reconciliation import bytes_of, reconciliation
-from ffn_inspect.params.report import CountBasis, Layer, Params
+from ffn_inspect.params.report import AdapterCounts, CountBasis, Layer, Params
 from ffn_inspect.params.zero_biases import zero_biases_elsewhere, zero_biases_in_ffns
 
 _MATRIX = re.compile(r"weight|proj|experts|mlp\.(?!gate\.)")
@@ -21,7 +26,23 @@ _MATRIX = re.compile(r"weight|proj|experts|mlp\.(?!gate\.)")
 
 def count(inspection: Inspection) -> Params:
     """Count the parameters of a model that has been inspected."""
-    return _from_headers(inspection) if inspection.checkpoint.weights else _from_config(inspection)
+    report = _from_headers(inspection) if inspection.checkpoint.weights else _from_config(inspection)
+    if adapter := inspection.checkpoint.adapter:
+        return replace(report, adapter=_adapter_counts(adapter, report))
+    return report
+
+
+def _adapter_counts(adapter: Adapter, report: Params) -> AdapterCounts:
+    of_ffns = {weight.name for ffn in report.inspection.layer_ffns for weight in ffn.weights}
+    terms = (term for name, own in adapter.terms.items() if fold(name) in of_ffns for term in own)
+    in_ffns = {tensor for term in terms for tensor in tensors_of(term)}
+    total = sum(math.prod(stored.shape) * stored.count for stored in adapter.store.stored)
+    return AdapterCounts(
+        total=total,
+        ffn=sum(math.prod(tensor.shape) for tensor in in_ffns),
+        nbytes=sum(stored.nbytes * stored.count for stored in adapter.store.stored),
+        share=total / report.total if report.total else None,
+    )
 
 
 def _from_headers(inspection: Inspection) -> Params:

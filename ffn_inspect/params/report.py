@@ -28,6 +28,15 @@ class Layer(Struct, frozen=True):
     parts: dict[Part, int]
 
 
+class AdapterCounts(Struct, frozen=True, kw_only=True):
+    """What an adapter's file holds. Merging it adds nothing to the model's total."""
+
+    total: int
+    ffn: int  # of those, for the FFNs' matrices and biases
+    nbytes: int
+    share: float | None  # of the model's total
+
+
 class Params(Struct, frozen=True, kw_only=True):
     """`None` stands for what cannot be told; `notes` then says why."""
 
@@ -46,6 +55,7 @@ class Params(Struct, frozen=True, kw_only=True):
     ffn_flops: int | None = None  # for one token
     bits_per_weight: float | None = None  # scales included
     ffn_bits_per_weight: float | None = None  # likewise, of the FFNs alone
+    adapter: AdapterCounts | None = None
     notes: tuple[str, ...] = ()
 
     @property

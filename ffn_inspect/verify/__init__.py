@@ -56,6 +56,7 @@ def verify_model(
     engine = None if against is None else open_engine(against)
     inspection = inspect_model(model, revision=revision, subfolder=subfolder, base=base, progress=progress)
     inspection.checkpoint.require_resolved()
+    inspection.checkpoint.require_chosen_code(trust_remote_code)
     inspection = replace(inspection, layer_ffns=with_gates_settled(inspection.checkpoint, inspection.layer_ffns))
     possible = all_cases(inspection, spec)
     cases = named(possible, engine.names) if engine and engine.names else chosen(possible, layers, all_layers)

@@ -125,9 +125,8 @@ def test_a_diffusers_pipeline_lists_its_components(tmp_path):
     assert tensor_count(open_checkpoint(tmp_path, subfolder="./vae/")) == 1
 
 
-def test_an_adapter_names_its_base(tmp_path):
+def test_an_adapter_without_tensors_names_its_base(tmp_path):
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "org/base"}')
-    write_safetensors(tmp_path / "adapter_model.safetensors", OTHER)
     with pytest.raises(InspectError, match="adapter for org/base"):
         open_checkpoint(tmp_path)
 

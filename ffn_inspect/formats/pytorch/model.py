@@ -21,15 +21,18 @@ _RANK = r"consolidated\.[0-9]+\.pth"
 
 
 def find_model(location: Location, thorough: bool, progress: Progress) -> StoredModel | None:
-    has_ranks = location.source.exists(_SECOND_RANK)
-    if has_ranks and re.fullmatch(_RANK, location.file or ""):
+    if location.source.exists(_SECOND_RANK) and re.fullmatch(_RANK, location.file or ""):
         raise InspectError(
             f"{location.name} holds one tensor-parallel rank's slice of each weight, and slices are not joined",
             "give its folder, for what the config there can tell",
         )
-    only_rank = () if has_ranks else (_FIRST_RANK,)
-    names = _WEIGHT_FILE if location.source.exists(CONFIG) else f"{_WEIGHT_FILE}|{_LONE_FILE}"
-    container = Container(
+    return find_model_in(container_for(location.source, thorough), location, thorough, progress)
+
+
+def container_for(source: Source, thorough: bool) -> Container:
+    only_rank = () if source.exists(_SECOND_RANK) else (_FIRST_RANK,)
+    names = _WEIGHT_FILE if source.exists(CONFIG) else f"{_WEIGHT_FILE}|{_LONE_FILE}"
+    return Container(
         title="PyTorch",
         suffixes=(".bin", ".pt", ".pth"),
         usual_files=("pytorch_model.bin", "diffusion_pytorch_model.bin", *only_rank),
@@ -37,7 +40,6 @@ def find_model(location: Location, thorough: bool, progress: Progress) -> Stored
         read_shard=partial(_read_shard, thorough=thorough),
         tensor_names=_tensor_names,
     )
-    return find_model_in(container, location, thorough, progress)
 
 
 # The parsers are imported only once there is a file for them.

@@ -9,7 +9,7 @@ from ffn_inspect.formats.sharded.model import find_model_in
 from ffn_inspect.progress import Progress
 from ffn_inspect.sources.locate import Location
 
-_SAFETENSORS = Container(
+SAFETENSORS = Container(
     title="safetensors",
     suffixes=(".safetensors",),
     usual_files=("model.safetensors", "diffusion_pytorch_model.safetensors", "consolidated.safetensors"),
@@ -22,4 +22,4 @@ _SAFETENSORS = Container(
 
 
 def find_model(location: Location, thorough: bool, progress: Progress) -> StoredModel | None:
-    return find_model_in(_SAFETENSORS, location, thorough, progress)
+    return find_model_in(SAFETENSORS, location, thorough, progress)

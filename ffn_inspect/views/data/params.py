@@ -22,6 +22,7 @@ def params_json(report: Params, by_layer: bool) -> str:
         "active_steps": report.active_steps,
         "active_text": report.active_text,
         "budgets": report.budgets,
+        "adapter": report.adapter,
     }
     if by_layer:
         details["layers"] = report.layers

@@ -11,6 +11,7 @@ from ffn_inspect.params import Params
 from ffn_inspect.params.ffn_sizes import entry_size
 from ffn_inspect.views.data.json_lines import json_line
 from ffn_inspect.views.facts import router_rules, why_no_ffn
+from ffn_inspect.views.show.adapter import adapter_record
 from ffn_inspect.views.show.storage import stored_types
 
 
@@ -37,6 +38,7 @@ def show_json(report: Params) -> str:
             "quantization": quantization and {"method": quantization.method, "format": quantization.format},
             "format": inspection.checkpoint.format if inspection.checkpoint.files else None,
             "stored_types": stored_types(inspection),
+            "adapter": adapter_record(inspection),
             "unrecognised": [weight.name for weight in inspection.unrecognised],
             "notes": [*why_no_ffn(inspection), *inspection.notes, *report.notes],
         }

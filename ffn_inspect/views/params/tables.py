@@ -61,6 +61,23 @@ def _parts(report: Params) -> Iterator[Section]:
     return _section("Parameters", titles, rows)
 
 
+def adapter_sections(report: Params, aside: str = "") -> list[Section]:
+    counts = report.adapter
+    if counts is None:
+        return []
+
+    def of(count: int, whole: int | None) -> str:
+        return f"{count / whole:.2%}" if whole else "?"
+
+    rows: list[Row] = [
+        ("for the FFNs", f"{counts.ffn:,}", of(counts.ffn, report.total)),
+        ("other", f"{counts.total - counts.ffn:,}", of(counts.total - counts.ffn, report.total)),
+        _sum_row("adapter", f"{counts.total:,}", of(counts.total, report.total)),
+    ]
+    remark = f"It takes {short_bytes(counts.nbytes)}. The other counts are the base's, and a merge keeps them."
+    return list(_section("Adapter", ("", "parameters", "of the total"), rows, [remark], aside))
+
+
 def _towers(report: Params) -> Iterator[Section]:
     rows: list[Row] = []
     if len(report.towers) > 1:

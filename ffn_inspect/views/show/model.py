@@ -20,6 +20,7 @@ from ffn_inspect.views.document import (
     strong,
 )
 from ffn_inspect.views.facts import layer_kinds, layer_names, model_header, notes_sections, router_rules, why_no_ffn
+from ffn_inspect.views.show.adapter import adapter_sections
 from ffn_inspect.views.show.claims import claims
 from ffn_inspect.views.show.families import basis_span, family_sections
 from ffn_inspect.views.show.pictures import layer_map
@@ -41,6 +42,7 @@ def model_document(report: Params) -> Document:
     body += [
         *_router(inspection),
         *storage_sections(inspection),
+        *adapter_sections(report),
         *_claims(strong("Evidence"), claims(inspection.ffns, lambda ffn: ffn.evidence)),
         *_claims(strong("Doubts", "doubt"), claims(inspection.ffns, _other_doubts)),
         *_claims(
