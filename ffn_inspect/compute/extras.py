@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.compute.steps import PER_CHANNEL, convolved, step_function
+from ffn_inspect.compute.steps import PER_CHANNEL, convolved, step_function, unit_rms
 from ffn_inspect.detect.layer_ffn import Extra
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms.formulas import Activation, learned_activation, split_fused
@@ -15,7 +15,7 @@ from ffn_inspect.forms.formulas import Activation, learned_activation, split_fus
 Array = Any  # of either library
 
 _LEARNED_WEIGHTS = {"prelu": {"weight"}, "xielu": {"alpha_p", "alpha_n", "beta", "eps"}}
-_AROUND_THE_FFN = ("after_down", "latent")
+_AROUND_THE_FFN = ("latent", "modality", "resizing")
 
 
 class Norm(Struct, frozen=True):
@@ -43,14 +43,16 @@ class Extras(Struct, frozen=True):
     learned: Activation | None = None
     norm: Norm | None = None
     convolution: tuple[Array, Array] | None = None  # a depthwise kernel and its bias, over a square of tokens
-    steps: dict[str, list[Callable[[Array], Array]]] = {}  # on `gate`, `up` and `hidden`, in their order
+    kernel: int = 1  # how many neighbouring tokens each projection reads
+    steps: dict[str, list[Callable[[Array], Array]]] = {}  # on `gate`, `up`, `hidden` and `down`, in their order
 
     def before(self, role: str, x: Array) -> Array:
         if role == "down" and self.norm:
             x = self.norm(x)
         for step in self.steps.get("hidden", ()) if role == "down" else ():
             x = step(x)
-        return self._clipped(x, f"{role}.input")
+        x = self._clipped(x, f"{role}.input")
+        return x if self.kernel == 1 else _with_neighbours(x, self.kernel)
 
     def after(self, role: str, y: Array) -> Array:
         y = self._clipped(y, f"{role}.output")
@@ -73,6 +75,13 @@ class Extras(Struct, frozen=True):
 NO_EXTRAS = Extras()
 
 
+def _with_neighbours(x: Array, kernel: int) -> Array:
+    """[tokens, channels · kernel]: what a convolution over one sequence multiplies by its flattened matrix."""
+    from torch.nn.functional import pad
+
+    return pad(x, (0, 0, (kernel - 1) // 2, kernel // 2)).unfold(0, kernel, 1).flatten(1)
+
+
 def _sparsified(gate: Array, share: float) -> Array:
     centred = gate - gate.mean(-1)[..., None]
     deviation = (centred * centred).mean(-1)[..., None] ** 0.5
@@ -84,12 +93,14 @@ def is_optional_adapter(extra: Extra) -> bool:
     return extra.kind == "adapter" and all(".parametrizations." in weight.name for weight in extra.weights.values())
 
 
-def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array]) -> Extras:
-    """Any extra within the FFN that cannot be computed raises."""
+def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array], *, after_down: bool = False) -> Extras:
+    """Any extra within the FFN that cannot be computed raises. With `after_down`, known steps on the output count."""
     fields: dict[str, Any] = {}
     steps: dict[str, list[Callable[[Array], Array]]] = {}
     for extra in extras:
-        if extra.kind in _AROUND_THE_FFN or extra.is_of_storage:  # the matrix reader has seen to the latter
+        if extra.kind in _AROUND_THE_FFN or extra.is_left_out or (extra.kind == "after_down" and not after_down):
+            continue
+        if extra.is_of_storage:  # the matrix reader has seen to it
             continue
         if any(weight.per_expert for weight in extra.weights.values()):
             raise _unsupported(extra)
@@ -106,6 +117,8 @@ def _steps(extra: Extra, weights: dict[str, Array]) -> dict[str, Callable[[Array
     """By what they act on. A step on a fused matrix's outputs that treats each channel alone is one on each half."""
     values: dict[str, Any] = extra.values
     own = {name.rpartition(".")[2]: weight for name, weight in weights.items() if weight.ndim}
+    if values["step"] == "prescaled_rms_norm":
+        return {values["on"]: lambda x: unit_rms(x * (1 + own["weight"]), values["eps"])}
     by_operand = {values["on"]: own}
     if "fused" in values:
         if values["step"] not in PER_CHANNEL:
@@ -125,6 +138,8 @@ def _fields(extra: Extra, weights: dict[str, Array]) -> dict[str, Any]:
     values: dict[str, Any] = extra.values
     if extra.kind == "multiplier":
         return {"factors": {name: factor * weights.get(name, 1.0) for name, factor in values.items()}}
+    if "kernel" in values:
+        return {"kernel": values["kernel"]}
     if extra.kind == "clipping":
         return {"bounds": weights}
     if extra.kind == "sparsity":

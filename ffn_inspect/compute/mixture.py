@@ -1,6 +1,6 @@
 """A whole MoE layer from its parts: `combined(routed_output(choose(x)), shared_output(x))`.
 
-`x` is [tokens, hidden]. `parts` has the numbers of `Mixture.weights`, by the same roles.
+`x` is [tokens, hidden]. `parts` has the numbers of `Mixture.weights`, by the same roles, as `prepared` gives them.
 """
 
 import math
@@ -9,21 +9,59 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear, pad
 
-from ffn_inspect.compute.extras import Norm
-from ffn_inspect.compute.routing import Choice, route
+from ffn_inspect.compute.extras import Extras, Norm
+from ffn_inspect.compute.routing import Choice, route, shared_weights
 from ffn_inspect.detect.routing.rule import Mixture
 
 Parts = Mapping[str, Tensor]
 
 
+def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
+    """`router` becomes the matrix that reads the input, and `selection_bias` has one value for each logit.
+
+    A router that takes a state from the layer before gets a fixed one, as `carried_state`.
+    """
+    parts, routing = dict(stored), mixture.routing
+    if "router_0" in parts:
+        parts["router"] = parts.pop("router_0")
+    if mixture.modality and "image_router" in parts:
+        is_image = mixture.modality == "image"
+        parts["router"] = parts["image_router" if is_image else "router"]
+        if "selection_bias" in parts:
+            parts["selection_bias"] = parts["selection_bias"].flatten().chunk(2)[int(is_image)]
+    if routing.scored_shared and "selection_bias" in parts:
+        parts["selection_bias"] = pad(parts["selection_bias"].flatten(), (0, routing.scored_shared))
+    for position, step in enumerate(routing.network):
+        if step == "carried" and (scale := parts.get(f"router_{position}")) is not None:
+            parts["carried_state"] = torch.arange(scale.numel(), device=scale.device).sin() / 4
+    return parts
+
+
 def logits_of(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+    if mixture.routing.network:
+        return _by_network(mixture, parts, x)
     if "router_scale" in parts:
         x = _norm(mixture, parts["router_scale"])(x) / math.sqrt(x.shape[-1])
     router = parts["router"]
     return linear(x, router if router.shape[1] == x.shape[-1] else router.T, parts.get("router_bias"))
+
+
+def _by_network(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+    for position, step in enumerate(mixture.routing.network):
+        role = f"router_{position}"
+        if step == "linear":
+            x = linear(x, parts[role if position else "router"], parts.get(f"{role}_bias"))
+        elif step == "rms_norm":
+            x = _norm(mixture, parts[role])(x)
+        elif step == "gelu":
+            x = gelu(x)
+        elif role in parts:  # the first layer has no state to carry
+            x = x + parts[role] * parts["carried_state"]
+    return x + parts["router_bias"] if "router_bias" in parts else x
 
 
 def choose(mixture: Mixture, parts: Parts, x: Tensor, token_ids: Tensor | None = None) -> Choice:
@@ -37,9 +75,19 @@ def hashed_experts(parts: Parts, token_ids: Tensor | None) -> Tensor | None:
 
 
 def with_expert_scale(parts: Parts, choice: Choice) -> Choice:
-    if "expert_scale" not in parts:
-        return choice
-    return Choice(choice.experts, choice.weights * parts["expert_scale"][choice.experts])
+    weights = choice.weights * parts["weight_scale"] if "weight_scale" in parts else choice.weights
+    if "expert_scale" in parts:
+        weights = weights * parts["expert_scale"][choice.experts]
+    return Choice(choice.experts, weights)
+
+
+def is_stored(mixture: Mixture, number: int) -> bool:
+    """Whether this choice of the router is an expert with weights."""
+    return not mixture.routing.spare_choices or number < mixture.experts
+
+
+def experts_to_run(mixture: Mixture, choice: Choice) -> list[int]:
+    return [number for number in choice.experts.unique().tolist() if is_stored(mixture, number)]
 
 
 class Groups(NamedTuple):
@@ -67,16 +115,35 @@ def routed_in_groups(
     """`experts` gives the output of each row."""
     if "latent_down" in parts:
         x = linear(x, parts["latent_down"], parts.get("latent_down_bias"))
+    if "latent_input_norm" in parts:
+        x = _norm(mixture, 1 + parts["latent_input_norm"])(x)
     # Sorted by expert once, so that a GPU is waited for once and not for each expert.
     numbers, order = choice.experts.flatten().sort(stable=True)
-    counts = Counter(numbers.tolist())
+    counts = Counter(number for number in numbers.tolist() if is_stored(mixture, number))
     tokens, weights = order // choice.experts.shape[1], choice.weights.flatten()[order, None].to(x.dtype)
     inputs = weights * x[tokens] if mixture.routing.weighs_input else x[tokens]
-    outputs = experts(Groups(counts, tokens, inputs))
+    stored = counts.total()
+    outputs = experts(Groups(counts, tokens[:stored], inputs[:stored])) if stored else inputs[:0]
+    if stored < len(inputs):  # a zero expert returns its input, and a skip has a weight of 0
+        outputs = torch.cat([outputs, inputs[stored:]])
     y = torch.zeros_like(x).index_add_(0, tokens, outputs if mixture.routing.weighs_input else weights * outputs)
     if "latent_norm" in parts:
         y = _norm(mixture, parts["latent_norm"])(y)
     return linear(y, parts["latent_up"], parts.get("latent_up_bias")) if "latent_up" in parts else y
+
+
+def with_shared_weights(mixture: Mixture, parts: Parts, x: Tensor, extras: Extras) -> Extras:
+    """The extras of the shared experts for these tokens. As one wide FFN, each has its weight on its part of `h`."""
+    if not mixture.routing.scored_shared:
+        return extras
+    logits = logits_of(mixture, parts, x)
+    winners = route(mixture.routing, logits, parts.get("selection_bias")).experts
+    weights = shared_weights(mixture.routing, logits, winners) * parts.get("weight_scale", 1.0)
+
+    def weighed(h: Tensor) -> Tensor:
+        return h * weights.repeat_interleave(h.shape[-1] // weights.shape[-1], -1)
+
+    return replace(extras, steps=extras.steps | {"hidden": [*extras.steps.get("hidden", ()), weighed]})
 
 
 def shared_output(mixture: Mixture, parts: Parts, x: Tensor, y: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.errors import InspectError
@@ -46,10 +47,26 @@ def scores_of(routing: Routing, logits: Tensor) -> Tensor:
 
 
 def weigh(routing: Routing, scores: Tensor, experts: Tensor) -> Choice:
-    weights = scores.gather(-1, experts)
-    if routing.renormalize:
-        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
-    return Choice(experts, weights * routing.scale)
+    weights = scores.gather(-1, experts) * _factors(routing, scores, experts)
+    if routing.skips:
+        weights = weights.masked_fill(experts >= scores.shape[-1] - routing.skips, 0)
+    return Choice(experts, weights)
+
+
+def shared_weights(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor:
+    """[tokens, shared experts], for a rule that scores those too. `experts` are the winners."""
+    scores = scores_of(routing, logits)
+    return scores[:, -routing.scored_shared :] * _factors(routing, scores, experts)
+
+
+def _factors(routing: Routing, scores: Tensor, experts: Tensor) -> Tensor | float:
+    """What each token's scores are multiplied by."""
+    if not routing.renormalize:
+        return routing.scale
+    total = scores.gather(-1, experts).sum(-1, keepdim=True)
+    if routing.scored_shared:
+        total = total + scores[:, -routing.scored_shared :].sum(-1, keepdim=True)
+    return routing.scale / (total + 1e-20)
 
 
 def margins(routing: Routing, logits: Tensor, selection_bias: Tensor | None = None) -> Tensor:
@@ -81,7 +98,11 @@ def _adjusted(routing: Routing, logits: Tensor) -> Tensor:
 def _merits(routing: Routing, logits: Tensor, selection_bias: Tensor | None) -> Tensor:
     """What the experts are ranked by."""
     merits = _adjusted(routing, logits) if routing.biases_logits else scores_of(routing, logits)
-    return merits + selection_bias.flatten() if routing.selection_bias and selection_bias is not None else merits
+    if routing.selection_bias and selection_bias is not None:
+        merits = merits + selection_bias.flatten()
+    if routing.scored_shared:  # they do not compete
+        merits = pad(merits[:, : -routing.scored_shared], (0, routing.scored_shared), value=-math.inf)
+    return merits
 
 
 def _group_merits(routing: Routing, merits: Tensor) -> Tensor:  # [tokens, groups]

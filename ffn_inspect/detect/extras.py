@@ -15,15 +15,30 @@ from ffn_inspect.detect.catalog.special_cases import (
     FURTHER_TENSORS,
     LEARNED_TENSORS,
     gemma3n_sparsity,
+    zamba2_adapter,
 )
+from ffn_inspect.detect.catalog.steps import NormStep, norm_steps_for
 from ffn_inspect.detect.config import LAYER_COUNT_KEYS, Config, is_number, lookup, part_of, size_of
 from ffn_inspect.detect.form_keys import setting_value
 from ffn_inspect.detect.layer_ffn import Extra
 from ffn_inspect.detect.names import matrix_name, sounds_like_norm
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
+from ffn_inspect.wording import counted
 
 _BOUND = r"\.(input|output)_(min|max)$"
 _NORM_TITLES = {"rms": "RMSNorm on h", "layer": "LayerNorm on h", "l2": "L2 norm on h", "other": "of its own kind"}
+_STEP_TITLES = {
+    "batch_norm": "BatchNorm",
+    "grn": "global response normalisation",
+    "rms_norm": "RMSNorm",
+    "prescaled_rms_norm": "× (1 + weight), then RMSNorm,",
+}
+_STEP_TENSORS = {
+    "batch_norm": ("weight", "bias", "running_mean", "running_var"),
+    "grn": ("weight", "bias"),
+    "rms_norm": ("weight", "scale"),
+    "prescaled_rms_norm": ("weight",),
+}
 
 
 class Tensors(Struct, frozen=True):
@@ -54,16 +69,69 @@ class Tensors(Struct, frozen=True):
 
 
 def find_extras(tensors: Tensors, form: Form, site: Site | None, config: Config, layer: int) -> tuple[Extra, ...]:
-    extras = [*_inner_norm(tensors, site, config), *_from_weights(tensors, form, site)]
-    if tensors.kernel > 1:
-        extras.append(Extra("convolution", f"the projections are convolutions over {tensors.kernel} positions"))
-    if tensors.groups > 1:
-        extras.append(Extra("convolution", f"the projections are split into {tensors.groups} groups of channels"))
+    steps = list(_norm_steps(tensors, site, config)) if site else []
+    extras = steps or list(_inner_norm(tensors, site, config))
+    extras += [*_adapters(tensors, config, layer), *_from_weights(tensors, form, site), *_convolutions(tensors)]
+    up, down = tensors.projections.get("up"), tensors.projections.get("down")
+    if site and up and down and up.inputs != down.outputs:
+        extras.append(Extra("resizing", f"the input has {up.inputs} channels, and the output {down.outputs}"))
     if site:
         extras += _from_config(site, config, layer)
     for role, projection in tensors.projections.items():
         extras += [Extra("transform", f"{role}: {transform.text}") for transform in projection.weight.transforms]
     return tuple(extras)
+
+
+def _norm_steps(tensors: Tensors, site: Site, config: Config) -> Iterator[Extra]:
+    if not tensors.seen_type:
+        return
+    for step in norm_steps_for(tensors.seen_type) or norm_steps_for(site.scope_type):
+        names = [f"{step.module}.{last}" for last in _STEP_TENSORS[step.type]]
+        weights = {name: tensors.beside[name] for name in names if name in tensors.beside}
+        eps = setting_value(part_of(config, site.scope), step.eps)
+        if weights and step.up in (None, site.up) and eps is not None and is_number(eps):
+            yield _norm_step(step, eps, weights)
+
+
+def _norm_step(step: NormStep, eps: float | str, weights: dict[str, Weight]) -> Extra:
+    values: dict[str, float | str] = {"step": step.type, "on": step.on, "eps": eps}
+    title = _STEP_TITLES[step.type]
+    if step.on != "down":
+        return Extra("norm", f"inner norm: {title} on {step.on[0]}", values, _by_last_word(weights))
+    if step.by_expert:
+        return Extra("after_down", f"each expert's own {title} on its output", values | {"by_expert": 1}, weights)
+    return Extra("after_down", f"{title} on the output", values, weights)
+
+
+def _convolutions(tensors: Tensors) -> Iterator[Extra]:
+    """Shapes do not tell the padding or the order of groups, so the values are given only for code that was seen."""
+    values: dict[str, float | str] = {}
+    if tensors.kernel > 1:
+        if tensors.seen_type and len(tensors.projections["up"].weight.shape) == 3 and "gate" not in tensors.projections:
+            values = {"kernel": tensors.kernel}
+        yield Extra("convolution", f"the projections are convolutions over {tensors.kernel} positions", values)
+    if tensors.groups > 1:
+        if tensors.seen_type and tensors.projections["up"].weight.shape[-1] == 1:
+            values = {"groups": tensors.groups}
+        yield Extra("convolution", f"the projections are split into {tensors.groups} groups of channels", values)
+
+
+def _adapters(tensors: Tensors, config: Config, layer: int) -> Iterator[Extra]:
+    weights = tensors.further(tensors.beside, "adapter_list|lora_[ABab]")
+    if not weights:
+        return
+    module = zamba2_adapter(config, layer) if tensors.seen_type else None
+    a, b = weights.get(f"{module}.0.weight"), weights.get(f"{module}.1.weight")
+    up = tensors.projections["up"]
+    if not (a and b and a.shape[1:] == (up.inputs,) and b.shape == (up.outputs, a.shape[0])):
+        yield Extra("adapter", "a low-rank adapter on the projections", weights=weights)
+        return
+    rank = a.shape[0]
+    yield Extra("adapter", f"a low-rank adapter of rank {rank} is added to g and u", {"rank": rank}, {"a": a, "b": b})
+    if others := {name: weight for name, weight in weights.items() if weight not in (a, b)}:
+        count = len(others) // 2
+        text = f"the adapters of {counted(count, 'other layer')} that this FFN serves too"
+        yield Extra("adapter", text, {"other_layers": count}, others)
 
 
 def _inner_norm(tensors: Tensors, site: Site | None, config: Config) -> Iterator[Extra]:
@@ -85,8 +153,6 @@ def _from_weights(tensors: Tensors, form: Form, site: Site | None) -> Iterator[E
     beside = tensors.beside
     if convolution := tensors.further(tensors.inner, "dw_?conv|depth_?wise"):
         yield Extra("convolution", "a depthwise convolution before the activation", weights=convolution)
-    if adapter := tensors.further(beside, "adapter_list|lora_[ABab]"):
-        yield Extra("adapter", "a low-rank adapter on the projections", weights=adapter)
     if site and site.channel_scales:
         scales = {role: beside[name] for role, name in site.channel_scales.items() if name in beside}
         hidden_size = tensors.projections["down"].outputs if tensors.projections else 0

@@ -30,6 +30,8 @@ ExtraKind = Literal[
     "adapter",
     "after_down",
     "latent",
+    "modality",
+    "resizing",
     "transform",
     "zero_biases",
 ]
@@ -45,12 +47,15 @@ class Extra(Struct, frozen=True):
     | `sparsity` | `share` of the gate that a Gaussian cut-off zeroes | |
     | `clipping` | | bounds such as `up.input_min` and `down.output_max` |
     | `learned_activation` | | the activation's, by their last name |
-    | `convolution`, `adapter`, `after_down` | | all of them, by their name within the FFN |
-    | `latent` | | none: they are the mixture's |
+    | `convolution` | `kernel` or `groups`, if the projections are such | a depthwise one's, by their names in the FFN |
+    | `adapter` | `rank`, if it is on the fused matrix; `other_layers`, if theirs | `a` and `b` with `rank`; else all |
+    | `after_down` | those of a step, if it is known | all of them, by their names in the FFN |
+    | `latent`, `modality` | | none: they are the mixture's |
+    | `resizing`, where the output has another width than the input | | |
     | `transform`, `zero_biases` | | none: they are the projections', and `LayerFfn.zero_biases` |
 
-    In a model of diffusers or timm, an extra between the projections has the fields of the catalog's `Step` as its
-    `values`, with its type as `step`, and `fused` if it acts on both halves. Such extras come in their order.
+    A step of the catalog has its type as `step`, its operand as `on`, its `eps`, and `fused` if it acts on both halves
+    or `by_expert` if each expert has a row of its weight. Such extras come in their order.
     """
 
     kind: ExtraKind
@@ -62,6 +67,11 @@ class Extra(Struct, frozen=True):
     def is_of_storage(self) -> bool:
         """Whether a quantizer added it, so that it is no part of the architecture."""
         return self.kind in ("transform", "zero_biases")
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether the FFN is recomputed without it, which a verdict has to say."""
+        return (self.kind == "after_down" and "step" not in self.values) or "other_layers" in self.values
 
 
 class Unexplained(Struct, frozen=True):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import cache, cached_property, partial
-from itertools import repeat
+from itertools import filterfalse, repeat
 
 import torch
 from msgspec import Struct
@@ -15,7 +15,7 @@ from ffn_inspect.checkpoint.matrices import Matrix, stored_of
 from ffn_inspect.compute.batches import Expert, Stacked, in_batches, stacked
 from ffn_inspect.compute.extras import Extras, is_optional_adapter, load_extras
 from ffn_inspect.compute.forward import Matrices, to_device
-from ffn_inspect.compute.mixture import choose
+from ffn_inspect.compute.mixture import choose, experts_to_run, prepared, with_shared_weights
 from ffn_inspect.compute.probing.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probing.probes import TOKENS, Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.probing.rivals import Trial
@@ -28,6 +28,7 @@ from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 from ffn_inspect.layouts.values import dequantized
 from ffn_inspect.progress import Progress
 from ffn_inspect.threads import read_ahead
+from ffn_inspect.verify.assembled import as_one_ffn, assembled, is_in_matrices
 from ffn_inspect.verify.reading import Parts, RawCase, read_parts
 from ffn_inspect.verify.results import TOLERANCES, Precision, UnconfirmedError, or_unconfirmed
 
@@ -65,7 +66,7 @@ class Batch(Struct, frozen=True):
 class LoadedCase:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, progress: Progress, raw: RawCase) -> None:
         self.checkpoint, self.case, self.device, self.progress = checkpoint, raw.case, device, progress
-        self.experts_read: set[int] = set()
+        self.experts_read: set[int] = set()  # by their stored numbers
         self._raw = raw
         self._ffns: dict[str, Operands] = {}
         self._raw_experts: dict[int, Parts] = {}
@@ -90,10 +91,18 @@ class LoadedCase:
         """Unless all of the FFN is understood, and it takes each token alone."""
         for item in self.case.unexplained:
             raise UnconfirmedError(item.text)
+        mixture = self.case.ffn.mixture
+        if mixture and "carried_state" in self._cpu_parts:
+            raise UnconfirmedError("test vectors would leave out the state that the router takes from the layer before")
+        if mixture and (mixture.routing.capacity or TOKENS) < TOKENS:
+            raise UnconfirmedError(f"test vectors are {TOKENS} tokens for one expert, which is past its capacity")
         for extra in self.case.ffn.extras:
             if is_optional_adapter(extra):
                 raise UnconfirmedError(f"test vectors would leave out {extra.text}")
-            if extra.kind == "convolution" or extra.values.get("step") == "grn":
+            if extra.kind == "resizing":
+                raise UnconfirmedError(f"test vectors keep their width, and here {extra.text}")
+            mixes_tokens = extra.kind == "convolution" and "groups" not in extra.values
+            if mixes_tokens or extra.values.get("step") == "grn":
                 raise UnconfirmedError(f"test vectors are single tokens, and this FFN has {extra.text}")
 
     def adopt(self, ffn: LayerFfn, identified: Form) -> None:
@@ -110,11 +119,18 @@ class LoadedCase:
     def ffn(self, ffn: LayerFfn) -> Operands:
         key = ffn.down.weight.name
         if key not in self._raw.parts:
-            why = ffn.extras[0].text if ffn.extras else "it is a stack of several experts"
-            raise UnconfirmedError(f"this FFN cannot be recomputed: {why}")
+            self._raw.parts[key] = read_parts(self.checkpoint, as_one_ffn(ffn))
         if key not in self._ffns:
             self._ffns[key] = self._load(ffn, self._raw.parts[key])
         return self._ffns[key]
+
+    def shared(self, ffn: LayerFfn, x: Tensor) -> Operands:
+        """Shared experts as their mixture runs them on these tokens."""
+        operands, mixture = self.ffn(ffn), self.whole()
+        if not mixture.routing.scored_shared:
+            return operands
+        parts = {role: values.to(x.dtype) for role, values in self.parts.items()}
+        return replace(operands, extras=with_shared_weights(mixture, parts, x, operands.extras))
 
     def expert(self, number: int) -> Operands:
         if self._last_expert is None or self._last_expert.expert != number:
@@ -133,7 +149,9 @@ class LoadedCase:
         """
         done = 0
         with read_ahead(self._read_expert, numbers, _EXPERTS_AHEAD) as raws:
-            stacks = map(self._stacked, in_batches(raws, self.device, tokens))
+            has_own_extras = any("by_expert" in extra.values for extra in self.case.ffn.extras)
+            groups = ([raw] for raw in raws) if has_own_extras else in_batches(raws, self.device, tokens)
+            stacks = map(self._stacked, groups)
             with read_ahead(partial(next, stacks), repeat(None), 1) as ready:
                 while stack := next(ready):
                     done += len(stack.experts)
@@ -151,7 +169,13 @@ class LoadedCase:
 
     @cached_property
     def expert_numbers(self) -> Sequence[int]:
-        return self.case.ffn.down.expert_numbers(self.checkpoint) or range(self.case.ffn.experts or 0)
+        """As the router counts them."""
+        stored = self.case.ffn.down.expert_numbers(self.checkpoint)
+        return [number - self.first_expert for number in stored] or range(self.case.ffn.experts or 0)
+
+    @property
+    def first_expert(self) -> int:
+        return self.case.ffn.mixture.first_expert if self.case.ffn.mixture else 0
 
     @cached_property
     def parts(self) -> dict[str, Tensor]:
@@ -160,6 +184,12 @@ class LoadedCase:
 
     @cached_property
     def _cpu_parts(self) -> dict[str, Tensor]:
+        mixture = self.case.ffn.mixture
+        return prepared(mixture, self.stored_parts) if mixture else {}
+
+    @cached_property
+    def stored_parts(self) -> dict[str, Tensor]:
+        """On the CPU, for a reference to read its own way."""
         weights = self.case.ffn.mixture.weights if self.case.ffn.mixture else {}
         with or_unconfirmed():
             parts = {role: self._other(weight) for role, weight in weights.items() if not weight.per_expert}
@@ -180,7 +210,10 @@ class LoadedCase:
         routing, router = mixture.routing, self.parts["router"]
         if not (routing.score and routing.top_k):
             raise UnconfirmedError(mixture.obstacle or "the router's rule is not known")
-        if sorted(router.shape) != sorted((count, self.width)) or list(self.expert_numbers) != list(range(count)):
+        if (routing.network or routing.by_modality or routing.spare_logits) and mixture.obstacle:
+            raise UnconfirmedError(mixture.obstacle)
+        fits = routing.network or sorted(router.shape) == sorted((count + routing.spare_logits, self.width))
+        if not fits or list(self.expert_numbers) != list(range(count)):
             raise UnconfirmedError(mixture.obstacle or f"the router is {list(router.shape)}, for {count} experts")
         table = self.parts.get("hash_table")
         if table is not None and not 0 <= table.min() <= table.max() < count:
@@ -197,17 +230,16 @@ class LoadedCase:
         if mixture.obstacle:
             raise UnconfirmedError(mixture.obstacle)
         for ffn in self.case.ffns:
-            if after_down := ffn.extra("after_down"):
-                raise UnconfirmedError(f"it has {after_down.text}")
+            for extra in ffn.extras:
+                if extra.is_left_out:
+                    raise UnconfirmedError(f"it has {extra.text}")
+        if mixture.routing.scored_shared not in (0, sum(ffn.experts or 1 for ffn in self.case.ffn.shared)):
+            raise UnconfirmedError(
+                f"the router scores {mixture.routing.scored_shared} shared experts, not those stored"
+            )
         if len(self.case.ffn.shared) > 1:
             raise UnconfirmedError("it has several sets of shared experts")
         return mixture
-
-    @property
-    def can_recompute_whole(self) -> bool:
-        with suppress(UnconfirmedError):
-            return self.whole() is not None
-        return False
 
     @cached_property
     def router_probes(self) -> Tokens:
@@ -230,14 +262,17 @@ class LoadedCase:
 
     def leading_expert(self) -> Operands:
         """The first of those that the mixture's probes go to."""
-        return self.expert(int(choose(self.routable, self._cpu_parts, *self._seed).experts.min()))
+        numbers = experts_to_run(self.routable, choose(self.routable, self._cpu_parts, *self._seed))
+        if not numbers:
+            raise UnconfirmedError("the router sends no probe to a stored expert")
+        return self.expert(numbers[0])
 
     @cached_property
     def _seed(self) -> Tokens:
         return steadiest(self.routable, self._cpu_parts, self.router_probes.to("cpu"))
 
     def _read_expert(self, number: int) -> Expert:
-        raw = self._raw_experts.get(number) or read_parts(self.checkpoint, self.case.ffn, number)
+        raw = self._raw_experts.get(number) or read_parts(self.checkpoint, self.case.ffn, self.first_expert + number)
         if len(self._raw_experts) < _EXPERTS_KEPT:
             self._raw_experts[number] = raw
         return number, raw
@@ -245,14 +280,14 @@ class LoadedCase:
     def _stacked(self, experts: list[Expert]) -> Stacked:
         with or_unconfirmed():
             for number, _ in experts:
-                self._refuse_hidden_biases(self.case.ffn, number)
+                self._refuse_hidden_biases(self.case.ffn, self.first_expert + number)
             return stacked(experts)
 
     def _on_device(self, stack: Stacked) -> Batch:
         ffn, numbers = self.case.ffn, [number for number, _ in stack.experts]
-        self.experts_read.update(numbers)
+        self.experts_read.update(self.first_expert + number for number in numbers)
         matrices, stacked_tensors = stack.to(self.device)
-        extras, of_extras = self._extras(ffn)
+        extras, of_extras = self._extras(ffn, numbers[0])
         experts = []
         for index, (number, parts) in enumerate(stack.experts):
             names = [stored.name for stored in stored_of(parts.values())]
@@ -268,23 +303,35 @@ class LoadedCase:
         for stored in stored_of(parts.values()):
             stored.forget_values()
         extras, of_extras = self._extras(ffn)
+        matrices = assembled(ffn, matrices, of_extras)
         return Operands(ffn, matrices, extras, of_extras | tensors, _untransformed(parts, self.device))
 
     def _refuse_hidden_biases(self, ffn: LayerFfn, expert: int | None) -> None:
         if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
             raise UnconfirmedError(doubt)
 
-    def _extras(self, ffn: LayerFfn) -> tuple[Extras, dict[str, Tensor]]:
+    def _extras(self, ffn: LayerFfn, expert: int | None = None) -> tuple[Extras, dict[str, Tensor]]:
         """With their weights by name."""
         tensors: dict[str, Tensor] = {}
 
         def values_of(weight: Weight) -> Tensor:
-            return tensors.setdefault(weight.name, self._other(weight).to(self.device))
+            return tensors.setdefault(weight.name, self._of_extra(ffn, weight, expert).to(self.device))
 
         # If the reference applies such an adapter after all, it is refused for using a weight that was not loaded.
         applied = [extra for extra in ffn.extras if not is_optional_adapter(extra)]
         with or_unconfirmed():
-            return load_extras(applied, values_of), tensors
+            for weight in (w for extra in filter(is_in_matrices, applied) for w in extra.weights.values()):
+                values_of(weight)
+            return load_extras(filterfalse(is_in_matrices, applied), values_of, after_down=True), tensors
+
+    def _of_extra(self, ffn: LayerFfn, weight: Weight, expert: int | None) -> Tensor:
+        values = self._other(weight)
+        is_stacked = any("by_expert" in extra.values and weight in extra.weights.values() for extra in ffn.extras)
+        if not is_stacked or expert is None:
+            return values
+        if len(values) != ffn.experts:
+            raise UnconfirmedError(f"{weight.name} is {list(values.shape)}, for {ffn.experts} experts")
+        return values[expert : expert + 1]
 
     def _other(self, weight: Weight) -> Tensor:
         return torch.from_numpy(self._raw.others[weight.name].whole())

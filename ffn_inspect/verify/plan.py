@@ -73,7 +73,7 @@ def all_cases(inspection: Inspection, claim: Spec | None = None) -> list[Case]:
         if own_claim:
             own_claim.resolve(ffn.form)  # so that an incomplete one is refused before any download
         if not (ffn.is_stored and ffn.down.weight.name in with_their_mixture):
-            cases.append(Case(ffn.mixture.path if ffn.mixture else ffn.path, ffn, own_claim))
+            cases.append(Case(ffn.mixture.name if ffn.mixture else ffn.path, ffn, own_claim))
     names = Counter(case.name for case in cases)
     return [case if names[case.name] == 1 else replace(case, name=_longer_name(case.ffn)) for case in cases]
 

@@ -49,7 +49,7 @@ def recompute(loaded: LoadedCase, tokens: Tokens) -> Recomputation:
     routed = routed_in_groups(mixture, parts, tokens.x, choose(mixture, parts, *tokens), experts)
     shared = None
     for ffn in loaded.case.ffn.shared:
-        shared = shared_output(mixture, parts, tokens.x, output(loaded.ffn(ffn), tokens.x))
+        shared = shared_output(mixture, parts, tokens.x, output(loaded.shared(ffn, tokens.x), tokens.x))
     fields = fields_of(mixture, parts, Branches(routed, shared))
     return Recomputation(fields, peaks.maximum(fields["output"].abs().amax(-1)))
 

@@ -12,7 +12,7 @@ from tools.census.routers import measure
 from tools.census.routers_score import score
 
 MEASURED = ("mixtral", "deepseek_v2", "deepseek_v3", "deepseek_v4", "cohere2_moe", "laguna", "kolibri1", "axk1", "axk2")
-WRITTEN = ("llama4_text", "gemma4_text", "jetmoe", "phimoe")
+WRITTEN = ("llama4_text", "gemma4_text", "jetmoe", "phimoe", "longcat_flash")
 
 
 def skip_unless_installed(model_type):
@@ -39,8 +39,3 @@ def test_whole_layers_match_transformers_whatever_the_keys_say(model_type):
     assert {(o.verdict, o.basis) for o in outcomes if o.condition in ("as saved", "resaved")} == {("whole", "catalog")}
     assert any(o.condition == "keys changed" and o.basis == "catalog" for o in outcomes)
     assert [o for o in outcomes if o.basis == "catalog" and o.verdict != "whole"] == []
-
-
-@pytest.mark.parametrize("model_type", ["switch_transformers", "longcat_flash"])
-def test_a_rule_that_cannot_be_expressed_is_declined(model_type):
-    assert {(o.verdict, o.basis) for o in score(model_type) if o.condition == "as saved"} == {("declined", "unknown")}

@@ -47,9 +47,9 @@ def test_an_unexplained_scheme_key_is_named(tmp_path, check):
     assert_named(check(folder, strict=True), "quantization_config.twist")
 
 
-def test_a_sound_architecture_with_unexplained_tensors_passes(tmp_path, check):
+def test_batch_norms_within_an_ffn_are_explained(tmp_path, check):
     tiny.save("levit", tmp_path)
-    assert_named(check(tmp_path, strict=True), "batch_norm")
+    assert "FFN215" in check(tmp_path, strict=True).passed
 
 
 def test_the_biases_of_autogptq_must_be_zero(tmp_path, clean, only):

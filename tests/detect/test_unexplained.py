@@ -62,15 +62,16 @@ def test_an_unknown_key_of_the_scheme_is_named_once(cli, tmp_path):
     assert cli("show", folder).out.count("shuffle_rows") == 1
 
 
-def test_a_tensor_of_ffns_of_several_widths_is_named_once(cli, tiny):
-    assert cli("show", tiny("levit")).out.count("linear_up.batch_norm.running_mean") == 1
+def test_a_tensor_of_ffns_of_several_widths_is_named_once(cli, tiny, tmp_path):
+    strays = {f"{ffn.path}.linear_up.stray": (ffn.hidden_size,) for ffn in inspect_model(tiny("levit")).layer_ffns}
+    assert cli("show", with_tensors(tiny("levit"), tmp_path, strays)).out.count("linear_up.stray") == 1
 
 
 @pytest.mark.parametrize("model_type", ["zaya", "inkling_text", "muse_spark_text", "ernie4_5_vl_moe"])
-def test_a_router_that_is_not_recomputed_leaves_the_experts_explained(tiny, tmp_path, model_type):
+def test_the_catalog_explains_a_routers_further_tensors_and_no_others(tiny, tmp_path, model_type):
     inspection = inspect_model(tiny(model_type))
     assert [ffn.unexplained for ffn in inspection.layer_ffns if ffn.unexplained] == []
-    assert all(mixture.obstacle for mixture in inspection.mixtures)
+    assert not any(mixture.obstacle for mixture in inspection.mixtures)
     stray = f"{inspection.mixtures[0].path}.gate.stray"
     altered = inspect_model(with_tensors(tiny(model_type), tmp_path, {stray: (1,)}))
     assert {item.weight.name for ffn in altered.layer_ffns for item in ffn.unexplained} == {stray}

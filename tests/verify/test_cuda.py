@@ -9,7 +9,22 @@ from fixtures.quantized import quantize_checkpoint
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize("model_type", ["gemma", "bert", "gemma3n_text", "segformer", "deepseek_v4", "llama4_text"])
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        "gemma",
+        "bert",
+        "gemma3n_text",
+        "segformer",
+        "deepseek_v4",
+        "llama4_text",
+        "zaya",
+        "longcat_flash",
+        "ernie4_5_vl_moe",
+        "inkling_text",
+        "vits",
+    ],
+)
 def test_cuda_is_the_default(tiny, model_type):
     verification = verify_model(tiny(model_type), all_experts=True)
     assert verification.device.startswith("cuda:")

@@ -82,9 +82,8 @@ def test_a_scale_that_the_router_check_lets_pass_fails_in_the_sum(tiny, monkeypa
     assert (routed.status, routed.mistake) == ("mismatch", "routed scale applied twice")
 
 
-@pytest.mark.parametrize("model_type", ["zaya", "switch_transformers", "ergo"])
-def test_what_cannot_be_recomputed_whole_is_unconfirmed_and_its_experts_still_verify(tiny, model_type):
-    verification = verify_model(tiny(model_type))
+def test_what_cannot_be_recomputed_whole_is_unconfirmed_and_its_experts_still_verify(tiny):
+    verification = verify_model(tiny("nllb-moe", second_expert_policy="sampling"))
     assert verification.status == "unconfirmed"
     assert statuses(verification)["routed_experts"] == "verified"
 

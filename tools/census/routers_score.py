@@ -1,9 +1,11 @@
 """Score routing: recompute each type's MoE layers from the saved tensors, and set them against transformers'."""
 
 import inspect
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from ffn_inspect import verify_model
 from ffn_inspect.checkpoint import open_checkpoint
 from ffn_inspect.compute import mixture as moe
 from ffn_inspect.compute.dequantize import dequantize
@@ -18,6 +21,7 @@ from ffn_inspect.compute.forward import forward, to_device
 from ffn_inspect.compute.probing.routing_mistakes import agrees
 from ffn_inspect.compute.routing import Choice, margins
 from ffn_inspect.detect import detect
+from ffn_inspect.detect.catalog.special_cases import MAY_IGNORE_ITS_ROUTER
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Config, dotted, part_of
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import Role
@@ -57,7 +61,7 @@ def score(model_type: str) -> list[Outcome]:
     with TemporaryDirectory() as folder:
         saved.save_pretrained(folder, save_original_format=False)
         inspection = detect(open_checkpoint(folder))
-        judged = judge(inspection, inspection.mixtures, saved)
+        judged = judge(inspection, inspection.mixtures, saved, Path(folder))
     outcomes = [Outcome("resaved", *judged)] if judged else []
     with TemporaryDirectory() as folder:
         saved.save_pretrained(folder)
@@ -68,7 +72,8 @@ def score(model_type: str) -> list[Outcome]:
             model = saved if condition in ("as saved", "type renamed") else _with_same_tensors(other, saved)
             # The experts stay as they were detected at first, so that only what surrounds them is judged.
             mixtures = detect(replace(checkpoint, config=other)).mixtures
-            if model and (judged := judge(inspection, mixtures, model)):
+            Path(folder, "config.json").write_text(json.dumps(other))
+            if model and (judged := judge(inspection, mixtures, model, Path(folder))):
                 outcomes.append(Outcome(condition, *judged[:2], f"{judged[2]} {', '.join(changes)[:120]}"))
     if all(outcome.condition != "as saved" for outcome in outcomes):
         raise RuntimeError("transformers could not run the MoE layers")
@@ -112,9 +117,13 @@ def _with_same_tensors(config: Config, saved: nn.Module) -> nn.Module | None:
 
 
 @torch.no_grad()
-def judge(inspection: Inspection, mixtures: tuple[Mixture, ...], model: Any) -> tuple[str, str, str] | None:
+def judge(
+    inspection: Inspection, mixtures: tuple[Mixture, ...], model: Any, folder: Path
+) -> tuple[str, str, str] | None:
     """The worst layer's verdict and basis, and why. `None` if transformers cannot run the layers."""
     model.set_experts_implementation("eager")
+    if any(_is_unusual(inspection, mixture) for mixture in mixtures):
+        return _by_verify(folder), mixtures[0].basis, mixtures[0].routing.text
     results = []
     for mixture in mixtures:
         if mixture.basis == "unknown" or "router" not in mixture.weights:
@@ -124,6 +133,25 @@ def judge(inspection: Inspection, mixtures: tuple[Mixture, ...], model: Any) -> 
         else:
             results.append((verdict, mixture.basis, mixture.obstacle or mixture.routing.text))
     return max(results, key=lambda result: VERDICTS.index(result[0]), default=("declined", "unknown", "no mixture"))
+
+
+def _is_unusual(inspection: Inspection, mixture: Mixture) -> bool:
+    """Whether it needs more than one call of its module, or more than matrices for its experts."""
+    routing = mixture.routing
+    has_norms = any(ffn.extra("after_down") for ffn in inspection.layer_ffns)
+    may_ignore_its_router = inspection.model_type in MAY_IGNORE_ITS_ROUTER
+    needs_more = has_norms or may_ignore_its_router or routing.spare_logits or routing.by_modality or routing.capacity
+    return bool(needs_more) and mixture.basis == "catalog"
+
+
+def _by_verify(folder: Path) -> str:
+    blocks = verify_model(folder, device="cpu").blocks
+    if any(verdict.status == "mismatch" for verdict in blocks):
+        return "wrong"
+    unconfirmed = {verdict.part for verdict in blocks if verdict.status == "unconfirmed"}
+    if "router" in unconfirmed:
+        return "declined"
+    return "router only" if unconfirmed else "whole"
 
 
 def _judge_layer(inspection: Inspection, mixture: Mixture, model: nn.Module) -> str | None:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import Parts, hashed_experts, logits_of
+from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of
 from ffn_inspect.compute.probing.probes import TOKENS, Ruler, castable, gain_of, noise
 from ffn_inspect.compute.probing.summing import logit_error
 from ffn_inspect.compute.routing import margins, route
@@ -45,7 +45,12 @@ def router_probes(mixture: Mixture, parts: Parts, width: int) -> Tokens:
 
 def steadiest(mixture: Mixture, parts: Parts, tokens: Tokens) -> Tokens:
     """The one token, of those with moderate logits, that is furthest from a tie."""
-    return tokens.only(_margins(mixture, parts, tokens.x[: len(tokens.x) // 2]).argmax()[None])
+    x = tokens.x[: len(tokens.x) // 2]
+    gaps = _margins(mixture, parts, x)
+    if mixture.routing.spare_choices:  # it should reach a stored expert, and if possible a zero expert too
+        is_spare = choose(mixture, parts, x).experts >= mixture.experts
+        gaps = gaps.clamp(max=0.5) + 2 * ~is_spare.all(-1) + is_spare.any(-1)
+    return tokens.only(gaps.argmax()[None])
 
 
 def probes_routed_like(mixture: Mixture, parts: Parts, seed: Tokens, ruler: Ruler) -> Tokens:

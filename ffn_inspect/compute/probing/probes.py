@@ -25,6 +25,7 @@ class Ruler(Struct, frozen=True):
 
     gain: float
     scales: tuple[float, ...] = SCALES
+    kernel: int = 1  # how many tokens the matrix reads at once
 
     @property
     def scales_of_probes(self) -> list[float]:
@@ -51,7 +52,8 @@ def rulers_for(matrices: Matrices, extras: Extras, forms: Iterable[Form]) -> lis
     name, matrix = ("up", matrices.up) if matrices.gate is None else ("gate", matrices.gate)
     factor = gain_of(torch.as_tensor(extras.factors.get(name, 1.0)).reshape(-1, 1))
     caps = [4 * form.limit for form in forms if form.limit]
-    return [Ruler(gain * factor, (*SCALES[:-1], max([SCALES[-1], *caps]))) for gain in _gains_of(matrix)]
+    scales = *SCALES[:-1], max([SCALES[-1], *caps])
+    return [Ruler(gain * factor, scales, extras.kernel) for gain in _gains_of(matrix)]
 
 
 def gain_of(matrix: Tensor) -> float:
@@ -78,7 +80,7 @@ def probes_for(matrices: Matrices, ruler: Ruler) -> Tensor:
 
 def probes_for_each(matrices: Matrices, rulers: list[Ruler]) -> Tensor:
     """[experts, tokens, hidden]"""
-    directions = noise(TOKENS, matrices.up.shape[-1])
+    directions = noise(TOKENS, matrices.up.shape[-1] // rulers[0].kernel)
     return castable(torch.stack([ruler.spread(directions) for ruler in rulers])).to(matrices.up.device)
 
 

@@ -110,6 +110,8 @@ class Trial:
 
     def narrowed(self, h: Tensor, variant: Variant, channels: int | None) -> Tensor:
         matrices = self._matrices(variant)
+        if "down" in self.extras.steps:  # a norm needs them all
+            return narrow(matrices, h, self.extras)[:, :channels]
         bias = None if matrices.down_bias is None else matrices.down_bias[:channels]
         few = replace(matrices, down=matrices.down[:channels], down_bias=bias)
         return narrow(few, h, self.extras)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ffn_inspect.detect.catalog import Row, data_file, measured, measured_rows
+from ffn_inspect.detect.catalog import Row, Setting, data_file, measured, measured_rows
 from ffn_inspect.detect.routing.rule import Routing
 
 
@@ -29,7 +29,8 @@ class Router(Row, frozen=True, kw_only=True, omit_defaults=False):
     norm_eps: float | None = None  # unless `rms_norm_eps` says otherwise
     reason: str | None = None  # why `Routing` cannot express the rule
     own_code: bool = False  # the row describes the code that such repositories bring along
-    unmodelled: tuple[str, ...] = ()  # tensors that the type has around its experts, and that we do not recompute
+    dropout: Setting | None = None  # a share of the experts' outputs, by which inference scales them down
+    roles: dict[str, str] = {}  # of the tensors whose names do not tell it, by their names within the mixture
     source: str = ""
 
 
@@ -43,8 +44,8 @@ def routers_for(model_type: str | None) -> tuple[Router, ...]:
         rows = tuple(
             replace(row, source=source) for row in measured_rows("routers.json", model_type, tuple[Router, ...])
         )
-    unmodelled = tuple(name for row in _written("unmodelled", model_type) for name in row["names"])
-    return tuple(replace(row, unmodelled=unmodelled) for row in rows)
+    roles = {name: role for row in _written("roles", model_type) for name, role in row["names"].items()}
+    return tuple(replace(row, roles=roles) for row in rows)
 
 
 def _written(table: str, model_type: str | None) -> list[dict[str, Any]]:

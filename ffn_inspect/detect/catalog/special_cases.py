@@ -21,6 +21,13 @@ KOLIBRI_BIAS_MODULE = "moe"
 # DeepSeek-V4.1's checkpoints: it takes the selection bias's place for image tokens, and so plays no part in text.
 DEEPSEEK_IMAGE_BIAS = "gate.bias_vl"
 
+# modeling_ernie4_5_vl_moe.py: its two mixtures in memory. On disk they are one list of experts, those for text first,
+# and `moe_intermediate_size` has their widths in this order.
+ERNIE_MODULES = {"text": "text_moe", "image": "vision_moe"}
+
+# modeling_nllb_moe.py takes the router's mask for a list of experts, and so runs experts 0 and 1 for every token.
+MAY_IGNORE_ITS_ROUTER = ("nllb-moe",)
+
 # Of the routers whose row has `output_norm`: that norm is stored beside the module that applies it.
 OUTPUT_NORM_MODULE = "post_mlp_layernorm"
 
@@ -32,18 +39,18 @@ AFTER_DOWN = {
 }
 
 # The convolutions, adapters and modules of `AFTER_DOWN` that a type's FFNs hold, as patterns of their tensors' names.
-# The other types of the catalog have none.
+# The other types of the catalog have none but the norms of steps.toml.
 _DEPTHWISE = r"dwconv\.dwconv\.(weight|bias)"
 FURTHER_TENSORS = {
-    "ergo": r"(shared_)?expert_output_norm\.scale",
     "glpn": _DEPTHWISE,
-    "muse_spark": r"post_expert_norm\.weight",
-    "muse_spark_text": r"post_expert_norm\.weight",
     "pvt_v2": _DEPTHWISE,
     "rwkv": r"receptance\.weight",
     "segformer": _DEPTHWISE,
     "zamba2": r"gate_up_proj_adapter_list\.\d+\.[01]\.weight",
 }
+
+# modeling_pp_lcnet_v4.py: where a stage widens the image's channels, the FFN with this up projection does it.
+RESIZING_UP = "channel_conv1.convolution"
 
 # modeling_gemma4.py: a projection that can clip is a module around its matrix, and holds the bounds.
 CLIPPABLE_ENDING = ".linear.weight"
@@ -61,6 +68,14 @@ def t5_is_gated(config: Config, key: str) -> bool | None:
 def gemma3n_sparsity(layer: int, depth: int | None) -> float:
     """configuration_gemma3n.py, without a pattern: ten layers are sparse if there are more (35 by default)."""
     return 0.95 if layer < 10 < (depth or 35) else 0.0
+
+
+def zamba2_adapter(config: Config, layer: int) -> str | None:
+    """modeling_zamba2.py: the hybrid layers share their FFNs, and each has an adapter, numbered in their order."""
+    kinds = config.get("layers_block_type")
+    if not isinstance(kinds, list) or kinds[layer : layer + 1] != ["hybrid"]:
+        return None
+    return f"gate_up_proj_adapter_list.{kinds[:layer].count('hybrid')}"
 
 
 def lfm2_width(declared: int, multiple: int) -> int:

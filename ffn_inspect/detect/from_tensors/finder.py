@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from ffn_inspect.checkpoint import Quantization, Weight
 from ffn_inspect.detect.architecture import Architecture, Known
+from ffn_inspect.detect.catalog.special_cases import RESIZING_UP
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, part_of, size_of
-from ffn_inspect.detect.from_tensors.geometry import Biases, Reading, Shape, Variants, readings
+from ffn_inspect.detect.from_tensors.geometry import Biases, Reading, Shape, Variants, readings, resizing
 from ffn_inspect.detect.names import (
     CONVENTIONS,
     Names,
@@ -66,6 +67,9 @@ class _Matrices:
         for up_shape, up in ups.items():
             gate = gates.get(up_shape) if names.gate else None
             if names.gate and not gate:
+                continue
+            if names.up == RESIZING_UP:
+                yield from filter(None, (tuple(resizing(up, down, self.biases)) for down in downs.values()))
                 continue
             size = math.prod(up_shape)
             # A fused matrix is twice as large as down. So is the up of an expert that is twice as wide as another.

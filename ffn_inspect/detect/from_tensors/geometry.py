@@ -76,6 +76,14 @@ def readings(
                 )
 
 
+def resizing(up: Variants, down: Variants, biases: Biases) -> Iterator[Reading]:
+    """Two 1×1 convolutions whose output need not be as wide as their input."""
+    match up[0].shape, down[0].shape:
+        case (width, inputs, 1, 1), (outputs, down_inputs, 1, 1) if width == down_inputs and width * inputs * outputs:
+            widening = _projection(up, biases, inputs, width, transposed=False)
+            yield Reading(None, widening, _projection(down, biases, width, outputs, transposed=False))
+
+
 def _grouped(up: Variants, down: Variants, biases: Biases) -> Reading | None:
     """Block-diagonal matrices look like stacked experts or like a misfit; their biases have the whole sizes."""
     if len(up[0].shape) != 3 or len(down[0].shape) != 3:

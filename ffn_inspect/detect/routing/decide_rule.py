@@ -9,6 +9,7 @@ from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.catalog.routers import Router, routers_for
 from ffn_inspect.detect.config import Config, Scope, has_own_code, lookup, model_type_of, part_of, quoted
 from ffn_inspect.detect.evidence import Decision, Evidence, ignored_key_evidence, key_evidence
+from ffn_inspect.detect.form_keys import setting_value
 from ffn_inspect.detect.layer_ffn import Description
 from ffn_inspect.detect.names import sounds_like_mtp
 from ffn_inspect.detect.routing.keys import MTP_TOP_K_KEY, USUAL_KEYS, first_present, meaning
@@ -95,6 +96,13 @@ def _by_catalog(part: Config, row: Router, model_type: str) -> RuleDecision:
         if value is not None or field == "top_k":
             values[field] = value
     routing = replace(row.routing, **values)
+    if row.dropout:
+        share = meaning("dropout", setting_value(part, row.dropout))
+        used += [key for key in row.dropout.keys if key in part]
+        if share is None:
+            doubts.append(f"{model_type} cannot use {quoted(part, row.dropout.keys[0])}")
+        else:
+            routing = replace(routing, scale=1 - max(share, 0))
     if routing.top_k == 1 and not row.renormalizes_one:
         routing = replace(routing, renormalize=False)
     evidence = [*(key_evidence(part, key) for key in used), *defaults]

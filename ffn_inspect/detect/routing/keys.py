@@ -32,7 +32,9 @@ def meaning(field: str, value: Any) -> Any:
         return _SCORES.get(value.lower().replace("_", "")) if isinstance(value, str) else None
     if field in ("selection_bias", "renormalize"):
         return bool(value) if value in (0, 1) else None
-    if field in ("top_k", "groups", "groups_kept"):
+    if field == "zero_experts" and value == 0:
+        return 0
+    if field in ("top_k", "groups", "groups_kept", "zero_experts", "scored_shared", "capacity"):
         return value if type(value) is int and is_number(value) and value > 0 else None
     return float(value) if is_number(value) else None
 

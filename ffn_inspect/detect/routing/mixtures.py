@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
-from ffn_inspect.detect.catalog.special_cases import OUTPUT_NORM_MODULE
+from ffn_inspect.detect.catalog.special_cases import ERNIE_MODULES, OUTPUT_NORM_MODULE
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.evidence import Decision, key_evidence
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
@@ -20,12 +20,12 @@ from ffn_inspect.detect.routing.parts import (
     faults_of_rule,
     find_parts,
     module_of,
-    unmodelled,
+    without_role,
 )
-from ffn_inspect.detect.routing.rule import Mixture, Routing
+from ffn_inspect.detect.routing.rule import Mixture, Modality, Routing
 from ffn_inspect.groups import by_key
 
-_NORMED_PARTS = {"router_scale", "latent_norm", "output_norm"}
+_NORMED_PARTS = {"router_scale", "latent_input_norm", "latent_norm", "output_norm"}
 
 
 def with_mixtures(
@@ -76,16 +76,18 @@ class _MixtureFinder:
         if decision.row and decision.row.output_norm:
             for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
                 parts["output_norm"] = norm
-        experts = sum(ffn.experts or 0 for ffn in in_layer) or None
-        mixture = _mixture(first, experts, f"{layer_path}.{self._module}".rstrip("."), decision, self._part, parts)
+        if decision.row:
+            parts = {decision.row.roles.get(name, name): weight for name, weight in parts.items()}
+        path = f"{layer_path}.{self._module}".rstrip(".")
+        modalities = _modalities(in_layer, path, self._part) if decision.value.by_modality else None
+        experts = first.experts if modalities else sum(ffn.experts or 0 for ffn in in_layer) or None
+        mixture = _mixture(first, experts, path, decision, self._part, parts)
+        if not modalities:
+            return [_within(mixture, ffn) for ffn in in_layer]
+        offsets = {"text": 0, "image": (experts or 0) if len(in_layer) > 1 else 0}
         return [
-            replace(
-                ffn,
-                mixture=mixture,
-                experts_per_token=mixture.routing.top_k,
-                extras=(*ffn.extras, *_latent_extra(ffn, mixture)),
-            )
-            for ffn in in_layer
+            _within(replace(mixture, modality=modality, first_expert=offsets[modality]), ffn)
+            for ffn, modality in zip(in_layer, modalities, strict=True)
         ]
 
     def _parts(self, layer_path: str) -> dict[str, Weight]:
@@ -106,11 +108,33 @@ class _MixtureFinder:
         return self._decisions[has_bias]
 
 
+def _modalities(in_layer: list[LayerFfn], path: str, part: Config) -> list[Modality] | None:
+    """Whose tokens each set of experts takes. `None` if they cannot be told apart."""
+    both: list[Modality] = ["text", "image"]
+    if len(in_layer) == 1:
+        return [modality for modality in both if path.endswith(ERNIE_MODULES[modality])] or None
+    widths = [ffn.intermediate_size for ffn in in_layer]
+    if len(in_layer) > 2 or in_layer[0].experts != in_layer[1].experts:
+        return None
+    if widths == part.get("moe_intermediate_size"):
+        return both
+    return both[::-1] if widths[::-1] == part.get("moe_intermediate_size") else None
+
+
+def _within(mixture: Mixture, ffn: LayerFfn) -> LayerFfn:
+    extras = [*ffn.extras, *_latent_extra(ffn, mixture)]
+    if mixture.modality:
+        extras.append(Extra("modality", f"these experts take the {mixture.modality} tokens"))
+    return replace(ffn, mixture=mixture, experts_per_token=mixture.routing.top_k, extras=tuple(extras))
+
+
 def _latent_extra(ffn: LayerFfn, mixture: Mixture) -> Iterator[Extra]:
     if down := mixture.weights.get("latent_down"):
         back = "normed and projected back" if "latent_norm" in mixture.weights else "projected back"
-        text = f"latent: the input is projected from {down.shape[-1]} to {ffn.hidden_size}, the experts' sum {back}"
-        yield Extra("latent", text)
+        there = f"projected from {down.shape[-1]} to {ffn.hidden_size}"
+        if "latent_input_norm" in mixture.weights:
+            there += " and normed"
+        yield Extra("latent", f"latent: the input is {there}, the experts' sum {back}")
 
 
 def _with_hashing(decision: RuleDecision, ffn: LayerFfn, part: Config, parts: dict[str, Weight]) -> RuleDecision:
@@ -140,18 +164,17 @@ def _mixture(
         obstacles = list(faults_of_rule(routing, experts))
         if ffn.is_stored:
             obstacles += faults_of_parts(routing, parts, experts)
-    catalogued = row.unmodelled if row else ()
-    strays = [name for name in unmodelled(parts) if name not in catalogued]
+    strays = without_role(parts, row.roles.values() if row else ())
     doubts = [*decision.doubts, *obstacles]
     if routing.is_known and any(name.startswith(ROUTER_MODULES) for name in strays):
         doubts.append("the router holds an unexplained tensor")
     decision = replace(decision, value=routing, doubts=tuple(doubts))
-    obstacles += [f"the part that {parts[name].name} plays is not modelled" for name in unmodelled(parts)]
-    obstacles += [f"{extra.text} is not modelled" for extra in ffn.extras if extra.kind == "after_down"]
+    obstacles += [f"the part that {parts[name].name} plays is not modelled" for name in strays]
+    obstacles += [f"{extra.text} is not modelled" for extra in ffn.extras if extra.is_left_out]
     if experts != ffn.experts:
         obstacles.append("its experts differ in width")
     eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
-    if eps is None and parts.keys() & _NORMED_PARTS:
+    if eps is None and (parts.keys() & _NORMED_PARTS or "rms_norm" in routing.network):
         obstacles.append("the config does not tell the epsilon of the layer's norm")
     return Mixture(
         stack=ffn.stack,
@@ -166,4 +189,5 @@ def _mixture(
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,
         obstacle=next(iter(obstacles), None),
+        experts=experts or 0,
     )

@@ -1,7 +1,7 @@
 """The weights around a layer's experts: the role of each, and whether together they make a layer that can run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 
 from ffn_inspect.checkpoint import Weight
@@ -74,16 +74,23 @@ def faults_of_rule(routing: Routing, experts: int | None) -> Iterator[str]:
         yield f"{routing.top_k} experts are to be chosen from {eligible}"
 
 
-def fault_of_router(parts: dict[str, Weight], experts: int | None) -> str | None:
-    if "router" not in parts:
+def fault_of_router(parts: dict[str, Weight], experts: int | None, spare: int = 0, role: str = "router") -> str | None:
+    if role not in parts:
         return "no router was found among the tensors"
-    shape = list(parts["router"].shape)
-    return None if len(shape) == 2 and experts in shape else f"the router is {shape}, but there are {experts} experts"
+    shape = list(parts[role].shape)
+    if len(shape) == 2 and experts is not None and experts + spare in shape:
+        return None
+    further = f" and {spare} further logits" if spare else ""
+    return f"the router is {shape}, but there are {experts} experts{further}"
 
 
 def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None) -> Iterator[str]:
     """Where the tensors depart from what the rule needs."""
-    if fault := fault_of_router(parts, experts):
+    for position, step in enumerate(routing.network):
+        if step not in ("gelu", "carried") and f"router_{position}" not in parts:
+            yield f"step {position + 1} of the router's MLP has no stored weight"
+    last = f"router_{len(routing.network) - 1}" if routing.network else "router"
+    if fault := fault_of_router(parts, experts, routing.spare_logits, last):
         yield fault
     for role, is_needed in (("selection_bias", routing.selection_bias), ("hash_table", routing.hashed)):
         name = role.replace("_", " ")
@@ -91,8 +98,10 @@ def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | N
             yield f"the rule needs a {name}, but none is stored"
         elif role in parts and not is_needed and not routing.hashed:
             yield f"a {name} is stored, but the rule has none"
+    choices = (experts or 0) + routing.spare_choices
+    routers = 2 if routing.by_modality and "image_router" in parts else 1
     for role in ("router_bias", "selection_bias", "expert_scale"):
-        if role in parts and parts[role].elements != experts:
+        if role in parts and parts[role].elements != choices * routers:
             yield f"{parts[role].name} has {parts[role].elements} values, but there are {experts} experts"
     if "hash_table" in parts and parts["hash_table"].shape[1:] != (routing.top_k,):
         yield f"the hash table is {list(parts['hash_table'].shape)}, but a token has {routing.top_k} experts"
@@ -100,5 +109,6 @@ def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | N
         yield "only one of the two latent projections is stored"
 
 
-def unmodelled(parts: dict[str, Weight]) -> list[str]:
-    return [name for name in parts if name not in _ROLES and name != DEEPSEEK_IMAGE_BIAS]
+def without_role(parts: dict[str, Weight], catalogued: Collection[str]) -> list[str]:
+    """`catalogued` are the further roles that the model's type has."""
+    return [name for name in parts if name not in _ROLES and name not in catalogued and name != DEEPSEEK_IMAGE_BIAS]

@@ -6,9 +6,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
+from ffn_inspect.detect.catalog.special_cases import ERNIE_MODULES
 from ffn_inspect.detect.evidence import Basis, Evidence
+from ffn_inspect.wording import counted
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer"]
+Modality = Literal["text", "image"]
+NetworkStep = Literal["linear", "carried", "rms_norm", "gelu"]
+
+_STEP_TITLES = {"carried": "+ the scaled state of the layer before, if any", "rms_norm": "RMSNorm"}
 
 
 class Routing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -29,6 +35,22 @@ class Routing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
     logit_scale: float = 1.0
     logit_cap: float = 0.0  # c·tanh(logit/c), unless it is 0
     jitter: float = 0.0  # of sparsemixer: logits within twice this share of a winner's dilute its weight
+    network: tuple[NetworkStep, ...] = ()  # what makes the logits, if not one matrix
+    by_modality: bool = False  # text and image tokens each have a router and experts of their own
+    # The logits after those of the stored experts. A rule has at most one of these kinds.
+    zero_experts: int = 0  # choices that return their input
+    skips: int = 0  # choices that return nothing
+    scored_shared: int = 0  # of shared experts, which always take part and are weighed like the winners
+    capacity: int | None = None  # an expert takes so many tokens of a sequence, and gives zero for later ones
+
+    @property
+    def spare_choices(self) -> int:
+        """How many choices there are besides the stored experts."""
+        return self.zero_experts + self.skips
+
+    @property
+    def spare_logits(self) -> int:
+        return self.spare_choices + self.scored_shared
 
     @property
     def is_known(self) -> bool:
@@ -40,16 +62,26 @@ class Routing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         choice = f"{self.top_k or '?'} by token id" if self.hashed else f"top {self.top_k or '?'}"
         if self.score is None:
             return f"{choice}, rule unknown"
-        choice += f" from {self.groups_kept} of {self.groups} groups" * (self.groups > 1)
-        choice += f" with selection bias{' on the logits' * self.biases_logits}" * self.selection_bias
+        if self.groups > 1:
+            choice += f" from {self.groups_kept} of {self.groups} groups"
+        if self.selection_bias:
+            choice += " with selection bias on the logits" if self.biases_logits else " with selection bias"
+        shared = counted(self.scored_shared, "shared expert")
+        network = " → ".join(_STEP_TITLES.get(step, step) for step in self.network)
         steps = {
+            "a router and experts each for text and images": self.by_modality,
+            f"logits by an MLP ({network})": bool(self.network),
             f"logits × {self.logit_scale:g}": self.logit_scale != 1,
             f"logits capped at {self.logit_cap:g}": self.logit_cap > 0,
             self.score.replace("_", "-"): True,
             choice: True,
-            "renormalised": self.renormalize,
+            f"among them {counted(self.zero_experts, 'zero expert')} returning the input": self.zero_experts > 0,
+            f"among them {counted(self.skips, 'skip')} returning nothing": self.skips > 0,
+            "renormalised": self.renormalize and not self.scored_shared,
+            f"renormalised with the scores of {shared}": self.renormalize and self.scored_shared > 0,
             f"× {self.scale:g}": self.scale != 1,
             "weighing the input": self.weighs_input,
+            f"dropping an expert's tokens past {self.capacity} in a sequence": self.capacity is not None,
         }
         return ", ".join(step for step, applies in steps.items() if applies)
 
@@ -69,14 +101,16 @@ class Mixture(Struct, frozen=True, kw_only=True):
     | Role in `weights` | What it does |
     |---|---|
     | `router`, `router_bias` | make the logits |
+    | `router_0`, `router_0_bias`, … | take their place in a `network`: the weights of each step, by its position |
+    | `image_router` | takes the router's place for image tokens |
     | `router_scale` | multiplies the router's input, after an RMS norm and a division by √hidden |
     | `selection_bias`, `hash_table` | choose experts |
     | `expert_scale` | multiplies each expert's weight |
+    | `weight_scale` | multiplies all weights |
+    | `latent_input_norm` | an RMS norm times (1 + weight), between `latent_down` and the experts |
     | `latent_down`, `latent_norm`, `latent_up` | come before the routed experts; after their sum; after that |
     | `shared_gate` | its sigmoid multiplies the shared experts' output |
     | `output_bias`, `output_norm` | come after the sum of routed and shared |
-
-    A weight that the catalog names, but whose role is not modelled, is there under its own name.
     """
 
     stack: str
@@ -91,6 +125,14 @@ class Mixture(Struct, frozen=True, kw_only=True):
     output_scale: float = 1.0  # on the sum of routed and shared
     norm_eps: float = 1e-6  # of the RMS norms among `weights`
     obstacle: str | None = None  # why the whole layer cannot be recomputed from these values, if it cannot
+    experts: int = 0  # the stored ones that its router chooses among
+    modality: Modality | None = None  # of the tokens that it takes, if the layer has a mixture for each
+    first_expert: int = 0  # the stored number of the router's expert 0
+
+    @property
+    def name(self) -> str:
+        """Tells apart the two mixtures that can lie at one path."""
+        return f"{self.path}.{ERNIE_MODULES['image']}" if self.first_expert else self.path
 
     @property
     def all_weights(self) -> tuple[Weight, ...]:

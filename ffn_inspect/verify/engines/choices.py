@@ -22,7 +22,7 @@ _SHAKES = 16
 def other_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
     """A wrong routed scale is not among them: it is a factor on the routed branch, and those are fitted."""
     right, routing = choose(mixture, parts, *tokens), mixture.routing
-    count = logits_of(mixture, parts, tokens.x).shape[-1]
+    count = logits_of(mixture, parts, tokens.x).shape[-1] - routing.scored_shared
     found = {mistake.detail: choice for mistake, choice in mistaken_choices(mixture, parts, tokens).items()}
     for role in _IGNORED.keys() & parts.keys():
         found[_IGNORED[role]] = choose(mixture, {name: parts[name] for name in parts if name != role}, *tokens)
@@ -33,8 +33,8 @@ def other_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistak
                 found[f"top {top_k} instead of top {routing.top_k}"] = choose(fewer, parts, *tokens)
     if right.experts.shape[1] > 1:
         found["experts sorted by number, but not their weights"] = Choice(right.experts.sort().values, right.weights)
-    for text, places in expert_orders(count):
-        held = torch.from_numpy(np.argsort(places)).to(right.experts.device)
+    for text, places in expert_orders(count - routing.spare_choices):
+        held = torch.from_numpy(np.r_[np.argsort(places), len(places) : count]).to(right.experts.device)
         found[text] = Choice(held[right.experts], right.weights)
     return {
         Mistake(Kind.MIXTURE, text): choice for text, choice in found.items() if text not in (SCALED_TWICE, UNSCALED)

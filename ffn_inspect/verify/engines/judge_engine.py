@@ -120,8 +120,9 @@ def _unless_inputs_are_in_doubt(verdict: Verdict, answers: Answers, field: str) 
 def _router(loaded: LoadedCase, answers: Answers) -> Verdict:
     mixture, count = loaded.routable, len(loaded.expert_numbers)
     tokens = answers.tokens(loaded, "router_")
-    choice = answers.choice(tokens, count)
-    verdict = judge_router(mixture, loaded.parts, tokens, spread(choice, count), answers.precision)
+    choices = count + mixture.routing.spare_choices
+    choice = answers.choice(tokens, choices)
+    verdict = judge_router(mixture, loaded.parts, tokens, spread(choice, choices), answers.precision)
     if verdict.cause:
         others = [rival.mistake for rival in verdict.rivals if not rival.refuted and rival.mistake != verdict.cause]
         verdict = replace(verdict, cause=replace(verdict.cause, alternatives=tuple(others)))
@@ -174,7 +175,8 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
         whole = Mistaken(loaded, tokens, field, sample=False)
         evidence = Evidence(whole, partial(observed, field), ours, ROUNDING[answers.precision])
         verdict = _of_branch(evidence, experts, answers)
-        verdict = replace(verdict, experts=tuple(experts.unique().tolist()), expert_count=len(loaded.expert_numbers))
+        stored = tuple(number for number in experts.unique().tolist() if number < len(loaded.expert_numbers))
+        verdict = replace(verdict, experts=stored, expert_count=len(loaded.expert_numbers))
         part = _PARTS[field] if loaded.case.ffn.shared else "routed_sum"
         verdicts.append(loaded.case.located(replace(verdict, notes=notes), part))
     return verdicts

@@ -14,6 +14,7 @@ from ffn_inspect.checkpoint.rearrangements.positions import TURNS
 from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.verify.assembled import as_one_ffn, is_in_matrices
 from ffn_inspect.verify.engines.mistaken import Flaw
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.reading import Parts, read_parts
@@ -59,6 +60,8 @@ def _into_moved_columns(sources: Tensor, h: Tensor) -> Tensor:
 
 def decoded_wrongly(loaded: LoadedCase, ffn: LayerFfn) -> Flaws:
     """Codes, scales, zero points and run-time transforms."""
+    if loaded.first_expert or any(map(is_in_matrices, ffn.extras)) or (ffn.experts and ffn.role != "routed_experts"):
+        return  # reading these again would not give the matrices that are computed with
     parts = _unread_parts(loaded, ffn)
     at_once = (loaded.routable.routing.top_k or 1) if ffn.role == "routed_experts" else 1
     read = lru_cache(_EXPERTS_KEPT)(partial(read_parts, loaded.checkpoint, ffn))
@@ -104,7 +107,9 @@ def _changed(change: Callable[[Tensor], Tensor], roles: Roles, operands: Operand
 
 
 def _unread_parts(loaded: LoadedCase, ffn: LayerFfn) -> Parts:
-    return ffn.matrices(loaded.checkpoint, loaded.expert_numbers[0] if ffn.role == "routed_experts" else None)
+    if ffn.role == "routed_experts":
+        return ffn.matrices(loaded.checkpoint, loaded.first_expert + loaded.expert_numbers[0])
+    return (as_one_ffn(ffn) if ffn.experts else ffn).matrices(loaded.checkpoint)
 
 
 def _mistake(text: str, roles: Roles, everywhere: Roles) -> Mistake:

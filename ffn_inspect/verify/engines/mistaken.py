@@ -4,7 +4,6 @@ from collections.abc import Callable
 from copy import copy
 from functools import cached_property
 
-import torch
 from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor
@@ -98,7 +97,7 @@ class Mistaken:
 
     @cached_property
     def _shared_trials(self) -> list[tuple[Operands, Trial]]:
-        shared = map(self.loaded.ffn, self.loaded.case.ffn.shared)
+        shared = (self.loaded.shared(ffn, self.tokens.x) for ffn in self.loaded.case.ffn.shared)
         return [(operands, operands.on(self.tokens.x)) for operands in shared]
 
     def _routed_branch(self, way: Way) -> Tensor:
@@ -115,7 +114,9 @@ class Mistaken:
                 y = y + missing * operands.matrices.down_bias[: self._channels]
             return self._padded(y, x)
 
-        unweighted = Choice(choice.experts, torch.ones_like(choice.weights))
+        # Zero experts never reach `weighted`, so they keep their weights.
+        is_stored = choice.experts < len(self.loaded.expert_numbers)
+        unweighted = Choice(choice.experts, choice.weights.masked_fill(is_stored, 1))
         return routed_output(mixture, self._parts, self.tokens.x, unweighted, weighted)
 
     def _expert(self, number: int, x: Tensor, keep: bool) -> tuple[Operands, Trial]:

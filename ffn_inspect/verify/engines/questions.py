@@ -23,7 +23,7 @@ def tokens_to_ask(loaded: LoadedCase, all_experts: bool) -> Tokens:
         return loaded.probes
     mixture, parts, probes = loaded.whole(), loaded.parts, loaded.probes
     pool = _joined(probes, loaded.router_probes)
-    if all_experts:
+    if all_experts and not mixture.routing.network:  # an MLP has no direction for each expert
         pool = _joined(pool, _aimed(loaded))
     right = choose(mixture, parts, *pool).by_expert()
     tests = [(right.experts != right.experts[0]).any(-1)]

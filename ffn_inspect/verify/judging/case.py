@@ -8,7 +8,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
+from ffn_inspect.compute.mixture import choose, combined, experts_to_run, routed_output, shared_output
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, routing_errors
 from ffn_inspect.compute.probing.rivals import Variant
@@ -165,7 +165,7 @@ class _MixtureCase:
             note = f"not covered: the adding of the shared experts, which happens outside {theirs.title}"
             return {"routed_sum": replace(verdicts["routed_sum"], notes=(note,))}
         for ffn in loaded.case.ffn.shared:
-            shared = shared_output(mixture, parts, tokens.x, self._output(loaded.ffn(ffn), tokens.x))
+            shared = shared_output(mixture, parts, tokens.x, self._output(loaded.shared(ffn, tokens.x), tokens.x))
             rivals = {"shared experts left out": lambda: total(routed, nothing)}
             verdicts["sum"] = verdict(total(routed, shared), rivals, with_shared=True)
         return verdicts
@@ -180,7 +180,7 @@ class _MixtureCase:
 
         with suppress(UnconfirmedError):  # our side is recomputed all the same
             self._theirs.output(tokens, note, with_shared=False)
-        with closing(self.loaded.experts(choice.experts.unique().tolist())) as experts:
+        with closing(self.loaded.experts(experts_to_run(self.loaded.whole(), choice))) as experts:
 
             def answer(number: int, x: Tensor) -> Tensor:
                 expert = next(experts)

@@ -89,6 +89,6 @@ def described(verdict: Verdict, loaded: LoadedCase, ffn: LayerFfn) -> Verdict:
         verdict = replace(verdict, origin="claimed")
     elif form != ffn.form:
         verdict = replace(verdict, origin="identified")
-    notes = (*verdict.notes, *(f"not covered: {extra.text}" for extra in ffn.extras if extra.kind == "after_down"))
+    notes = (*verdict.notes, *(f"not covered: {extra.text}" for extra in ffn.extras if extra.is_left_out))
     verdict = replace(verdict, tested=form, form=form.spec, formula=form.formula, expert_count=ffn.experts, notes=notes)
     return loaded.case.located(verdict, ffn.role)

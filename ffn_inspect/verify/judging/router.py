@@ -6,7 +6,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of, with_expert_scale
+from ffn_inspect.compute.mixture import Parts, choose, experts_to_run, hashed_experts, logits_of, with_expert_scale
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
 from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
@@ -47,7 +47,8 @@ def judge_router(
         status="verified",
         tolerance=tolerance,
         errors={1.0: float(errors.max())},
-        experts=tuple(ours.experts.unique().tolist()),
+        experts=tuple(experts_to_run(mixture, ours)),
+        notes=_untried(mixture, ours),
     )
     verdict = weigh_rivals(verdict, float(errors.max()), distances)
     if verdict.status == "unconfirmed" and any(rival.refuted for rival in verdict.rivals):
@@ -60,6 +61,12 @@ def judge_router(
     if elsewhere and not cause:
         cause = Mistake(Kind.OTHER_EXPERTS)
     return replace(verdict, reason=reason, cause=cause)
+
+
+def _untried(mixture: Mixture, choice: Choice) -> tuple[str, ...]:
+    if not mixture.routing.spare_choices or (choice.experts >= mixture.experts).any():
+        return ()
+    return (f"not covered: {'skipping' if mixture.routing.skips else 'the zero experts'}, which no probe chose",)
 
 
 def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
@@ -79,6 +86,7 @@ def _errors(choice: Choice, observed: Tensor, slack: Tensor) -> Tensor:
     """[tokens]: relative error of the weights. Another expert counts as at least 1, however little it weighs."""
     expected = spread(choice, observed.shape[1])
     errors = ((observed - expected).norm(dim=-1) / expected.norm(dim=-1) / slack).nan_to_num(math.inf, math.inf)
+    errors = errors.masked_fill((observed == expected).all(-1), 0)  # both may skip the token
     return torch.where(((expected != 0) != (observed != 0)).any(-1), errors.clamp(min=1), errors)
 
 

@@ -1,9 +1,11 @@
 """Run one FFN of the reference, whether or not it is a module of its own."""
 
+import inspect
 import math
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +22,8 @@ from ffn_inspect.verify.results import UnconfirmedError
 class FfnModule:
     """The probes replace the inputs of the widening projections. Only a factor before those is part of the FFN.
 
-    The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's.
+    The output is the module's if it holds nothing but the FFN and adds no residual, and else the down projection's,
+    or that of a norm that follows it.
     """
 
     def __init__(self, model: WholeModel, operands: Operands) -> None:
@@ -38,7 +41,10 @@ class FfnModule:
             return [module for module in placed.holders if not any(module in o.children() for o in placed.holders)]
 
         self._widening, self._down = modules_of("gate", "up"), modules_of("down")[0]
+        after = [w.name for e in ffn.extras if e.values.get("on") == "down" for w in e.weights.values()]
+        self._last = model.load({n: tensors[n] for n in after}, beside=self.placed).owner if after else self._down
         self._layer = ffn.layer
+        self._others_kept: set[nn.Module] = set()
         self.title = type(self.module).__name__
         # An adapter that was left out is within a projection, and no sign that the module holds more than the FFN.
         weights = self.module.state_dict().items()
@@ -47,13 +53,51 @@ class FfnModule:
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
         try:
             return self._output(x)
-        except UnconfirmedError:
-            # Some of BERT's descendants have a layer that cannot run in part, around the same two halves as BERT's.
-            halves = [part for part in self.module.children() if {*self._widening, self._down} & {*part.modules()}]
-            if len(halves) != 2 or not type(halves[0]).__name__.endswith("Intermediate"):
-                raise
-            with contained(f"running {self.title}"), Guard(halves[0], x.device):
-                return self._down(halves[0](x.clone())).reshape(x.shape)  # type: ignore[no-any-return]
+        except UnconfirmedError as error:
+            failure = error
+        # Some of BERT's descendants have a layer that cannot run in part, around the same two halves as BERT's.
+        own = {*self._widening, self._down}
+        halves = {name: part for name, part in self.module.named_children() if own & {*part.modules()}}
+        names = list(halves)
+        if len(names) == 2 and (names[0] == "intermediate" or type(halves[names[0]]).__name__.endswith("Intermediate")):
+            return self._by_halves(halves[names[0]], x)
+        with suppress(UnconfirmedError), self._beside_other_parts(x.shape[-1]):
+            return self._output(x)
+        raise failure
+
+    def _by_halves(self, first_half: nn.Module, x: Tensor) -> Tensor:
+        """I-BERT's modules also take and give a scaling factor, which is `None` outside its integer mode."""
+        parameters = inspect.signature(first_half.forward).parameters
+        factors = {name: None for name in parameters if name.endswith("scaling_factor")}
+        with contained(f"running {self.title}"), Guard(first_half, x.device):
+            hidden = first_of(first_half(_laid_out(x, self._widening[0], None), **factors))
+            return self._as_rows(first_of(self._down(hidden)), x)
+
+    @contextmanager
+    def _beside_other_parts(self, width: int) -> Iterator[None]:
+        """For a layer that needs more of its other parts than one tensor passed through.
+
+        A matrix that changes the width runs, as one of ones. A larger part returns each stream that it is given.
+        """
+
+        def streams(*args: object, **kwargs: object) -> tuple[object, ...]:
+            tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+            return *(tensor for tensor in tensors if tensor.shape[-1] == width), None
+
+        with ExitStack() as stand_ins:
+            stand_ins.callback(self._others_kept.clear)
+            for child in self.module.children():
+                if not set(child.modules()).isdisjoint(self.placed.holders):
+                    continue
+                if isinstance(child, nn.Linear):
+                    self._others_kept.add(child)
+                elif any(isinstance(part, nn.Linear) for part in child.children()):
+                    self._others_kept.add(child)
+                    stand_ins.enter_context(patch.object(child, "forward", streams))
+            yield
+
+    def _as_rows(self, output: Tensor, x: Tensor) -> Tensor:
+        return (output.movedim(1, -1) if isinstance(self._down, _ConvNd) else output).reshape(len(x), -1)
 
     def _output(self, x: Tensor) -> Tensor:
         with contained(f"running {type(self.module).__name__}"):
@@ -65,7 +109,7 @@ class FfnModule:
             if returned is not None and returned.shape == narrowed.shape and not returned.equal(narrowed):
                 has_residual = not are_same(self._run(x, -x)[1], returned)
                 narrowed = narrowed if has_residual else returned
-            return (narrowed.movedim(1, -1) if isinstance(self._down, _ConvNd) else narrowed).reshape(x.shape)
+            return self._as_rows(narrowed, x)
 
     def _run(self, x: Tensor, outer_input: Tensor) -> tuple[Tensor | None, Tensor | None]:
         """What the down projection gives and, if it is run to its end, what the module gives."""
@@ -75,6 +119,8 @@ class FfnModule:
 
         def feed(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
             guard.is_strict = seen["fed"] = True
+            if self._is_whole and isinstance(module, _ConvNd) and max(module.kernel_size) > 1:
+                return args  # the module may have padded them
             factor = _factor(args[0], outer_input) if self._is_whole else 1.0
             return _laid_out(factor * x, module, args[0]), *args[1:]
 
@@ -99,19 +145,20 @@ class FfnModule:
                 seen["refusal"] = error
                 raise Reached from error
             if self._is_whole:
-                seen["returned"] = result[0] if isinstance(result, tuple) else result
+                seen["returned"] = first_of(result)
                 raise Reached
 
         with ExitStack() as hooks:
             if self.module not in (*self._widening, self._down):
                 for module in self._widening:
                     hooks.enter_context(module.register_forward_pre_hook(feed))
-                hooks.enter_context(self._down.register_forward_hook(take))
+                hooks.enter_context(self._last.register_forward_hook(take))
             for module in self.module.modules():
                 weights = list(module.parameters())
                 if weights and all(weight.is_meta for weight in weights):
                     hooks.enter_context(module.register_forward_pre_hook(refuse))
-            failure = run_isolated(self.module, set(self.placed.holders), outer_input, attempt, self._layer)
+            kept = {*self.placed.holders, *self._others_kept}
+            failure = run_isolated(self.module, kept, outer_input, attempt, self._layer)
         if failure := seen.get("refusal", failure):
             raise failure
         return seen.get("narrowed"), seen.get("returned")
@@ -133,6 +180,8 @@ def _laid_out(x: Tensor, projection: nn.Module, like: object) -> Tensor:
         return x.T.reshape(1, -1, *{1: (len(x),), 2: (side, side), 3: (1, side, side)}[len(projection.kernel_size)])
     if isinstance(like, Tensor) and like.numel() == x.numel() and like.shape[-1] == x.shape[-1]:
         return x.reshape(like.shape).clone()
+    if isinstance(like, Tensor) and like.ndim == 4:  # an image, over which a norm may sum
+        return x.reshape(1, math.isqrt(len(x)), -1, x.shape[-1]).clone()
     return x[None].clone()
 
 
@@ -143,6 +192,11 @@ def _factor(arrived: Tensor, given: Tensor) -> float:
     arrived, given = arrived.flatten().double(), given.flatten().double()
     factor = float(arrived @ given / (given @ given))
     return factor if torch.allclose(arrived, factor * given, rtol=1e-6, atol=0) else 1.0
+
+
+def first_of(result: Any) -> Tensor:
+    output: Tensor = result[0] if isinstance(result, tuple) else result
+    return output
 
 
 def are_same(first: Tensor | None, second: Tensor) -> bool:

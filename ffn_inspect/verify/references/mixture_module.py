@@ -6,23 +6,26 @@ been run on that, with their answers.
 
 import inspect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
-from typing import Any
+from itertools import islice
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.detect.names import SPLIT_EXPERT
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer, Runnable
 from ffn_inspect.verify.references.containment import Guard, contained
+from ffn_inspect.verify.references.ffn_module import first_of
 from ffn_inspect.verify.references.whole_model import Placed, WholeModel, only_around_experts
 from ffn_inspect.verify.results import UnconfirmedError
 
 _TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
+_LONGEST_SEQUENCE = 4097
 
 
 class Experts:
@@ -32,7 +35,7 @@ class Experts:
         self._whole, self.count = whole, len(loaded.expert_numbers)
         self._joins = False
         try:
-            self.placed = whole.load(first.tensors, self.count)
+            self.placed = self._load(first.tensors, None)
         except UnconfirmedError:
             joined = _joined(first.tensors) if loaded.checkpoint.quantization else None
             if not joined:
@@ -42,8 +45,8 @@ class Experts:
                 raise
             self._joins = whole.has_joined_experts = True
         self._held = first.expert
-        # Where the layer as a whole is not recomputed, a norm after each expert is no part of the comparison.
-        self._skips_norm = not loaded.can_recompute_whole
+        # A norm after each expert that we do not recompute is no part of the comparison.
+        self._skips_norm = any(extra.is_left_out for extra in first.ffn.extras)
         self._is_stored_apart = first.ffn.down.weight.per_expert
         self._down_name = first.ffn.down.weight.name
         self._find_module()
@@ -60,12 +63,15 @@ class Experts:
             raise UnconfirmedError(f"the experts of {type(self.module).__name__} cannot be run apart from its router")
         self.title = type(self.placed.owner if self.is_modular else self.module).__name__
 
+    def _load(self, tensors: dict[str, Tensor], beside: Placed | None) -> Placed:
+        with only_around_experts(beside) if beside else nullcontext():
+            return self._whole.load(tensors, self.count, beside)
+
     def hold(self, expert: Operands) -> None:
         if expert.expert != self._held:
             self.placed.free()
             tensors = _joined(expert.tensors) if self._joins else expert.tensors
-            with only_around_experts(self.placed):
-                self.placed = self._whole.load(tensors, self.count, self.placed)
+            self.placed = self._load(tensors, self.placed)
             self._held = expert.expert
 
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -77,11 +83,11 @@ class Experts:
             with Guard(module, x.device):
                 if not self.is_told:
                     arguments = [x.clone()] if weights is None else [x.clone(), weights]
-                    return _first(module(*arguments)).reshape(x.shape)
+                    return first_of(module(*arguments)).reshape(x.shape)
                 # The stack has been cut down to this expert, which is therefore number 0.
                 first = torch.zeros(len(x), 1, dtype=torch.long, device=x.device)
                 weights = torch.ones(len(x), 1, device=x.device) if weights is None else weights
-                return _first(module(x.clone(), first, weights)).reshape(x.shape)
+                return first_of(module(x.clone(), first, weights)).reshape(x.shape)
 
     @contextmanager
     def answering(self, answer: Answer) -> Iterator[None]:
@@ -102,7 +108,8 @@ class Experts:
             return torch.cat([answer(n, rows, None) if rows.any() else rows for n, rows in enumerate(copies)])
 
         with ExitStack() as stand_ins:
-            for number, expert in enumerate(self.module.children() if self.is_modular else ()):
+            # Zero experts may follow in the list, and answer for themselves.
+            for number, expert in enumerate(islice(self.module.children(), self.count) if self.is_modular else ()):
                 stand_ins.enter_context(patch.object(expert, "forward", partial(one, number)))
             if not self.is_modular:
                 stand_ins.enter_context(patch.object(self.module, "forward", told if self.is_told else untold))
@@ -147,23 +154,27 @@ class MixtureModule:
     def _parts(self) -> dict[str, Placed]:
         weights, beside = self._loaded.routable.weights, self._experts.placed
         parts = {}
-        for role, values in self._loaded.parts.items():
+        for role, values in self._loaded.stored_parts.items():
             try:
-                parts[role] = self._whole.load({weights[role].name: values}, beside=beside)
+                parts[role] = self._whole.load({weights[role].name: values.to(self._loaded.device)}, beside=beside)
             except UnconfirmedError:
                 if not weights[role].name.endswith(f".{role}"):  # one without a role may well be unused
                     raise
         return parts
 
+    @property
+    def _router(self) -> Placed:
+        return self._parts["router_0" if "router_0" in self._parts else "router"]
+
     @cached_property
     def _is_loose(self) -> bool:
         """Gemma 4's router and experts lie in the decoder layer, with no module around just the two."""
-        both = self._parts["router"] + self._experts.placed
+        both = self._router + self._experts.placed
         return both.path.endswith(f".{self._loaded.case.ffn.layer}") and "Layer" in type(both.owner).__name__
 
     @cached_property
     def module(self) -> nn.Module:
-        router = self._parts["router"]
+        router = self._router
         around = (router + self._experts.placed).owner
         if self._is_loose:
             return next(child for child in around.children() if router.owner in child.modules())
@@ -191,11 +202,43 @@ class MixtureModule:
                 yield
 
     def expert_weights(self, tokens: Tokens) -> Tensor:
+        routing = self._loaded.routable.routing
+        if routing.capacity:
+            self._confirm_capacity(tokens, routing.capacity)
+        if routing.zero_experts:
+            return self._weights_from_the_router(tokens, self._experts.count + routing.zero_experts)
         if self._experts.is_modular:
             firsts = range(0, self._experts.count, self._width)
-            return torch.cat([self._weights_in_the_sum(tokens, first) for first in firsts], -1)
-        positions = torch.arange(len(tokens.x), device=tokens.x.device).split(_TOKENS_AT_ONCE)
-        return torch.cat([self._weights_on_arrival(tokens.only(some)) for some in positions])
+            weights = torch.cat([self._weights_in_the_sum(tokens, first) for first in firsts], -1)
+        else:
+            positions = torch.arange(len(tokens.x), device=tokens.x.device).split(_TOKENS_AT_ONCE)
+            weights = torch.cat([self._weights_on_arrival(tokens.only(some)) for some in positions])
+        return pad(weights, (0, routing.skips))
+
+    def _confirm_capacity(self, tokens: Tokens, capacity: int) -> None:
+        """Copies of one token all want the same expert, so the first should be served and the last dropped."""
+        length = min(capacity + 1, _LONGEST_SEQUENCE)
+        with self._standing_in(lambda _, x, __: torch.ones_like(x), False, tokens.x.device):
+            is_served = first_of(self.module(tokens.x[:1].repeat(length, 1)[None]))[0].any(-1).tolist()
+        if is_served != [position < capacity for position in range(length)]:
+            found = f"an expert of {self.title} takes {sum(is_served)} of {length} tokens"
+            raise UnconfirmedError(f"{found}, which a capacity of {capacity} does not explain")
+
+    def _weights_from_the_router(self, tokens: Tokens, choices: int) -> Tensor:
+        """The stored experts never hear of the zero experts' weights."""
+        results: list[Tensor] = []
+
+        def note(module: nn.Module, args: object, returned: tuple[Tensor, ...]) -> None:
+            results.extend(returned)
+            raise _SeenEnough("the router has chosen")
+
+        router = next(child for child in self.module.children() if self._router.owner in child.modules())
+        with router.register_forward_hook(note), suppress(_SeenEnough):
+            self.output(tokens, lambda _, x, __: x, with_shared=False)
+        with contained(f"reading the choices of {self.title}"):
+            (chosen,) = (result for result in results if not result.is_floating_point())
+            *_, weights = (result for result in results if result.is_floating_point() and result.shape == chosen.shape)
+            return tokens.x.new_zeros(len(tokens.x), choices).scatter_add(-1, chosen.long(), weights.float())
 
     def _weights_on_arrival(self, tokens: Tokens) -> Tensor:
         arrived: list[Tensor] = []
@@ -235,15 +278,24 @@ class MixtureModule:
     def _call(self, tokens: Tokens) -> Tensor:
         if self._is_loose:
             *_, weights, chosen = self.module(tokens.x.clone())
-            return _first(self._experts.module(tokens.x.clone(), chosen, weights))
+            return first_of(self._experts.module(tokens.x.clone(), chosen, weights))
         ids = {} if tokens.ids is None else {"input_ids": tokens.ids[:, None]}
         parameters = inspect.signature(self.module.forward).parameters
         required = [name for name, parameter in parameters.items() if parameter.default is parameter.empty]
         if not ids and "input_ids" in required:  # for the layers that route by them
             ids = {"input_ids": torch.zeros(len(tokens.x), 1, dtype=torch.long, device=tokens.x.device)}
-        others = self._other_arguments(required)
+        others = self._other_arguments(required) | self._modality_arguments(tokens)
+        if (state := self._loaded.parts.get("carried_state")) is not None:
+            # Without such a parameter the call fails, and the block is unconfirmed.
+            name = next((name for name in parameters if "router" in name and "states" in name), "router_states")
+            others[name] = state.expand(len(tokens.x), 1, -1)
         # Each token is a sequence of its own, as some routers drop tokens beyond an expert's capacity in one.
-        return _first(self.module(tokens.x[:, None].clone(), **ids, **others)).reshape(tokens.x.shape)
+        return first_of(self.module(tokens.x[:, None].clone(), **ids, **others)).reshape(tokens.x.shape)
+
+    def _modality_arguments(self, tokens: Tokens) -> dict[str, Tensor]:
+        if self._loaded.routable.modality:
+            raise UnconfirmedError(f"{self.title} cannot be told whether the tokens are text or images")
+        return {}
 
     def _other_arguments(self, required: list[str]) -> dict[str, object]:
         return dict.fromkeys(name for name in required if name.endswith("mask"))
@@ -251,8 +303,3 @@ class MixtureModule:
 
 class _SeenEnough(UnconfirmedError):
     """Ends a run early, and passes through `contained`."""
-
-
-def _first(result: Any) -> Tensor:
-    output: Tensor = result[0] if isinstance(result, tuple) else result
-    return output

@@ -12,8 +12,8 @@ from ffn_inspect.detect.config import has_own_code, model_type_of, part_of, scop
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import MixtureReference, Runnable
 from ffn_inspect.verify.references.ffn_module import FfnModule
-from ffn_inspect.verify.references.mixture_module import MixtureModule
 from ffn_inspect.verify.references.skeleton import transformers_skeletons
+from ffn_inspect.verify.references.special_mixtures import mixture_module
 from ffn_inspect.verify.references.whole_model import WholeModel
 from ffn_inspect.verify.results import Verdict
 
@@ -38,7 +38,7 @@ class ModelReference:
         return ffn
 
     def mixture(self, loaded: LoadedCase) -> MixtureReference:
-        return MixtureModule(self.model, loaded, shared=self._ffn_modules)
+        return mixture_module(self.model, loaded, shared=self._ffn_modules)
 
     def free(self) -> None:
         self._ffn_modules.clear()
