@@ -158,7 +158,7 @@ def _by_shape(matrices: _Matrices) -> Iterator[Found]:
         if len(members) not in (2, 3):
             continue
         pattern = pattern_of(path)
-        if not sounds_like_ffn(pattern):
+        if not sounds_like_ffn(pattern) or path.endswith((".lora_A", ".lora_B")):  # those hold adapters by name
             continue
         if any(f"{path}.{name}" in matrices.packed and not _BYSTANDER.search(name) for name in inside):
             continue
