@@ -67,7 +67,7 @@ TITLES = {
     "unknown": "Unknown",
 }
 
-CONSTANTS = ("limit", "clamp", "alpha", "up_offset", "beta", "linear_beta")
+CONSTANTS = ("limit", "clamp", "alpha", "up_offset", "beta", "linear_beta", "threshold")
 
 
 def activation_named(spelling: str) -> str | None:
@@ -87,6 +87,7 @@ class Form(Struct, frozen=True):
     up_offset: float | None = None
     beta: float | None = None
     linear_beta: float | None = None
+    threshold: float | None = None  # below which a ReLU gives zero, as in FATReLU
 
     @property
     def name(self) -> str:
@@ -127,7 +128,7 @@ class Form(Struct, frozen=True):
         """Those whose product is `h`: the gate's, if there is a gate, then the up projection's."""
         if self.gated is None:
             return ["?"]
-        return [self._gate_factor, self._up_factor] if self.gated else [f"{self.activation or '?'}(u)"]
+        return [self._gate_factor, self._up_factor] if self.gated else [self._activated("u")]
 
     @property
     def clamped_gate(self) -> str:
@@ -151,8 +152,11 @@ class Form(Struct, frozen=True):
         elif self.alpha is not None:
             factor = f"{g}·σ({_number(self.alpha)}·{g})"
         else:
-            factor = f"{self.activation or '?'}({g})"
+            factor = self._activated(g)
         return f"min({factor}, {_number(self.limit)})" if self.limit and self.clamp == "after" else factor
+
+    def _activated(self, x: str) -> str:
+        return f"{x}·[{x} ≥ {_number(self.threshold)}]" if self.threshold else f"{self.activation or '?'}({x})"
 
     @property
     def _up_factor(self) -> str:

@@ -94,6 +94,8 @@ def activate(form: Form, x: Tensor, learned: Activation | None = None) -> Tensor
         return _softcap(x, form.beta) * _sigmoid(x)
     if form.alpha is not None:
         return x * _sigmoid(form.alpha * x)
+    if form.threshold is not None:
+        return x * (x >= form.threshold)
     if learned and form.activation not in FIXED_ACTIVATIONS:
         return learned(x)
     return FIXED_ACTIVATIONS[str(form.activation)](x)

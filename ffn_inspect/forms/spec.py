@@ -12,7 +12,8 @@ _FORMS = [name for name in TITLES if name != "unknown"]
 _ONLY_ACTIVATION = {"glu": "sigmoid", "reglu": "relu", "swiglu": "silu", "clamped_swiglu": "silu", "situ": "situ"}
 _CLAMP = ("limit", "clamp")
 _CONSTANTS_OF = {
-    "plain": (),
+    "plain": ("threshold",),
+    "reglu": (*_CLAMP, "threshold"),
     "swiglu": ("alpha", "up_offset"),
     "clamped_swiglu": (*_CLAMP, "alpha", "up_offset"),
     "situ": (*_CLAMP, "beta", "linear_beta"),
@@ -62,7 +63,10 @@ def parse_spec(text: str) -> Spec:
     constants = dict(_constant(text, name, setting) for setting in settings)
     if len(constants) < len(settings):
         raise _invalid(text, "a constant is given twice")
-    return Spec(text, name, _activation(text, name, spelling), constants)
+    activation = _activation(text, name, spelling)
+    if "threshold" in constants and activation != "relu":
+        raise _invalid(text, "only relu has a threshold", "write plain:relu")
+    return Spec(text, name, activation, constants)
 
 
 def _activation(text: str, form: str, spelling: str) -> str | None:
@@ -82,7 +86,7 @@ def _constant(text: str, form: str, setting: str) -> tuple[str, float | str]:
     allowed = _CONSTANTS_OF.get(form, _CLAMP)
     if name not in allowed:
         hint = "write clamped_swiglu" if form == "swiglu" and name in CONSTANTS[:2] else None
-        raise _invalid(text, f"{form} has no constant {name!r}", hint or f"it has {', '.join(allowed) or 'none'}")
+        raise _invalid(text, f"{form} has no constant {name!r}", hint or f"it has {', '.join(allowed)}")
     if name == "clamp":
         if value not in ("before", "after"):
             raise _invalid(text, "clamp is either before or after")

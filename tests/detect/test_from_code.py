@@ -100,6 +100,11 @@ FOLLOWED = {
     "slices": (FUSED, "y = self.a(x)\nn = y.shape[-1] // 2\nreturn self.b(F.gelu(y[..., n:]) * y[..., :n])"),
     "pair axis": (FUSED, "g, u = self.a(x).view(*x.shape[:-1], 2, -1).unbind(-2)\nreturn self.b(g.relu() * u)"),
     "pair axis last": (FUSED, "y = self.a(x).unflatten(-1, (-1, 2))\nreturn self.b(y[..., 0].relu() * y[..., 1])"),
+    "threshold": (TWO, "return self.b(F.threshold(self.a(x), 0.3, 0.0))"),
+    "threshold by a mask": (
+        THREE,
+        "g = self.a(x)\ny = torch.zeros_like(g)\non = torch.ge(g, 0.2)\ny[on] = g[on]\nreturn self.b(y * self.c(x))",
+    ),
     "glu": (FUSED, "return self.b(F.glu(self.a(x)))"),
     "interleaved and clamped": (
         FUSED,
@@ -176,7 +181,7 @@ NOT_FOLLOWED = {
     "unknown operation": "return self.b(torch.roll(F.gelu(self.a(x)), 1, -1))",
     "branches that differ": "y = self.a(x)\nreturn self.b(F.gelu(y) if x.is_cuda else F.relu(y))",
     "early return": "if x.is_cuda:\n    return self.b(F.relu(self.a(x)))\nreturn self.b(F.gelu(self.a(x)))",
-    "threshold": "return self.b(F.threshold(self.a(x), 0.0001, 0.0))",
+    "threshold with a floor": "return self.b(F.threshold(self.a(x), 0.0001, 0.1))",
     "distant clamp": "return self.b(F.gelu(self.a(x)).clamp(max=60000))",
     "factor": "return self.b(1.01 * F.gelu(self.a(x)))",
     "write to a view": "y = F.gelu(self.a(x))\ny[..., :2].zero_()\nreturn self.b(y)",
@@ -203,6 +208,55 @@ def test_what_is_not_followed_is_a_doubt_that_cites_its_line(tmp_path, case):
     for ffn in inspect_model(tmp_path).layer_ffns:
         assert ffn.basis != "code"
         assert "modeling.py:" in ffn.doubts[0]
+
+
+OWN_NORM = """
+class OwnNorm({base}):
+    def __init__(self, size):
+        {init}
+    def forward(self, x):
+        return {result}
+"""
+WITH_WEIGHT = "super().__init__(); self.weight = nn.Parameter(torch.ones(size))"
+RMS = "x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6)"
+CENTRED = "(x - x.mean(-1, keepdim=True))"
+
+
+@pytest.mark.parametrize(
+    ("base", "init", "result", "expected"),
+    [
+        ("nn.Module", WITH_WEIGHT, f"self.weight * {RMS}", {"type": "rms", "eps": 1e-6}),
+        (
+            "nn.Module",
+            WITH_WEIGHT,
+            f"self.weight * {CENTRED} / torch.sqrt(({CENTRED} ** 2).mean(-1, keepdim=True) + 1e-12)",
+            {"type": "layer", "eps": 1e-12},
+        ),
+        ("nn.LayerNorm", "super().__init__(size, 1e-3)", "super().forward(x.float())", {"type": "layer", "eps": 1e-3}),
+        ("nn.Module", WITH_WEIGHT, f"(1 + self.weight) * {RMS}", {"type": "other"}),
+        ("nn.Module", WITH_WEIGHT, f"self.weight * {RMS}".replace("-1,", "0,"), {"type": "other"}),
+        ("nn.Module", WITH_WEIGHT, "self.weight * x / (x.square().mean(-1, True).sqrt() + 1e-6)", {"type": "other"}),
+    ],
+)
+def test_a_norm_of_the_repositorys_own_is_known_by_its_values(tmp_path, base, init, result, expected):
+    norm = OWN_NORM.format(base=base, init=init, result=result)
+    build(tmp_path, source(TWO + "; self.norm = OwnNorm(c.wide)", "return self.b(self.norm(self.a(x).relu()))", norm))
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert ffn.extra("norm").values == expected
+    assert (ffn.basis == "code") == (expected["type"] != "other")
+
+
+def test_an_ffn_within_a_module_that_is_named_for_attention(tmp_path):
+    block = "class Block(nn.Module):\n    def __init__(self, *args):\n        super().__init__(); self.mlp = Ffn(*args)"
+    text = source(*FOLLOWED["glu"], before=block).replace("self.mlp = Ffn(config,", "self.attention = Block(config,")
+    build(tmp_path, text.replace("self.mlp(x)", "self.attention.mlp(x)"))
+    assert [(ffn.module, ffn.basis) for ffn in inspect_model(tmp_path).ffns] == [("attention.mlp", "code")]
+
+
+def test_a_change_to_the_config_that_a_branch_undoes_does_not_reach_later_layers(tmp_path):
+    text = source(TWO + "; self.f = ACT2FN[c.act]", "return self.b(self.f(self.a(x)))")
+    spare = "if torch.cuda.device_count() > 999: config.act = 'relu'; Ffn(config, 0); raise ValueError\n        "
+    assert_read_rightly(tmp_path, build(tmp_path, text.replace("self.layers = ", spare + "self.layers = ")))
 
 
 def test_a_layer_may_scale_its_ffn_but_not_bend_it(tmp_path):
@@ -475,6 +529,7 @@ limits = st.just((None, None)) | st.tuples(sizes, st.sampled_from(["before", "af
 forms = st.one_of(
     st.builds(Form, st.booleans(), st.sampled_from(sorted(formulas.FIXED_ACTIVATIONS))),
     st.builds(lambda limit, a, o: Form(True, "silu", *limit, a, o), limits, alphas, st.none() | sizes),
+    st.builds(Form, st.booleans(), st.just("relu"), threshold=sizes),
     st.builds(lambda beta, linear: Form(True, "situ", beta=beta, linear_beta=linear), sizes, st.none() | sizes),
 )
 
@@ -487,4 +542,4 @@ def test_scalar_formulas_agree_with_those_for_arrays_and_are_told_apart(form, ga
 
     assert math.isclose(scalars.hidden(form, gate, up), for_arrays(gate, up), rel_tol=1e-7, abs_tol=1e-7)
     constants = [value for value in form.constants.values() if isinstance(value, float)]
-    assert identify(for_arrays, form.gated, constants) == form
+    assert identify(for_arrays, form.gated, tuple(constants)) == form

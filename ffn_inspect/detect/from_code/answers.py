@@ -49,7 +49,9 @@ def _ffns(code: Code) -> Iterator[tuple[CodeFfn, Shape]]:
         pattern, shape, form = pattern_of(ffn.path), ffn.shape, ffn.decision.value
         if shape is None:
             continue
-        widens = shape.width.value > shape.hidden_size.value and not serves_something_else(pattern)
+        # BERT's descendants may keep the FFN of a cross-attention layer in the module of that attention.
+        is_elsewhere = serves_something_else(pattern) and not pattern.endswith((".mlp", ".ffn"))
+        widens = shape.width.value > shape.hidden_size.value and not is_elsewhere
         is_named_so = sounds_like_ffn(pattern) and "adapter" not in pattern
         is_linear = form == Form(False, "linear")  # as a low-rank pair of matrices is
         if (widens and is_named_so) or (not is_linear and (widens or is_named_so)):

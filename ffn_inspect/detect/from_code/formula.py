@@ -10,6 +10,7 @@ from ffn_inspect.detect.from_code.identify import MOST_CONSTANTS, identify
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, TRANSPOSES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import Either, Place, Term, Value, is_term, keys_of
+from ffn_inspect.detect.from_code.norms import identified_norm
 from ffn_inspect.detect.from_code.scalars import FUNCTIONS
 from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 from ffn_inspect.forms.fusion import Fused, fused_rows
@@ -96,11 +97,12 @@ class _Way:
         self._constants: list[Value] = []
         self._keys: list[str] = []
         self._transposes: list[Term] = []
+        self._rewritten: list[Term] = []  # kept, so that their ids are not used again
 
     def formula(self, down: Term) -> Formula:
         last, norm = self._chosen(down.args[0]), None
         if is_term(last, "norm"):
-            last, norm = self._chosen(last.args[0]), _norm_of(last)
+            last, norm = self._chosen(last.args[0]), _norm_of(self._machine, last)
         top = self._followed(last, None, down.place)
         matrices = [down.args[1], *(each.matrix for each in self._inputs)]
         if self._transposes and not any(matrix.is_convolution for matrix in matrices):
@@ -133,7 +135,7 @@ class _Way:
             orders = [(first, second), (second, first)]
         try:
             for gate, up in orders:
-                constants = [float(constant) for constant in self._constants]
+                constants = tuple(map(float, self._constants))
                 if form := identify(_Function(top, gate, up), gate is not None, constants):
                     return form, gate, up
             linear = [order for order in orders if order[0] is None or _Function(top, *order).is_linear_in_up()]
@@ -188,6 +190,8 @@ class _Way:
             if term.op in TRANSPOSES:
                 self._transposes.append(term)
             return self._followed(term.args[0], channels, term.place)
+        if term.op == "setitem" and is_term(term.args[1], "gt", "ge", "lt", "le"):
+            return self._followed(self._as_where(term), channels, term.place)
         if term.op not in FUNCTIONS:
             raise _not_followed(term)
         if term.op == "activation":
@@ -195,6 +199,14 @@ class _Way:
         args = tuple(self._followed(arg, channels, term.place) for arg in term.args)
         heeded = {name: value for name, value in term.named.items() if name not in ("dtype", "device")}
         return _Step(term.op, args, {name: self._followed(arg, channels, term.place) for name, arg in heeded.items()})
+
+    def _as_where(self, assignment: Term) -> Term:
+        """Of `y[mask] = x[mask]` or `y[mask] = 0`."""
+        old, mask, new = assignment.args
+        if is_term(new, "getitem") and new.args[1] is mask:
+            new = new.args[0]
+        self._rewritten.append(Term("where", (mask, new, old), assignment.place))
+        return self._rewritten[-1]
 
     def _projection(self, term: Term) -> Term | None:
         """Some code adds the bias in a step of its own."""
@@ -221,31 +233,50 @@ def _source(value: Value) -> Value:
 
 
 class _Function:
+    """The steps in their order. Layers that compute the same have equal ones, and are identified once."""
+
     def __init__(self, top: Value, gate: _Input | None, up: _Input) -> None:
-        self._top, self._gate, self._up = top, gate, up
+        self._constants: list[Value] = []
+        self._steps: list[tuple[str, tuple[int, ...], tuple[tuple[str, int], ...]]] = []
+        self._slots = {id(gate): 0, id(up): 1} if gate else {id(up): 1}  # a constant's counts from the end
+        self._result = self._slot(top)
+        self._key = tuple(self._steps), tuple((type(c) is bool, c) for c in self._constants), self._result
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Function) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def _slot(self, value: Value) -> int:
+        if not isinstance(value, _Step | _Input):
+            self._constants.insert(0, value)
+            return -len(self._constants)
+        if isinstance(value, _Step) and id(value) not in self._slots:
+            args = tuple(map(self._slot, value.args))
+            named = tuple((name, self._slot(arg)) for name, arg in value.named.items())
+            self._slots[id(value)] = 2 + len(self._steps)
+            self._steps.append((value.op, args, named))
+        return self._slots[id(value)]
 
     def __call__(self, gate: float, up: float) -> float:
-        return float(self._value(self._top, {id(self._gate): gate, id(self._up): up}))
+        values: list[Value] = [gate, up, *[None] * len(self._steps), *self._constants]
+        for slot, (op, args, named) in enumerate(self._steps, start=2):
+            values[slot] = FUNCTIONS[op](*[values[at] for at in args], **{name: values[at] for name, at in named})
+        return float(values[self._result])
 
     def is_linear_in_up(self) -> bool:
         return all(abs(self(gate, -60.0) + 120 * self(gate, 0.5)) < 1e-6 for gate in (-1.0, 0.4, 3.0))
-
-    def _value(self, step: Value, known: dict[int, Value]) -> Value:
-        if not isinstance(step, _Step | _Input):
-            return step
-        if isinstance(step, _Step) and id(step) not in known:
-            args = (self._value(arg, known) for arg in step.args)
-            named = {name: self._value(arg, known) for name, arg in step.named.items()}
-            known[id(step)] = FUNCTIONS[step.op](*args, **named)
-        return known[id(step)]
 
 
 def _not_followed(term: Term) -> NotFollowedError:
     return NotFollowedError(f"{term.place} has {term.op[:80]} before the down projection, which is not followed")
 
 
-def _norm_of(term: Term) -> Norm:
-    kind, eps = term.args[1:]
+def _norm_of(machine: Machine, term: Term) -> Norm:
+    kind, eps, module = term.args[1:]
+    if kind == "other":
+        return identified_norm(machine, module)
     return Norm(kind, Setting(default=float(eps)) if isinstance(eps, float) else None)
 
 

@@ -1,6 +1,7 @@
 """Which form an elementwise function is, by its values."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from itertools import product
 
 from msgspec.structs import replace
@@ -17,7 +18,8 @@ _BEYOND = (3e4, 1.0)
 _CLAMPS: tuple[Clamp, ...] = ("before", "after")
 
 
-def identify(function: Callable[[float, float], float], gated: bool, constants: list[float]) -> Form | None:
+@lru_cache(maxsize=64)
+def identify(function: Callable[[float, float], float], gated: bool, constants: tuple[float, ...]) -> Form | None:
     """`function` takes gate and up. `constants` are the numbers in it, near which a clamp or a threshold would act."""
     sizes = sorted({abs(constant) for constant in constants} - {0})
     near = [sign * size * factor for size in sizes for sign in (1, -1) for factor in (0.9, 1.1)]
@@ -25,6 +27,7 @@ def identify(function: Callable[[float, float], float], gated: bool, constants: 
         points = [*product((*_GATES, *near), _UPS[:2]), *product((_GATES[0], _GATES[-2]), (*_UPS, *near))]
     else:
         points = [(0.0, up) for up in (*_GATES, *near)]
+    points = [point for point in points if set(point).isdisjoint(sizes)]  # at a threshold, > and ≥ differ
     values = [function(*point) for point in points]
     for form in _candidates(gated, sizes):
         if all(_is_close(value, hidden(form, *point), point) for point, value in zip(points, values, strict=True)):
@@ -41,6 +44,7 @@ def _is_close(found: float, expected: float, point: tuple[float, float]) -> bool
 def _candidates(gated: bool, sizes: list[float]) -> Iterator[Form]:
     """The simplest first."""
     yield from (Form(gated, activation) for activation in ACTIVATIONS)
+    yield from (Form(gated, "relu", threshold=size) for size in sizes)
     if not gated:
         return
     clamps: list[tuple[float | None, Clamp | None]] = [(None, None), *product(sizes, _CLAMPS)]

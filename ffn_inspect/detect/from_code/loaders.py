@@ -12,6 +12,7 @@ from ffn_inspect.detect.from_code.interpreter.values import Class, Descriptor, F
 ANYTHING = "<anything>"
 _LOADERS = ("from_pretrained", "from_dict", "get_config_dict", "_get_config_dict", "_from_config", "from_json_file")
 _NAMED_FIRST = ("pop", "setdefault", "add_module", "register_module", "set_submodule", "__setattr__", "__setitem__")
+_PRECISION = {"torch_dtype", "dtype"}  # a cast counts as doing nothing, and any caller may ask for one
 _TENSORS = re.compile(r"state|weight|tensor|^sd$")  # what a dict of tensors is called
 
 
@@ -31,7 +32,8 @@ def written_by_loaders(machine: Machine, classes: list[Class], config: Config) -
         options = function.node.args.kwarg.arg if function.node.args.kwarg else None
         for node in nodes:
             for name in _written(node, options, config):
-                written.setdefault(name, Place(str(function.frame.file), getattr(node, "lineno", 0)))
+                if name not in _PRECISION:
+                    written.setdefault(name, Place(str(function.frame.file), getattr(node, "lineno", 0)))
         waiting += _used(machine, function, nodes)
     return written
 

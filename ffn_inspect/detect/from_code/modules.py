@@ -1,6 +1,8 @@
 """Walk the modules of a built model, and follow the forward of each that may hold an FFN."""
 
 import re
+from collections import Counter
+from functools import lru_cache
 from os.path import commonprefix
 
 from msgspec import Struct
@@ -11,7 +13,7 @@ from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddO
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
 from ffn_inspect.detect.from_code.functions import functions_by_members
 from ffn_inspect.detect.from_code.interpreter.building import complete
-from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.machine import ATTENTION, Machine
 from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -132,6 +134,8 @@ class Walker:
 
     def _contents_of_any(self, child: Value, name: str, in_layer: bool) -> Contents:
         """Which module is built can depend on the libraries that are installed."""
+        if isinstance(child, Instance):
+            return self.contents(child, name, in_layer)
         options = [option for option in options_of(child) if option is not MISSING and option is not None]
         each = [self.contents(option, name, in_layer) for option in options if is_module(option)]
         first = max(each, key=lambda contents: len(contents.ffns))
@@ -158,7 +162,8 @@ class Walker:
             contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts), is_settled=True) for held in contents.ffns]
 
     def _is_worth_following(self, module: Instance, contents: Contents) -> bool:
-        if not _unsettled(contents) and not _may_chain(_unclaimed(contents)):
+        may_form_one = _may_widen if ATTENTION.search(module.kind.name) else _may_chain
+        if not _unsettled(contents) and not may_form_one(_unclaimed(contents)):
             return False
         if _likeness(module, contents) in self._without_news:
             contents.ffns = [replace(held, is_settled=True) for held in contents.ffns]
@@ -258,6 +263,7 @@ class Walker:
         return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
 
 
+@lru_cache(maxsize=1024)
 def _holds_experts(name: str) -> bool:
     return "*" in fold(f"layer.{name}.0.weight")
 
@@ -265,7 +271,8 @@ def _holds_experts(name: str) -> bool:
 def _distinct(children: dict[str, Value], are_experts: bool) -> dict[str, tuple[Value, int]]:
     """Each child with 0, or each kind of expert with how many there are of it."""
     if not are_experts:
-        return {key: (child, 0) for key, child in children.items() if isinstance(key, str) and _NAME.fullmatch(key)}
+        members = ((key, child) for key, child in children.items() if isinstance(child, (Instance, Term, Either)))
+        return {key: (child, 0) for key, child in members if isinstance(key, str) and _NAME.fullmatch(key)}
     alike = by_key((key for key in children if isinstance(key, str) and key.isdecimal()), lambda key: id(children[key]))
     return {keys[0]: (children[keys[0]], len(keys)) for keys in alike.values()}
 
@@ -345,6 +352,15 @@ def _may_chain(parameters: list[Term]) -> bool:
     """Whether two of them have a side in common, as up and down have the hidden size."""
     sides = [{size for size in parameter.args[0] if isinstance(size, int) and size > 1} for parameter in parameters]
     return sum(map(len, sides)) > len(set().union(*sides))
+
+
+def _may_widen(parameters: list[Term]) -> bool:
+    """Whether two of them are oblong as up and down are. Attention's own matrices seldom are."""
+    sides = [parameter.args[0] for parameter in parameters]
+    if not all(len(each) == 2 and isinstance(each[0], int) and isinstance(each[1], int) for each in sides):
+        return _may_chain(parameters)
+    oblongs = Counter((min(each), max(each)) for each in sides if each[0] != each[1])
+    return any(count > 1 or (hidden, 2 * width) in oblongs for (hidden, width), count in oblongs.items())
 
 
 def _chains(up: Matrix, down: Matrix) -> bool:

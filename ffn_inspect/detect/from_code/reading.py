@@ -1,14 +1,15 @@
 """Build the model that a config's `auto_map` names, and list its FFNs under the checkpoint's names."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import Config, part_of
-from ffn_inspect.detect.evidence import Decision, key_evidence
+from ffn_inspect.detect.evidence import Decision, Evidence, key_evidence
 from ffn_inspect.detect.from_code.files import OWN, Files
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Size, UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import Interpreter
@@ -57,7 +58,8 @@ def read(checkpoint: Checkpoint) -> Code:
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
         # Source can hand any value to any operation. Where Python would fail on it, so may the reader.
         return _unread("it uses a value in a way that the reader does not follow")
-    ffns = {down: _with_keys_quoted(ffn, checkpoint.config).doubted(doubts) for down, ffn in code.ffns.items()}
+    quote = cache(partial(key_evidence, checkpoint.config))
+    ffns = {down: _with_keys_quoted(ffn, quote).doubted(doubts) for down, ffn in code.ffns.items()}
     return replace(code, ffns=ffns, notes=notes)
 
 
@@ -253,6 +255,6 @@ def _as_one(experts: list[CodeFfn]) -> CodeFfn:
     return replace(first, shape=first.shape and replace(first.shape, experts=Size(count, ())))
 
 
-def _with_keys_quoted(ffn: CodeFfn, config: Config) -> CodeFfn:
-    evidence = tuple(key_evidence(config, each.key) if each.key else each for each in ffn.decision.evidence)
+def _with_keys_quoted(ffn: CodeFfn, quote: Callable[[str], Evidence]) -> CodeFfn:
+    evidence = tuple(quote(each.key) if each.key else each for each in ffn.decision.evidence)
     return replace(ffn, decision=replace(ffn.decision, evidence=evidence))

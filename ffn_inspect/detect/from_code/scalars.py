@@ -94,10 +94,16 @@ FUNCTIONS: dict[str, Callable[..., float]] = {
 }
 
 
+def _activated(form: Form, x: float) -> float:
+    if form.threshold is not None and x < form.threshold:
+        return 0.0
+    return ACTIVATIONS[str(form.activation)](x)
+
+
 def hidden(form: Form, gate: float, up: float) -> float:
     """What the down projection receives, as `forms.formulas.hidden` has it for arrays."""
     if not form.gated:
-        return ACTIVATIONS[str(form.activation)](up)
+        return _activated(form, up)
     if form.limit is not None:
         up = _clamp(up, -form.limit, form.limit)
     gate = _clamp(gate, max=form.limit if form.clamp == "before" else None)
@@ -106,7 +112,7 @@ def hidden(form: Form, gate: float, up: float) -> float:
     elif form.alpha is not None:
         gate *= _sigmoid(form.alpha * gate)
     else:
-        gate = ACTIVATIONS[str(form.activation)](gate)
+        gate = _activated(form, gate)
     if form.linear_beta is not None:
         up = form.linear_beta * math.tanh(up / form.linear_beta)
     return _clamp(gate, max=form.limit if form.clamp == "after" else None) * (up + (form.up_offset or 0))

@@ -43,7 +43,8 @@ def attribute(machine: Machine, owner: Value, name: str) -> Value:
 
 
 def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
-    complete(machine, instance)
+    if instance.pending:
+        complete(machine, instance)
     mapped = _mapped(instance, name)
     if name in machine.overwritten or mapped in machine.overwritten:
         return machine.term(f"{name}, which a loader sets,")

@@ -4,7 +4,7 @@ import re
 
 from msgspec.structs import replace
 
-from ffn_inspect.detect.from_code.interpreter.machine import LayerNumberNeededError, Machine
+from ffn_inspect.detect.from_code.interpreter.machine import ATTENTION, LayerNumberNeededError, Machine
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     Arguments,
@@ -23,8 +23,6 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     keys_of,
 )
 
-# Most of a model's code is in these, and they seldom hold an FFN. They are built only when something needs them.
-_PUT_OFF = re.compile(r"(Attention\d?|Attn|MHA|Rotary\w*Embedding)$")
 _LAYER_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|num|number)")
 
 
@@ -35,7 +33,8 @@ def instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
         return machine.term(f"{kind.name}.__new__")
     if not kind.stands_in_for("Module"):
         return _constructed(machine, kind, arguments)
-    if _PUT_OFF.search(kind.name):
+    # Most of a model's code is in attention, which seldom holds an FFN. It is built only when something needs it.
+    if ATTENTION.search(kind.name):
         return Instance(born=machine.branch, kind=kind, place=machine.place, pending=arguments)
     if for_any_layer := _without_layer_number(machine, kind, arguments):
         writes = machine.outside_writes
@@ -81,7 +80,7 @@ def _module(machine: Machine, kind: Class, arguments: Arguments) -> Value:
 
 def _key(machine: Machine, kind: Class, arguments: Arguments) -> object:
     """Equal for calls that build equal modules. `None` if that cannot be said."""
-    if not machine.shares_modules or kind.is_stand_in or arguments.is_open or machine.branch:
+    if not machine.shares_modules or kind.is_stand_in or arguments.is_open:
         return None
     return kind, machine.outside_writes, _key_of_arguments(machine, arguments)
 

@@ -56,7 +56,7 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
         if callee.pending:
             return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
         if arguments.positional and (kind := _kind_of_norm(callee)):
-            return machine.term("norm", arguments.positional[0], kind, callee.names.get("eps"))
+            return machine.term("norm", arguments.positional[0], kind, callee.names.get("eps"), callee)
         return call(machine, machine.attribute(callee, "__call__"), arguments)
     if isinstance(callee, Native):
         return callee.function(machine, arguments)
@@ -68,9 +68,10 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
 
 
 def _kind_of_norm(module: Instance) -> str | None:
-    """A norm is not looked into. One that wraps another module is no mere norm."""
+    """A norm is looked into only if it lies within an FFN. One that wraps another module is no mere norm."""
     kind = module.kind
-    if not kind.name.endswith("Norm") or any(map(is_module, module.names.values())):
+    is_norm = kind.name.endswith("Norm") or kind.stands_in_for("LayerNorm")
+    if not is_norm or any(map(is_module, module.names.values())):
         return None
     if not kind.is_stand_in:
         return "other"

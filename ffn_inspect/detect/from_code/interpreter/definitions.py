@@ -27,6 +27,7 @@ def define_class(machine: Machine, node: ast.ClassDef, frame: Frame) -> None:
     defined.ancestors = [defined, *reversed(dict.fromkeys(reversed(lineage)))]
     defined.stand_ins = frozenset(ancestor.name for ancestor in defined.ancestors if ancestor.is_stand_in)
     defined.foreign_bases = [base for base in bases if _is_foreign(base)]
+    defined.foreign_ancestors = [base for ancestor in defined.ancestors for base in ancestor.foreign_bases]
     body = Frame(
         born=machine.branch,
         names=defined.names,

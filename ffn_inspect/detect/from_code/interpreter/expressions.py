@@ -23,6 +23,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 )
 
 _LONGEST_TABLE = 256  # a longer list of numbers is by position and not by layer, and is not worth computing
+_UNRESOLVED = (Import, Either)
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
@@ -40,6 +41,9 @@ def _constant(machine: Machine, node: ast.Constant, frame: Frame) -> Value:
 
 
 def _name(machine: Machine, node: ast.Name, frame: Frame) -> Value:
+    value = frame.names.get(node.id, MISSING)
+    if value is not MISSING:
+        return _usable(machine, value) if isinstance(value, _UNRESOLVED) else value
     scope = frame
     while scope.outer and (node.id not in scope.names or (scope.is_class_body and scope is not frame)):
         scope = scope.outer
@@ -67,7 +71,7 @@ def _attribute(machine: Machine, node: ast.Attribute, frame: Frame) -> Value:
     if value is MISSING:
         # Libraries give modules and configs more attributes than their stand-ins have.
         return machine.term(f"the attribute {node.attr}")
-    return _usable(machine, value)
+    return _usable(machine, value) if isinstance(value, _UNRESOLVED) else value
 
 
 def _call(machine: Machine, node: ast.Call, frame: Frame) -> Value:

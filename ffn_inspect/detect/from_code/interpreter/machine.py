@@ -1,6 +1,7 @@
 """The interpreter's state: its budget, and how it follows both sides of a branch that it cannot decide."""
 
 import ast
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ MOST_OPTIONS = 8
 _ITEMS_A_STEP = 16
 _LONGEST_CHAIN = 300
 
+ATTENTION = re.compile(r"(Attention\d?|Attn|MHA|Rotary\w*Embedding)$")  # the names of its classes
 MANY = "a choice among many values"
 PERHAPS = "<perhaps>"  # while a frame's next statements may be skipped, this variable holds the kind of jump
 
@@ -127,7 +129,9 @@ class Machine(ABC):
         if value is self.layer_number and value is not None:
             if self._is_without_number:
                 raise LayerNumberNeededError
-            self.lacked_layer_number |= self.trace is not None
+            owner = self.frames[-1].owner if self.frames else None
+            is_for_a_cache = owner is not None and ATTENTION.search(owner.name) is not None
+            self.lacked_layer_number |= self.trace is not None and not is_for_a_cache
 
     @contextmanager
     def without_layer_number(self) -> Iterator[None]:
@@ -252,7 +256,7 @@ class Machine(ABC):
         return MISSING if branch.ending else branch.value
 
     def _follow(self, action: Callable[[], Value]) -> _Branch:
-        branch = _Branch(self._next_choice())
+        branch, outside_writes = _Branch(self._next_choice()), self.outside_writes
         self._branches.append(branch)
         try:
             branch.value = action()
@@ -260,6 +264,8 @@ class Machine(ABC):
             branch.ending = ending
         finally:
             self._branches.pop()
+        if self.outside_writes != outside_writes:  # undoing them is a change too
+            self.outside_writes += 1
         self.spend_on(branch.before)
         for (namespace, name), before in branch.before.items():
             branch.after[namespace, name] = namespace.names.get(name, MISSING)

@@ -313,6 +313,15 @@ def _with_fields_taken(machine: Machine, config: Value, named: Value) -> Value:
     return machine.fresh({name: value for name, value in named.items() if name not in fields})
 
 
+def _keys_of_config(machine: Machine, config: Value) -> Value:
+    """A copy, so that unlike `vars` it counts as no change, and the layers that are built from it stay alike."""
+    keys = dict(bounded(machine, config.names))
+    for name, value in keys.items():
+        if isinstance(value, Instance) and value.kind.stands_in_for("PreTrainedConfig"):
+            keys[name] = machine.call_with(machine.attribute(value, "to_dict"))
+    return machine.fresh(keys)
+
+
 def _numbered(machine: Machine, values: Value, start: Value) -> Value:
     items = items_of(machine, values)
     return MISSING if items is None else machine.fresh({str(at): item for at, item in enumerate(items, start)})
@@ -420,6 +429,7 @@ _LIBRARY: dict[str, Value] = {
     "_reader.with_fields_taken": _native("with_fields_taken", _with_fields_taken),
     "_reader.buffer": _native("buffer", lambda machine, data: None if data is None else machine.term("buffer", data)),
     "_reader.apply": _native("apply", _apply),
+    "_reader.keys_of_config": _native("keys_of_config", _keys_of_config),
     "_reader.numbered": _native("numbered", _numbered),
     "_reader.auto_class": _native("auto_class", _auto_class),
 }

@@ -13,6 +13,8 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Either,
     External,
     Instance,
+    KeyedFloat,
+    KeyedInt,
     RaisedError,
     Term,
     Value,
@@ -25,6 +27,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 LONGEST = 100_000  # items of a string or container
 _MOST_BITS = 256
 _MOST_TURNS = 4096  # a longer range fills a table of positions, and is not gone through
+_NUMBERS = frozenset({int, float, KeyedInt, KeyedFloat})
 _UNCERTAIN_ENTRY = "an entry that may have been changed"
 
 Operator = tuple[str, Callable[[Value, Value], Value]]
@@ -61,6 +64,9 @@ def is_plain(machine: Machine, value: Value) -> bool:
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, (list, tuple, set)):
+        if _NUMBERS.issuperset(map(type, value)):  # as a list of layers is, which each layer searches
+            machine.spend_on(value)
+            return True
         return all(is_plain(machine, machine.current(item)) for item in value)
     return value is None or isinstance(value, (int, float, str, range, slice, Class))
 

@@ -129,13 +129,14 @@ class Class(Namespace, eq=False, kw_only=True):
     name: str
     ancestors: list["Class"] = []  # in the order of lookup, with itself first
     foreign_bases: list[Value] = []  # those that could not be read
+    foreign_ancestors: list[Value] = []  # those of all its ancestors
     fields: list[str] = []  # the annotated names
     is_dataclass: bool = False
     is_stand_in: bool = False
     stand_ins: frozenset[str] = frozenset()  # the names of those among its ancestors
 
     def find(self, name: str, start: int = 0) -> Value:
-        for ancestor in self.ancestors[start:]:
+        for ancestor in self.ancestors[start:] if start else self.ancestors:
             if name in ancestor.names:
                 return ancestor.names[name]
         return MISSING
@@ -143,10 +144,6 @@ class Class(Namespace, eq=False, kw_only=True):
     @property
     def all_fields(self) -> list[str]:
         return list(dict.fromkeys(name for ancestor in reversed(self.ancestors) for name in ancestor.fields))
-
-    @property
-    def foreign_ancestors(self) -> list[Value]:
-        return [base for ancestor in self.ancestors for base in ancestor.foreign_bases]
 
     def stands_in_for(self, name: str) -> bool:
         return name in self.stand_ins
@@ -204,7 +201,7 @@ def is_unknown(value: Value) -> bool:
 
 
 def is_module(value: Value) -> bool:
-    return isinstance(value, Instance) and value.kind.stands_in_for("Module")
+    return isinstance(value, Instance) and "Module" in value.kind.stand_ins
 
 
 def is_term(value: Value, *ops: str) -> bool:
