@@ -40,6 +40,7 @@ MODELS = [
     ("timm", "vit_tiny_patch16_224", VIT | {"act_layer": "gelu_tanh"}, {("plain:gelu_tanh", None)}),
     ("timm", "vit_base_patch32_clip_quickgelu_224", VIT, {("plain:quick_gelu", None)}),
     ("timm", "vit_base_patch16_xp_224", VIT, {("plain:gelu", None)}),
+    ("timm", "vit_base_patch16_siglip_224", VIT, {("plain:gelu", None)}),
     ("timm", "eva02_tiny_patch14_224", VIT, {("swiglu", "gate_first")}),
     ("timm", "eva02_base_patch14_224", VIT, {("swiglu", None)}),
     ("timm", "convnextv2_atto", CONVNEXT, {("plain:gelu", None)}),

@@ -12,7 +12,7 @@ from ffn_inspect.detect.from_library.blocks import survey
 from ffn_inspect.detect.from_library.describe import declared_ffn, stored_ffn
 from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
 from ffn_inspect.detect.library_model import LibraryModel
-from ffn_inspect.detect.names import layer_position, pattern_of
+from ffn_inspect.detect.names import is_numbered, layer_position, pattern_of
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.groups import by_key
 
@@ -43,7 +43,8 @@ def library_ffns(checkpoint: Checkpoint, model: LibraryModel | None, neighbours:
     found = survey(checkpoint.weights, model.sites, neighbours)
     ffns = []
     for alike in by_key(found.readings, lambda readings: readings[0].site.at).values():
-        position = layer_position([readings[0].path for readings in alike])
+        paths = [readings[0].path for readings in alike]
+        position = layer_position(paths) if is_numbered(paths[0]) else None
         ffns += [stored_ffn(readings, position, model, checkpoint.config, neighbours) for readings in alike]
     settled = {weight.name for ffn in ffns for weight in ffn.weights}
     settled.update(weight.name for weight in (*found.look_alikes, *found.misfits, *found.resizing))

@@ -31,14 +31,16 @@ _STEPS: dict[StepType, tuple[ExtraKind, str]] = {
 
 
 def stored_ffn(
-    readings: list[Block], position: int, model: LibraryModel, config: Config, neighbours: Neighbours
+    readings: list[Block], position: int | None, model: LibraryModel, config: Config, neighbours: Neighbours
 ) -> LayerFfn:
-    """`position` is the word of its path that is the layer number."""
+    """`position` is the word of its path that is the layer number. An FFN without one is layer 0 of its own stack."""
     block = readings[0]
     site, projections, path = block.site, block.projections, block.path
-    words = path.split(".")
-    stack, layer = ".".join(words[:position]), int(words[position])
-    module = without_expert(".".join(words[position + 1 :]))
+    stack, layer, module = path, 0, ""
+    if position is not None:
+        words = path.split(".")
+        stack, layer = ".".join(words[:position]), int(words[position])
+        module = without_expert(".".join(words[position + 1 :]))
     down = projections["down"]
     experts = sum(weight.count for weight in down.matrices) if down.weight.per_expert else None
     decision = _decide_form([reading.site for reading in readings], model)

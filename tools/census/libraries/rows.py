@@ -48,7 +48,7 @@ def is_embedding(path: str) -> bool:
 
 
 def sites_of(model: nn.Module, observed: list[LibrarySite]) -> Sites:
-    found = [site for site in observed if is_numbered(site.at) and not is_embedding(site.at)]
+    found = [site for site in observed if not is_embedding(site.at)]
     alike = by_key(found, lambda site: repr(replace(site, at=catalog_pattern(site.at), outside=())))
     modules = by_key(
         model.named_modules(remove_duplicate=False) if found else (), lambda pair: catalog_pattern(pair[0])
@@ -69,12 +69,6 @@ def _telling_parts(site: LibrarySite, ffns: list[nn.Module], others: list[nn.Mod
     look_alikes = [module for module in others if {site.up, site.down} <= matrices_of(module).keys()]
     usual = {name for module in ffns for name in holders_in(module)} if look_alikes else set()
     return tuple(sorted({name for module in look_alikes for name in holders_in(module)} - usual))
-
-
-def outside_layers(observed: list[LibrarySite]) -> list[str]:
-    """The matrices of FFNs that lie in no numbered layer, such as a pooling head's."""
-    sites = [site for site in observed if not is_numbered(site.at) and "embed" not in site.at]
-    return [catalog_pattern(name) for site in sites for name in _matrix_names(site)]
 
 
 def not_observed(model: nn.Module, observed: list[LibrarySite]) -> list[str]:
@@ -107,7 +101,7 @@ def _buffers_of(model: nn.Module) -> tuple[str, ...]:
 def usual_row(library: Library, name: str) -> LibraryRow:
     model = hollow_model(library, name, base_arguments(library, name))
     observed = observe(model)
-    unmodelled = (*outside_layers(observed), *not_observed(model, observed))
+    unmodelled = tuple(not_observed(model, observed))
     return LibraryRow(sites=sites_of(model, observed), unmodelled=unmodelled, buffers=_buffers_of(model))
 
 

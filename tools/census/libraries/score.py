@@ -22,13 +22,13 @@ from ffn_inspect.detect import inspect_model
 from ffn_inspect.detect.catalog.libraries import Library
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.library_model import library_model
-from ffn_inspect.detect.names import is_numbered, pattern_of
+from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.params import count
 from ffn_inspect.verify import verify_model
 from fixtures.libraries import config_of, fill, save_sparse
 from tools.census.libraries.models import families, quiet
 from tools.census.libraries.observe import observe
-from tools.census.libraries.rows import base_arguments, catalog_pattern, is_embedding, not_observed, outside_layers
+from tools.census.libraries.rows import base_arguments, catalog_pattern, is_embedding, not_observed
 
 _MOST_VERIFIED = 30_000_000  # values in an FFN's matrices
 _VALUES = ("geglu", "gelu", "gelu-approximate", "swiglu", "silu", "relu", "mish", "hard_swish")
@@ -134,7 +134,7 @@ def _forms(model: nn.Module, inspection: Inspection) -> Iterator[tuple[str, str]
     """`open` is an FFN that is listed as unknown or unrecognised, and `absent` one that is not listed at all."""
     sites, observed = observe(model), {}
     for site in sites:
-        if is_numbered(site.at) and not is_embedding(site.at):
+        if not is_embedding(site.at):
             name = f"{site.at}.{site.down}.weight"
             observed[catalog_pattern(name) if ".experts." in name else name] = site
     stored = {
@@ -160,12 +160,8 @@ def _forms(model: nn.Module, inspection: Inspection) -> Iterator[tuple[str, str]
         if name not in observed and is_judged:
             yield "wrong" if ffn.form.is_known else "open", f"{name} did not run as an FFN ({ffn.basis})"
     seen = {pattern_of(name) for name in (*listed, *(w.name for ffn in inspection.layer_ffns for w in ffn.weights))}
-    in_layers = not_observed(model, sites)
-    for pattern in (*in_layers, *outside_layers(sites)):
-        if not seen & {pattern, f"{pattern}.weight"}:
-            yield "absent", pattern
-        elif pattern in in_layers:
-            yield "open", pattern
+    for pattern in not_observed(model, sites):
+        yield "open" if seen & {pattern, f"{pattern}.weight"} else "absent", pattern
     if not observed:
         yield "no FFN", ""
 
