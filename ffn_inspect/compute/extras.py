@@ -1,5 +1,6 @@
 """What an FFN does around its projections, as arithmetic on numpy arrays or torch tensors."""
 
+import re
 from collections.abc import Callable, Iterable
 from statistics import NormalDist
 from typing import Any
@@ -80,8 +81,13 @@ def _sparsified(gate: Array, share: float) -> Array:
 
 
 def is_optional_adapter(extra: Extra) -> bool:
-    """One that is a parametrization of the matrices, as in jina-embeddings-v3, where each call may name a task."""
-    return extra.kind == "adapter" and all(".parametrizations." in weight.name for weight in extra.weights.values())
+    """One that each call may ask for: a parametrization as in jina-embeddings-v3, or PEFT's under several names."""
+    if extra.kind != "adapter":
+        return False
+    names = [weight.name for weight in extra.weights.values()]
+    of_peft = [re.search(r"\.lora_[AB]\.(\w+)\.weight$", name) for name in names]
+    is_a_choice = all(of_peft) and len({match[1] for match in of_peft if match}) > 1
+    return is_a_choice or all(".parametrizations." in name for name in names)
 
 
 def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array]) -> Extras:

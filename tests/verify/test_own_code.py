@@ -116,10 +116,9 @@ def test_code_that_departs_from_its_config_is_a_mismatch_and_its_prints_stay_out
         ("import absent.ops\n" + CODE.replace(PRODUCTS, f"{PRODUCTS}; absent.ops.clamp_(g)"), {}, "absent.ops.clamp_"),
         ("from absent import CAP\n" + CODE.replace(PRODUCTS, f"{PRODUCTS}; CAP and g.clamp_(max=1)"), {}, "absent.CAP"),
         ("import absent\n" + CODE.replace("    def forward(self, x)", DECORATED), {}, "absent.fused"),
-        (CODE.replace("g, u = gate(x), up(x)", "g, u = gate(x).half().float(), up(x)"), {}, "half precision"),
         (CODE, {"auto_map": {"AutoModel": "org/other--elsewhere.OutsiderModel"}}, "another repository"),
     ],
-    ids=["kernel", "setting", "decorator", "precision", "elsewhere"],
+    ids=["kernel", "setting", "decorator", "elsewhere"],
 )
 def test_code_that_cannot_serve_is_unconfirmed(repository, code, settings, reason):
     (verdict,) = verify_model(repository(code, **settings), layers=[0], trust_remote_code=True).blocks

@@ -152,3 +152,28 @@ class Moe(nn.Module):
 def test_experts_that_no_usual_key_counts_are_no_missing_dense_ffn(repository, layers, is_reported):
     report = check_model(repository({}, MIXTURE, CONFIG | {"num_hidden_layers": layers}))
     assert any(finding.code == "FFN220" for finding in report.findings) == is_reported
+
+
+CALL = "self.experts[number](x[tokens])"
+RESULT = "self.down_proj(self.act(g) * self.up_proj(x))"
+CONVENTIONS = {
+    "list": {"total.view_as(states)": "[total.view_as(states), 0]"},
+    "flat tokens": {"x = states.flatten(0, 1)": "count, width = states.shape; x = states"},
+    "more arguments": {"(self, states)": "(self, states, layer_idx, output_router_logits)"},
+    "experts with a bias to add": {CALL: f"{CALL}[0]", RESULT: f"{RESULT}, None"},
+    "experts that weight": {
+        f"weights[tokens, ranks, None] * {CALL}": "self.experts[number](x[tokens], weights[tokens, ranks, None])",
+        "(self, x)": "(self, x, routing_weights)",
+        RESULT: f"routing_weights * {RESULT}",
+    },
+    "sum on a GPU": {"zeros_like(x)": "zeros(x.shape, dtype=torch.bfloat16, device='cuda')"},
+}
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_ways_to_call_a_mixture_and_its_experts(repository, convention):
+    code = code_with(after="self.mlp = Moe(config)") + MOE
+    for old, new in CONVENTIONS[convention].items():
+        assert old in code
+        code = code.replace(old, new)
+    assert verified(repository(code, MIXTURE, CONFIG | ROUTED), device="cpu") == ("verified", "")

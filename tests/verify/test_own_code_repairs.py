@@ -91,3 +91,59 @@ def test_a_stand_in_that_reaches_torch_names_its_package(repository):
 def test_a_buffer_that_could_not_be_made_is_left_out(repository):
     code = code_with(before="rope = config.rope_theta; self.register_buffer('rope', rope, persistent=False)")
     assert verified(repository(code), claim="swiglu") == ("verified", "")
+
+
+def test_a_package_that_lacks_another_names_that_one(repository, tmp_path, monkeypatch):
+    (tmp_path / "present_kernels.py").write_text("import absent_compiler")
+    monkeypatch.syspath_prepend(tmp_path)
+    status, reason = verified(repository(code_with(top="from present_kernels import silu", mlp="self.act = silu")))
+    assert status == "unconfirmed"
+    assert "it needs present_kernels.silu; install the package that provides absent_compiler" in reason
+
+
+GATE = "g = self.gate_proj(x)"
+RESULT = "self.down_proj(self.act(g) * self.up_proj(x))"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (GATE, f"{GATE}.half().to(torch.bfloat16).float()"),
+        (GATE, "g = self.gate_proj(x.cuda().to('cuda:0'))"),
+        ("    def forward", "    @torch.autocast('cpu', dtype=torch.bfloat16)\n    def forward"),
+        ("# mlp", "self.cap = None if torch.distributed.get_world_size() == 1 else 1"),
+        (RESULT, f"{{'hidden_states': {RESULT}}}"),
+        ('"stranger"', '"stranger"\n    ignored: list = []\n    def __init__(self, **keys): super().__init__(**keys)'),
+    ],
+    ids=["casts", "devices", "autocast", "process group", "dict", "annotated config"],
+)
+def test_habits_that_change_no_formula_hide_no_near_miss(repository, old, new):
+    folder = repository(code_with().replace(old, new).replace("F.silu", "F.gelu"))
+    assert verified(folder, claim="geglu:gelu", device="cpu") == ("verified", "")
+    assert verified(folder, claim="geglu:gelu_tanh", device="cpu") == ("mismatch", "geglu:gelu")
+
+
+def test_guessed_arguments_never_stand_for_the_matrices(repository):
+    code = code_with(mlp="self.w1, self.w2 = (nn.Parameter(torch.empty(n, 56 - n)) for n in (40, 16))")
+    code = code.replace("matrices().items()", "()").replace("(self, x):", "(self, x, w):\n        return x @ w.mT @ w")
+    status, reason = verified(repository(code, {"layers.0.mlp.w1": (40, 16), "layers.0.mlp.w2": (16, 40)}))
+    assert (status, "may be its matrices" in reason) == ("unconfirmed", True)
+
+
+@pytest.mark.parametrize(("threshold", "status"), [(0.1, "verified"), (0.2, "mismatch")])
+def test_a_relu_with_a_threshold(repository, threshold, status):
+    folder = repository(code_with(mlp="self.act = nn.Threshold(0.1, 0)"))
+    assert verified(folder, claim=f"reglu,threshold={threshold}")[0] == status
+
+
+@pytest.mark.parametrize(("names", "status"), [(["vision", "speech"], "verified"), (["default"], "unconfirmed")])
+def test_peft_adapters_are_left_out_only_if_a_call_chooses_among_them(repository, names, status):
+    pytest.importorskip("peft")
+    ranks = dict(enumerate(names, start=2))
+    adding = f"for r, n in {ranks}.items(): inject(LoraConfig(r=r, target_modules=['up_proj']), self, n)"
+    code = code_with(top="from peft import LoraConfig, inject_adapter_in_model as inject", after=adding)
+    shapes = {name.replace("up_proj", "up_proj.base_layer"): shape for name, shape in DENSE.items()}
+    for rank, name in ranks.items():
+        shapes[f"layers.0.mlp.up_proj.lora_A.{name}.weight"] = rank, 16
+        shapes[f"layers.0.mlp.up_proj.lora_B.{name}.weight"] = 40, rank
+    assert verified(repository(code, shapes))[0] == status

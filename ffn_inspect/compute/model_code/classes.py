@@ -15,6 +15,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.utils import logging as bars
 
 from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.compute.device import is_gpu_fault
 from ffn_inspect.compute.model_code.code_gate import READ_THEN_TRUST, code_gate
 from ffn_inspect.compute.model_code.limits import refuse_huge_counts
 from ffn_inspect.compute.model_code.process import TURN, ThreadFlag, muted, replaced
@@ -36,6 +37,8 @@ def quietly(failure: str, hint: str | None = None) -> Iterator[None]:
     except InspectError:
         raise
     except Exception as error:
+        if is_gpu_fault(error):
+            raise
         reason = _URL_WITH_QUERY.sub(r"\1", " ".join(str(error).split()))
         raise InspectError(f"{failure}: {type(error).__name__}: {reason:.240}", hint) from error
 

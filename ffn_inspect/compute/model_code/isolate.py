@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ffn_inspect.compute.device import is_gpu_fault
+
 
 class Reached(Exception):
     """Raised by a caller's hook once it has seen what it came for."""
@@ -42,6 +44,8 @@ def run_isolated(
         except Reached:
             return None
         except Exception as error:  # a wrong guess can fail in any way
+            if is_gpu_fault(error):
+                raise
             first_error = first_error or error
     return first_error or RuntimeError(f"{type(module).__name__} ran without using the FFN")
 
@@ -69,7 +73,7 @@ def _calls(module: nn.Module, states: Tensor, layer: int) -> list[Callable[[], o
 
 def _argument(name: str, module: nn.Module, states: Tensor, tokens: int, layer: int, generous: bool) -> Any:
     side = math.isqrt(tokens)
-    if name in ("height", "width"):
+    if name in ("height", "width", "H", "W"):
         return side
     if name.endswith(("dimensions", "resolution", "hw")):
         return side, side

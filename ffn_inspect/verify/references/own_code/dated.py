@@ -9,10 +9,11 @@ from copy import copy
 from typing import Any
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, configuration_utils
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from ffn_inspect.compute.model_code.process import replaced
+from ffn_inspect.verify.references.own_code.placement import as_the_only_process
 
 # Every config of transformers 4.46 had these. `top_k` and `temperature` are left out, as a router may have its own.
 _CONFIG_DEFAULTS: dict[str, object] = {
@@ -68,17 +69,28 @@ def _has_written_constructor(kind: type) -> bool:
 
 @contextmanager
 def as_it_expects() -> Iterator[None]:
-    with ExitStack() as patches:
+    with as_the_only_process(), ExitStack() as patches:
         for owner, name, result in _SKIPPED_STEPS:
             patches.enter_context(replaced(owner, name, _returning(result)))
         finish = _keeping_every_key(PreTrainedConfig.__post_init__)
         patches.enter_context(replaced(PreTrainedConfig, "__post_init__", finish))
         convert = _as_far_as_it_goes(PreTrainedConfig.convert_rope_params_to_dict)
         patches.enter_context(replaced(PreTrainedConfig, "convert_rope_params_to_dict", convert))
+        make = _unless_it_has_a_constructor(configuration_utils.dataclass)  # type: ignore[attr-defined]
+        patches.enter_context(replaced(configuration_utils, "dataclass", make))
         # Compiling changes no formula, takes long, and hides operations from the guard.
         for owner, name in ((torch, "compile"), (torch.jit, "script")):
             patches.enter_context(replaced(owner, name, _uncompiled))
         yield
+
+
+def _unless_it_has_a_constructor(make_dataclass: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers 5 makes every config a dataclass, which refuses such attributes as `keys: list = []`."""
+
+    def make(kind: type, **options: Any) -> Any:
+        return kind if _has_written_constructor(kind) else make_dataclass(kind, **options)
+
+    return make
 
 
 def _keeping_every_key(finish: Callable[..., None]) -> Callable[..., None]:

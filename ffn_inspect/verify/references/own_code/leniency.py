@@ -14,6 +14,7 @@ from msgspec import Struct
 from torch import nn
 from transformers import PreTrainedConfig
 
+from ffn_inspect.compute.device import is_gpu_fault
 from ffn_inspect.errors import InspectError
 from ffn_inspect.verify.references.own_code import rewriting, stand_ins
 from ffn_inspect.verify.references.own_code.dated import moved_name
@@ -113,7 +114,7 @@ class Leniency:
         error, frames = sys.exception(), list(_frames(sys._getframe(1)))
         is_ours = isinstance(error, InspectError) and not isinstance(error, UnconfirmedError)  # such as a limit
         statement = self._statements[number]
-        if self._rule is None or is_ours:
+        if self._rule is None or is_ours or (error and is_gpu_fault(error)):
             return False
         if not (self._rule(frames[0]) or _loads_beside_the_model(statement.node, frames[0])):
             return False
@@ -139,11 +140,11 @@ class Leniency:
         return StandIn(self.omissions[-1].reason)
 
     def imported(self, name: str) -> object:
-        return moved_name(name) or StandIn.for_import(name)
+        return moved_name(name) or StandIn.for_import(name, sys.exception())
 
     def package(self, name: str) -> object:
         """`import torch.dropped` still gives `torch`."""
-        return importlib.import_module(name) if name in sys.modules else StandIn.for_import(name)
+        return importlib.import_module(name) if name in sys.modules else StandIn.for_import(name, sys.exception())
 
     @contextmanager
     def unless_unbindable(self) -> Iterator[None]:
@@ -153,6 +154,8 @@ class Leniency:
         except (NameError, AttributeError):  # there is nothing to keep one
             pass
         except Exception as error:
+            if is_gpu_fault(error):
+                raise
             is_of_a_weight = "Tensor" in str(error) or "Parameter" in str(error)  # which is loaded anyway
             if not is_of_a_weight:
                 self.omissions[-1].reach = Reach.WITHIN_MAKER

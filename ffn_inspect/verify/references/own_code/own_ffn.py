@@ -1,5 +1,6 @@
 """Run one FFN of a repository's model, even where the block around it cannot run."""
 
+import inspect
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,6 +12,7 @@ from torch import Tensor
 from ffn_inspect.verify.loaded_case import Operands
 from ffn_inspect.verify.references.containment import contained
 from ffn_inspect.verify.references.ffn_module import FfnModule, are_same
+from ffn_inspect.verify.references.own_code.outputs import returning_states
 from ffn_inspect.verify.references.own_code.own_model import OwnModel
 from ffn_inspect.verify.references.own_code.stand_ins import StandIn
 from ffn_inspect.verify.results import UnconfirmedError
@@ -20,6 +22,11 @@ class OwnFfn(FfnModule):
     def __init__(self, model: OwnModel, operands: Operands) -> None:
         super().__init__(model, operands)
         self._leniency = model.builder.package.leniency
+        self._placement = model.placement
+        for part in self.module.modules():
+            if type(part).__module__.startswith("peft.") and hasattr(part, "enable_adapters"):
+                with contained(f"turning off the adapters of {self.title}"):
+                    part.enable_adapters(False)  # type: ignore[operator]
         self._stand_ins = [part for part in self.module.modules() if isinstance(part, StandIn)]
         # A norm from a missing package has no weights to show that the module holds more than the FFN.
         if self._stand_ins and (operands.ffn.outside or self._holds_more(model, operands)):
@@ -29,6 +36,10 @@ class OwnFfn(FfnModule):
         stored = (weight.name for weight in model.builder.checkpoint.weights)
         own = {weight.name for weight in operands.ffn.inner_weights}
         return any(name.startswith(f"{operands.ffn.path}.") and name not in own for name in stored)
+
+    def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        with self._placement.applied(), returning_states(self.module):
+            return super().__call__(x, weights)
 
     def _output(self, x: Tensor) -> Tensor:
         try:
@@ -53,7 +64,13 @@ class OwnFfn(FfnModule):
             usual, other = self._run(x, x)[0], self._run(x, -x)[0]
         if usual is not None and usual.isfinite().all() and not are_same(other, usual):
             raise UnconfirmedError(f"the FFN of {self.title} depends on something besides its input")
+        if self.module is self._down and self._takes_more_than_its_input():
+            raise UnconfirmedError(f"{self.title} is called with more than its input, which may be its matrices")
         return output
+
+    def _takes_more_than_its_input(self) -> bool:
+        others = list(inspect.signature(self.module.forward).parameters.values())[1:]
+        return any(other.default is other.empty and other.kind is other.POSITIONAL_OR_KEYWORD for other in others)
 
     @contextmanager
     def _lenient_until_fed(self) -> Iterator[None]:

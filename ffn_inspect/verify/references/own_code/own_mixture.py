@@ -3,7 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import cached_property
 from unittest.mock import patch
 
@@ -11,20 +11,33 @@ import torch
 from torch import Tensor, nn
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
-from ffn_inspect.verify.loaded_case import Operands
+from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer
 from ffn_inspect.verify.references.containment import Guard, contained
 from ffn_inspect.verify.references.mixture_module import Experts, MixtureModule
+from ffn_inspect.verify.references.own_code.outputs import returning_states
+from ffn_inspect.verify.references.own_code.own_model import OwnModel
 from ffn_inspect.verify.references.own_code.sorted_stacks import sorted_stacks
 from ffn_inspect.verify.results import UnconfirmedError
 
 _EXPERT_NUMBER = re.compile(r"(expert_?)?(idx|id|index)|expert|e|i")
 _TOKEN_COUNTS = re.compile(r"(num_)?tokens_per_expert")
+_IS_OFF_IN_INFERENCE = re.compile(r"(output|return)_\w+|(is_)?training")
+_ROUTING_WEIGHTS = re.compile(r"(routing_|expert_|gate_)?weights?")
 _OF_OTHER_MEDIA = re.compile(r"(image|video|audio)_\w*(indices|positions)")
 
 
 class OwnExperts(Experts):
     """There are three more shapes: `forward(x, expert_idx)`, `forward(x, tokens_per_expert)` and `SortedStacks`."""
+
+    _whole: OwnModel
+
+    def __init__(self, whole: OwnModel, loaded: LoadedCase, first: Operands) -> None:
+        super().__init__(whole, loaded, first)
+        self._further_results: tuple[None, ...] = ()
+        if isinstance(self.module, nn.ModuleList | nn.ModuleDict):
+            with suppress(UnconfirmedError), self.placed.owner.register_forward_hook(self._note_further_results):
+                self(torch.zeros(1, first.ffn.down.outputs, device=whole.device))
 
     def _find_module(self) -> None:
         owner = self.placed.owner
@@ -42,6 +55,10 @@ class OwnExperts(Experts):
             self.is_modular, self.is_told = True, False
 
     def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        with self._whole.placement.applied():
+            return self._output(x, weights)
+
+    def _output(self, x: Tensor, weights: Tensor | None) -> Tensor:
         if self.stacks:
             return self.stacks.first_expert(x)
         if self._takes_counts:
@@ -58,6 +75,8 @@ class OwnExperts(Experts):
 
     def _flat_or_batched(self, x: Tensor, weights: Tensor | None) -> Tensor:
         """Some mixtures give each expert a batch of one, and their experts count on its three dimensions."""
+        if weights is None and self.is_modular and _needs_routing_weights(self.placed.owner):
+            weights = x.new_ones(len(x), 1)
         try:
             return super().__call__(x, weights)
         except UnconfirmedError:
@@ -85,8 +104,21 @@ class OwnExperts(Experts):
             standing_in = patch.object(self.module, self._method, one)
         else:
             standing_in = super().answering(answer)
-        with standing_in:
+        with standing_in, ExitStack() as hooks:
+            for expert in self.module.children() if self._further_results else ():
+                hooks.enter_context(expert.register_forward_hook(lambda _, __, y: (y, *self._further_results)))
             yield
+
+    def _note_further_results(self, _: nn.Module, __: object, result: object) -> None:
+        """As in Megatron, an expert may return `(output, None)`, and so must what answers in its place."""
+        if isinstance(result, tuple) and all(item is None for item in result[1:]):
+            self._further_results = result[1:]
+
+
+def _needs_routing_weights(expert: nn.Module) -> bool:
+    """As in the first Mixtral, where each expert multiplies its output by them."""
+    others = list(inspect.signature(expert.forward).parameters.values())[1:]
+    return any(other.default is other.empty and _ROUTING_WEIGHTS.fullmatch(other.name) for other in others[:1])
 
 
 def _takes_token_counts(module: nn.Module) -> bool:
@@ -101,15 +133,26 @@ def _takes_an_expert_number(method: object) -> bool:
 
 
 class OwnMixture(MixtureModule):
+    _whole: OwnModel
     drops_tokens = False  # once it has been seen to
 
     def _new_experts(self, first: Operands) -> Experts:
         return OwnExperts(self._whole, self._loaded, first)
 
+    def _call(self, tokens: Tokens) -> Tensor:
+        with self._whole.placement.applied(), returning_states(self.module):
+            try:
+                return super()._call(tokens)
+            except ValueError:  # as in `tokens, width = x.shape`, where the layer has flattened the batch
+                with self.module.register_forward_pre_hook(lambda _, args: (args[0].flatten(0, 1), *args[1:])):
+                    return super()._call(tokens)
+
     def _other_arguments(self, required: list[str]) -> dict[str, object]:
         """A block may be told where the tokens of images or sound lie. The probes are text, so there are none."""
         spans = [name for name in required if _OF_OTHER_MEDIA.fullmatch(name)]
-        return super()._other_arguments(required) | {name: [] for name in spans}
+        arguments = super()._other_arguments(required) | {name: [] for name in spans}
+        arguments |= {name: False for name in required if _IS_OFF_IN_INFERENCE.fullmatch(name)}
+        return arguments | {name: self._loaded.case.ffn.layer for name in required if name in ("layer_idx", "layer_id")}
 
     def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
         if not self._has_a_capacity:

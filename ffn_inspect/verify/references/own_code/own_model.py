@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from ffn_inspect.verify.references.own_code.building import Builder
 from ffn_inspect.verify.references.own_code.functions import give_forward, is_bare
+from ffn_inspect.verify.references.own_code.placement import Placement
 from ffn_inspect.verify.references.own_code.stand_ins import StandIn, missing_base
 from ffn_inspect.verify.references.whole_model import Placed, WholeModel, put
 from ffn_inspect.verify.results import UnconfirmedError
@@ -20,7 +21,7 @@ from ffn_inspect.verify.results import UnconfirmedError
 class OwnModel(WholeModel):
     def __init__(self, builder: Builder, layers: Collection[int], device: torch.device) -> None:
         super().__init__(builder.skeletons(layers), device)
-        self.builder = builder
+        self.builder, self.placement = builder, Placement(device)
 
     def has_module(self, path: str) -> bool:
         return any(_own_name(model, path) for model in self._candidates())

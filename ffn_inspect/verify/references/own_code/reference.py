@@ -47,6 +47,8 @@ class OwnReference(ModelReference):
             yield f"the config names {own_class(checkpoint)}; the copy of that code in this folder was run"
         if self._has_adapters:
             yield "the FFN was run without naming a task, so its low-rank adapters are not covered"
+        if self.model.placement.kept_float32:
+            yield "the code casts to half precision; it was kept in float32, so that near misses show"
         if self._drops_tokens:
             yield (
                 "the mixture treats a token differently among many that choose the same experts, as when an expert "

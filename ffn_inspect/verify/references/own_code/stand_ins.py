@@ -27,14 +27,18 @@ class StandIn(nn.Module):
         self._reason, self._name = reason, name
 
     @staticmethod
-    def for_import(name: str) -> "StandIn":
-        return StandIn("it needs {}, which cannot be imported", name)
+    def for_import(name: str, error: BaseException | None) -> "StandIn":
+        """An installed package may itself lack another, which is then the one to install."""
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if missing and "." not in missing:
+            return StandIn(f"it needs {{}}; install the package that provides {missing}", name)
+        return StandIn(f"it needs {{}}, which cannot be imported: {' '.join(str(error).split()):.120}", name)
 
     def refuse(self, *_: object) -> NoReturn:
         raise StandInUsedError(self.why())
 
     def why(self) -> str:
-        return self._reason.format(self._name) if self._name else self._reason
+        return self._reason.replace("{}", self._name, 1) if self._name else self._reason
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
