@@ -18,7 +18,9 @@ from msgspec import Struct
 from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers.pytorch_utils import Conv1D
 
+from ffn_inspect.activations.restack import Stack, renamed_experts, stacks_for
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
+from ffn_inspect.checkpoint.adapter import HEAD
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.dequantize import to_torch
 from ffn_inspect.compute.model_code.classes import on_meta, quietly, refuse_huge_config, sealed
@@ -36,8 +38,6 @@ from ffn_inspect.wording import counted, short_count
 
 _VOCABULARY = re.compile(r"^(tokenizer|tekken)\.json$|vocab|\.(model|spm|tiktoken|bpe)(\.v\d+)?$")
 _TOKENIZER_SETTINGS = re.compile(r"^(tokenizer_config|special_tokens_map|added_tokens|config)\.json$|merges|\.codes$")
-# These come after the last FFN, so it does not matter if transformers has to make them up.
-_HEAD = re.compile(r"(^|\.)(\w*_head|cls|pooler|classifier|score)\.")
 _ASK_CHECK = "ffn-inspect check may tell why"
 # For what a model has and its checkpoint rightly lacks: a head, masks, tables of positions.
 _SPARE_SHARE, _SPARE_VALUES = 0.25, 500_000_000
@@ -124,7 +124,8 @@ class _Unread(Struct, frozen=True):
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         self.advance()
-        if not (self.weight.layout or self.weight.transforms or self.weight.unexplained or self.bias_of):
+        is_plain = not (self.weight.layout or self.weight.transforms or self.weight.unexplained or self.bias_of)
+        if is_plain and not self.checkpoint.is_adapted(self.weight, self.expert):
             return to_torch(self.checkpoint.read_weight(self.weight, self.expert).values)[index]
         stored = open_weight(self.checkpoint, self.weight, expert=self.expert, bias_of=self.bias_of).stored
         values = torch.from_numpy(stored.whole())
@@ -160,14 +161,19 @@ def load_model(
     failure = f"transformers cannot load {checkpoint.name}"
     with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
         turned = _turned_weights(inspection, model_class, config)
+        renamed = renamed_experts(inspection)
+        stacks = list(stacks_for(renamed, checkpoint, on_meta(model_class, config), advance)) if renamed else []
+    restacked = {weight.name for stack in stacks for weight in stack.stored.weights}
     transformed = transformed_by_bias(checkpoint.weights)
-    tensors = {
+    tensors: dict[str, _Unread | Stack] = {
         weight.name.replace(EXPERT, str(expert)): _Unread(
             checkpoint, weight, expert, transformed.get(weight.name), weight.name in turned, advance
         )
         for weight in checkpoint.weights
+        if weight.name not in restacked
         for expert in checkpoint.expert_ids(weight) or [None]
     }
+    tensors |= {stack.name: stack for stack in stacks}
     with sealed(failure, _ASK_CHECK, trust_remote_code=trust_remote_code), bounded_building(checkpoint):
         # A class's own version would fetch more files, and Qwen-Omni's would unpickle one.
         model, info = transformers.PreTrainedModel.from_pretrained.__func__(
@@ -185,7 +191,8 @@ def load_model(
     dropped = {fold(name) for name in info["unexpected_keys"]}
     _refuse_dropped(inspection, dropped)
     unloaded = {*info["missing_keys"], *(name for name, *_ in info["mismatched_keys"])}
-    random = sorted(name for name in unloaded if not _HEAD.search(name))
+    # Heads come after the last FFN, so it does not matter if transformers has to make them up.
+    random = sorted(name for name in unloaded if not HEAD.search(name))
     if random:
         _refuse_split_experts(random, dropped)
         more = f" and {counted(len(random) - 1, 'more weight')}" if len(random) > 1 else ""
