@@ -64,7 +64,9 @@ def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None) -> 
         is_close = not is_quantized(a.weight) and is_cast(a, b, found)
     if is_close:
         return Verdict("close", found.error, aside, allowed)
-    return replace(_kind_of_change(a.shape, found, fault), allowed=allowed)
+    # Where a row or a factor is at fault, the error of the whole is not what went past a limit.
+    is_past_it = allowed is not None and found.error > allowed
+    return replace(_kind_of_change(a.shape, found, fault), allowed=allowed if is_past_it else None)
 
 
 def _equal_in_float32(a: Matrix, b: Matrix, tolerance: float | None, aside: str | None) -> Verdict:

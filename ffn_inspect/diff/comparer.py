@@ -14,8 +14,10 @@ from ffn_inspect.diff.input_norm import NormComparison, read_norm
 from ffn_inspect.diff.job import Job
 from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.diff.member import Function, MemberComparison, Parts, function_of
+from ffn_inspect.diff.merges import judge_merge
 from ffn_inspect.diff.pairing import Counterparts, Expert
 from ffn_inspect.diff.results import IDENTICAL, Verdict
+from ffn_inspect.diff.rotation import rotated_alone
 from ffn_inspect.diff.same_bytes import same_bytes
 from ffn_inspect.diff.sampling import shared_members
 from ffn_inspect.diff.structure import hides_extras, misturned
@@ -53,7 +55,8 @@ def judge(job: Job, both: Auxiliary, a: Matrix, b: Matrix) -> Verdict | None:
         if both.part == "selection_bias":
             return classify_selection_bias(a, b, job.tolerance)
         # The numbers of experts are right or wrong.
-        return classify(a, b, 0.0 if both.part == "hash_table" else job.tolerance)[0]
+        verdict, _ = classify(a, b, 0.0 if both.part == "hash_table" else job.tolerance)
+        return judge_merge(a, b, verdict, job.tolerance)
     except UndecodableError as error:
         job.ledger.skip(error.message, both.place)
         return None
@@ -103,8 +106,10 @@ class FfnComparer:
     def _judge_beside(self, both: Auxiliary) -> Verdict | None:
         expected, b = self.open(both)
         verdict = judge(self.job, both, expected, b)
-        if verdict and not verdict.is_same and isinstance(expected, Mapped):
-            return left_behind(open_both(self.job, both)[0], expected, b, self.job.tolerance) or verdict
+        if verdict and verdict.relation in ("changed", "unrelated"):
+            if isinstance(expected, Mapped):
+                verdict = left_behind(open_both(self.job, both)[0], expected, b, self.job.tolerance) or verdict
+            verdict = rotated_alone(both.part, expected, b, verdict, self._basis)
         return verdict
 
     def parts_of_a(self, number: Expert) -> dict[str, Matrix]:
@@ -123,7 +128,8 @@ class FfnComparer:
             return Outcome(self._with_orientation(verdicts), 0.0)
         try:
             judged, error = MemberComparison(self.job, self.pair, a, b, basis, self._functions).run()
-            verdicts |= judged | self._lone_biases(a, b)
+            verdicts |= {part: judge_merge(a[part], b[part], one, self.job.tolerance) for part, one in judged.items()}
+            verdicts |= self._lone_biases(a, b)
         except UndecodableError as fault:
             self.job.ledger.skip(fault.message, self.pair.place)
             return Outcome({part: IDENTICAL for part in shared if same_bytes(a[part], b[part])}, None, complete=False)

@@ -25,7 +25,7 @@ from ffn_inspect.diff.mapped import Mapped, products
 from ffn_inspect.diff.pairing import Counterparts
 from ffn_inspect.diff.rearranged import FAR, find_rearrangement
 from ffn_inspect.diff.results import Verdict
-from ffn_inspect.diff.rotation import looks_rotated
+from ffn_inspect.diff.rotation import rotated_alone
 from ffn_inspect.diff.rounding import is_requantized
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
@@ -76,6 +76,7 @@ class MemberComparison:
         self._expected = {part: _in_basis(part, a, basis) for part in a if part in b}  # what B should hold
         self._verdicts: dict[str, Verdict] = {}
         self._distances: dict[str, Distance] = {}
+        self._misaligned: dict[str, Verdict] = {}  # for parts that no known mistake of conversion explains
 
     def run(self) -> tuple[dict[str, Verdict], float | None]:
         """A verdict on each part, and the error of the output if it can be computed."""
@@ -187,7 +188,9 @@ class MemberComparison:
             if (verdict.error or 0) < FAR:
                 what = {"pruned": "keeps other channels than", "padded": "is padded in other places than"}
                 detail = what.get(alignment.relation, "has its channels in another order than")
-                self._verdicts[role] = Verdict(alignment.relation, verdict.error, f"it {detail} {' and '.join(others)}")
+                self._misaligned[role] = Verdict(
+                    alignment.relation, verdict.error, f"it {detail} {' and '.join(others)}"
+                )
 
     def _try_scales(self) -> None:
         """A scale explains a difference only if up has it and down undoes it, so both have to come nearer."""
@@ -225,10 +228,10 @@ class MemberComparison:
         return None
 
     def _explained(self, part: str, verdict: Verdict) -> Verdict:
-        if verdict.is_same or verdict.relation not in ("changed", "unrelated"):
-            return verdict
+        if verdict.relation == "reshaped":
+            return self._misaligned.get(part, verdict)
         a, b = self._a, self._b
-        if a[part].shape != b[part].shape:
+        if verdict.relation not in ("changed", "unrelated") or a[part].shape != b[part].shape:
             return verdict
         expected = _in_basis(part, a, self._basis)
         if isinstance(expected, Mapped) and (stale := left_behind(a[part], expected, b[part], self._job.tolerance)):
@@ -239,19 +242,7 @@ class MemberComparison:
         is_half = role in halves and [matrix.shape for matrix in halves.values()] == [b[part].shape] * 2
         if rearranged := find_rearrangement(role, halves if is_half else {role: a[part]}, b[part]):
             return rearranged
-        return self._rotated_alone(part, expected, verdict) or verdict
-
-    def _rotated_alone(self, part: str, expected: Matrix, verdict: Verdict) -> Verdict | None:
-        if part not in ROLES or verdict.relation != "unrelated":
-            return None
-        for side, are_columns in (("inputs", False), ("outputs", True)):
-            if looks_rotated(expected, self._b[part], are_columns):
-                is_of_stream = are_columns == (part == "down")
-                if is_of_stream and self._basis.rotation is not None:
-                    return Verdict("rotated", verdict.error, "by another rotation than the other layers and matrices")
-                cause = "as when a transform is dropped from the config"
-                return Verdict("rotated", verdict.error, f"its {side} are rotated and nothing undoes that, {cause}")
-        return None
+        return self._misaligned.get(part) or rotated_alone(part, expected, b[part], verdict, self._basis)
 
 
 def _moves_channels(alignment: Alignment) -> bool:

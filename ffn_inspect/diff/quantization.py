@@ -8,10 +8,9 @@ from msgspec import Struct
 from ffn_inspect.checkpoint.matrices import Matrix
 from ffn_inspect.diff.distance import Distance, Lines, Sums, largest
 from ffn_inspect.diff.mapped import Mapped
+from ffn_inspect.diff.results import TOO_MUCH
 from ffn_inspect.layouts import rounding_of
 from ffn_inspect.layouts.dtypes import Floats
-
-TOO_MUCH = "more than quantization explains"
 
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
 _MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
@@ -143,10 +142,11 @@ def scaled_lines(found: Distance) -> str | None:
     """
     for noun, lines in (("rows", found.rows), ("columns", found.columns)):
         explained = lines.a * (lines.factors - 1) ** 2 / lines.delta.sum()
+        varied = lines.a * (lines.factors - found.factor) ** 2 / lines.delta.sum()
         by_chance = 4 / lines.length + 8 / (lines.length * len(lines.a))
         is_scaled = explained.sum() > 0.75 + by_chance or explained[lines.factors > 1].sum() > 0.2 + by_chance
         are_many = np.count_nonzero(explained > explained.sum() / len(explained) / 100) > max(4, len(explained) / 8)
-        if is_scaled and are_many:
+        if is_scaled and are_many and varied.sum() > explained.sum() / 10:
             low, high = np.percentile(lines.factors[lines.a > 0], [1, 99])
             return f"its {noun} are scaled by {low:.3g} to {high:.3g}"
     return None

@@ -32,6 +32,8 @@ Relation = Literal[
 Status = Literal["same", "same_structure", "different", "unconfirmed"]
 
 SAME = ("identical", "close")
+TOO_MUCH = "more than quantization explains"
+REPEATED = "repeated"  # the detail of a moved layer that B holds in another place too
 
 
 class Place(Struct, frozen=True):

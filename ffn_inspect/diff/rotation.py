@@ -15,11 +15,12 @@ from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError, open_weight
 from ffn_inspect.detect.input_norm import norm_kind
 from ffn_inspect.detect.names import sounds_like_norm
+from ffn_inspect.diff.basis import Basis
 from ffn_inspect.diff.distance import relative_error, unit_rows
 from ffn_inspect.diff.input_norm import read_norm
 from ffn_inspect.diff.job import Job
 from ffn_inspect.diff.pairing import Counterparts, Expert
-from ffn_inspect.diff.results import Change
+from ffn_inspect.diff.results import Change, Verdict
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts.dtypes import Floats
 
@@ -58,8 +59,15 @@ def _leading(matrix: Matrix, count: int, are_columns: bool) -> Floats:
     return matrix.values(slice(0, count))
 
 
-def looks_rotated(a: Matrix, b: Matrix, are_columns: bool) -> bool:
-    return _is_rotated(_Vectors(a, b, (1.0, 1.0), are_columns))
+def rotated_alone(part: str, expected: Matrix, b: Matrix, verdict: Verdict, basis: Basis) -> Verdict:
+    """Tell a matrix that seems unrelated from one that has a rotation which the rest of the model lacks."""
+    for side, are_columns in (("inputs", False), ("outputs", True)) if verdict.relation == "unrelated" else ():
+        if min(b.shape) > 1 and _is_rotated(_Vectors(expected, b, (1.0, 1.0), are_columns)):
+            detail = f"its {side} are rotated and nothing undoes that, as when the config lacks a transform"
+            if basis.rotation is not None and are_columns == (part == "down"):
+                detail = "it has another rotation than the rest of the residual stream"
+            return Verdict("rotated", verdict.error, detail, verdict.allowed)
+    return verdict
 
 
 def _is_rotated(vectors: _Vectors) -> bool:
