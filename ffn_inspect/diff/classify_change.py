@@ -30,7 +30,7 @@ def classify(
     found = distance(a, b, inputs, with_rounding=tolerance is None and is_requantized(a, b))
     verdict = _verdict(a, b, found, tolerance)
     if isinstance(a, Mapped) and verdict.is_same and a.relation != "close":
-        verdict = replace(verdict, relation=a.relation, detail="; ".join(a.steps), harmless=True)
+        verdict = replace(verdict, relation=a.relation, detail=", and ".join(a.steps), harmless=True)
     return verdict, found
 
 

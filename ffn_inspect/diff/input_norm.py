@@ -24,6 +24,7 @@ from ffn_inspect.diff.same_bytes import same_bytes
 from ffn_inspect.layouts.dtypes import Floats, is_float
 
 GAIN, BIAS = "input_norm", "input_norm_bias"
+WITH_ITS_READERS = "with the matrices that read it"
 
 _READS_THE_LAYER = re.compile(r"\.([qk]_proj|v_proj|qkv_proj|query_key_value|Wqkv)\.weight\Z")
 _ALIKE = 0.9  # the cosine above which two matrices hold the same rows
@@ -94,12 +95,12 @@ class NormComparison:
             return basis, plain
         error = relative_error(theirs, ours)
         if self._rotation is not None and theirs.all():
-            return basis, Verdict("rescaled", error, "its readers make up for it", harmless=True)
+            return basis, Verdict("rescaled", error, WITH_ITS_READERS, harmless=True)
         is_silenced = bool(((theirs == 0) & (ours != 0)).any())
         following = [_may_follow(basis, one, other) for one, other in self._readers]
         if is_silenced or (following and not any(following)):
             return replace(basis, is_followed=False), Verdict("changed", error, self._what_changed(plain))
-        return basis, Verdict("rescaled", error, "its readers make up for it", harmless=True)
+        return basis, Verdict("rescaled", error, WITH_ITS_READERS, harmless=True)
 
     def _weight_of_a(self) -> Matrix:
         """As B would store it."""
@@ -134,7 +135,7 @@ class NormComparison:
         if not basis.is_same and np.linalg.norm(shift) <= (self._job.tolerance or rounding) * np.linalg.norm(ours):
             return basis, Verdict("rescaled", error, "with the norm's weight", harmless=True)
         if self._biases_differ():
-            return replace(basis, shift=shift), Verdict("rescaled", error, "its readers make up for it", harmless=True)
+            return replace(basis, shift=shift), Verdict("rescaled", error, WITH_ITS_READERS, harmless=True)
         if not basis.is_same:
             return basis, Verdict("changed", error, "it was not rescaled with the norm's weight")
         return basis, plain or Verdict("missing", detail=f"not in {'B' if a else 'A'}")

@@ -19,7 +19,7 @@ def is_quantized(weight: Weight) -> bool:
 
 
 def is_requantized(a: Matrix, b: Matrix) -> bool:
-    """Whether values were rounded to a quantized format anew. Within one format, a harmless change or a merge does that."""
+    """Whether values were quantized anew. Within one format, only a harmless change or a merge does that."""
     is_new = isinstance(a, Mapped) or _format(a.weight) != _format(b.weight)
     is_new |= bool(a.stored.update) != bool(b.stored.update)
     return is_new and (is_quantized(a.weight) or is_quantized(b.weight))

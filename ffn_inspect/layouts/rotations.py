@@ -26,6 +26,8 @@ _TENSOR = re.compile(
 _EMBEDDING = re.compile(r"(embed\w*(?<!_out)(?<!_proj)(?<!_projection)|wte|wpe|shared|relative_attention_bias)\Z")
 # Routers and GPT-2's projections are `Linear` in some models and releases, and of other classes in others.
 _PERHAPS_LINEAR = re.compile(r"(^|\.)(gate|router|c_fc|c_proj|c_attn)\Z")
+# Granite's routers keep the name of a `Linear` in the files, and are bare parameters in transformers.
+_NOT_LINEAR = ".block_sparse_moe.router.layer.weight"
 _CLASSES = ("Linear", "Embedding")
 _LONGEST_NAME = 1000
 
@@ -202,7 +204,7 @@ def _with_rule(weight: Weight, modules: list[str], rule: _Rule, matrices: _Matri
 
 
 def _class_of(weight: Weight) -> str | None:
-    if len(weight.shape) != 2:
+    if len(weight.shape) != 2 or weight.name.endswith(_NOT_LINEAR):
         return None
     return "Embedding" if _EMBEDDING.search(weight.name.removesuffix(".weight").rpartition(".")[2]) else "Linear"
 

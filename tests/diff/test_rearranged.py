@@ -225,7 +225,7 @@ def test_a_sample_still_finds_the_permutation(diff):
 def test_the_summary_tells_a_harmless_reordering(diff):
     config, tensors = mixtral()
     report = diff((config, tensors), (config, reordered(tensors, STRING_ORDER, router=True)))
-    assert report["summary"].startswith("20 of 24 experts were only reordered, and their routers followed; ")
+    assert report["summary"].startswith("0 of 24 experts changed; undone before comparing: the order of experts")
     assert diff((config, tensors), (config, reordered(tensors, STRING_ORDER)))["summary"].startswith(
         "20 of 24 experts changed"
     )

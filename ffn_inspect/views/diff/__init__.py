@@ -135,6 +135,11 @@ def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
     ]
 
 
+def _is_undone(change: Change) -> bool:
+    """A harmless change of which it is enough to say what it was."""
+    return change.harmless and not change.permutation
+
+
 def _is_rescaled_norm(change: Change) -> bool:
     return change.harmless and change.part.startswith("input_norm")
 
@@ -147,6 +152,9 @@ def _remarks(changes: Sequence[Change]) -> Iterator[str]:
     """The detail of the worst of some changes, and the permutation that they share."""
     if changes[0].relation == "moved":
         yield moves_text(changes)
+        return
+    if _is_undone(changes[0]):
+        yield from dict.fromkeys(change.detail for change in changes if change.detail and not _is_rescaled_norm(change))
         return
     worst = max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
     if worst.detail and worst.detail != TOO_MUCH:  # which the columns say
@@ -163,7 +171,7 @@ def _distinguishing_place(changes: list[Change], groups: list[list[Change]], nam
     peers = [group for group in groups if group[0].relation == changes[0].relation]
     peers_differ = len({change.detail for group in peers for change in group}) > 1 or changes[0].permutation
     names_its_layer = len({change.detail for change in changes}) > 1
-    if len(peers) == 1 or not peers_differ or names_its_layer:
+    if len(peers) == 1 or not peers_differ or names_its_layer or _is_undone(changes[0]):
         return ""
     parts = ", ".join(dict.fromkeys(change.part for change in changes if change.part != "all"))
     where = namer.places(change.place for change in changes)
