@@ -42,7 +42,7 @@ def assembled(ffn: LayerFfn, matrices: Matrices, tensors: dict[str, Tensor]) -> 
 
 
 def _ungrouped(matrix: Tensor, groups: int) -> Tensor:
-    return torch.block_diag(*matrix.chunk(groups))  # type: ignore[no-any-return,no-untyped-call]
+    return torch.block_diag(*matrix.chunk(groups))  # type: ignore[no-any-return]
 
 
 def _with_adapter(ffn: LayerFfn, matrices: Matrices, a: Tensor, b: Tensor) -> Matrices:

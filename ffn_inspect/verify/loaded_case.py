@@ -103,7 +103,7 @@ class LoadedCase:
                 raise UnconfirmedError(f"test vectors keep their width, and here {extra.text}")
             mixes_tokens = extra.kind == "convolution" and "groups" not in extra.values
             if mixes_tokens or extra.values.get("step") == "grn":
-                raise UnconfirmedError(f"test vectors are single tokens, and this FFN has {extra.text}")
+                raise UnconfirmedError(f"test vectors are single tokens, and this FFN mixes them ({extra.text})")
 
     def adopt(self, ffn: LayerFfn, identified: Form) -> None:
         self._identified[ffn.down.weight.name] = identified

@@ -16,7 +16,7 @@ from ffn_inspect.detect.config import model_type_of
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer
 from ffn_inspect.verify.references.mixture_module import Experts, MixtureModule
-from ffn_inspect.verify.references.own_code.own_mixture import OwnExperts
+from ffn_inspect.verify.references.own_code.sorted_stacks import sorted_stacks
 from ffn_inspect.verify.references.whole_model import Placed, WholeModel
 from ffn_inspect.verify.results import UnconfirmedError
 from ffn_inspect.wording import ranges
@@ -33,17 +33,29 @@ def mixture_module(whole: WholeModel, loaded: LoadedCase, shared: list[nn.Module
 
 class _OfAnyShape(MixtureModule):
     def _new_experts(self, first: Operands) -> Experts:
-        kind = Experts if "expert" in first.ffn.down.weight.name else _InTheBlockItself
-        return kind(self._whole, self._loaded, first)
+        return _PerhapsSortedStacks(self._whole, self._loaded, first)
 
 
-class _InTheBlockItself(OwnExperts):
-    """JetMoE keeps its stacks as it did in its own repository. Each loops over its experts, of which it holds one."""
+class _PerhapsSortedStacks(Experts):
+    """JetMoE's block has a stack for each projection, as it had in its own repository."""
 
     def _find_module(self) -> None:
-        super()._find_module()
-        for stack in self.placed.holders if self.stacks else ():
+        self._stacks = None if self._is_stored_apart else sorted_stacks(self.placed, self._down_name, self.count)
+        if self._stacks is None:
+            super()._find_module()
+            return
+        self.module, self.title = self.placed.owner, type(self.placed.owner).__name__
+        self.is_modular, self.is_told = True, False
+        for stack in self.placed.holders:  # each loops over its experts, of which it holds one
             vars(stack)["num_experts"] = 1
+
+    def __call__(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
+        return self._stacks.first_expert(x) if self._stacks else super().__call__(x, weights)
+
+    @contextmanager
+    def answering(self, answer: Answer) -> Iterator[None]:
+        with self._stacks.answering(answer) if self._stacks else super().answering(answer):
+            yield
 
 
 class _MayIgnoreItsRouter(MixtureModule):
