@@ -26,6 +26,8 @@ def checked(context: Context, ran: Sequence[Rule]) -> Iterator[str]:
         yield f"the values of {counted(in_ffns, 'FFN tensor')}"
     if others:
         yield f"NaN and infinity in {counted(others, 'other tensor' if in_ffns else 'tensor')}"
+    if context.checkpoint.adapter and _reads_the_adapter(ran):
+        yield "NaN and infinity in the adapter"
 
 
 def not_checked(context: Context, ran: Sequence[Rule], left_out: int) -> Iterator[str]:
@@ -34,11 +36,17 @@ def not_checked(context: Context, ran: Sequence[Rule], left_out: int) -> Iterato
     unread = sum(stored.count for stored in context.checkpoint.stored) - sum(_tensors_read(context, ran))
     if unread:
         yield f"the values of {counted(unread, 'tensor')}"
+    if context.checkpoint.adapter and not _reads_the_adapter(ran):
+        yield "the adapter's values"
     unexplained = [item.name for ffn in context.inspection.layer_ffns for item in ffn.unexplained]
     if unexplained:
         yield f"the unexplained {some(unexplained, 2)}"
     if left_out:
         yield f"{counted(left_out, 'rule')} not selected"
+
+
+def _reads_the_adapter(ran: Sequence[Rule]) -> bool:
+    return any(rule.name == "diverged-adapter" for rule in ran)
 
 
 def _tensors_read(context: Context, ran: Sequence[Rule]) -> tuple[int, int]:

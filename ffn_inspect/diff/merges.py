@@ -15,6 +15,7 @@ from ffn_inspect.layouts.dtypes import limits
 _MARGIN, _QUANTIZED_MARGIN = 0.02, 0.2
 _STANDARD_ERRORS = 5
 _NEAR = 0.1  # an estimate this close to a known mistake, as a share of itself, gets that mistake's name
+_SPREAD_TO_NAME = 0.04  # with a larger standard error, no update cannot be told from a quarter of it
 _LEAST_KEPT = 0.5
 _QUANTIZED_ROW_NOISE = 0.02
 _SLABS_TO_NAME, _REFINEMENTS = 4, 5
@@ -107,11 +108,14 @@ def _named_fault(merge: Merge, slabs: list[slice], is_reversed: bool) -> str | N
     near = margin + _NEAR * abs(estimate) + abs(best.loss)
     suspects = _suspects(merge, is_reversed)
     fits = {suspect: merge.fit(slabs, *suspect) for suspect in suspects if abs(suspect[0] - estimate) <= near}
-    if fitting := [suspect for suspect, fit in fits.items() if _agrees(merge, fit)]:
-        return suspects[min(fitting, key=lambda suspect: fits[suspect].distance)]
-    if _agrees(merge, best) and abs(estimate - 1) > margin:
-        return f"the update was scaled by {estimate:.2g}"
-    return None
+    fitting = sorted((one for one in fits if _agrees(merge, fits[one])), key=lambda one: fits[one].distance)
+    if fitting and (merge.is_exact or best.spread < _SPREAD_TO_NAME):
+        return suspects[fitting[0]]
+    if not _agrees(merge, best):
+        return None
+    if merge.is_exact or best.spread < _SPREAD_TO_NAME:
+        return f"the update was scaled by {estimate:.2g}" if abs(estimate - 1) > margin else None
+    return f"{estimate:.1f} ± {2 * best.spread:.1f} times the update is there"
 
 
 def _estimate(merge: Merge, slabs: list[slice]) -> tuple[float, Fit]:

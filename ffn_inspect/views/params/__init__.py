@@ -17,7 +17,7 @@ from ffn_inspect.views.facts import (
     totals_text,
 )
 from ffn_inspect.views.params.comparison import side_by_side
-from ffn_inspect.views.params.tables import adapter_sections, count_sections, layer_sections
+from ffn_inspect.views.params.tables import count_sections, layer_sections
 
 _MOST_PLOTS = 12
 
@@ -26,7 +26,7 @@ def params_document(reports: Sequence[Params], by_layer: bool) -> Document:
     names = column_names(reports)
     if len(reports) == 1:
         header = model_header(reports[0])
-        body = count_sections(reports[0]) + adapter_sections(reports[0])
+        body = count_sections(reports[0])
         body.append(Section("Along the layers", [Pictures(partial(_layer_plots, reports[0]))]))
         if by_layer:
             body += layer_sections(reports[0])
@@ -35,7 +35,6 @@ def params_document(reports: Sequence[Params], by_layer: bool) -> Document:
         body = [Section("", [side_by_side(reports)])]
         for name, report in zip(names, reports, strict=True):
             body.append(Section(name, [Pictures(partial(_pictures, report))], asides=[totals_text(report)]))
-            body += adapter_sections(report, aside=name)
             if by_layer:
                 body += layer_sections(report, aside=name)
     body += notes_sections(named_notes(reports))

@@ -10,7 +10,7 @@ from ffn_inspect.wording import short_bytes, short_count
 
 BUDGET_LABELS = ("width/d", "of 8d²")
 LABELS = (
-    *("type", "counted from", "quantized", "total", "active", "all FFNs", "MTP", *PART_WORDS.values()),
+    *("type", "counted from", "quantized", "total", "active", "all FFNs", "MTP", "adapter", *PART_WORDS.values()),
     *BUDGET_LABELS,
     *("FFN FLOPs", "stored", "bytes", "bits per weight", "FFN bits per weight"),
 )
@@ -33,7 +33,8 @@ def counts_column(report: Params) -> dict[str, str]:
         "bits per weight": f"{report.bits_per_weight:.2f}" if report.bits_per_weight else "",
         "FFN bits per weight": f"{report.ffn_bits_per_weight:.2f}" if report.ffn_bits_per_weight else "",
     }
-    shares = {"all FFNs": report.ffn} | {PART_WORDS[part]: count for part, count in report.parts.items()}
+    shares = {"all FFNs": report.ffn, "adapter": report.adapter.total if report.adapter else None}
+    shares |= {PART_WORDS[part]: count for part, count in report.parts.items()}
     for label, count in shares.items():
         if count:
             share = f" {percent(count / report.total):>6}" if report.total else ""

@@ -17,7 +17,14 @@ Row = Sequence[Cell]
 
 
 def count_sections(report: Params) -> list[Section]:
-    return [*_parts(report), *_towers(report), *_per_token(report), *_budget(report), *_stored(report)]
+    return [
+        *_parts(report),
+        *_adapter(report),
+        *_towers(report),
+        *_per_token(report),
+        *_budget(report),
+        *_stored(report),
+    ]
 
 
 def percent(share: float) -> str:
@@ -61,10 +68,10 @@ def _parts(report: Params) -> Iterator[Section]:
     return _section("Parameters", titles, rows)
 
 
-def adapter_sections(report: Params, aside: str = "") -> list[Section]:
+def _adapter(report: Params) -> Iterator[Section]:
     counts = report.adapter
     if counts is None:
-        return []
+        return
 
     def of(count: int, whole: int | None) -> str:
         return f"{count / whole:.2%}" if whole else "?"
@@ -75,7 +82,7 @@ def adapter_sections(report: Params, aside: str = "") -> list[Section]:
         _sum_row("adapter", f"{counts.total:,}", of(counts.total, report.total)),
     ]
     remark = f"It takes {short_bytes(counts.nbytes)}. The other counts are the base's, and a merge keeps them."
-    return list(_section("Adapter", ("", "parameters", "of the total"), rows, [remark], aside))
+    yield from _section("Adapter", ("", "parameters", "of the total"), rows, [remark])
 
 
 def _towers(report: Params) -> Iterator[Section]:
