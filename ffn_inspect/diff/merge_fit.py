@@ -67,6 +67,7 @@ class Merge:
 
     def fit(self, slabs: Sequence[slice], strength: float = 1.0, has_magnitudes: bool = True) -> Fit:
         sums, beyond, count = np.zeros(6), 0, 0
+        by_row = []
         for slab in slabs:
             base, found = self.base.values(slab), self.merged.values(slab)
             expected = self.supposed(slab, strength, has_magnitudes)
@@ -94,13 +95,18 @@ class Merge:
                 _dot(from_rounded, from_rounded),
             ]
             count += base.size
+            by_row.append(np.stack([np.vecdot(difference, update), np.vecdot(update, update)], dtype=np.float64))
         size, excess, loss, of_cast = (float(value) for value in sums[:4])
         distance, unit = float(sums[4:].min()), size or math.inf
+        spread = math.sqrt(distance / count / unit)
+        if not self.is_exact:  # a quantizer's errors are larger in some places, and the update may lie in just those
+            along, sizes = np.concatenate(by_row, axis=1)
+            spread = max(spread, float(np.linalg.norm(along - sizes * excess / unit)) / unit)
         return Fit(
             excess=excess / unit,
             loss=(loss - of_cast) / unit,
             kept=strength + excess / unit,
-            spread=math.sqrt(distance / count / unit),
+            spread=spread,
             distance=distance,
             size=size,
             beyond=beyond,

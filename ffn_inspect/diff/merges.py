@@ -20,6 +20,7 @@ _LEAST_KEPT = 0.5
 _QUANTIZED_ROW_NOISE = 0.02
 _SLABS_TO_NAME, _REFINEMENTS = 4, 5
 _FEWEST_LINES = 8  # with fewer, a scale for each row and column absorbs the update
+_HARDLY_THERE = "little or none of the update is there"
 
 
 def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None) -> Verdict:
@@ -41,6 +42,8 @@ def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None)
     fit = merge.fit(list(adapted.slabs()))
     if not math.isfinite(fit.distance):
         return verdict
+    if not (is_exact or verdict.is_same) and _STANDARD_ERRORS * fit.spread > _LEAST_KEPT:
+        return verdict  # what else differs may be all that the fit has found
     if fault := _fault(merge, fit, is_reversed=adapted is b):
         return Verdict("changed", verdict.error, fault)
     if not _agrees(merge, fit):
@@ -81,6 +84,8 @@ def _fault(merge: Merge, fit: Fit, is_reversed: bool) -> str | None:
     if fit.size and fit.kept + _STANDARD_ERRORS * fit.spread < _LEAST_KEPT:
         if is_reversed:
             return _what_it_changes(merge)
+        if not merge.is_exact:
+            return _HARDLY_THERE
         return f"the update was lost in rounding to {merge.dtype}: {max(0, fit.kept):.0%} of it is left"
     return None
 
@@ -96,26 +101,30 @@ def _lacks_magnitudes(merge: Merge, slab: slice) -> bool:
 
 def _named_fault(merge: Merge, slabs: list[slice], is_reversed: bool) -> str | None:
     estimate, best = _estimate(merge, slabs)
-    # Where single values are not judged, a matrix that has nothing to do with the base must not get a name.
-    is_telling = merge.is_exact or _STANDARD_ERRORS * best.spread < _LEAST_KEPT
-    if not (best.size and math.isfinite(estimate) and is_telling):
-        return None
     margin = _margin(merge, best)
+    if not (best.size and math.isfinite(estimate)):
+        return None
     is_requantized = not (is_plain(merge.adapted) or is_plain(merge.merged) or merge.merged.stored.update)
     if is_requantized and not is_reversed and -margin < estimate < 1 - margin:
         left = f"{max(0, estimate):.0%} of it is left"
         return f"the update was not applied, or was lost in requantization to {storage_of(merge.merged.weight)}: {left}"
-    near = margin + _NEAR * abs(estimate) + abs(best.loss)
+    if not merge.is_exact and best.spread > _SPREAD_TO_NAME:
+        if estimate + 2 * best.spread < _LEAST_KEPT and estimate > -margin:
+            return _what_it_changes(merge) if is_reversed else _HARDLY_THERE
+        return f"the update was scaled by {estimate:z.1f} ± {2 * best.spread:.1f}"
     suspects = _suspects(merge, is_reversed)
-    fits = {suspect: merge.fit(slabs, *suspect) for suspect in suspects if abs(suspect[0] - estimate) <= near}
-    fitting = sorted((one for one in fits if _agrees(merge, fits[one])), key=lambda one: fits[one].distance)
-    if fitting and (merge.is_exact or best.spread < _SPREAD_TO_NAME):
-        return suspects[fitting[0]]
-    if not _agrees(merge, best):
-        return None
-    if merge.is_exact or best.spread < _SPREAD_TO_NAME:
-        return f"the update was scaled by {estimate:.2g}" if abs(estimate - 1) > margin else None
-    return f"{estimate:.1f} ± {2 * best.spread:.1f} times the update is there"
+    if merge.is_exact:
+        near = margin + _NEAR * abs(estimate) + abs(best.loss)
+        fits = {one: merge.fit(slabs, *one) for one in suspects if abs(one[0] - estimate) <= near}
+        misfits = {one: fit.distance for one, fit in fits.items() if _agrees(merge, fit)}
+    else:
+        near = _NEAR * max(1, abs(estimate)) + abs(best.loss)
+        misfits = {one: abs(one[0] - estimate) for one in suspects if abs(one[0] - estimate) <= near}
+    if misfits:
+        return suspects[min(misfits, key=misfits.__getitem__)]
+    if _agrees(merge, best) and abs(estimate - 1) > margin:
+        return f"the update was scaled by {estimate:.2g}"
+    return None
 
 
 def _estimate(merge: Merge, slabs: list[slice]) -> tuple[float, Fit]:
