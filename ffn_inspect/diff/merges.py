@@ -15,10 +15,12 @@ from ffn_inspect.layouts.dtypes import limits
 _MARGIN, _QUANTIZED_MARGIN = 0.02, 0.2
 _STANDARD_ERRORS = 5
 _NEAR = 0.1  # an estimate this close to a known mistake, as a share of itself, gets that mistake's name
+_SPREAD_TO_NAME = 0.04  # with a larger standard error, no update cannot be told from a quarter of it
 _LEAST_KEPT = 0.5
 _QUANTIZED_ROW_NOISE = 0.02
 _SLABS_TO_NAME, _REFINEMENTS = 4, 5
 _FEWEST_LINES = 8  # with fewer, a scale for each row and column absorbs the update
+_HARDLY_THERE = "little or none of the update is there"
 
 
 def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None) -> Verdict:
@@ -40,6 +42,8 @@ def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None)
     fit = merge.fit(list(adapted.slabs()))
     if not math.isfinite(fit.distance):
         return verdict
+    if not (is_exact or verdict.is_same) and _STANDARD_ERRORS * fit.spread > _LEAST_KEPT:
+        return verdict  # what else differs may be all that the fit has found
     if fault := _fault(merge, fit, is_reversed=adapted is b):
         return Verdict("changed", verdict.error, fault)
     if not _agrees(merge, fit):
@@ -80,6 +84,8 @@ def _fault(merge: Merge, fit: Fit, is_reversed: bool) -> str | None:
     if fit.size and fit.kept + _STANDARD_ERRORS * fit.spread < _LEAST_KEPT:
         if is_reversed:
             return _what_it_changes(merge)
+        if not merge.is_exact:
+            return _HARDLY_THERE
         return f"the update was lost in rounding to {merge.dtype}: {max(0, fit.kept):.0%} of it is left"
     return None
 
@@ -95,20 +101,27 @@ def _lacks_magnitudes(merge: Merge, slab: slice) -> bool:
 
 def _named_fault(merge: Merge, slabs: list[slice], is_reversed: bool) -> str | None:
     estimate, best = _estimate(merge, slabs)
-    # Where single values are not judged, a matrix that has nothing to do with the base must not get a name.
-    is_telling = merge.is_exact or _STANDARD_ERRORS * best.spread < _LEAST_KEPT
-    if not (best.size and math.isfinite(estimate) and is_telling):
-        return None
     margin = _margin(merge, best)
+    if not (best.size and math.isfinite(estimate)):
+        return None
     is_requantized = not (is_plain(merge.adapted) or is_plain(merge.merged) or merge.merged.stored.update)
     if is_requantized and not is_reversed and -margin < estimate < 1 - margin:
         left = f"{max(0, estimate):.0%} of it is left"
         return f"the update was not applied, or was lost in requantization to {storage_of(merge.merged.weight)}: {left}"
-    near = margin + _NEAR * abs(estimate) + abs(best.loss)
+    if not merge.is_exact and best.spread > _SPREAD_TO_NAME:
+        if estimate + 2 * best.spread < _LEAST_KEPT and estimate > -margin:
+            return _what_it_changes(merge) if is_reversed else _HARDLY_THERE
+        return f"the update was scaled by {estimate:z.1f} ± {2 * best.spread:.1f}"
     suspects = _suspects(merge, is_reversed)
-    fits = {suspect: merge.fit(slabs, *suspect) for suspect in suspects if abs(suspect[0] - estimate) <= near}
-    if fitting := [suspect for suspect, fit in fits.items() if _agrees(merge, fit)]:
-        return suspects[min(fitting, key=lambda suspect: fits[suspect].distance)]
+    if merge.is_exact:
+        near = margin + _NEAR * abs(estimate) + abs(best.loss)
+        fits = {one: merge.fit(slabs, *one) for one in suspects if abs(one[0] - estimate) <= near}
+        misfits = {one: fit.distance for one, fit in fits.items() if _agrees(merge, fit)}
+    else:
+        near = _NEAR * max(1, abs(estimate)) + abs(best.loss)
+        misfits = {one: abs(one[0] - estimate) for one in suspects if abs(one[0] - estimate) <= near}
+    if misfits:
+        return suspects[min(misfits, key=misfits.__getitem__)]
     if _agrees(merge, best) and abs(estimate - 1) > margin:
         return f"the update was scaled by {estimate:.2g}"
     return None
