@@ -14,7 +14,6 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ffn_inspect.activations.input_scales.meter import Meter
-from ffn_inspect.activations.input_scales.stored import ScaleReader
 from ffn_inspect.activations.tally import Tally
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
 from ffn_inspect.checkpoint.projection import Projection
@@ -24,6 +23,7 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.formats.folding import expert_number, fold
 from ffn_inspect.forms.formulas import split_fused
+from ffn_inspect.trained.stored_scales import ScaleReader
 
 
 def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[LayerFfn, ...]:

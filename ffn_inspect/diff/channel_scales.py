@@ -68,6 +68,8 @@ def not_undone(columns: Lines) -> list[int]:
     """
     may_be_clipped = columns.b > 2 * np.median(columns.b)
     is_off = (columns.factors > 1.25) | (columns.factors < np.where(may_be_clipped, 0.4, 0.6))
+    # Where all columns are somewhat off, they are judged as a whole.
+    is_off &= np.abs(columns.factors - 1) > 6 * np.median(np.abs(columns.factors - 1))
     is_sure = (np.abs(columns.cosines) > 0.8) & (np.abs(columns.factors - 1) > 8 * columns.uncertainties)
     channels: list[int] = np.flatnonzero(is_off & is_sure).tolist()
     return channels

@@ -97,7 +97,10 @@ def _kind_of_change(shape: tuple[int, int], found: Distance, fault: str | None) 
         noun = "row" if shape[1] > 1 else "value"
         plural = "s" if len(rows) > 1 else ""
         return Verdict("changed", error, f"only {noun}{plural} {ranges(rows, most=3)}")
-    return Verdict("changed", error, scaled_lines(found) or fault)
+    if fault and fault.startswith(("row", "column")):
+        return Verdict("changed", error, fault)
+    scaled = scaled_lines(found)
+    return Verdict("changed", error, scaled.text if scaled else fault)
 
 
 def classify_selection_bias(a: Matrix, b: Matrix, tolerance: float | None) -> Verdict:

@@ -1,6 +1,7 @@
 """How far the values of two matrices lie apart, measured in one pass over both."""
 
 import math
+from functools import cached_property
 
 import numpy as np
 from msgspec import Struct
@@ -15,7 +16,7 @@ Sums = NDArray[np.float64]
 _SMALLEST_SAFE_SUM = 1e-30  # of squares; below it, float32 may have lost some of them
 
 
-class Lines(Struct, frozen=True):
+class Lines(Struct, dict=True):
     """The sums of squares of each row, or of each column: of A, of B and of their difference."""
 
     a: Sums
@@ -23,28 +24,28 @@ class Lines(Struct, frozen=True):
     delta: Sums
     length: int
 
-    @property
+    @cached_property
     def factors(self) -> Sums:
         """The multiple of each line of A that is nearest to B's."""
         return np.divide(self._products, self.a, out=np.ones_like(self.a), where=self.a > 0)
 
-    @property
+    @cached_property
     def cosines(self) -> Sums:
         sizes = np.sqrt(self.a * self.b)
         return np.divide(self._products, sizes, out=np.zeros_like(self.a), where=sizes > 0)
 
-    @property
+    @cached_property
     def uncertainties(self) -> Sums:
         """The standard error of each factor."""
         unexplained = np.maximum(self.delta - self.a * (self.factors - 1) ** 2, 0)
         return np.sqrt(np.divide(unexplained, self.a * self.length, out=np.ones_like(self.a), where=self.a > 0))
 
-    @property
+    @cached_property
     def _products(self) -> Sums:
         return (self.a + self.b - self.delta) / 2
 
 
-class Distance(Struct, frozen=True):
+class Distance(Struct, dict=True):
     """Over the values that are finite on both sides."""
 
     rows: Lines
@@ -55,19 +56,19 @@ class Distance(Struct, frozen=True):
     non_finite: tuple[int, int]  # how many NaNs and infinities each side has
     non_finite_differ: bool
 
-    @property
+    @cached_property
     def error(self) -> float:
         delta, a = float(self.rows.delta.sum()), float(self.rows.a.sum())
         if not a:
             return math.inf if delta else 0.0
         return math.sqrt(delta / a)
 
-    @property
+    @cached_property
     def factor(self) -> float:
         """The multiple of A that is nearest to B."""
         return self.cosine * math.sqrt(self.rows.b.sum() / self.rows.a.sum()) if self.cosine else 0.0
 
-    @property
+    @cached_property
     def cosine(self) -> float:
         a, b, delta = (float(sums.sum()) for sums in (self.rows.a, self.rows.b, self.rows.delta))
         return (a + b - delta) / (2 * math.sqrt(a * b)) if a and b else 0.0

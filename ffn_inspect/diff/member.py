@@ -23,6 +23,7 @@ from ffn_inspect.diff.distance import Distance, relative_error
 from ffn_inspect.diff.job import Job
 from ffn_inspect.diff.mapped import Mapped, products
 from ffn_inspect.diff.pairing import Counterparts
+from ffn_inspect.diff.quantization import scaled_lines
 from ffn_inspect.diff.rearranged import FAR, find_rearrangement
 from ffn_inspect.diff.results import Verdict
 from ffn_inspect.diff.rotation import rotated_alone
@@ -242,7 +243,19 @@ class MemberComparison:
         is_half = role in halves and [matrix.shape for matrix in halves.values()] == [b[part].shape] * 2
         if rearranged := find_rearrangement(role, halves if is_half else {role: a[part]}, b[part]):
             return rearranged
+        scaled = scaled_lines(self._distances[part])
+        if scaled and verdict.detail == scaled.text and (cause := _lost_partner(part, scaled.axis)):
+            return replace(verdict, relation="rescaled", detail=f"{scaled.text}, {cause}")
         return self._misaligned.get(part) or rotated_alone(part, expected, b[part], verdict, self._basis)
+
+
+def _lost_partner(part: str, axis: str) -> str | None:
+    """What should have undone the scales that a matrix has."""
+    if axis == "columns" and part in ("gate", "up"):
+        return "and the norm before it does not make up for that, as when norms are put back after AWQ or SmoothQuant"
+    if (part, axis) in (("up", "rows"), ("down", "columns")):
+        return f"and {'down' if part == 'up' else 'up'} does not make up for that"
+    return None
 
 
 def _moves_channels(alignment: Alignment) -> bool:

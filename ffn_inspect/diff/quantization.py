@@ -40,6 +40,7 @@ class _Judge:
         self._a, self._b, self._found = a, b, found
         self._row_noise, self._column_noise = _noise(a, b, found)
         self._noise, self._count = float(self._row_noise.sum()), math.prod(a.shape)
+        self._typical_noise = np.sort(self._row_noise)[len(self._row_noise) // 2]
         roundings = [rounding_of(matrix.weight) for matrix in (a, b)]
         self._floor = max(rounding.floor for rounding in roundings)
         self._is_weighted = any(rounding.may_be_weighted for rounding in roundings)
@@ -67,12 +68,14 @@ class _Judge:
         rows = self._found.rows
         if max(rows.a.sum(), rows.b.sum()) < self._floor**2 * self._count:  # a dead matrix rounds to zero
             return None
+        if wrong_scale := self._wrong_scale():
+            return wrong_scale
         if self._found.error > self.allowed:
             transforms = (*self._a.weight.transforms, *self._b.weight.transforms)
             if any(transform.operation == "matrix" for transform in transforms):
                 return f"{TOO_MUCH}; a transform that is no rotation can magnify the rounding"
             return TOO_MUCH
-        return self._bias() or self._wrong_scale() or self._ruined_lines()
+        return self._bias() or self._ruined_lines()
 
     def _bias(self) -> str | None:
         """Rounding errors cancel out. Those of a wrong scale or zero point do not."""
@@ -84,13 +87,18 @@ class _Judge:
         rest = math.sqrt(max(0, self._found.error**2 - (factor - 1) ** 2)) if self._is_calibrated and factor < 1 else 0
         if abs(factor - 1) > max(bound * max(self._relative, rest), 2 * self._relative**2):
             return f"scaled by about {factor:.3g}"
-        return scaled_lines(self._found)
+        scaled = scaled_lines(self._found)
+        return scaled.text if scaled else None
 
     def _wrong_scale(self) -> str | None:
         """Calibration moves a row every which way. A wrong scale multiplies all values under it alike."""
-        delta = self._found.rows.delta
-        excess = delta / np.maximum(self._row_noise, np.median(self._row_noise))
-        suspects = [int(row) for row in np.argsort(-excess)[:_SUSPECTS] if excess[row] > 3]
+        excess = self._found.rows.delta / np.maximum(self._row_noise, self._typical_noise)
+        far = np.flatnonzero(excess > 3)
+        if (
+            not len(far) or np.count_nonzero(excess > _CALIBRATED_MARGIN**2) > len(excess) / 8
+        ):  # no matter of single rows
+            return None
+        suspects = far[np.argsort(-excess[far])[:_SUSPECTS]].tolist()
         blocks = [matrix.weight.block[1] for matrix in (self._a, self._b) if matrix.weight.block]
         width = self._a.shape[1]
         for row in suspects if width >= _SUSPECTS else ():
@@ -110,7 +118,7 @@ class _Judge:
             row_limits = _short_of_ruin(rows.a, self._row_noise, _WEIGHTED_ROW_MARGINS)
             column_limits = _short_of_ruin(columns.a, self._column_noise, _WEIGHTED_COLUMN_MARGINS)
         # A dead or faint row may lose as much as an ordinary one does by rounding.
-        row_limits = np.maximum(row_limits, np.median(self._row_noise))
+        row_limits = np.maximum(row_limits, self._typical_noise)
         return self._beyond("row", rows, row_limits) or self._beyond("column", columns, column_limits)
 
     def _shows_calibration(self) -> bool:
@@ -135,20 +143,28 @@ def _is_moved_on_purpose(lines: Lines) -> np.ndarray:
     return is_kept & (lines.delta < 25 * lines.a)
 
 
-def scaled_lines(found: Distance) -> str | None:
+class Scaled(Struct, frozen=True):
+    axis: str  # `rows` or `columns`
+    text: str
+
+
+def scaled_lines(found: Distance) -> Scaled | None:
     """Says so if a factor for each row, or for each column, makes up most of the difference.
 
     Rounding and clipping shrink lines, so it takes less evidence if they grew.
     """
     for noun, lines in (("rows", found.rows), ("columns", found.columns)):
-        explained = lines.a * (lines.factors - 1) ** 2 / lines.delta.sum()
-        varied = lines.a * (lines.factors - found.factor) ** 2 / lines.delta.sum()
+        explained = lines.a * np.square(lines.factors - 1)
+        share, total = explained.sum(), lines.delta.sum()
         by_chance = 4 / lines.length + 8 / (lines.length * len(lines.a))
-        is_scaled = explained.sum() > 0.75 + by_chance or explained[lines.factors > 1].sum() > 0.2 + by_chance
-        are_many = np.count_nonzero(explained > explained.sum() / len(explained) / 100) > max(4, len(explained) / 8)
-        if is_scaled and are_many and varied.sum() > explained.sum() / 10:
+        if share < (0.2 + by_chance) * total:
+            continue
+        is_scaled = share > (0.75 + by_chance) * total or explained[lines.factors > 1].sum() > (0.2 + by_chance) * total
+        are_many = np.count_nonzero(explained > explained.mean() / 100) > max(4, len(explained) / 8)
+        do_vary = lines.a @ np.square(lines.factors - found.factor) > share / 10
+        if is_scaled and are_many and do_vary:
             low, high = np.percentile(lines.factors[lines.a > 0], [1, 99])
-            return f"its {noun} are scaled by {low:.3g} to {high:.3g}"
+            return Scaled(noun, f"its {noun} are scaled by {low:.3g} to {high:.3g}")
     return None
 
 
@@ -176,7 +192,7 @@ def _short_of_ruin(squares: Sums, noise: Sums, margins: tuple[float, float]) -> 
 def _noise(a: Matrix, b: Matrix, found: Distance) -> tuple[Sums, Sums]:
     """The squared error, by row and by column, that plain rounding to both formats gives."""
     slack = np.square(a.slack if isinstance(a, Mapped) else 0.0)
-    rows = (_SCALE_NOISE**2 + np.median(slack)) * found.rows.a
+    rows = (_SCALE_NOISE**2 + np.mean(slack)) * found.rows.a
     columns = (_SCALE_NOISE**2 + slack) * found.columns.a
     for matrix, peaks in zip((a, b), found.peaks, strict=True):
         if peaks is not None:

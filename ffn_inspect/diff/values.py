@@ -11,6 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits  # type: ignore[import-untyped]
 
+from ffn_inspect.diff.activation_scales import compare_activation_scales
 from ffn_inspect.diff.auxiliary_weights import Auxiliary
 from ffn_inspect.diff.comparer import FfnComparer, Outcome, judge, open_both
 from ffn_inspect.diff.job import Job
@@ -99,6 +100,10 @@ def _conclude(comparer: FfnComparer, outcomes: dict[Expert, Outcome], search: Se
     is_kept = all(outcome.is_same and outcome.complete for outcome in outcomes.values())
     if pair.a.intermediate_size != pair.b.intermediate_size and shared_members(pair) and is_kept:
         ledger.excuse(pair.place, "width")
+    verdicts = (*norm.values(), *(verdict for outcome in outcomes.values() for verdict in outcome.verdicts.values()))
+    are_inputs_kept = not any(verdict.relation in ("rescaled", "rotated") for verdict in verdicts)
+    for part, found in compare_activation_scales(comparer.job, pair, list(outcomes), sources, are_inputs_kept).items():
+        ledger.changes += _changes(pair.place, part, found)
     for part, verdict in norm.items():
         ledger.changes += _changes(pair.place, part, {None: verdict})
     for change in _changes_by_part(pair.place, outcomes):

@@ -65,3 +65,8 @@ class Study(Struct, frozen=True, kw_only=True):
     doubts: tuple[Doubt, ...] = ()
     scores: tuple[LayerScores, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+class UnreadScale(Struct, frozen=True):
+    tensor: str
+    reason: str

@@ -10,20 +10,7 @@ from safetensors.torch import load_file
 from ffn_inspect import diff_models, verify_model
 from fixtures.written import UNREAD, Written, names
 
-ROUNDED = [
-    *names("hqq-*"),
-    *names("quanto-*"),
-    *names("torchao-*"),
-    *names("modelopt-gpt_oss-*"),
-    *("autoround-gptq", "bitsandbytes-gpt2-nf4", "bitsandbytes-int8", "gptqmodel-fp8", "gptqmodel-zero-points"),
-    *(
-        "llmcompressor-fp8-block",
-        "llmcompressor-fp8-zero-points",
-        "llmcompressor-granitemoe-w4a16",
-        "llmcompressor-nvfp4",
-        "mlx-qwen3_moe-4bit",
-    ),
-]
+MAGNIFIED = "llmcompressor-quip-random-matrix-biased-w4a16"
 TRANSFORMED = [
     "llmcompressor-quip-biased-unquantized",
     "llmcompressor-quip-hadamard-w4a16",
@@ -35,7 +22,7 @@ def contents(folder):
     return json.loads((folder / "config.json").read_text()), load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", ROUNDED + TRANSFORMED)
+@pytest.mark.parametrize("name", sorted({*names()} - {*UNREAD, MAGNIFIED}))
 def test_a_sound_quantization_is_the_same_as_its_source(name):
     written = Written(name)
     assert diff_models(written.source.folder, written.folder).status == "same"
@@ -48,6 +35,51 @@ def test_rotated_weights_without_their_transforms_are_another_function(name, dif
     del config["quantization_config"]["transform_config"]
     kept = {name: tensor for name, tensor in tensors.items() if "_input." not in name and "_output." not in name}
     assert diff(written.source.folder, (config, kept)).code == 1
+
+
+def test_a_transform_dropped_after_a_rotation_of_the_stream_is_named(diff):
+    written = Written("llmcompressor-spinquant-r4-w4a16")
+    config, tensors = contents(written.folder)
+    del config["quantization_config"]["transform_config"]
+    report = diff(written.source.folder, (config, {n: t for n, t in tensors.items() if "_input." not in n}))
+    assert (report.found, "the config lacks a transform" in report.text) == ({(0, "down", "rotated")}, True)
+
+
+def test_a_transform_that_magnifies_the_rounding_is_a_fault(diff):
+    written = Written(MAGNIFIED)
+    found, expected = written.expected()["output"], written.source.expected()["output"]
+    assert np.linalg.norm(found - expected) > np.linalg.norm(expected)
+    assert "magnify the rounding" in diff(written.source.folder, written.folder).text
+
+
+@pytest.mark.parametrize("name", ["llmcompressor-awq", "llmcompressor-smoothquant-w8a8"])
+def test_norms_put_back_after_smoothing(name, diff):
+    written = Written(name)
+    (config, tensors), source = contents(written.folder), contents(written.source.folder)[1]
+    report = diff(written.source.folder, (config, tensors | {n: t for n, t in source.items() if "norm" in n}))
+    assert (report.code, "its columns are scaled" in report.text) == (1, True)
+
+
+@pytest.mark.parametrize("factor", [0, -1, 0.5, 2])
+@pytest.mark.parametrize("role", ["gate", "up", "down"])
+@pytest.mark.parametrize("name", ["llmcompressor-awq", "llmcompressor-gptq-actorder", "llmcompressor-fp8-dynamic"])
+def test_a_corrupt_scale_in_one_row(name, role, factor, save):
+    written = Written(name)
+    config, tensors = contents(written.folder)
+    tensors[f"model.layers.0.mlp.{role}_proj.weight_scale"][7] *= factor
+    findings = [c for c in diff_models(written.source.folder, save(config, tensors)).changes if not c.is_same]
+    assert any(c.part == role and ("row 7" in c.detail or "channel 7" in c.detail) for c in findings)
+
+
+@pytest.mark.parametrize("name", ["llmcompressor-fp8-static", "modelopt-fp8"])
+def test_activation_scales_divided_by_448(name, diff):
+    written = Written(name)
+    config, tensors = contents(written.folder)
+    broken = config, tensors | {n: t / 448 for n, t in tensors.items() if n.endswith("input_scale")}
+    for source, cause in ((written.source.folder, "far too small"), (written.folder, "of the range of A's")):
+        report = diff(source, broken)
+        assert report.found == {(0, f"{role}_input_scale", "changed") for role in ("gate", "up", "down")}
+        assert cause in report.text
 
 
 def test_equal_matrices_under_other_activation_scales_differ(diff):

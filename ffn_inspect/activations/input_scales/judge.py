@@ -11,8 +11,9 @@ from statistics import median
 from msgspec.structs import replace
 
 from ffn_inspect.activations.input_scales.meter import Reading
-from ffn_inspect.activations.input_scales.results import Cause, InputScale, InputScales, UnreadScale, Verdict
+from ffn_inspect.activations.input_scales.results import Cause, InputScale, InputScales, Verdict
 from ffn_inspect.groups import by_key
+from ffn_inspect.trained.results import UnreadScale
 
 _FEWEST_TOKENS = 16
 _OVERSIZED = 64  # times the peak

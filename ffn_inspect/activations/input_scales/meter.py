@@ -7,9 +7,10 @@ from msgspec import Struct
 from torch import Tensor
 
 from ffn_inspect.activations.input_scales.results import FAR_BEYOND, InputScale
-from ffn_inspect.activations.input_scales.stored import StoredScale
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.groups import by_key
+from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.trained.stored_scales import StoredScale
 
 
 class Reading(Struct, frozen=True):
@@ -63,10 +64,10 @@ class Meter:
             yield Reading(scale, figures)
 
 
-def _transformed(values: Tensor, transforms: tuple[Tensor, ...]) -> Tensor:
+def _transformed(values: Tensor, transforms: tuple[Floats, ...]) -> Tensor:
     """The model runs with these folded into its weights, but a quantized kernel gets its inputs after them."""
     for transform in transforms:
-        numbers = transform.to(values.device)
+        numbers = torch.tensor(transform, device=values.device)
         if numbers.ndim == 1:
             values = values * numbers
         else:

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from ffn_inspect.detect.layer_ffn import Role
+from ffn_inspect.trained.results import UnreadScale
 
 Verdict = Literal["fits", "clips", "unused_range", "too_small", "too_large", "invalid", "unknown"]
 Cause = Literal["inverted", "divided_twice", "not_divided"]
@@ -36,11 +37,6 @@ class InputScale(Struct, frozen=True, kw_only=True):
     @property
     def reach(self) -> float:
         return max(abs(self.low), abs(self.high))
-
-
-class UnreadScale(Struct, frozen=True):
-    tensor: str
-    reason: str
 
 
 class InputScales(Struct, frozen=True):

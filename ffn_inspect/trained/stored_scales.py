@@ -4,20 +4,18 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from msgspec import Struct
-from torch import Tensor
 
-from ffn_inspect.activations.input_scales.results import UnreadScale
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Stored, Weight
 from ffn_inspect.detect.config import part_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.tensors import RawTensor
 from ffn_inspect.layouts import fp8, int8, nvfp4, nvfp4_stacked
-from ffn_inspect.layouts.dtypes import floats
+from ffn_inspect.layouts.dtypes import Floats, floats
 from ffn_inspect.layouts.scheme import NO_SCHEME, Quantization
 from ffn_inspect.layouts.values import transform_numbers
+from ffn_inspect.trained.results import UnreadScale
 
 _NVFP4_LAYOUTS = (nvfp4.NVFP4.name, nvfp4_stacked.NVFP4_STACKED.name)
 _ZERO_POINTS = ("input_zero_point", "act_quant_zero_point")
@@ -47,7 +45,7 @@ class StoredScale(Struct, frozen=True, kw_only=True):
     zero_point: float
     is_divisor: bool  # compressed-tensors stores the reciprocal of NVFP4's scale
     follows_norm: bool
-    transforms: tuple[Tensor, ...]  # the vectors and matrices that multiply the inputs before they are quantized
+    transforms: tuple[Floats, ...]  # the vectors and matrices that multiply the inputs before they are quantized
 
     @property
     def is_valid(self) -> bool:
@@ -63,7 +61,7 @@ class ScaleReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
         self._scheme = checkpoint.quantization or NO_SCHEME
-        self._transforms: dict[tuple[object, ...], Tensor] = {}  # many projections share one large rotation
+        self._transforms: dict[tuple[object, ...], Floats] = {}  # many projections share one large rotation
         self.unread: list[UnreadScale] = []
 
     def of(self, ffn: LayerFfn | None) -> list[StoredScale]:
@@ -110,14 +108,14 @@ class ScaleReader:
             raise InspectError("it is not one number for a matrix or an expert")
         return dict(zip(experts, values, strict=True))
 
-    def _input_transforms(self, weight: Weight, expert: int | None) -> Iterator[Tensor]:
+    def _input_transforms(self, weight: Weight, expert: int | None) -> Iterator[Floats]:
         for at, transform in enumerate(weight.transforms):
             if transform.side != "input":
                 continue
             key = transform, expert if any(EXPERT in stored.name for stored in transform.stored) else None
             if key not in self._transforms:
                 raw = self._checkpoint.read_weight(weight, expert).transforms[at]
-                self._transforms[key] = torch.tensor(transform_numbers(raw))
+                self._transforms[key] = transform_numbers(raw)
             yield self._transforms[key]
 
 
