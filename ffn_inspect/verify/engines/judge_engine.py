@@ -28,7 +28,8 @@ from ffn_inspect.wording import counted, ranges
 _SAFE_IN_FLOAT16 = 30_000.0  # its largest number is 65,504, and a sum may pass through larger ones than its result
 _PARTS: dict[str, Part] = {"routed": "routed_sum", "shared": "shared_experts", "output": "sum"}
 _LONE_TOKEN = 4  # tolerances by which a single token may be off, as its rounding errors are not averaged
-_FAR_CLOSER = 30
+_FAR_CLOSER = 30  # a rival's error is this many times smaller than the right formula's
+_MOST_SAMPLED = 2 * TOKENS
 
 
 class EngineTest:
@@ -185,8 +186,9 @@ def _of_branch(evidence: Evidence, experts: Tensor, answers: Answers) -> Verdict
     ours, everything = evidence.expected, torch.arange(len(experts), device=experts.device)
     of_all = evidence.observed(everything)
     verdict = judge(of_all, ours, {})
-    misses = ((of_all.output - ours).norm(dim=-1) / ours.norm(dim=-1)).nan_to_num(0, torch.inf)
-    worst = torch.where(of_all.output.isfinite().all(-1), misses, torch.inf).argmax()[None]
+    misses = ((of_all.output - ours).double().norm(dim=-1) / ours.double().norm(dim=-1)).nan_to_num()
+    misses = torch.where(of_all.output.isfinite().all(-1), misses, torch.inf)
+    worst = misses.argmax()[None]
     alone = evidence.observed(worst).errors(ours[worst])
     # Among many tokens, the few of one wrong expert would be averaged away.
     if verdict.status == "verified" and alone and largest(alone) > _LONE_TOKEN * of_all.tolerance:
@@ -195,7 +197,8 @@ def _of_branch(evidence: Evidence, experts: Tensor, answers: Answers) -> Verdict
     rows = torch.where(groups == groups.bincount().argmax())[0]
     if verdict.status == "mismatch" and evidence.observed(rows).distance(ours[rows]) <= of_all.tolerance:
         rows = torch.where(groups == groups[worst])[0]
-    verdict = _studied(verdict, evidence, rows[:: ceil_div(len(rows), TOKENS)], answers)
+    some = rows[:: ceil_div(len(rows), _MOST_SAMPLED)]
+    verdict = _studied(verdict, evidence, torch.cat([some, rows[misses[rows].argmax()][None]]).unique(), answers)
     culprits = _experts_of_only(misses > _LONE_TOKEN * of_all.tolerance, experts)
     if verdict.is_unexplained_mismatch and culprits and evidence.whole.field != "shared":
         return replace(verdict, reason=f"{verdict.reason}; every wrong token goes to expert {ranges(culprits)}")
