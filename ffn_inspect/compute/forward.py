@@ -3,7 +3,7 @@
 The three steps are apart so that several forms can share one pair of widening products.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,10 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from torch import Tensor
 
-from ffn_inspect.checkpoint.matrices import Matrix, StoredMatrix, stored_of
+from ffn_inspect.checkpoint.matrices import Matrix, stored_of
 from ffn_inspect.compute.extras import NO_EXTRAS, Extras
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import hidden
-from ffn_inspect.layouts.dtypes import Floats
 
 _ROWS_AT_ONCE = 256
 
@@ -39,13 +38,9 @@ class Matrices(Struct, frozen=True):
         return Matrices(*tensors)
 
 
-def to_device(
-    parts: Mapping[str, Matrix],
-    device: torch.device | str = "cpu",
-    values_of: Callable[[StoredMatrix], Floats] = StoredMatrix.whole,
-) -> tuple[Matrices, dict[str, Tensor]]:
+def to_device(parts: Mapping[str, Matrix], device: torch.device | str = "cpu") -> tuple[Matrices, dict[str, Tensor]]:
     """The matrices, and by name the float32 tensors of which they are views, shaped as they are stored."""
-    tensors = {stored.name: torch.from_numpy(values_of(stored)).to(device) for stored in stored_of(parts.values())}
+    tensors = {stored.name: torch.from_numpy(stored.whole()).to(device) for stored in stored_of(parts.values())}
     views = {part: matrix.view_of(tensors[matrix.stored.name]) for part, matrix in parts.items()}
     return matrices_of(views), tensors
 

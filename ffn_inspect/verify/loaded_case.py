@@ -1,8 +1,8 @@
 """A case's numbers on the device: our side of every comparison."""
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from itertools import filterfalse, repeat
 
 import torch
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.checkpoint import Checkpoint, Weight
-from ffn_inspect.checkpoint.matrices import Matrix, stored_of
+from ffn_inspect.checkpoint.matrices import stored_of
 from ffn_inspect.compute.batches import Expert, Stacked, in_batches, stacked
 from ffn_inspect.compute.extras import Extras, is_optional_adapter, load_extras
 from ffn_inspect.compute.forward import Matrices, to_device
@@ -25,7 +25,6 @@ from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
-from ffn_inspect.layouts.values import dequantized
 from ffn_inspect.progress import Progress
 from ffn_inspect.threads import read_ahead
 from ffn_inspect.verify.assembled import as_one_ffn, assembled, is_in_matrices
@@ -43,11 +42,10 @@ class Operands(Struct, frozen=True):
     matrices: Matrices
     extras: Extras
     tensors: dict[str, Tensor]
-    untransformed: Callable[[], Matrices]  # as an engine would have them that knew nothing of a scheme's transforms
     expert: int | None = None
 
     def on(self, x: Tensor) -> Trial:
-        return Trial(self.matrices, self.extras, x, self.untransformed)
+        return Trial(self.matrices, self.extras, x)
 
     def can_compute(self, form: Form) -> bool:
         has_activation = form.activation in FIXED_ACTIVATIONS or form.beta is not None
@@ -292,8 +290,7 @@ class LoadedCase:
         for index, (number, parts) in enumerate(stack.experts):
             names = [stored.name for stored in stored_of(parts.values())]
             tensors = {name: tensor[index] for name, tensor in zip(names, stacked_tensors, strict=True)}
-            untransformed = _untransformed(parts, self.device)
-            experts.append(Operands(ffn, matrices.of_expert(index), extras, tensors | of_extras, untransformed, number))
+            experts.append(Operands(ffn, matrices.of_expert(index), extras, tensors | of_extras, number))
         return Batch(numbers, matrices, experts)
 
     def _load(self, ffn: LayerFfn, parts: Parts) -> Operands:
@@ -304,7 +301,7 @@ class LoadedCase:
             stored.forget_values()
         extras, of_extras = self._extras(ffn)
         matrices = assembled(ffn, matrices, of_extras)
-        return Operands(ffn, matrices, extras, of_extras | tensors, _untransformed(parts, self.device))
+        return Operands(ffn, matrices, extras, of_extras | tensors)
 
     def _refuse_hidden_biases(self, ffn: LayerFfn, expert: int | None) -> None:
         if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
@@ -335,7 +332,3 @@ class LoadedCase:
 
     def _other(self, weight: Weight) -> Tensor:
         return torch.from_numpy(self._raw.others[weight.name].whole())
-
-
-def _untransformed(parts: Mapping[str, Matrix], device: torch.device) -> Callable[[], Matrices]:
-    return cache(lambda: to_device(parts, device, lambda stored: dequantized(stored.raw()))[0])

@@ -28,7 +28,7 @@ from ffn_inspect.wording import counted, ranges
 
 _TONES: dict[Status, Tone] = {"verified": "good", "mismatch": "bad", "unconfirmed": "doubt"}
 _MARKS: dict[Status, str] = {"verified": "✓", "mismatch": "✗", "unconfirmed": "?"}
-_PARTS = {
+PART_WORDS = {
     "dense": "FFN",
     "router": "router",
     "routed_experts": "routed experts",
@@ -123,7 +123,7 @@ def _errors(parts: list[Alike]) -> Iterator[Table]:
     rows = []
     for alike in (alike for alike in parts if alike[0].part != "weights"):
         first = alike[0]
-        label = Span(_MARKS[first.status], _TONES[first.status]), f" {_PARTS[first.part]}"
+        label = Span(_MARKS[first.status], _TONES[first.status]), f" {PART_WORDS[first.part]}"
         rows.append([label, *(_error(alike, scale) for scale in scales)])
     yield Table(rows, ["error at scale", *(f"{scale:g}" for scale in scales)], right=range(1, len(scales) + 1))
 
@@ -132,10 +132,10 @@ def _error(alike: Alike, scale: float) -> Words:
     errors = [verdict.errors[scale] for verdict in alike if scale in verdict.errors]
     if not errors or (alike[0].part == "router" and scale != 1):
         return ""
-    return Span(_error_text(max(errors)), "bad" if max(errors) > alike[0].tolerance else "plain")
+    return Span(error_text(max(errors)), "bad" if max(errors) > alike[0].tolerance else "plain")
 
 
-def _error_text(error: float) -> str:
+def error_text(error: float) -> str:
     if math.isinf(error):
         return "∞"
     if 0.01 <= error < 1000:
@@ -152,16 +152,16 @@ def _findings(case: list[Verdict], is_engine: bool) -> Iterator[Row]:
     faulty = [verdict for verdict in faulty if verdict.part != "weights"]
     explained = [verdict for verdict in faulty if verdict.status == "unconfirmed" or verdict.mistake or verdict.fits]
     shown = explained if any(verdict.status == "mismatch" for verdict in explained) else faulty
-    for finding, same in by_key(shown, lambda verdict: _finding(verdict, is_engine)).items():
+    for finding, same in by_key(shown, lambda verdict: finding_text(verdict, is_engine)).items():
         status = same[0].status
         label = "mistake" if is_engine else "instead"
         if status == "unconfirmed":
             label = "why"
-        who = f" ({', '.join(_PARTS[verdict.part] for verdict in same)})" if len(same) < len(case) else ""
+        who = f" ({', '.join(PART_WORDS[verdict.part] for verdict in same)})" if len(same) < len(case) else ""
         yield strong(label, _TONES[status]), (strong(finding), quiet(who))
 
 
-def _finding(verdict: Verdict, is_engine: bool) -> str:
+def finding_text(verdict: Verdict, is_engine: bool) -> str:
     if verdict.status == "unconfirmed":
         return str(verdict.reason)
     if verdict.fits and not is_engine:

@@ -101,7 +101,8 @@ def test_all_experts_finds_the_one_that_is_wrong(tiny, altered, dtype):
     (few,) = verify_model(folder, against=engine).engine
     assert few.status == "verified" and 7 not in few.experts
     (verdict,) = verify_model(folder, against=engine, all_experts=True).engine
-    assert (verdict.status, verdict.reason) == ("mismatch", "no known mistake fits; every wrong token goes to expert 7")
+    assert (verdict.status, verdict.mistake) == ("mismatch", None)
+    assert verdict.reason == "no known mistake fits; the wrong tokens are those of expert 7"
 
 
 def test_hash_routing_needs_token_ids(tiny):

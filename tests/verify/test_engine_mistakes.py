@@ -1,5 +1,6 @@
 """Mistakes by kind. Each engine makes its mistake as a real one would, and knows nothing of how it is found."""
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -200,3 +201,27 @@ def test_float32_values_are_never_sent_to_a_coarser_precision(tiny):
     assert mistake_of(folder, rounding) == "no known mistake fits"
     assert mistake_of(folder, Engine({name: w.half() for name, w in weights.items()})) == "weights rounded to float16"
     assert "its values are bfloat16" in mistake_of(folder, Engine(weights, torch.bfloat16), precision="float32")
+
+
+def test_rotations_skipped_in_an_ffn_with_biases():
+    folder, weights = stored("llmcompressor-quip-biased-unquantized")
+    found = mistake_of(folder, over_ranks(weights, 1))
+    assert found == "weights misread: run-time transforms are skipped, and the biases taken as stored"
+
+
+def test_a_quantized_router_whose_scales_are_rounded_is_no_fault_in_bfloat16(tiny, altered):
+    mx = pytest.importorskip("mlx.core")
+    source, router = tiny("olmoe", norm_topk_prob=False), f"{MLP}.gate"
+    weights = load_file(source / "model.safetensors")
+    codes, *numbers = mx.quantize(mx.array(weights[f"{router}.weight"].numpy()), 32, 8)
+    packed = zip(("weight", "scales", "biases"), (codes, *numbers), strict=True)
+    quantized = {f"{router}.{name}": torch.from_numpy(np.array(values)) for name, values in packed}
+    folder = altered(source, lambda tensors: tensors.update(quantized), quantization={"group_size": 32, "bits": 8})
+    rounded = mx.dequantize(codes, *(values.astype(mx.bfloat16) for values in numbers), 32, 8)
+    weights[f"{router}.weight"] = torch.tensor(rounded.tolist())
+    engine = Engine(weights, torch.bfloat16, top_k=4, renormalize=False)
+    (verdict,) = verify_model(folder, against=engine, layers=[0]).engine
+    assert verdict.status == "verified"
+    assert "hangs on rounding" in verdict.notes[0]
+    engine.combine = lambda g, u: swiglu(u, g)
+    assert mistake_of(folder, engine) == "gate and up swapped"

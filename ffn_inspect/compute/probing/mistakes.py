@@ -18,7 +18,6 @@ class Kind(Enum):
     SWAPPED = "gate and up swapped"
     INTERLEAVING = "interleaving misread: {}"
     BIASES = "biases left out"
-    TRANSFORMS = "run-time transforms skipped"
     MIXTURE = "{}"  # in the router's rule, or in how the experts' outputs are summed
     OTHER_RULE = "another rule: {}"
     OTHER_EXPERTS = "wrong experts"  # where no mistake tells why

@@ -1,6 +1,6 @@
 """The wrong ways to compute an FFN that a right answer must be told from, and their outputs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import torch
 from msgspec import Struct
@@ -24,7 +24,6 @@ _GATE_CLAMPED = Mistake(Kind.CLAMP_MISPLACED, "on the gate alone")
 _UP_CLAMPED = Mistake(Kind.CLAMP_MISPLACED, "on up alone")
 _GATE_CLAMPED_TWICE = Mistake(Kind.CLAMP_MISPLACED, "on both sides of the gate")
 _NO_BIASES = Mistake(Kind.BIASES)
-_NO_TRANSFORMS = Mistake(Kind.TRANSFORMS)
 
 
 class Variant(Struct, frozen=True):
@@ -34,8 +33,7 @@ class Variant(Struct, frozen=True):
     slip: Mistake | None = None
 
 
-def rivals_of(ffn: LayerFfn, form: Form, *, of_engine: bool = False) -> dict[Mistake, Variant]:
-    """A reference is given matrices with their transforms folded in, so only an engine can skip those."""
+def rivals_of(ffn: LayerFfn, form: Form) -> dict[Mistake, Variant]:
     slips = []
     if ffn.biases:
         slips.append(_NO_BIASES)
@@ -43,8 +41,6 @@ def rivals_of(ffn: LayerFfn, form: Form, *, of_engine: bool = False) -> dict[Mis
         slips += [_SWAPPED, _ROWS_AS_HALVES if ffn.fused == "interleaved" else _HALVES_AS_ROWS]
     if form.limit:
         slips += [_GATE_CLAMPED, _UP_CLAMPED, _GATE_CLAMPED_TWICE]
-    if of_engine and ffn.extra("transform"):
-        slips.append(_NO_TRANSFORMS)
     forms = {difference(form, other): Variant(other) for other in _neighbours(form) if other != form}
     return forms | {slip: Variant(form, slip) for slip in slips}
 
@@ -93,13 +89,13 @@ def _differences(right: Form, wrong: Form) -> Iterator[Mistake]:
 class Trial:
     """One FFN on one set of tokens. All variants share the widening products."""
 
-    def __init__(self, matrices: Matrices, extras: Extras, x: Tensor, untransformed: Callable[[], Matrices]) -> None:
-        self.matrices, self.extras, self.x, self.untransformed = matrices, extras, x, untransformed
+    def __init__(self, matrices: Matrices, extras: Extras, x: Tensor) -> None:
+        self.matrices, self.extras, self.x = matrices, extras, x
         self.gate, self.up = widen(matrices, x, extras)
 
     def hidden(self, variant: Variant) -> Tensor:
         gate, up = self.gate, self.up
-        if variant.slip in (_NO_BIASES, _NO_TRANSFORMS):
+        if variant.slip == _NO_BIASES:
             gate, up = widen(self._matrices(variant), self.x, self.extras)
             variant = Variant(variant.form)
         return hidden_of(variant, gate, up, self.extras.learned)
@@ -119,7 +115,7 @@ class Trial:
     def _matrices(self, variant: Variant) -> Matrices:
         if variant.slip == _NO_BIASES:
             return replace(self.matrices, gate_bias=None, up_bias=None, down_bias=None)
-        return self.untransformed() if variant.slip == _NO_TRANSFORMS else self.matrices
+        return self.matrices
 
 
 def hidden_of(variant: Variant, gate: Tensor | None, up: Tensor, learned: Activation | None) -> Tensor:

@@ -48,12 +48,13 @@ def goes_elsewhere(choice: Choice, right: Choice) -> Tensor:
     return (choice.by_expert().experts != right.by_expert().experts).any(-1)
 
 
-def is_steady(mistake: Mistake, mixture: Mixture, parts: Parts, tokens: Tokens, rounding: float) -> Tensor:
-    """[tokens]: whether the mistake picks the same experts after this much error in the logits: it has its own ties."""
-    choice, logits = other_choices(mixture, parts, tokens)[mistake], logits_of(mixture, parts, tokens.x)
-    steady = torch.ones_like(logits[:, 0], dtype=torch.bool)
+def ties(mixture: Mixture, parts: Parts, tokens: Tokens, rounding: float) -> dict[Mistake, Tensor]:
+    """Each mistake has its own: the tokens for which this much error in the logits makes it pick other experts."""
+    choices, logits = other_choices(mixture, parts, tokens), logits_of(mixture, parts, tokens.x)
+    tied = {mistake: torch.zeros_like(logits[:, 0], dtype=torch.bool) for mistake in choices}
     for seed in range(_SHAKES):
         shake = noise(len(logits), logits.shape[1], seed).sign().to(logits.device) * rounding * (1 + logits.abs())
-        shaken = {**parts, "router_bias": shake + parts.get("router_bias", 0.0)}
-        steady &= ~goes_elsewhere(other_choices(mixture, shaken, tokens)[mistake], choice)
-    return steady
+        shaken = other_choices(mixture, {**parts, "router_bias": shake + parts.get("router_bias", 0.0)}, tokens)
+        for mistake, choice in choices.items():
+            tied[mistake] |= goes_elsewhere(shaken[mistake], choice)
+    return tied

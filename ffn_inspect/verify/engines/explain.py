@@ -1,17 +1,15 @@
 """Name the mistake behind a mismatch. Suspects are tried on a sample, and named only if they fit every token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-import torch
 from msgspec import Struct
 from msgspec.structs import replace
-from torch import Tensor
 
 from ffn_inspect.compute.probing.mistakes import Mistake
 from ffn_inspect.compute.probing.rivals import Variant, difference
 from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
-from ffn_inspect.verify.engines.choices import is_steady
+from ffn_inspect.verify.engines.evidence import Evidence
 from ffn_inspect.verify.engines.factors import fitted, further_sites, sites
 from ffn_inspect.verify.engines.misread import decoded_wrongly, shuffled, turned_or_rounded
 from ffn_inspect.verify.engines.mistaken import Flaw, Mistaken, Way
@@ -21,40 +19,31 @@ from ffn_inspect.verify.judging.outputs import Observed, search
 _MOST_CONFIRMED = 4  # each costs a recomputation of the block
 
 
-class Evidence(Struct, frozen=True):
-    """One output of an engine, and the means to compute what a mistake would give for it."""
-
-    whole: Mistaken
-    observed: Callable[[Tensor], Observed]  # for these rows of the whole
-    expected: Tensor
-    rounding: float  # how far the engine's precision may move a router's logit
-
-
 class Cause(Struct, frozen=True):
     mistake: Mistake
     form: Form | None  # what the engine computes instead, if a SPEC says it
 
 
-def explain(evidence: Evidence, sample: Mistaken, observed: Observed) -> Cause | None:
-    """The closest of the mistakes that fit, with the others as its alternatives. `observed` is of the sample."""
-    error = observed.distance(sample.output(Way()))
-    if not error > observed.tolerance:
+def explain(evidence: Evidence, sample: Evidence) -> Cause | None:
+    """The closest of the mistakes that fit, with the others as its alternatives."""
+    observed = sample.observed
+    if observed.distance(sample.block.output(Way())) <= observed.tolerance:
         return None  # the fault lies in channels on which no mistake is tried
-    for ways in _suspects(sample, observed):
-        distances = {mistake: observed.distance(sample.output(way)) for mistake, way in ways.items()}
-        # Just beyond the tolerance, a mistake without effect would fit by chance.
-        close = [mistake for mistake in ways if distances[mistake] <= min(observed.tolerance, error / 2)]
-        fitting = [mistake for mistake in _ranked(close, distances) if _fits_all(evidence, ways[mistake])]
+    for ways in _suspects(sample.block, observed):
+        fits = {mistake: sample.fit(way, must_show=True) for mistake, way in ways.items()}
+        close = _ranked({mistake: distance for mistake, distance in fits.items() if distance is not None})
+        fitting = [mistake for mistake in close if evidence.fit(ways[mistake], must_show=False) is not None]
         if fitting:
             first, *others = fitting
-            return Cause(replace(first, alternatives=tuple(others)), None if others else _form_of(ways[first], sample))
+            form = None if others else _form_of(ways[first], sample.block)
+            return Cause(replace(first, alternatives=tuple(others)), form)
     return None
 
 
-def _ranked(close: list[Mistake], distances: dict[Mistake, float]) -> list[Mistake]:
+def _ranked(distances: dict[Mistake, float]) -> list[Mistake]:
     """The closest first and, of those that are about as close, the simplest. Each is there for one set of matrices."""
-    about_the_best = 1.5 * min((distances[mistake] for mistake in close), default=0.0)
-    ranked = sorted(close, key=lambda mistake: max(distances[mistake], about_the_best))
+    about_the_best = 1.5 * min(distances.values(), default=0.0)
+    ranked = sorted(distances, key=lambda mistake: max(distances[mistake], about_the_best))
     alike = by_key(ranked, lambda mistake: replace(mistake, matrices=()))
     return [first for first, *_ in alike.values()][:_MOST_CONFIRMED]
 
@@ -85,13 +74,3 @@ def _form_of(way: Way, sample: Mistaken) -> Form | None:
     if variant is None or variant.slip or (has_shared and way.shared != way.routed):
         return None
     return variant.form
-
-
-def _fits_all(evidence: Evidence, way: Way) -> bool:
-    whole, loaded = evidence.whole, evidence.whole.loaded
-    rows = torch.ones(len(whole.tokens.x), dtype=torch.bool, device=loaded.device)
-    if way.routing:
-        rows = is_steady(way.routing, loaded.whole(), loaded.parts, whole.tokens, evidence.rounding)
-    observed = evidence.observed(rows)
-    is_shown = observed.distance(evidence.expected[rows]) > observed.tolerance
-    return is_shown and observed.distance(whole.output(way)[rows]) <= observed.tolerance

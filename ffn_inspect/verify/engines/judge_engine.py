@@ -6,14 +6,14 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
-from ffn_inspect.compute.probing.mixture_probes import decisive, routing_errors, weight_errors
-from ffn_inspect.compute.probing.probes import TOKENS
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, routing_errors, weight_errors
+from ffn_inspect.compute.probing.probes import TOKENS, gain_of
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.verify.engines.answers import Answers
-from ffn_inspect.verify.engines.explain import Evidence, explain
+from ffn_inspect.verify.engines.evidence import Evidence
+from ffn_inspect.verify.engines.explain import explain
 from ffn_inspect.verify.engines.mistaken import Mistaken
 from ffn_inspect.verify.engines.suspects import rivals
 from ffn_inspect.verify.judging.ffn import described
@@ -22,8 +22,8 @@ from ffn_inspect.verify.judging.router import ROUNDING, judge_router, spread
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.plan import Job
 from ffn_inspect.verify.recompute import recompute
-from ffn_inspect.verify.results import TOLERANCES, Part, UnconfirmedError, Verdict, unconfirmed
-from ffn_inspect.wording import counted, ranges
+from ffn_inspect.verify.results import TOLERANCES, Part, Precision, UnconfirmedError, Verdict, unconfirmed
+from ffn_inspect.wording import counted
 
 _SAFE_IN_FLOAT16 = 30_000.0  # its largest number is 65,504, and a sum may pass through larger ones than its result
 _PARTS: dict[str, Part] = {"routed": "routed_sum", "shared": "shared_experts", "output": "sum"}
@@ -136,15 +136,11 @@ def _dense(loaded: LoadedCase, answers: Answers) -> Verdict:
     expected, peaks = recompute(loaded, tokens)
     kept, notes = _within_range(answers, peaks)
     tokens, output = tokens.only(kept), output[kept]
-    ruler = loaded.ruler(operands)
-
-    def observed(rows: Tensor) -> Observed:
-        return Observed(output[rows], ruler.scales_of(tokens.x[rows]), loaded.tolerance(answers.precision))
-
-    whole = Mistaken(loaded, tokens, "output", sample=False)
-    evidence = Evidence(whole, observed, expected["output"][kept], ROUNDING[answers.precision])
+    observed = Observed(output, loaded.ruler(operands).scales_of(tokens.x), loaded.tolerance(answers.precision))
+    block = Mistaken(loaded, tokens, "output", sample=False)
+    evidence = Evidence(block, observed, expected["output"][kept], ROUNDING[answers.precision])
     everything = torch.arange(len(output), device=loaded.device)
-    verdict = _studied(judge(observed(everything), evidence.expected, {}), evidence, everything, answers)
+    verdict = _studied(judge(observed, evidence.expected, {}), evidence, everything, answers)
     return described(replace(verdict, notes=notes), loaded, operands.ffn)
 
 
@@ -152,76 +148,76 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
     mixture, tokens, tolerance = loaded.whole(), answers.tokens(loaded), loaded.tolerance(answers.precision)
     outputs = answers.outputs(tokens)
     expected, peaks = recompute(loaded, tokens)
-    kept, notes = _within_range(answers, peaks)
+    in_range, notes = _within_range(answers, peaks)
     clear = decisive(mixture, loaded.parts, tokens.x, ROUNDING[answers.precision])
     clear &= weight_errors(mixture, loaded.parts, tokens, getattr(torch, answers.precision)) <= tolerance / 2
-    ties = int((kept & ~clear).sum())
-    if ties:
-        notes += (f"left out: {counted(ties, 'token')} whose routing hangs on rounding",)
-    kept &= clear
-    if not kept.any():
-        raise UnconfirmedError(f"in {answers.precision}, the routing of every token hangs on rounding")
-    tokens = tokens.only(kept)
-    experts = choose(mixture, loaded.parts, *tokens).by_expert().experts
-    ruler = loaded.mixture_ruler
 
-    def observed(field: str, rows: Tensor) -> Observed:
-        some = tokens.only(rows)
+    def judged(field: str, clear: Tensor) -> Verdict:
+        kept = in_range & clear
+        if not kept.any():
+            raise UnconfirmedError(f"in {answers.precision}, the routing of every token hangs on rounding")
+        some = tokens.only(kept)
         unavoidable = [] if field == "shared" else routing_errors(mixture, loaded.parts, some)
-        return Observed(outputs[field][kept][rows], ruler.scales_of(some.x), tolerance, unavoidable)
+        observed = Observed(outputs[field][kept], loaded.mixture_ruler.scales_of(some.x), tolerance, unavoidable)
+        ours = expected.get(field, expected["output"])[kept]
+        block = Mistaken(loaded, some, field, sample=False)
+        verdict = _of_branch(Evidence(block, observed, ours, ROUNDING[answers.precision]), answers)
+        ties = int((in_range & ~clear).sum())
+        left_out = (f"left out: {counted(ties, 'token')} whose routing hangs on rounding",) if ties else ()
+        return replace(verdict, expert_count=len(loaded.expert_numbers), notes=(*notes, *left_out))
 
     verdicts = []
     for field in (field for field in _PARTS if field in outputs):
-        ours = expected.get(field, expected["output"])[kept]
-        whole = Mistaken(loaded, tokens, field, sample=False)
-        evidence = Evidence(whole, partial(observed, field), ours, ROUNDING[answers.precision])
-        verdict = _of_branch(evidence, experts, answers)
-        stored = tuple(number for number in experts.unique().tolist() if number < len(loaded.expert_numbers))
-        verdict = replace(verdict, experts=stored, expert_count=len(loaded.expert_numbers))
-        part = _PARTS[field] if loaded.case.ffn.shared else "routed_sum"
-        verdicts.append(loaded.case.located(replace(verdict, notes=notes), part))
+        verdict = judged(field, clear)
+        fragile = clear & _magnify_a_quantized_router(loaded, tokens, answers.precision)
+        if verdict.is_unexplained_mismatch and fragile.any() and field != "shared":
+            verdict = judged(field, clear & ~fragile)
+        verdicts.append(loaded.case.located(verdict, _PARTS[field] if loaded.case.ffn.shared else "routed_sum"))
     return verdicts
 
 
-def _of_branch(evidence: Evidence, experts: Tensor, answers: Answers) -> Verdict:
+def _magnify_a_quantized_router(loaded: LoadedCase, tokens: Tokens, precision: Precision) -> Tensor:
+    """[tokens]. The probes are blind to rounding a router's weights, but not to rounding its scales and offsets."""
+    router = loaded.parts["router"]
+    gain = gain_of(router if router.shape[1] == loaded.width else router.T)
+    errors = torch.finfo(getattr(torch, precision)).eps * gain * tokens.x.square().mean(-1).sqrt()
+    is_rounded = precision != "float32" and loaded.whole().weights["router"].layout is not None
+    return (errors > TOLERANCES[precision]) & is_rounded
+
+
+def _of_branch(evidence: Evidence, answers: Answers) -> Verdict:
     """Mistakes are tried on tokens that share their experts, which bounds time and memory."""
-    ours, everything = evidence.expected, torch.arange(len(experts), device=experts.device)
-    of_all = evidence.observed(everything)
-    verdict = judge(of_all, ours, {})
-    misses = ((of_all.output - ours).double().norm(dim=-1) / ours.double().norm(dim=-1)).nan_to_num()
-    misses = torch.where(of_all.output.isfinite().all(-1), misses, torch.inf)
+    tolerance, experts = evidence.observed.tolerance, evidence.block.choice.by_expert().experts
+    verdict = judge(evidence.observed, evidence.expected, {})
+    misses = evidence.misses(evidence.expected)
     worst = misses.argmax()[None]
-    alone = evidence.observed(worst).errors(ours[worst])
+    alone = evidence.errors_of(worst)
     # Among many tokens, the few of one wrong expert would be averaged away.
-    if verdict.status == "verified" and alone and largest(alone) > _LONE_TOKEN * of_all.tolerance:
+    if verdict.status == "verified" and alone and largest(alone) > _LONE_TOKEN * tolerance:
         verdict = replace(verdict, status="mismatch", errors=verdict.errors | alone)
     groups = experts.unique(dim=0, return_inverse=True)[1]
     rows = torch.where(groups == groups.bincount().argmax())[0]
-    if verdict.status == "mismatch" and evidence.observed(rows).distance(ours[rows]) <= of_all.tolerance:
+    if verdict.status == "mismatch" and largest(evidence.errors_of(rows)) <= _LONE_TOKEN * tolerance:
         rows = torch.where(groups == groups[worst])[0]
     some = rows[:: ceil_div(len(rows), _MOST_SAMPLED)]
     verdict = _studied(verdict, evidence, torch.cat([some, rows[misses[rows].argmax()][None]]).unique(), answers)
-    culprits = _experts_of_only(misses > _LONE_TOKEN * of_all.tolerance, experts)
-    if verdict.is_unexplained_mismatch and culprits and evidence.whole.field != "shared":
-        return replace(verdict, reason=f"{verdict.reason}; every wrong token goes to expert {ranges(culprits)}")
+    verdict = replace(verdict, experts=tuple(experts.unique().tolist()))
+    if verdict.is_unexplained_mismatch and evidence.block.field != "shared":
+        is_wrong = misses > _LONE_TOKEN * tolerance
+        culprits = [number for number in verdict.experts if (experts == number).any(-1).equal(is_wrong)]
+        if len(culprits) == 1 and not is_wrong.all():
+            return replace(verdict, reason=f"{verdict.reason}; the wrong tokens are those of expert {culprits[0]}")
     return verdict
-
-
-def _experts_of_only(is_wrong: Tensor, experts: Tensor) -> list[int]:
-    """The experts that have all the wrong tokens and no others."""
-    if is_wrong.all():
-        return []
-    return [number for number in experts.unique().tolist() if (experts == number).any(-1).equal(is_wrong)]
 
 
 def _studied(verdict: Verdict, evidence: Evidence, rows: Tensor, answers: Answers) -> Verdict:
     """The verdict with its rivals, which are tried on `rows`, and with the cause of a mismatch."""
     if verdict.status == "unconfirmed":
         return verdict
-    whole, observed = evidence.whole, evidence.observed(rows)
-    sample = Mistaken(whole.loaded, whole.tokens.only(rows), whole.field, sample=True)
-    outputs = {mistake: partial(sample.output, way) for mistake, way in rivals(whole).items()}
-    study = judge(observed, evidence.expected[rows], outputs)
+    sample = evidence.sample(rows)
+    observed = sample.observed
+    outputs = {mistake: partial(sample.block.output, way) for mistake, way in rivals(evidence.block).items()}
+    study = judge(observed, sample.expected, outputs)
     verdict = replace(verdict, rivals=study.rivals)
     if verdict.status == "verified":
         return verdict.unconfirmed(study.reason) if study.status == "unconfirmed" else verdict
@@ -229,7 +225,7 @@ def _studied(verdict: Verdict, evidence: Evidence, rows: Tensor, answers: Answer
         return replace(verdict, reason="the output is not finite")
     if not observed.output.any():
         return replace(verdict, reason="the output is zero")
-    cause = explain(evidence, sample, observed)
+    cause = explain(evidence, sample)
     if cause:
         return replace(verdict, cause=cause.mistake, fits=cause.form.spec if cause.form else None)
     # Only an engine whose values show a coarser precision is told of it. To any other it would hide a fault.

@@ -14,6 +14,7 @@ from ffn_inspect.checkpoint.rearrangements.positions import TURNS
 from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.layouts.values import dequantized
 from ffn_inspect.verify.assembled import as_one_ffn, is_in_matrices
 from ffn_inspect.verify.engines.mistaken import Flaw
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
@@ -74,11 +75,24 @@ def decoded_wrongly(loaded: LoadedCase, ffn: LayerFfn) -> Flaws:
     def matrices(text: str, roles: Roles, operands: Operands) -> Matrices:
         return replace(operands.matrices, **{role: decoded(text, operands.expert, role) for role in roles})
 
+    def with_stored_biases(text: str, roles: Roles, operands: Operands) -> Matrices:
+        biases = {}
+        for name, bias in read(operands.expert).items():
+            if name in (f"{role}_bias" for role in roles):
+                stored = bias.view_of(dequantized(bias.stored.raw()))
+                biases[name] = torch.from_numpy(stored).flatten().to(loaded.device)
+        return replace(matrices(text, roles, operands), **biases)
+
+    sides = {transform.side for weight in ffn.inner_weights for transform in weight.transforms}
     entries = {entry.text: entry for entry in rearrangements(parts) if isinstance(entry, Misreading)}
     for text, entry in entries.items():
         choices = entry.choices(parts)
         for roles in choices:
-            yield _mistake(text, roles, choices[0]), Flaw(matrices=partial(matrices, text, roles))
+            mistake = _mistake(text, roles, choices[0])
+            yield mistake, Flaw(matrices=partial(matrices, text, roles))
+            if entry.kind == "transform" and ffn.biases and "output" in sides:
+                flaw = Flaw(matrices=partial(with_stored_biases, text, roles))
+                yield replace(mistake, detail=f"{text}, and the biases taken as stored"), flaw
 
 
 def turned_or_rounded(loaded: LoadedCase, ffn: LayerFfn) -> Flaws:
