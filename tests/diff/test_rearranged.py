@@ -138,7 +138,7 @@ def test_an_oblong_matrix_transposed(diff, turn):
 
 
 def permutation(report, layer=0):
-    [change] = [c for c in report.findings if (c["layer"], c["part"], c["relation"]) == (layer, "down", "permuted")]
+    [change] = [c for c in report["changes"] if (c["layer"], c["part"], c["relation"]) == (layer, "down", "permuted")]
     return dict(zip(change["experts"], change["permutation"], strict=True)), change["router_followed"]
 
 
@@ -151,7 +151,9 @@ def test_experts_stacked_in_string_order(diff, save, tmp_path, router, layout):
         quantize_checkpoint(copy, copy := tmp_path / "quantized", layout)
     report = diff((config, tensors), copy)
     assert permutation(report) == ({n: source for n, source in enumerate(STRING_ORDER) if n != source}, router)
-    assert (report.code, {change["relation"] for change in report.findings}) == (1, {"permuted"})
+    assert (report.code, {change["relation"] for change in report.findings}) == (
+        (0, set()) if router else (1, {"permuted"})
+    )
     assert "2←10 3←11 4←2" in report.text
     assert ("router followed" if router else "router did not follow") in report.text
     assert (report["output_errors"][0]["error"] < 0.3) == router
@@ -223,7 +225,7 @@ def test_a_sample_still_finds_the_permutation(diff):
 def test_the_summary_tells_a_harmless_reordering(diff):
     config, tensors = mixtral()
     report = diff((config, tensors), (config, reordered(tensors, STRING_ORDER, router=True)))
-    assert report["summary"].startswith("20 of 24 experts were only reordered, and their routers followed; ")
+    assert report["summary"].startswith("0 of 24 experts changed; undone before comparing: the order of experts")
     assert diff((config, tensors), (config, reordered(tensors, STRING_ORDER)))["summary"].startswith(
         "20 of 24 experts changed"
     )
@@ -232,5 +234,5 @@ def test_the_summary_tells_a_harmless_reordering(diff):
 def test_reordered_channels_are_not_unrelated(diff):
     config, tensors = llama()
     report = diff((config, tensors), (config, {n: t.flip(1 if "down" in n else 0) for n, t in tensors.items()}))
-    assert (report.code, report.relations) == (1, {"changed"})
+    assert (report.code, report.relations) == (0, {"permuted"})
     assert "channels are in another order" in report.text

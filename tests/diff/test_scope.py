@@ -15,10 +15,12 @@ def test_the_verdict_says_what_was_not_compared(tmp_path, cli, format):
     assert "all values" not in out
 
 
-def test_each_side_has_its_count_and_activation_scales_are_in_it(tmp_path, diff):
-    report = diff(llama().save(tmp_path / "a"), nvfp4(llama()).save(tmp_path / "b"), "--headers-only")
-    assert report["other_tensors"] == {"a": 3, "b": 3 + 6}
-    assert "the same structure; 3 other tensors of A and 9 of B were not compared" in report.text
+def test_each_side_has_its_count(tmp_path, diff):
+    report = diff(
+        llama().save(tmp_path / "a"), nvfp4(llama()).add({QUERY: normal(32, 32)}).save(tmp_path / "b"), "--headers-only"
+    )
+    assert report["other_tensors"] == {"a": 3, "b": 4}
+    assert "the same structure; 3 other tensors of A and 4 of B were not compared" in report.text
 
 
 def test_a_revision_is_for_the_sides_on_the_hub(hub, tmp_path, cli):
