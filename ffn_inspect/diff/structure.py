@@ -15,6 +15,7 @@ from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.detect.routing.rule import Mixture, Routing
 from ffn_inspect.diff.pairing import Counterparts, Pairing, place_of
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
+from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts import storage_of
 
 # Of storage and of the task head.
@@ -30,6 +31,8 @@ def compare_structure(pairing: Pairing, a: Inspection, b: Inspection, ledger: Le
     for name, inspection in (("A", a), ("B", b)):
         for ffn in inspection.layer_ffns:
             for item in ffn.unexplained:
+                if item.kind == "adapter":  # a sound merge would differ from what is left of it
+                    raise InspectError(f"{name} cannot be compared: {item.text}")
                 ledger.skip(f"{name}: {item.text}", place_of(ffn))
         for weight in inspection.unformed[:1]:
             ledger.skip(f"{name}: {weight.name} {weight.fault or 'is named as a matrix of an FFN, but fits none'}")

@@ -47,6 +47,7 @@ CASES = {
         {},
         STACKS | {"target_parameters": [*STACKS["target_parameters"], "router.weight"]},
     ),
+    "interleaved in the files": ("inkling2_text", {}, STACKS),
     "transposed stacks": ("gpt_oss", {}, STACKS),
     "square transposed stack": (
         "gpt_oss",

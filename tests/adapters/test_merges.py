@@ -164,3 +164,16 @@ def test_requantizing_a_merge_loses_a_small_update(base, adapter_of, tmp_path):
     write_merged(tmp_path / "dequantized", adapter, tmp_path / "merged")
     assert diff_models(adapter, tmp_path / "merged", base=quantized).status == "same"
     assert_named(adapter, as_int8(tmp_path / "merged", tmp_path / "merged8"), "lost in requantization", base=quantized)
+
+
+def test_a_small_change_of_a_saved_norm_is_not_taken_for_rounding(base, adapter_of, tmp_path):
+    adapter = adapter_of(base, target_modules=["q_proj"], modules_to_save=["post_attention_layernorm"], size=0.005)
+    write_merged(base, adapter, tmp_path)
+    assert diff_models(adapter, tmp_path).status == "same"
+    assert diff_models(adapter, base).status == "different"
+
+
+def test_the_merge_of_an_adapter_that_is_not_computed_is_no_finding(base, adapter_of, edited, cli, tmp_path):
+    adapter = adapter_of(base, target_modules=MLP)
+    write_merged(base, adapter, tmp_path)
+    assert cli("diff", edited(adapter, init_lora_weights="pissa"), tmp_path).code == 2

@@ -6,6 +6,7 @@ transformers 5 renames many tensors as it loads them, and stacks experts. Adapte
 from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.checkpoint.projection import Projection
@@ -14,6 +15,7 @@ from ffn_inspect.detect.config import model_type_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import bias_name
 from ffn_inspect.formats.folding import expert_number, fold
+from ffn_inspect.forms.fusion import fused_rows
 
 _USUAL_PREFIXES = ("model", "transformer")
 # What the projections of one expert were called before transformers stacked them.
@@ -124,10 +126,9 @@ class Targets:
         if down.per_expert and fold(loaded) == loaded:
             self._stacks[module] = _stacked_on_loading(ffn, down_name)
         elif len(down.shape) == 3:
-            up_name = ffn.up.weight.name.rpartition(".")[2]
-            if down.name.rpartition(".")[2] != down_name:
-                up_name = "gate_up_proj" if ffn.fused else "up_proj"
-            stacks = [_as_stored(up_name, ffn.up), _as_stored(down_name, ffn.down)]
+            is_renamed = down.name.rpartition(".")[2] != down_name
+            up = _renamed_up(ffn) if is_renamed else _as_stored(ffn.up.weight.name.rpartition(".")[2], ffn.up)
+            stacks = [up, _as_stored(down_name, ffn.down)]
             if ffn.gate:
                 stacks.insert(0, _as_stored(ffn.gate.weight.name.rpartition(".")[2], ffn.gate))
             self._stacks[module] = stacks
@@ -141,6 +142,16 @@ class Targets:
 def _as_stored(name: str, projection: Projection) -> Target:
     weight = projection.weight
     return Target(name, weight.shape, (Piece(weight.name),), weight, projection.transposed)
+
+
+def _renamed_up(ffn: LayerFfn) -> Target:
+    """transformers puts the gate's rows first in a stack that it renames."""
+    target = _as_stored("gate_up_proj" if ffn.fused else "up_proj", ffn.up)
+    if ffn.fused in (None, "gate_first") or ffn.up.transposed:
+        return target
+    loaded, stored = (fused_rows(order, ffn.down.inputs) for order in ("gate_first", str(ffn.fused)))
+    pieces = (Piece(target.weight.name, source_rows=loaded[half], target_rows=stored[half]) for half in loaded)
+    return replace(target, pieces=tuple(pieces))
 
 
 def _stacked_on_loading(ffn: LayerFfn, down_name: str) -> list[Target]:
