@@ -19,14 +19,15 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.dtypes import Floats
 
 FAR = 0.5  # a rearranged matrix has an error of about √2, and no quantization that is in use has this much
-_SAMPLES = 1024
+_CHANNELS, _ACROSS = 128, 16  # the sides of the grid on which each move is tried
 _FINGERPRINT = 2048
-_DECODED = 1 << 15  # values on which each misreading is tried
+_DECODED_ROWS = 16  # on which each misreading is tried
 _LEAST_MOVED = 0.1  # losing one shard of 32 gives an error of 0.18
 _MOST_LEFT = 0.7  # of the error; undoing zero points that are off by one leaves 0.3 to 0.5 of it
 _MOST_ASTRAY = 0.02  # of the large values
 _MOST_FACTOR = 0.1  # the share by which clipping may shrink all values
 _NEXT_TO_NOTHING = 0.03
+_LEVELLED_NOISE = 0.3  # of the mean magnitude; rounding to 4 bits is mostly within it, and a whole step is not
 _RELATIONS: dict[Kind, Relation] = {
     "fusion": "swapped",
     "sharding": "missharded",
@@ -37,28 +38,45 @@ _RELATIONS: dict[Kind, Relation] = {
 
 
 class _Trial(Struct, frozen=True):
-    """Values that are equal but for rounding if the mistake was made, and the error without it on the same sample."""
+    """A grid of values from each side. They are equal but for rounding if the mistake was made."""
 
     entry: Rearrangement
     expected: Floats
     found: Floats
-    error_as_stored: float
+
+
+class _Sample(Struct, frozen=True):
+    """One grid of A and B as they are stored, and the trials on it."""
+
+    ours: Floats
+    theirs: Floats
+    trials: list[_Trial]
 
 
 def find_rearrangement(part: str, a: Mapping[str, Matrix], b: Matrix) -> Verdict | None:
     """`a` has the part's counterpart, or both gate and up."""
-    # Within one quantized format nothing is rounded again, so the true mistake leaves next to nothing.
+    # Within one quantized format nothing is rounded again, so the true misreading leaves next to nothing.
     is_one_format = b.weight.layout and (a[part].weight.layout, a[part].weight.bits) == (b.weight.layout, b.weight.bits)
-    best, least = None, FAR
+    most_of_misreading = _NEXT_TO_NOTHING if is_one_format else FAR
     with np.errstate(all="ignore"):
-        for trial in (*_misreadings(a[part], b), *_likeliest_move(part, a, b)):
-            error = _error(trial.found, trial.expected)
-            if is_one_format and isinstance(trial.entry, Misreading) and error > _NEXT_TO_NOTHING:
-                continue
-            if error < min(least, _MOST_LEFT * trial.error_as_stored) and _leaves_only_noise(trial):
-                best, least = trial.entry, error
+        samples = [*_misreadings(a[part], b), *_likeliest_moves(part, a, b)]
+        verdict = _best(samples, most_of_misreading) or _best(list(_rescaled(samples)), most_of_misreading)
     for matrix in (*a.values(), b):
         matrix.stored.release()
+    return verdict
+
+
+def _best(samples: list[_Sample], most_of_misreading: float) -> Verdict | None:
+    best, least = None, FAR
+    for sample in samples:
+        most = _MOST_LEFT * _error(sample.theirs, sample.ours)
+        for trial in sample.trials:
+            error = _error(trial.found, trial.expected)
+            is_misread = isinstance(trial.entry, Misreading)
+            if is_misread and (error > most_of_misreading or _leaves_a_factor(trial)):
+                continue
+            if error < min(least, most) and not _leaves_values_astray(trial):
+                best, least = trial.entry, error
     return Verdict(_RELATIONS[best.kind], least, best.text) if best else None
 
 
@@ -68,74 +86,105 @@ def _error(found: Floats, expected: Floats) -> float:
     return math.inf if math.isnan(error) else error
 
 
-def _leaves_only_noise(trial: _Trial) -> bool:
-    """Unlike rounding, a mistake that is only like the true one leaves a factor, or some large values wholly wrong."""
-    if isinstance(trial.entry, Misreading):
-        expected = trial.expected.astype(np.float64)
-        if not abs(np.vdot(trial.found, expected) / np.vdot(expected, expected) - 1) < _MOST_FACTOR:
-            return False
+def _leaves_a_factor(trial: _Trial) -> bool:
+    expected = trial.expected.astype(np.float64)
+    return not abs(np.vdot(trial.found, expected) / np.vdot(expected, expected) - 1) < _MOST_FACTOR
+
+
+def _leaves_values_astray(trial: _Trial) -> bool:
+    """A mistake that is only like the true one leaves some large values wholly wrong, which rounding never does."""
     sizes = np.maximum(np.abs(trial.expected), np.abs(trial.found))
     is_large = sizes > 1.5 * sizes.mean()
     is_astray = is_large & (np.abs(trial.found - trial.expected) > 0.75 * sizes)
-    return bool(is_astray.sum() <= _MOST_ASTRAY * is_large.sum())
+    return bool(is_astray.sum() > _MOST_ASTRAY * is_large.sum())
 
 
-def _misreadings(a: Matrix, b: Matrix) -> Iterator[_Trial]:
+def _rescaled(samples: list[_Sample]) -> Iterator[_Sample]:
+    """AWQ and SmoothQuant scale rows and columns, which would hide a mistake. Here all have the same size."""
+    for sample in samples:
+        if min(sample.ours.shape) < _ACROSS:
+            continue
+        ours, theirs = _levelled(sample.ours), _levelled(sample.theirs)
+        # This magnifies the rounding of the smallest rows and columns, so a fault has to show in many values.
+        if np.mean(np.abs(theirs - ours) > _LEVELLED_NOISE) > 0.25:
+            trials = [_Trial(trial.entry, _levelled(trial.expected), _levelled(trial.found)) for trial in sample.trials]
+            yield _Sample(ours, theirs, trials)
+
+
+def _levelled(grid: Floats) -> Floats:
+    for axis in (0, 1, 0, 1):
+        sizes = np.abs(grid).mean(axis=axis, keepdims=True)
+        grid = grid / np.where(sizes > 0, sizes, 1)
+    return grid
+
+
+def _misreadings(a: Matrix, b: Matrix) -> Iterator[_Sample]:
     """B may have been written with the mistake, or made by reading A with it."""
     of_a, of_b = misreadings(a.weight), misreadings(b.weight)
     if not (of_a or of_b):
         return
     # From the middle, as a transposed grid of scales leaves its corner in place.
-    count = max(_DECODED // b.shape[1], 1)
-    start = max(b.shape[0] - count, 0) // 2
-    a, b = (replace(matrix, rows=matrix.rows[start : start + count]) for matrix in (a, b))
-    ours, theirs = a.values(), b.values()
-    as_stored = _error(theirs, ours)
+    start = max(b.shape[0] - _DECODED_ROWS, 0) // 2
+    a, b = (replace(matrix, rows=matrix.rows[start : start + _DECODED_ROWS]) for matrix in (a, b))
+    ours, theirs, trials = a.values(), b.values(), []
+    if _error(theirs, ours) < FAR:  # which spares going through all the codes
+        of_a, of_b = ([entry for entry in entries if not entry.alters_codes] for entries in (of_a, of_b))
     for entry in of_b:
         if entry.undone:
             with suppress(InspectError):  # its tensors leave no room for this mistake
-                yield _Trial(entry, ours, read_with(entry.undone, b), as_stored)
+                trials.append(_Trial(entry, ours, read_with(entry.undone, b)))
     for entry in of_a:
         with suppress(InspectError):
-            yield _Trial(entry, read_with(entry.made, a), theirs, as_stored)
+            trials.append(_Trial(entry, read_with(entry.made, a), theirs))
+    yield _Sample(ours, theirs, trials)
 
 
 class _Rivals(Struct, frozen=True):
     """Positions count through A's matrices, one after the other."""
 
     entries: list[Move]
-    samples: Positions  # in B, ascending
+    grid: Positions  # in B, ascending
     sources: Positions  # each position of A that any of them needs, ascending
-    wanted: Positions  # `[entries, samples]`: which of those, if the mistake was made
+    wanted: Positions  # for each entry and each position of the grid, which of those it holds if the mistake was made
 
 
-def _likeliest_move(part: str, a: Mapping[str, Matrix], b: Matrix) -> Iterator[_Trial]:
+def _likeliest_moves(part: str, a: Mapping[str, Matrix], b: Matrix) -> Iterator[_Sample]:
+    """The nearest by value, and the nearest by sign, which no scale affects."""
     rivals = _rivals(part, tuple(a), b.shape)
-    seen = _values_at(b, rivals.samples)
-    as_stored = _error(seen, _values_at(a[part], rivals.samples))
-    if as_stored < _LEAST_MOVED or not rivals.entries:
+    ours, theirs = (_values_at(matrix, rivals.grid.reshape(-1)).reshape(rivals.grid.shape) for matrix in (a[part], b))
+    if _error(theirs, ours) < _LEAST_MOVED or not rivals.entries:
         return
     size = math.prod(b.shape)
     values = np.sum([_values_at(matrix, rivals.sources - at * size) for at, matrix in enumerate(a.values())], axis=0)
     expected = values[rivals.wanted]
-    best = np.nan_to_num(np.linalg.norm(seen - expected, axis=1), nan=np.inf).argmin()
-    yield _Trial(rivals.entries[best], expected[best], seen, as_stored)
+    by_value = np.nan_to_num(np.square(theirs - expected).sum(axis=(1, 2)), nan=np.inf).argmin()
+    by_sign = np.count_nonzero(theirs * expected > 0, axis=(1, 2)).argmax()
+    trials = [_Trial(rivals.entries[at], expected[at], theirs) for at in dict.fromkeys([by_value, by_sign])]
+    yield _Sample(ours, theirs, trials)
 
 
 @lru_cache(8)
 def _rivals(part: str, parts: tuple[str, ...], shape: Shape) -> _Rivals:
-    size = math.prod(shape)
-    samples = np.sort(np.random.default_rng(0).integers(size, size=_SAMPLES))
+    height, width = shape
+    if part == "down":
+        grid = _spread(height, _ACROSS)[:, None] * width + _spread(width, _CHANNELS)
+    else:
+        grid = _spread(height, _CHANNELS)[:, None] * width + _spread(width, _ACROSS)
     entries, sources = [], []
-    width = shape[1] if part == "down" else shape[0]
-    for entry in (*moves(width, is_gated=len(parts) == 2), *unpackings()):
+    for entry in (*moves(width if part == "down" else height, is_gated=len(parts) == 2), *unpackings()):
         if not isinstance(entry, Reshape) or entry.fits(part, shape):
-            found = entry.sources(samples, part, shape)
-            first = 0 if entry.is_joint else parts.index(part) * size
+            found = entry.sources(grid, part, shape)
+            first = 0 if entry.is_joint else parts.index(part) * height * width
             entries.append(entry)
             sources.append(np.where(found == LOST, LOST, first + found))
     needed, wanted = np.unique(sources, return_inverse=True)
-    return _Rivals(entries, samples, needed, wanted.reshape(len(entries), _SAMPLES))
+    return _Rivals(entries, grid, needed, wanted.reshape(len(entries), *grid.shape))
+
+
+def _spread(length: int, count: int) -> Positions:
+    """One at random from each of `count` equal runs, so that no shard is passed over."""
+    bounds = np.unique(np.arange(count + 1) * length // count)
+    return np.random.default_rng(0).integers(bounds[:-1], bounds[1:])
 
 
 def _values_at(matrix: Matrix, flat: Positions) -> Floats:

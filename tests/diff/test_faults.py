@@ -183,3 +183,12 @@ def test_every_entry_can_be_applied_to_every_real_layout(name):
     for entry in entries[:: 1 if name.startswith("source") else 7] + entries[-30:]:
         for role in {role for roles in entry.choices(matrices) for role in roles}:
             assert entry.apply(matrices, role).shape == matrices[role].shape
+
+
+def test_faults_are_named_through_the_scales_of_awq(diff, save, tmp_path):
+    config, tensors = llama(hidden=64, width=96)
+    generator = torch.Generator().manual_seed(0)
+    inputs, channels = (torch.randn(size, generator=generator).mul(0.7).exp() for size in (64, 96))
+    scaled = tensors | {GATE: tensors[GATE] * inputs, UP: tensors[UP] * inputs / channels[:, None]}
+    report = diff((config, tensors), (config, scaled | joined_by_shard(scaled, 4)))
+    assert named(report) == {("missharded", f"rows were joined from 4 {SHARDS}")}

@@ -109,6 +109,7 @@ class Misreading(Rearrangement, frozen=True, kw_only=True):
     can_befall: Callable[[Weight], bool]
     made: Reader  # the wrong values, from a sound weight
     undone: Reader | None = None  # the right values, from a weight that was written with the mistake
+    alters_codes: bool = False  # so that trying it costs a pass over all of them, and it leaves no value near its own
 
     def suits(self, matrix: Matrix) -> bool:
         return self.can_befall(matrix.weight)

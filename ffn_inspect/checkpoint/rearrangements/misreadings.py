@@ -20,6 +20,7 @@ from ffn_inspect.layouts.values import effective
 _UNSIGNED = (gptq.GPTQ.name, awq.AWQ.name, packed_int.PACKED_INT.name)
 STEPPED = (*_UNSIGNED, int8.INT8.name)  # in these a code less its zero point is a whole number of steps
 _TOP_BITS = {2: 0xAA, 4: 0x88, 8: 0x80}  # of each code in a byte, by the bits of a code
+_WORDS = 1 << 15  # at a time: few enough to stay in the processor's cache
 
 _Alteration = Callable[[RawWeight], RawWeight]
 
@@ -33,7 +34,8 @@ def misreadings(weight: Weight) -> list[Misreading]:
 
 @cache
 def _catalogue() -> tuple[Misreading, ...]:
-    return (*_of_zero_points(), *_of_codes(), *_of_scales(), *_of_transforms())
+    of_codes = (replace(entry, alters_codes=True) for entry in _of_codes())
+    return (*_of_zero_points(), *of_codes, *_of_scales(), *_of_transforms())
 
 
 def _altering(
@@ -53,7 +55,7 @@ def _read_altered(alter: _Alteration, raw: RawWeight, start: int, stop: int | No
 
 
 def _with_bytes(tensor: RawTensor, content: NDArray[Any]) -> RawTensor:
-    return replace(tensor, data=bytearray(content.tobytes()))
+    return replace(tensor, data=bytearray(np.ascontiguousarray(content).data))
 
 
 # Zero points.
@@ -94,7 +96,7 @@ def _is_one_of(layouts: tuple[str, ...], weight: Weight) -> bool:
 
 
 def _with_every_byte(byte: int, raw: RawWeight, start: int, stop: int | None) -> Floats:
-    codes = _with_bytes(raw.values, np.full(len(raw.values.data), byte, np.uint8))
+    codes = replace(raw.values, data=bytearray([byte]) * len(raw.values.data))
     return effective(replace(raw, values=codes), start, stop)
 
 
@@ -155,8 +157,10 @@ def _repacked(places: list[int], raw: RawWeight) -> RawWeight:
     def moved(tensor: RawTensor) -> RawTensor:
         words = array(tensor, "U32")
         repacked = np.zeros_like(words)
-        for nibble, place in enumerate(places):
-            repacked |= (words >> 4 * place & 15) << 4 * nibble
+        for start in range(0, len(words), _WORDS):
+            run = slice(start, start + _WORDS)
+            for nibble, place in enumerate(places):
+                repacked[run] |= (words[run] >> 4 * place & 15) << 4 * nibble
         return _with_bytes(tensor, repacked)
 
     companions = dict(raw.companions)
