@@ -42,8 +42,8 @@ def test_a_small_fault_of_one_expert_shows_wherever_it_lies_in_a_batch(tiny, bat
     folder, forward = tiny("mixtral"), modeling_mixtral.MixtralExperts.forward
     its_down = load_file(folder / "model.safetensors")[f"model.layers.0.block_sparse_moe.experts.{wrong}.w2.weight"]
 
-    def slightly_wrong(experts, *arguments):
-        return forward(experts, *arguments) * (1.0001 if experts.down_proj[0].equal(its_down) else 1)
+    def slightly_wrong(experts, x, chosen, weights):
+        return forward(experts, x, chosen, weights) * (1.0001 if experts.down_proj[0].equal(its_down) else 1)
 
     monkeypatch.setattr(modeling_mixtral.MixtralExperts, "forward", slightly_wrong)
     verdicts = verify_model(folder, layers=[0], all_experts=True, device="cpu").blocks
