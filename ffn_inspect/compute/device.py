@@ -55,9 +55,11 @@ def is_gpu_fault(error: BaseException) -> bool:
 
 def reraise_gpu_faults(tracebacks: Iterable[str]) -> None:
     """For errors that a library has caught and kept as text."""
-    for line in (line for text in tracebacks for line in text.splitlines()):
-        if not line.startswith(" ") and is_gpu_fault(error := RuntimeError(line)):  # indented lines quote source
-            raise error
+    for text in tracebacks:
+        for message in re.findall(r"^[\w.]+Error: (.*)", text, re.MULTILINE):
+            error = RuntimeError(message)
+            if is_gpu_fault(error):
+                raise error
 
 
 def _try_out(device: torch.device) -> None:

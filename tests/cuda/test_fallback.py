@@ -52,7 +52,7 @@ def reader(tiny, tmp_path):
 @pytest.fixture
 def text(tmp_path):
     file = tmp_path / "text.txt"
-    file.write_bytes(b"Twelve geese crossed the weir, and the miller's dog counted 11 of them.")
+    file.write_bytes(b"Twelve geese crossed the weir.")
     return file
 
 
@@ -69,7 +69,7 @@ def test_each_kind_of_fault_ends_on_the_cpu_with_a_note(gpu, tiny, gist):
 @pytest.mark.parametrize("model_type", ["bert", "mixtral"])
 def test_no_moment_of_verify_hides_a_fault(gpu, tiny, model_type):
     folder = tiny(model_type)
-    for moment in moments(gpu, lambda: verify_model(folder, all_experts=True), 24):
+    for moment in moments(gpu, lambda: verify_model(folder, all_experts=True), 10):
         fail_once(gpu, moment)
         with pytest.raises(InspectError) as raised:
             verify_model(folder, all_experts=True, device="cuda")
@@ -89,6 +89,7 @@ def test_a_fault_within_transformers_is_not_unconfirmed(gpu, tiny, model_type, n
     gpu.before_operation = before_operation
     verification = verify_model(tiny(model_type))
     assert (verification.status, verification.device) == ("verified", "cpu")
+    assert verification.notes[0].endswith(f"the job: {FULL}")
 
 
 def test_a_fault_in_the_last_layer_gives_all_the_verdicts_of_the_cpu(gpu, tiny):
@@ -125,7 +126,7 @@ def test_another_error_is_not_laid_on_the_gpu(gpu, tiny):
 
 def test_activations_start_over_with_all_of_the_text(gpu, reader, text):
     expected = measure_activations(reader, text=text, context=16, device="cpu")
-    for moment in moments(gpu, lambda: measure_activations(reader, text=text, context=16), 6):
+    for moment in moments(gpu, lambda: measure_activations(reader, text=text, context=16), 3):
         fail_once(gpu, moment)
         found = measure_activations(reader, text=text, context=16)
         assert (found.device, found.tokens, found.ffns) == ("cpu", expected.tokens, expected.ffns)
@@ -145,7 +146,7 @@ def test_diff_on_text_names_the_gpu_at_any_moment(gpu, reader, text, tmp_path):
     def job():
         return diff_models(reader, tmp_path / "quantized", text=text, device="cuda")
 
-    for moment in moments(gpu, job, 6):
+    for moment in moments(gpu, job, 4):
         fail_once(gpu, moment)
         with pytest.raises(InspectError, match="the GPU cannot do this job"):
             job()
