@@ -58,7 +58,7 @@ def test_constants_and_routing(diff, load):
 def test_sizes_biases_and_layers(diff):
     config, tensors = llama(biases=True)
     assert differences(diff(llama(), llama(width=96))) == {("width", "64", "96")}
-    assert diff(llama(), llama(width=96)).relations == {"reshaped"}
+    assert diff(llama(), llama(width=96, seed=1)).relations == {"reshaped"}
     assert diff((config, tensors), (config, without(tensors, "bias"))).found == {
         (n, "biases", "missing") for n in (0, 1)
     }
