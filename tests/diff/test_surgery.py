@@ -160,3 +160,20 @@ def test_the_verdict_on_copies_is_that_of_transformers(diff, tiny, save, renorma
     x = torch.randn(1, 8, config["hidden_size"])
     is_same = bool((theirs(x) - ours(x)).norm() < 1e-4 * ours(x).norm())
     assert (is_same, diff(source, copy).code) == (renormalize, 0 if renormalize else 1)
+
+
+def test_a_norm_left_behind_by_a_moved_ffn_is_a_finding(diff):
+    (_, tensors), (config, moved) = deep(3), restacked(deep(3), [0, 2, 1])
+    norms = {name: tensor for name, tensor in tensors.items() if "layernorm" in name}
+    assert diff(deep(3), (config, moved)).found == {(1, "all", "moved"), (2, "all", "moved")}
+    report = diff(deep(3), (config, moved | norms))
+    assert {change["layer"] for change in report.findings if change["relation"] != "moved"} == {1, 2}
+
+
+def test_upcycled_copies_under_another_norm_differ(diff):
+    (config, tensors), (moe_config, experts) = llama(), upcycled([ALL] * 3)
+    moe_config["rms_norm_eps"] = 1e-6  # Llama's default
+    norms = {name: tensor for name, tensor in deep(LAYERS)[1].items() if "layernorm" in name}
+    assert diff((config, tensors | norms), (moe_config, experts | norms)).code == 0
+    ones = {name: torch.ones_like(tensor) for name, tensor in norms.items()}
+    assert diff((config, tensors | norms), (moe_config, experts | ones)).code == 1
