@@ -12,6 +12,8 @@ from pytest import approx
 from safetensors.torch import load_file, save_file
 
 from ffn_inspect import diff_models
+from fixtures import gguf
+from fixtures.hub_fixture import hub  # noqa: F401
 from fixtures.readers import with_tokenizer
 from fixtures.written import Written
 
@@ -108,6 +110,42 @@ def test_a_scale_that_moved_out_of_the_norm_costs_nothing_if_all_readers_follow(
 def test_what_a_quantizer_rescaled_is_not_ranked_as_broken(name, text, tmp_path):
     a = with_tokenizer(Written(name).source.folder, tmp_path / "a")
     assert 0 < diff_models(a, Written(name).folder, text=text, tokens=100).text.mean_error < 0.25
+
+
+def test_a_rotated_residual_stream_is_followed(source, text):
+    a = source("llama")
+    tensors = load_file(a / "model.safetensors")
+    size = len(tensors["model.norm.weight"])
+    rotation = torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(0))).Q
+
+    def rotated(name, values):
+        """As QuaRot does it, but for attention, which plays no part."""
+        norm = name.partition("mlp")[0] + "post_attention_layernorm.weight"
+        if name.endswith(("gate_proj.weight", "up_proj.weight")):
+            return values * tensors[norm] @ rotation
+        if name.endswith("down_proj.weight"):
+            return (1.25 if "layers.1." in name else 1) * rotation.T @ values
+        if "embed_tokens" in name:
+            return values @ rotation
+        return torch.ones_like(values) if "post_attention_layernorm" in name else values
+
+    found = diff_models(a, changed(a, rotated), text=text, tokens=100).text
+    assert {each.place.layer: each.error for each in found.errors} == approx({0: 0, 1: 0.25}, abs=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gpt2", "deepseek_v3"])
+def test_a_gguf_file_has_no_error_against_its_source(name, text, tmp_path):
+    """Gemma's stores its norms with 1 added."""
+    a = with_tokenizer(gguf.source(name), tmp_path / "a")
+    found = diff_models(a, gguf.model(name), text=text, tokens=50).text
+    assert (found.not_measured, found.mean_error) == ((), approx(0, abs=1e-3))
+
+
+def test_b_is_downloaded_once_for_any_number_of_batches(source, text, hub):
+    a = source("llama")
+    b = with_noise(a)
+    assert diff_models(a, hub.add("org/b", b), text=text).text == diff_models(a, b, text=text).text
+    assert hub.bytes_sent("safetensors") < 2.5 * (b / "model.safetensors").stat().st_size  # once more with its header
 
 
 def test_a_norm_of_unknown_place_that_differs_gives_no_number(source, text):

@@ -2,6 +2,7 @@
 
 import math
 
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import normalize
 
@@ -16,12 +17,21 @@ from ffn_inspect.errors import InspectError
 _AGREEMENT = 0.03  # above bfloat16's rounding
 
 
+def block_place(place: Place) -> Place:
+    """Routed experts stand for their whole mixture."""
+    return replace(place, role="mixture") if place.role == "routed_experts" else place
+
+
 class Comparison:
     """Both sides are computed alike and in float32, so that equal weights give no error in any model's dtype."""
 
-    def __init__(self, place: Place, pair: Counterparts, a: Checkpoint, b: Checkpoint, norms: Norms | None) -> None:
+    def __init__(
+        self, pair: Counterparts, a: Checkpoint, b: Checkpoint, norms: Norms | None, rotation: Tensor | None
+    ) -> None:
+        """B's residual stream is A's times `rotation`."""
         self.norms = norms
-        self._place, self._pair, self._a, self._b = place, pair, a, b
+        self._pair, self._a, self._b, self._rotation = pair, a, b, rotation
+        self._place = block_place(pair.place)
         self._failure: str | None = None
         self._tokens = 0
         self._errors = 0.0  # the sum of each token's relative error
@@ -51,12 +61,13 @@ class Comparison:
         if call and call.path == self.norms.path:
             x_a = self.norms.a(call)
             if _typical_error(x_a, x) <= _AGREEMENT:
-                return x_a, self.norms.b(call)
+                return x_a, self.norms.b(call, self._rotation)
         raise InspectError("the norms differ, and the FFN's input is not just the output of its norm")
 
     def _count(self, ours: Output, theirs: Output) -> None:
+        y = theirs.y if self._rotation is None else theirs.y @ self._rotation.T
         sizes = ours.y.double().norm(dim=-1)
-        distances = (theirs.y.double() - ours.y).norm(dim=-1).nan_to_num(math.inf, math.inf)
+        distances = (y.double() - ours.y).norm(dim=-1).nan_to_num(math.inf, math.inf)
         has_output = sizes > 0
         self._tokens += int(has_output.sum())
         self._errors += float((distances / sizes)[has_output].sum())

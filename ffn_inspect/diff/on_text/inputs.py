@@ -3,8 +3,7 @@
 AWQ and SmoothQuant move scales between a norm and the matrices after it, so B's FFN must be fed by B's norm.
 """
 
-import re
-from collections.abc import Iterator
+import math
 from copy import deepcopy
 from typing import Any
 
@@ -12,18 +11,15 @@ import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
-from ffn_inspect.checkpoint import Checkpoint, Weight
-from ffn_inspect.checkpoint.matrices import open_weight
-from ffn_inspect.detect.config import all_scopes, is_number, model_type_of, part_of
+from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.detect.config import model_type_of
+from ffn_inspect.detect.input_norm import norm_kind
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import sounds_like_norm
 from ffn_inspect.diff.on_text.block import read_values
+from ffn_inspect.diff.pairing import Counterparts
 from ffn_inspect.errors import InspectError
 
-_EMBEDDING = re.compile(r"(embed\w*|wte|shared|token_embd)\.weight\Z")
-_EPSILON = re.compile(r"(norm|rms|ln)\w*_eps")
-_EMBEDDING_ROWS = 64
-_SAME_BASIS = 0.5  # above the error of a 2-bit embedding; a rotated one has 1.4
 _SAME_NORM = 0.01  # above the error of a cast to bfloat16
 
 
@@ -44,9 +40,10 @@ class Norm:
             parameter = self._module.get_parameter(name)
             parameter.data = tensor.reshape(parameter.shape).to(parameter.device)
 
-    def __call__(self, call: NormCall) -> Tensor:
+    def __call__(self, call: NormCall, rotation: Tensor | None = None) -> Tensor:
         residual, *others = call.args
-        output = self._module(residual.float(), *others, **call.kwargs)
+        stream = residual.float() if rotation is None else residual.float() @ rotation
+        output = self._module(stream, *others, **call.kwargs)
         normed: Tensor = output[0] if isinstance(output, tuple) else output
         return normed.flatten(0, -2)
 
@@ -57,88 +54,52 @@ class Norms(Struct, frozen=True):
     b: Norm
 
 
-def require_same_stream(a: Checkpoint, b: Checkpoint) -> None:
-    """The embeddings write into the residual stream, so whatever is done to its basis shows in them."""
-    ours, theirs = _embeddings(a), _embeddings(b)
-    if not ours or not theirs:
-        raise InspectError("without the embeddings of both sides, it is not known that they share a residual stream")
-    if not any(_have_one_basis(a, one, b, other) for one in ours for other in theirs):
-        raise InspectError("B's embeddings are not A's, so its residual stream is rotated or another model's")
-    epsilons_a, epsilons_b = set(_epsilons(a)), set(_epsilons(b))
-    if epsilons_a and epsilons_b and epsilons_a.isdisjoint(epsilons_b):
-        raise InspectError("B's norms have another epsilon than A's")
-
-
-def _embeddings(checkpoint: Checkpoint) -> list[Weight]:
-    """Those with the most rows, which are of tokens and not of positions."""
-    tables = [weight for weight in checkpoint.weights if len(weight.shape) == 2 and _EMBEDDING.search(weight.name)]
-    most = max((table.shape[0] for table in tables), default=0)
-    return [table for table in tables if table.shape[0] == most][:4]
-
-
-def _have_one_basis(a: Checkpoint, one: Weight, b: Checkpoint, other: Weight) -> bool:
-    if one.shape[1] != other.shape[1]:
-        return False
-    start = min(one.shape[0], other.shape[0]) // 4  # past the reserved tokens, which may be untrained
-    rows = slice(start, min(start + _EMBEDDING_ROWS, one.shape[0], other.shape[0]))
-    ours, theirs = torch.tensor(open_weight(a, one).values(rows)), torch.tensor(open_weight(b, other).values(rows))
-    return _is_within(ours, theirs, _SAME_BASIS)
-
-
-def _epsilons(checkpoint: Checkpoint) -> Iterator[str]:
-    """As text, since GGUF rounds them to float32."""
-    for scope in all_scopes(checkpoint.config):
-        for key, value in part_of(checkpoint.config, scope).items():
-            if _EPSILON.search(key) and is_number(value) and abs(value) < 1:
-                yield f"{value:.3g}"
-
-
-def _is_within(ours: Tensor, theirs: Tensor, error: float) -> bool:
+def is_within(ours: Tensor, theirs: Tensor, error: float) -> bool:
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= error * ours.norm())
 
 
 def norms_of(
-    model: nn.Module, in_memory: LayerFfn, a: Checkpoint, ffn_a: LayerFfn, b: Checkpoint, ffn_b: LayerFfn
+    model: nn.Module, in_memory: LayerFfn, pair: Counterparts, a: Checkpoint, b: Checkpoint, is_rotated: bool
 ) -> Norms | None:
     """`None` if both sides give their FFN the same input."""
-    if not (in_memory.input_norm and ffn_a.input_norm and ffn_b.input_norm):
-        _require_same_norms(a, ffn_a, b, ffn_b)
+    if not (in_memory.input_norm and pair.a.input_norm and pair.b.input_norm):
+        if is_rotated:
+            raise InspectError("B's residual stream is rotated, and it is not known which norm feeds the FFN")
+        _require_same_norms(a, pair.a, b, pair.b)
         return None
-    ours = [read_values(a, weight).flatten() for weight in ffn_a.input_norm]
-    theirs = [read_values(b, weight).flatten() for weight in ffn_b.input_norm]
+    ours = [read_values(a, weight).flatten() for weight in pair.a.input_norm]
+    theirs = [read_values(b, weight).flatten() for weight in pair.b.input_norm]
     if [tensor.shape for tensor in ours] != [tensor.shape for tensor in theirs]:
-        raise InspectError("the norms before the two FFNs are of different kinds or sizes")
+        raise InspectError("the norms before the two FFNs differ in size, or only one has a bias")
+    theirs[0] = theirs[0] + _offset(pair, a, b, is_equal=torch.equal(ours[0], theirs[0]))
+    if all(map(torch.equal, ours, theirs)) and not is_rotated:
+        return None
     path = in_memory.input_norm[0].name.rpartition(".")[0]
     names = [weight.name.rpartition(".")[2] for weight in in_memory.input_norm]
-    module = model.get_submodule(path)
-    is_same_code = b.format != "gguf" and model_type_of(a.config) == model_type_of(b.config)
-    is_mlx = b.quantization is not None and b.quantization.method == "mlx"
-    adds_one = (is_mlx or not is_same_code) and _adds_one(module, names, len(ours[0]))
-    if adds_one and b.format == "gguf":
-        theirs[0] = theirs[0] - 1  # llama.cpp's converter adds it to the weights
-    is_equal = all(map(torch.equal, ours, theirs))
-    if is_equal and (is_same_code or b.format == "gguf" or not adds_one):
-        return None
-    if b.format != "gguf" and (adds_one or not is_same_code):
-        raise InspectError("it is not known whether B's norm multiplies by its weight or by 1 + weight")
     if len(names) != len(ours):
         raise InspectError("the model's norm has other weights than the checkpoint's")
-    return Norms(
-        path, Norm(module, dict(zip(names, ours, strict=True))), Norm(module, dict(zip(names, theirs, strict=True)))
-    )
+    module = model.get_submodule(path)
+    return Norms(path, *(Norm(module, dict(zip(names, side, strict=True))) for side in (ours, theirs)))
 
 
-def _adds_one(module: nn.Module, names: list[str], size: int) -> bool:
-    """Whether it multiplies by 1 + weight, as Gemma's does."""
-    zeroed = Norm(module, {name: torch.zeros(size) for name in names})
-    ramp = torch.arange(size, device=module.get_parameter(names[0]).device)
-    return bool(zeroed(NormCall("", (ramp[None, None],), {})).any())
+def _offset(pair: Counterparts, a: Checkpoint, b: Checkpoint, is_equal: bool) -> int:
+    """What makes B's weight mean the same to A's code. Gemma multiplies by 1 + weight, and its GGUF stores that sum."""
+    ours, theirs = norm_kind(a, pair.a), norm_kind(b, pair.b)
+    if ours.eps and theirs.eps and not math.isclose(ours.eps, theirs.eps, rel_tol=1e-3):
+        raise InspectError("B's norm has another epsilon than A's")
+    if {ours.centres, theirs.centres} == {True, False}:
+        raise InspectError("one side's norm subtracts the mean, and the other's does not")
+    if ours.adds_one is not None and theirs.adds_one is not None:
+        return theirs.adds_one - ours.adds_one
+    if is_equal or (b.format != "gguf" and model_type_of(a.config) == model_type_of(b.config)):
+        return 0
+    raise InspectError("it is not known whether the norms multiply by their weight or by 1 + weight")
 
 
 def _require_same_norms(a: Checkpoint, ffn_a: LayerFfn, b: Checkpoint, ffn_b: LayerFfn) -> None:
     """Where no norm is known to feed the FFN, any of its layer might."""
     ours, theirs = _layer_norms(a, ffn_a), _layer_norms(b, ffn_b)
-    is_each_known = all(any(_is_within(one, other, _SAME_NORM) for one in ours) for other in theirs)
+    is_each_known = all(any(is_within(one, other, _SAME_NORM) for one in ours) for other in theirs)
     if len(ours) != len(theirs) or not is_each_known:
         raise InspectError("the layer's norms differ, and it is not known which of them feeds the FFN")
 

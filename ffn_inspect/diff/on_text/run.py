@@ -9,7 +9,6 @@ from itertools import groupby, islice
 from typing import Any
 
 import torch
-from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ffn_inspect.activations.loading import download
@@ -22,11 +21,12 @@ from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.on_text import TextRequest
 from ffn_inspect.diff.on_text.block import require_computable
-from ffn_inspect.diff.on_text.comparison import Comparison
-from ffn_inspect.diff.on_text.inputs import NormCall, norms_of, require_same_stream
+from ffn_inspect.diff.on_text.comparison import Comparison, block_place
+from ffn_inspect.diff.on_text.inputs import NormCall, norms_of
 from ffn_inspect.diff.on_text.results import TextError, TextErrors
+from ffn_inspect.diff.on_text.stream import stream_rotations
 from ffn_inspect.diff.pairing import Counterparts, Pairing, place_of
-from ffn_inspect.diff.results import Gap, Place
+from ffn_inspect.diff.results import Gap
 from ffn_inspect.errors import InspectError
 from ffn_inspect.groups import by_key
 from ffn_inspect.progress import Progress
@@ -42,8 +42,17 @@ def compare_on_text(
     download(b.checkpoint, progress)
     model, trust_remote_code = session.model, request.settings.trust_remote_code
     failure = f"{a.checkpoint.name} does not run on text alone"
+    notes = [note for note in session.stored.notes if note not in a.notes]
+    sites: list[Site] = []
     with sealed(failure, trust_remote_code=trust_remote_code), true_float32(session.device):
-        sites, gaps = _plan(session, a, b, pairing)
+        try:
+            rotations = stream_rotations(a.checkpoint, b.checkpoint, pairing.pairs, session.device)
+        except InspectError as error:
+            gaps = [Gap(error.message)]
+        else:
+            sites, gaps = _plan(model, session.stored, a, b, pairing, rotations)
+            if rotations:
+                notes.append("B's residual stream is rotated; the rotation was fitted, and its own error is included")
         tokens = _run(model, sites, session, progress) if sites else 0
     results = [comparison.result() for _, comparison in sites]
     errors = [result for result in results if isinstance(result, TextError)]
@@ -55,35 +64,35 @@ def compare_on_text(
         dtype=session.dtype,
         errors=tuple(sorted(errors, key=lambda found: -found.error)),
         not_measured=(*gaps, *(result for result in results if isinstance(result, Gap))),
-        notes=tuple(note for note in session.stored.notes if note not in a.notes),
+        notes=tuple(notes),
     )
 
 
-def _plan(session: Session, a: Inspection, b: Inspection, pairing: Pairing) -> tuple[list[Site], list[Gap]]:
-    try:
-        require_same_stream(a.checkpoint, b.checkpoint)
-    except InspectError as error:
-        return [], [Gap(error.message)]
-    in_memory = ffns_in_memory(session.model, session.stored.checkpoint)
+def _plan(
+    model: nn.Module, loaded: Inspection, a: Inspection, b: Inspection, pairing: Pairing, rotations: dict[str, Tensor]
+) -> tuple[list[Site], list[Gap]]:
+    in_memory = ffns_in_memory(model, loaded.checkpoint)
     shared = {each.path for ffn in a.layer_ffns for each in ffn.shared}
-    sites = []
-    gaps = [Gap("B has no counterpart", _place(ffn)) for ffn in pairing.only_a if ffn.path not in shared]
+    lone = [ffn for ffn in pairing.only_a if ffn.path not in shared]
+    sites, gaps = [], [Gap("B has no counterpart", block_place(place_of(ffn))) for ffn in lone]
     for pair in pairing.pairs:
         if pair.a.path in shared:
             continue
         try:
-            sites.append(_site(session.model, in_memory, pair, a, b))
+            sites.append(_site(model, in_memory, pair, a, b, rotations.get(pair.a.stack)))
         except InspectError as error:
-            gaps.append(Gap(error.message, _place(pair.a)))
+            gaps.append(Gap(error.message, block_place(pair.place)))
     return sites, gaps
 
 
-def _place(ffn: LayerFfn) -> Place:
-    place = place_of(ffn)
-    return replace(place, role="mixture") if ffn.mixture else place
-
-
-def _site(model: nn.Module, in_memory: Iterable[LayerFfn], pair: Counterparts, a: Inspection, b: Inspection) -> Site:
+def _site(
+    model: nn.Module,
+    in_memory: Iterable[LayerFfn],
+    pair: Counterparts,
+    a: Inspection,
+    b: Inspection,
+    rotation: Tensor | None,
+) -> Site:
     for side, ffn in (("A", pair.a), ("B", pair.b)):
         try:
             require_computable(ffn)
@@ -92,8 +101,8 @@ def _site(model: nn.Module, in_memory: Iterable[LayerFfn], pair: Counterparts, a
     loaded = counterpart(pair.a, in_memory)
     if loaded is None or bool(loaded.mixture) != bool(pair.a.mixture):
         raise InspectError("the model's code does not load it as an FFN of its own")
-    norms = norms_of(model, loaded, a.checkpoint, pair.a, b.checkpoint, pair.b)
-    return loaded, Comparison(_place(pair.a), pair, a.checkpoint, b.checkpoint, norms)
+    norms = norms_of(model, loaded, pair, a.checkpoint, b.checkpoint, is_rotated=rotation is not None)
+    return loaded, Comparison(pair, a.checkpoint, b.checkpoint, norms, rotation)
 
 
 def _run(model: Any, sites: list[Site], session: Session, progress: Progress) -> int:
