@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 
 from ffn_inspect import diff_models
 from fixtures import gguf
-from fixtures.hub_fixture import hub  # noqa: F401
 from fixtures.readers import with_tokenizer
 from fixtures.written import Written
 
