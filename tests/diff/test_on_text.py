@@ -136,7 +136,8 @@ def test_a_rotated_residual_stream_is_followed(source, text):
 def test_a_gguf_file_has_no_error_against_its_source(name, text, tmp_path):
     """Gemma's stores its norms with 1 added."""
     a = with_tokenizer(gguf.source(name), tmp_path / "a")
-    found = diff_models(a, gguf.model(name), text=text, tokens=50).text
+    text.write_text("(!)*+,#$%&")  # its vocabulary has 16 tokens
+    found = diff_models(a, gguf.model(name), text=text).text
     assert (found.not_measured, found.mean_error) == ((), approx(0, abs=1e-3))
 
 
