@@ -56,7 +56,7 @@ def judge(job: Job, both: Auxiliary, a: Matrix, b: Matrix) -> Verdict | None:
             return classify_selection_bias(a, b, job.tolerance)
         # The numbers of experts are right or wrong.
         verdict, _ = classify(a, b, 0.0 if both.part == "hash_table" else job.tolerance)
-        return judge_merge(a, b, verdict, job.tolerance)
+        return judge_merge(job, both.place, a, b, verdict)
     except UndecodableError as error:
         job.ledger.skip(error.message, both.place)
         return None
@@ -128,7 +128,8 @@ class FfnComparer:
             return Outcome(self._with_orientation(verdicts), 0.0)
         try:
             judged, error = MemberComparison(self.job, self.pair, a, b, basis, self._functions).run()
-            verdicts |= {part: self._with_merge_judged(a[part], b[part], one) for part, one in judged.items()}
+            for part, verdict in judged.items():
+                verdicts[part] = judge_merge(self.job, self.pair.place, a[part], b[part], verdict)
             verdicts |= self._lone_biases(a, b)
         except UndecodableError as fault:
             self.job.ledger.skip(fault.message, self.pair.place)
@@ -137,14 +138,6 @@ class FfnComparer:
             self.job.ledger.skip(f"{' and '.join(folded)}, into which multipliers may be folded", self.pair.place)
             verdicts = {part: verdict for part, verdict in verdicts.items() if part.removesuffix("_bias") not in folded}
         return Outcome(self._with_orientation(verdicts), error, complete=not folded)
-
-    def _with_merge_judged(self, a: Matrix, b: Matrix, verdict: Verdict) -> Verdict:
-        """A doubt about one part must not hide what was found in the others."""
-        try:
-            return judge_merge(a, b, verdict, self.job.tolerance)
-        except UndecodableError as doubt:
-            self.job.ledger.skip(doubt.message, self.pair.place)
-            return verdict
 
     def _folded_roles(self) -> list[str]:
         """llama.cpp's converter multiplies Falcon-H1's constants into its matrices."""

@@ -17,6 +17,7 @@ from ffn_inspect.diff.classify_change import classify
 from ffn_inspect.diff.distance import agreement, relative_error
 from ffn_inspect.diff.job import Job
 from ffn_inspect.diff.mapped import mapped
+from ffn_inspect.diff.merges import judge_merge
 from ffn_inspect.diff.pairing import Counterparts
 from ffn_inspect.diff.results import IDENTICAL, Verdict
 from ffn_inspect.diff.rounding import precision
@@ -152,7 +153,9 @@ class NormComparison:
         )
 
     def _judge(self, a: Matrix, b: Matrix) -> Verdict:
-        return IDENTICAL if same_bytes(a, b) else classify(a, b, self._job.tolerance)[0]
+        if same_bytes(a, b):
+            return IDENTICAL
+        return judge_merge(self._job, self._pair.place, a, b, classify(a, b, self._job.tolerance)[0])
 
     def _other_readers(self, basis: Basis) -> str | None:
         """The fault, if something beside the FFN reads the norm and did not follow. A doubt goes in the ledger."""

@@ -5,9 +5,11 @@ import math
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint.adapter import LowRank
-from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError
+from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.diff.job import Job
+from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.diff.merge_fit import TWICE, Fit, Merge, differ_by_casts_alone, is_plain
-from ffn_inspect.diff.results import Verdict
+from ffn_inspect.diff.results import Place, Verdict
 from ffn_inspect.layouts import storage_of
 from ffn_inspect.layouts.dtypes import limits
 
@@ -20,11 +22,27 @@ _LEAST_KEPT = 0.5
 _QUANTIZED_ROW_NOISE = 0.02
 _SLABS_TO_NAME, _REFINEMENTS = 4, 5
 _FEWEST_LINES = 8  # with fewer, a scale for each row and column absorbs the update
+_NOTHING = 0.0, False  # of `_suspects`
 _HARDLY_THERE = "little or none of the update is there"
 
 
-def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None) -> Verdict:
-    """`verdict` is the one that takes an adapted matrix for any other."""
+class _UntestedError(Exception):
+    """The matrices agree, but might do so without the update."""
+
+
+def judge_merge(job: Job, place: Place, a: Matrix, b: Matrix, verdict: Verdict) -> Verdict:
+    """`verdict` is the one that takes an adapted matrix for any other. A doubt goes in the ledger."""
+    try:
+        return _judged(a, b, verdict, job.tolerance)
+    except _UntestedError as why:
+        job.ledger.skip(f"whether the adapter's update is there, as {why}", place)
+        return verdict
+
+
+def _judged(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None) -> Verdict:
+    is_offset = isinstance(a, Mapped) and a.relation == "close"
+    if isinstance(a, Mapped):  # the verdict tells what was done to it
+        a = Matrix(a.stored, a.rows)
     adapted, merged = (a, b) if a.stored.update else (b, a)
     update = adapted.stored.update
     if update is None or not verdict.error or not math.isfinite(verdict.error):
@@ -33,9 +51,10 @@ def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None)
         return verdict
     is_rescaled = verdict.relation == "rescaled"
     is_in_place = verdict.relation in ("close", "changed") or (is_rescaled and min(a.shape) >= _FEWEST_LINES)
-    if not is_in_place or a.shape != b.shape:
+    if not is_in_place or is_offset or a.shape != b.shape:
         if verdict.is_same:
-            raise UndecodableError(f"whether the adapter's update is there, as the weights were {verdict.relation}")
+            change = "offset" if is_offset else verdict.relation
+            raise _UntestedError(f"the weights were {change}")
         return verdict
     is_exact = tolerance is None and not is_rescaled and differ_by_casts_alone(adapted, merged)
     merge = Merge(adapted, update, merged, is_exact=is_exact, is_rescaled=is_rescaled)
@@ -51,7 +70,7 @@ def judge_merge(a: Matrix, b: Matrix, verdict: Verdict, tolerance: float | None)
     if not (is_exact or verdict.is_same):
         return verdict
     if _margin(merge, fit) > _LEAST_KEPT:
-        raise UndecodableError("whether the adapter's update is there, as it is too small beside the rounding")
+        raise _UntestedError("it is too small beside the rounding")
     if is_exact:
         return Verdict("close", verdict.error, "the update is merged" if fit.size else None)
     return replace(verdict, detail=verdict.detail or "the update is merged") if fit.size else verdict
@@ -120,6 +139,8 @@ def _named_fault(merge: Merge, slabs: list[slice], is_reversed: bool) -> str | N
     else:
         near = _NEAR * max(1, abs(estimate)) + abs(best.loss)
         misfits = {one: abs(one[0] - estimate) for one in suspects if abs(one[0] - estimate) <= near}
+    if not merge.is_exact and _NOTHING in misfits:  # a tiny multiple cannot be told from none
+        return suspects[_NOTHING]
     if misfits:
         return suspects[min(misfits, key=misfits.__getitem__)]
     if _agrees(merge, best) and abs(estimate - 1) > margin:
@@ -155,11 +176,11 @@ def _suspects(merge: Merge, is_reversed: bool) -> dict[tuple[float, bool], str]:
     if merge.update.is_dora:
         suspects[1.0, False] = "DoRA's magnitudes were not applied"
     if is_reversed:
-        suspects[0.0, False] = _what_it_changes(merge)
+        suspects[_NOTHING] = _what_it_changes(merge)
     elif merge.adapted.stored.expert is None:
-        suspects[0.0, False] = "the update was not applied"
+        suspects[_NOTHING] = "the update was not applied"
     else:
-        suspects[0.0, False] = "the update was not applied: the merge missed the experts"
+        suspects[_NOTHING] = "the update was not applied: the merge missed the experts"
     return suspects
 
 
