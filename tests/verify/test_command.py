@@ -9,6 +9,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from fixtures.engine import Engine
 from fixtures.hub_fixture import hub  # noqa: F401
 
 MLP = "model.layers.0.mlp"
@@ -139,18 +140,13 @@ def test_a_block_that_the_engine_skipped_is_not_passed(cli, tiny, tmp_path):
     assert "model.layers.1.mlp, for which the engine gave no output" in outcome.json["not_covered"]
 
 
-def test_the_example_in_the_porting_guide(cli, tiny, tmp_path, monkeypatch):
+def test_the_file_example_in_the_porting_guide(cli, tiny, tmp_path, monkeypatch):
     guide = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
-    script = re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1]
+    script = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[-1]
     folder = tiny("llama")
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: folder / file)
     assert cli("verify", folder, "--export", "vectors.safetensors").code == 0
-    exec(script, {})
-    wrong = cli("verify", folder, "--against", "answers.safetensors")
-    assert wrong.code == 1
-    assert "gate and up swapped" in wrong.out
-    exec(script.replace("silu(u) * g", "silu(g) * u"), {})
+    exec(script, {"engine": Engine(load_file(folder / "model.safetensors"))})
     assert cli("verify", folder, "--against", "answers.safetensors").code == 0
 
 

@@ -1,7 +1,10 @@
 """An engine that is a Python function, well or badly behaved."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
+from types import ModuleType
 
 import ml_dtypes
 import pytest
@@ -204,3 +207,43 @@ def test_a_file_with_a_colon_in_its_name_is_a_file(cli, port, right):
     right.answer("vectors.safetensors", "my_port:absent")
     assert cli("verify", LLAMA, "--against", "my_port:absent").code == 0
     assert "my_port" not in sys.modules
+
+
+@pytest.mark.parametrize("model_type", ["inkling_text", "qwen2_moe", "gpt_oss"])
+def test_the_modules_of_transformers_pass_as_an_engine(tiny, model_type):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(tiny(model_type))
+
+    def engine(name, x):
+        y = model.get_submodule(name)(x[None])
+        return y[0] if isinstance(y, tuple) else y
+
+    assert verify_model(tiny(model_type), against=engine, all_experts=True)
+
+
+def test_the_pytest_example_in_the_guide(monkeypatch):
+    guide = (Path(__file__).parents[2] / "docs" / "porting.md").read_text()
+    test, wrong = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:2]
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, file: LLAMA / file)
+
+    def run(source):
+        module, names = ModuleType("port"), {}
+        exec(source, vars(module))
+        monkeypatch.setitem(sys.modules, "port", module)
+        exec(test.replace("HuggingFaceTB/SmolLM2-135M-Instruct", LLAMA.as_posix()), names)
+        names["test_ffn"]()
+
+    run(wrong.replace("silu(u) * g", "silu(g) * u"))
+    with pytest.raises(AssertionError):
+        run(wrong)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("flaw", [lambda y: y, lambda y: 0.4 * y, lambda y: y.flip(-1)])
+def test_a_gpu_gives_the_verdict_of_the_cpu(tiny, flaw):
+    folder = tiny("deepseek_v3", n_group=1, topk_group=1)
+    engine = Engine(load_file(folder / "model.safetensors"), score="sigmoid", top_k=4, scale=2.5)
+    options = {"layers": [1], "all_experts": True, "against": lambda name, x: flaw(engine(name, x))}
+    on_cuda, on_cpu = (verify_model(folder, device=device, **options) for device in ("cuda", "cpu"))
+    assert on_cuda.summary == on_cpu.summary

@@ -6,9 +6,11 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, routing_errors, weight_errors
 from ffn_inspect.compute.probing.probes import TOKENS, gain_of
+from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.grids import ceil_div
 from ffn_inspect.verify.engines.answers import Answers
@@ -136,12 +138,28 @@ def _dense(loaded: LoadedCase, answers: Answers) -> Verdict:
     expected, peaks = recompute(loaded, tokens)
     kept, notes = _within_range(answers, peaks)
     tokens, output = tokens.only(kept), output[kept]
-    observed = Observed(output, loaded.ruler(operands).scales_of(tokens.x), loaded.tolerance(answers.precision))
-    block = Mistaken(loaded, tokens, "output", sample=False)
-    evidence = Evidence(block, observed, expected["output"][kept], ROUNDING[answers.precision])
+    scales, tolerance = loaded.ruler(operands).scales_of(tokens.x), loaded.tolerance(answers.precision)
+    observed, ours = Observed(output, scales, tolerance), expected["output"][kept]
+    scalars = _scalars_after(loaded) if observed.distance(ours) > tolerance else {}
+    for name, factor in scalars.items():
+        if factor and observed.distance(ours * factor) <= tolerance:
+            observed = replace(observed, output=output / factor)
+            notes += (f"the engine also applies {name}, which follows the FFN",)
+    evidence = Evidence(Mistaken(loaded, tokens, "output", sample=False), observed, ours, ROUNDING[answers.precision])
     everything = torch.arange(len(output), device=loaded.device)
-    verdict = _studied(judge(observed, evidence.expected, {}), evidence, everything, answers)
+    verdict = _studied(judge(observed, ours, {}), evidence, everything, answers)
+    after_down = operands.ffn.extra("after_down")
+    if verdict.is_unexplained_mismatch and after_down and after_down.is_left_out:
+        verdict = verdict.unconfirmed(f"{verdict.reason}; the engine has to stop before {after_down.text}")
     return described(replace(verdict, notes=notes), loaded, operands.ffn)
+
+
+def _scalars_after(loaded: LoadedCase) -> dict[str, float]:
+    """Single numbers that the block's module holds beside the FFN. A right port of that module multiplies by them."""
+    checkpoint, case = loaded.checkpoint, loaded.case
+    beside = [weight for weight in checkpoint.weights if weight.name.rpartition(".")[0] == case.name]
+    scalars = [weight for weight in beside if weight.elements == 1 and weight not in case.ffn.weights]
+    return {weight.name: open_weight(checkpoint, weight).values().item() for weight in scalars}
 
 
 def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
@@ -169,20 +187,23 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
     verdicts = []
     for field in (field for field in _PARTS if field in outputs):
         verdict = judged(field, clear)
-        fragile = clear & _magnify_a_quantized_router(loaded, tokens, answers.precision)
-        if verdict.is_unexplained_mismatch and fragile.any() and field != "shared":
-            verdict = judged(field, clear & ~fragile)
+        if verdict.is_unexplained_mismatch and field != "shared" and _may_round_router_scales(mixture, answers):
+            # The probes are blind to rounding a router's weights, but the large ones magnify that of its scales.
+            verdict = judged(field, clear & (_logit_errors(loaded, tokens, answers.precision) <= tolerance))
         verdicts.append(loaded.case.located(verdict, _PARTS[field] if loaded.case.ffn.shared else "routed_sum"))
     return verdicts
 
 
-def _magnify_a_quantized_router(loaded: LoadedCase, tokens: Tokens, precision: Precision) -> Tensor:
-    """[tokens]. The probes are blind to rounding a router's weights, but not to rounding its scales and offsets."""
+def _may_round_router_scales(mixture: Mixture, answers: Answers) -> bool:
+    router = mixture.weights.get("router")
+    return answers.precision != "float32" and router is not None and router.layout is not None
+
+
+def _logit_errors(loaded: LoadedCase, tokens: Tokens, precision: Precision) -> Tensor:
+    """[tokens], if each weight of the router errs by a unit in its last place."""
     router = loaded.parts["router"]
     gain = gain_of(router if router.shape[1] == loaded.width else router.T)
-    errors = torch.finfo(getattr(torch, precision)).eps * gain * tokens.x.square().mean(-1).sqrt()
-    is_rounded = precision != "float32" and loaded.whole().weights["router"].layout is not None
-    return (errors > TOLERANCES[precision]) & is_rounded
+    return torch.finfo(getattr(torch, precision)).eps * gain * tokens.x.square().mean(-1).sqrt()
 
 
 def _of_branch(evidence: Evidence, answers: Answers) -> Verdict:
