@@ -97,7 +97,7 @@ def _kind_of_change(shape: tuple[int, int], found: Distance, fault: str | None) 
         noun = "row" if shape[1] > 1 else "value"
         plural = "s" if len(rows) > 1 else ""
         return Verdict("changed", error, f"only {noun}{plural} {ranges(rows, most=3)}")
-    if fault and fault.startswith(("row", "column")):
+    if fault and fault.startswith(("row", "column")):  # one line is named, which says more than a range of factors
         return Verdict("changed", error, fault)
     scaled = scaled_lines(found)
     return Verdict("changed", error, scaled.text if scaled else fault)

@@ -161,7 +161,7 @@ def scaled_lines(found: Distance) -> Scaled | None:
             continue
         is_scaled = share > (0.75 + by_chance) * total or explained[lines.factors > 1].sum() > (0.2 + by_chance) * total
         are_many = np.count_nonzero(explained > explained.mean() / 100) > max(4, len(explained) / 8)
-        do_vary = lines.a @ np.square(lines.factors - found.factor) > share / 10
+        do_vary = lines.a @ np.square(lines.factors - found.factor) > max(share / 1000, by_chance * (total - share))
         if is_scaled and are_many and do_vary:
             low, high = np.percentile(lines.factors[lines.a > 0], [1, 99])
             return Scaled(noun, f"its {noun} are scaled by {low:.3g} to {high:.3g}")
