@@ -34,6 +34,7 @@ from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.wording import ranges
 
 PROBES = 16
+_MAY_HIDE_A_FAULT = 0.2  # GPTQ is allowed errors as large as those of a lost shard, or of scales in the wrong group
 ROLES = ("gate", "up", "down")
 
 _WITH_CHANNELS = (*ROLES, "gate_bias", "up_bias")
@@ -231,18 +232,26 @@ class MemberComparison:
         if verdict.relation == "reshaped":
             return self._misaligned.get(part, verdict)
         a, b = self._a, self._b
-        if verdict.relation not in ("changed", "unrelated") or a[part].shape != b[part].shape:
+        if a[part].shape != b[part].shape:
+            return verdict
+        if verdict.relation == "close" and self._job.tolerance is None and (verdict.error or 0) > _MAY_HIDE_A_FAULT:
+            return _rearranged(part, a, b) or verdict
+        if verdict.relation not in ("changed", "unrelated"):
             return verdict
         expected = _in_basis(part, a, self._basis)
         if isinstance(expected, Mapped) and (stale := left_behind(a[part], expected, b[part], self._job.tolerance)):
             return stale
-        role = part.removesuffix("_bias")
-        suffix = part.removeprefix(role)
-        halves = {half: a[half + suffix] for half in ("gate", "up") if half + suffix in a}
-        is_half = role in halves and [matrix.shape for matrix in halves.values()] == [b[part].shape] * 2
-        if rearranged := find_rearrangement(role, halves if is_half else {role: a[part]}, b[part]):
+        if rearranged := _rearranged(part, a, b):
             return rearranged
         return self._misaligned.get(part) or rotated_alone(part, expected, b[part], verdict, self._basis)
+
+
+def _rearranged(part: str, a: Parts, b: Parts) -> Verdict | None:
+    role = part.removesuffix("_bias")
+    suffix = part.removeprefix(role)
+    halves = {half: a[half + suffix] for half in ("gate", "up") if half + suffix in a}
+    is_half = role in halves and [matrix.shape for matrix in halves.values()] == [b[part].shape] * 2
+    return find_rearrangement(role, halves if is_half else {role: a[part]}, b[part])
 
 
 def _moves_channels(alignment: Alignment) -> bool:

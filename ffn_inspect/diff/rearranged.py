@@ -114,7 +114,7 @@ def _rescaled(samples: list[_Sample]) -> Iterator[_Sample]:
 def _levelled(grid: Floats) -> Floats:
     for axis in (0, 1, 0, 1):
         sizes = np.abs(grid).mean(axis=axis, keepdims=True)
-        grid = grid / np.where(sizes > 0, sizes, 1)
+        grid = np.divide(grid, sizes, out=np.zeros_like(grid), where=sizes > 0)
     return grid
 
 

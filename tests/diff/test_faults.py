@@ -192,3 +192,10 @@ def test_faults_are_named_through_the_scales_of_awq(diff, save, tmp_path):
     scaled = tensors | {GATE: tensors[GATE] * inputs, UP: tensors[UP] * inputs / channels[:, None]}
     report = diff((config, tensors), (config, scaled | joined_by_shard(scaled, 4)))
     assert named(report) == {("missharded", f"rows were joined from 4 {SHARDS}")}
+
+
+def test_a_fault_within_what_gptq_may_cost_is_still_named(diff, save, tmp_path):
+    config, tensors = llama(hidden=64, width=128)
+    wrong = gathered(tensors, DOWN, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, None])
+    quantize_checkpoint(save(config, tensors | wrong), tmp_path / "gptq", "gptq")
+    assert named(diff((config, tensors), tmp_path / "gptq")) == {("missharded", f"of 16 {SHARDS}, shard 15 is missing")}

@@ -123,12 +123,12 @@ def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
     # A harmless change of a norm is as large as it likes.
     errors = [change.error for change in changes if change.error and not _is_rescaled_norm(change)]
     allowed = [change.allowed for change in changes if change.allowed is not None and not change.is_same]
-    experts_vary = len({change.experts for change in changes}) > 1
+    experts = {change.experts for change in changes if change.experts}  # a layer's norm has none
     return [
         namer.kind(first.place),
         layers(change.place for change in changes),
         ", ".join(dict.fromkeys(change.part for change in changes)),
-        "by layer" if experts_vary else ranges(first.experts, most=3),
+        "by layer" if len(experts) > 1 else ranges(max(experts, default=()), most=3),
         Span(first.relation, _tone(first), strong=not first.is_same),
         _span(errors),
         _span(allowed),

@@ -89,7 +89,7 @@ def _qualifier(diff: Diff) -> str | None:
     if diff.status != "same":
         return None
     # A rescaled norm is not near A's, and need not be: its readers have the error that counts.
-    moved = [change for change in diff.changes if change.relation != "identical"]
+    moved = [change for change in diff.changes if change.relation not in ("identical", "upcycled")]
     errors = [c.error or 0 for c in moved if c.relation == "close" or not c.part.startswith("input_norm")]
     if not moved:
         return "all FFN values are identical"
