@@ -271,7 +271,7 @@ class LoadedCase:
 
     def _read_expert(self, number: int) -> Expert:
         raw = self._raw_experts.get(number) or read_parts(self.checkpoint, self.case.ffn, self.first_expert + number)
-        if len(self._raw_experts) < _EXPERTS_KEPT:
+        if self.checkpoint.source.repo_id and len(self._raw_experts) < _EXPERTS_KEPT:
             self._raw_experts[number] = raw
         return number, raw
 

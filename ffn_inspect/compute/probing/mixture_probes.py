@@ -108,7 +108,7 @@ def routing_errors(mixture: Mixture, parts: Parts, tokens: Tokens) -> list[float
 
     exact, doubt = weights(logits), _summing_doubt(parts, tokens.x, logits)
     errors = [(weights(logits + signs * doubt) - exact).norm(dim=-1) for signs in _random_signs(logits)]
-    return (torch.stack(errors).amax(0) / exact.norm(dim=-1)).nan_to_num().tolist()
+    return torch.div(torch.stack(errors).amax(0), exact.norm(dim=-1)).nan_to_num().tolist()
 
 
 def _summing_doubt(parts: Parts, x: Tensor, logits: Tensor) -> Tensor:
