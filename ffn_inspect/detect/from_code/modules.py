@@ -78,6 +78,8 @@ class Walker:
         self._functions: dict[frozenset[str], list[tuple[Function, str]]] | None = None
 
     def contents(self, module: Instance, name: str = "", in_layer: bool = False) -> Contents:
+        if module.pending and module.kind in self._without_ffn:
+            return Contents()
         key = module, in_layer, _holds_experts(name)
         if key not in self._known:
             self._known[key] = Contents()  # a module may refer to its owner
@@ -88,8 +90,6 @@ class Walker:
 
     def _looked_into(self, module: Instance, name: str, in_layer: bool) -> Contents:
         is_put_off = module.pending is not None
-        if is_put_off and module.kind in self._without_ffn:
-            return Contents()
         complete(self._machine, module)
         contents = self._gathered(module, name, in_layer)
         if in_layer and module.kind.find("forward") is not MISSING:

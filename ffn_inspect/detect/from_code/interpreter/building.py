@@ -23,6 +23,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     keys_of,
 )
 
+_PLAIN_NORMS = ("RMSNorm", "LayerNorm")
 _LAYER_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|num|number)")
 
 
@@ -34,7 +35,8 @@ def instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
     if not kind.stands_in_for("Module"):
         return _constructed(machine, kind, arguments)
     # Most of a model's code is in attention, which seldom holds an FFN. It is built only when something needs it.
-    if ATTENTION.search(kind.name):
+    # So are norms, of which each layer has several.
+    if ATTENTION.search(kind.name) or (kind.name.endswith(_PLAIN_NORMS) and _are_constants(arguments)):
         return Instance(born=machine.branch, kind=kind, place=machine.place, pending=arguments)
     if for_any_layer := _without_layer_number(machine, kind, arguments):
         writes = machine.outside_writes
@@ -73,7 +75,7 @@ def _module(machine: Machine, kind: Class, arguments: Arguments) -> Value:
         module = _constructed_or_copied(machine, kind, arguments)
     except RaisedError as error:
         return machine.term(f"{kind.name}, as {error},")
-    if key and key == _key(machine, kind, arguments) and is_worth_sharing(machine, module):
+    if key and is_worth_sharing(machine, module) and key == _key(machine, kind, arguments):
         machine.built[key] = module
     return module
 
@@ -137,6 +139,10 @@ def _constructed_or_copied(machine: Machine, kind: Class, arguments: Arguments) 
     if are_parameters and machine.outside_writes == writes:
         machine.simple_modules[key] = dict(module.names), machine.foreign_uses - uses
     return module
+
+
+def _are_constants(arguments: Arguments) -> bool:
+    return not arguments.is_open and all(map(_is_constant, (*arguments.positional, *arguments.named.values())))
 
 
 def _is_constant(value: Value) -> bool:

@@ -3,7 +3,7 @@
 import ast
 
 from ffn_inspect.detect.from_code.interpreter import tensors
-from ffn_inspect.detect.from_code.interpreter.building import instantiate
+from ffn_inspect.detect.from_code.interpreter.building import complete, instantiate
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -53,6 +53,8 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
     if isinstance(callee, Class):
         return instantiate(machine, callee, arguments)
     if isinstance(callee, Instance):
+        if callee.kind.name.endswith("Norm"):
+            complete(machine, callee)
         if callee.pending:
             return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
         if arguments.positional and (kind := _kind_of_norm(callee)):

@@ -23,6 +23,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 )
 
 _LONGEST_TABLE = 256  # a longer list of numbers is by position and not by layer, and is not worth computing
+_CHANGEABLE = (list, dict, set)
 _UNRESOLVED = (Import, Either)
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -33,7 +34,8 @@ def evaluate(machine: Machine, node: ast.expr, frame: Frame) -> Value:
     handler = _HANDLERS.get(type(node))
     if handler is None:
         return machine.term(f"a {type(node).__name__} expression")
-    return machine.current(handler(machine, node, frame))
+    value = handler(machine, node, frame)
+    return machine.current(value) if isinstance(value, _CHANGEABLE) else value
 
 
 def _constant(machine: Machine, node: ast.Constant, frame: Frame) -> Value:

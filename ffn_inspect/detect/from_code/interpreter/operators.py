@@ -123,6 +123,8 @@ def compare(machine: Machine, kind: type, left: Value, right: Value) -> Value:
     if kind is ast.In:
         return _contains(machine, right, left)
     name, function = _COMPARISONS[kind]
+    if type(left) in _NUMBERS and type(right) in _NUMBERS:
+        return function(left, right)
     if is_plain(machine, left) and is_plain(machine, right):
         return computed(machine, function, left, right)
     is_torch_function = isinstance(left, External) and left.package == "torch" and left.name in tensors.ELEMENTWISE
