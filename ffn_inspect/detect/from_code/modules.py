@@ -1,7 +1,6 @@
 """Walk the modules of a built model, and follow the forward of each that may hold an FFN."""
 
 import re
-from collections import Counter
 from functools import lru_cache
 from os.path import commonprefix
 
@@ -18,7 +17,6 @@ from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     Arguments,
-    Class,
     Either,
     Function,
     Instance,
@@ -73,12 +71,11 @@ class Walker:
         self.has_tied_ffns = False
         self.obstacle: str | None = None  # the first module that is named like an FFN or lies in one, and is unknown
         self._known: dict[tuple[Instance, bool, bool], Contents] = {}
-        self._without_ffn: set[Class] = set()  # of the classes whose building is put off
         self._without_news: set[tuple[object, ...]] = set()  # the likenesses of modules whose forward told nothing
         self._functions: dict[frozenset[str], list[tuple[Function, str]]] | None = None
 
     def contents(self, module: Instance, name: str = "", in_layer: bool = False) -> Contents:
-        if module.pending and module.kind in self._without_ffn:
+        if module.pending and module.kind in self._machine.without_ffn:
             return Contents()
         key = module, in_layer, _holds_experts(name)
         if key not in self._known:
@@ -99,7 +96,7 @@ class Walker:
         elif in_layer and sounds_like_ffn(f"#.{name}") and not contents.ffns and len(contents.matrices) in (2, 3):
             self._follow_functions(module, contents)
         if is_put_off and not any(held.ffn.shape for held in contents.ffns):
-            self._without_ffn.add(module.kind)
+            self._machine.without_ffn.add(module.kind)
             return Contents()
         return contents
 
@@ -359,8 +356,8 @@ def _may_widen(parameters: list[Term]) -> bool:
     sides = [parameter.args[0] for parameter in parameters]
     if not all(len(each) == 2 and isinstance(each[0], int) and isinstance(each[1], int) for each in sides):
         return _may_chain(parameters)
-    oblongs = Counter((min(each), max(each)) for each in sides if each[0] != each[1])
-    return any(count > 1 or (hidden, 2 * width) in oblongs for (hidden, width), count in oblongs.items())
+    oblongs = {(rows, columns) for rows, columns in sides if rows != columns}
+    return any(oblongs & {(columns, rows), (2 * columns, rows), (columns, 2 * rows)} for rows, columns in oblongs)
 
 
 def _chains(up: Matrix, down: Matrix) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from ffn_inspect.detect.catalog import Norm, Setting
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
@@ -24,15 +25,17 @@ def identified_norm(machine: Machine, module: Instance) -> Norm:
     terms = list(terms_in(result))
     machine.spend_on(terms)
     weight, bias = _parameter(module, "weight", "gamma", "scale"), _parameter(module, "bias", "beta")
+    factors = _WEIGHT if weight else None
+    shifts = _BIAS if bias else None
     inputs = [tuple(scale * value for value in _INPUT) for scale in _SCALES]
     if len(terms) <= _MOST_OPERATIONS:
         with suppress(ArithmeticError, LookupError, TypeError, ValueError):
             found = [_value(result, {id(x): each, id(weight): _WEIGHT, id(bias): _BIAS}) for each in inputs]
             for eps in _small_constants(terms):
-                for kind, shift in (("rms", None), ("layer", bias and _BIAS)):
-                    expected = [_normed(each, kind == "layer", weight and _WEIGHT, shift, eps) for each in inputs]
-                    if all(map(_are_close, found, expected)):
-                        return Norm(kind, Setting(default=eps))
+                if _are_close(found, [_normed(each, False, factors, None, eps) for each in inputs]):
+                    return Norm("rms", Setting(default=eps))
+                if _are_close(found, [_normed(each, True, factors, shifts, eps) for each in inputs]):
+                    return Norm("layer", Setting(default=eps))
     return Norm("other", None)
 
 
@@ -52,8 +55,8 @@ def _normed(x: Vector, is_centred: bool, weight: Vector | None, bias: Vector | N
     return tuple((value - mean) / deviation * factor + shift for value, factor, shift in channels)
 
 
-def _are_close(first: Vector, second: Vector) -> bool:
-    return all(math.isclose(a, b, rel_tol=1e-9) for a, b in zip(first, second, strict=True))
+def _are_close(first: list[Vector], second: list[Vector]) -> bool:
+    return all(math.isclose(a, b, rel_tol=1e-9) for a, b in zip(chain(*first), chain(*second), strict=True))
 
 
 def _spread(value: Value) -> Vector:

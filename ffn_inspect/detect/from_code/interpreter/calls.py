@@ -55,10 +55,10 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
     if isinstance(callee, Instance):
         if callee.kind.name.endswith("Norm"):
             complete(machine, callee)
-        if callee.pending:
-            return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
         if arguments.positional and (kind := _kind_of_norm(callee)):
             return machine.term("norm", arguments.positional[0], kind, callee.names.get("eps"), callee)
+        if callee.pending or callee.kind in machine.without_ffn:
+            return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
         return call(machine, machine.attribute(callee, "__call__"), arguments)
     if isinstance(callee, Native):
         return callee.function(machine, arguments)

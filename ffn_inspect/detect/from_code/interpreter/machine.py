@@ -61,6 +61,7 @@ class Machine(ABC):
         self.shares_modules = shares_modules
         self.layer_number = Term("the layer's number", (), Place("", 0)) if shares_layers else None
         self.numbered_classes: set[Class] = set()  # those that need to know it
+        self.without_ffn: set[Class] = set()  # of the classes whose building is put off
         self.lacked_layer_number = False  # in a forward
         self._is_without_number = False
         self.modules: dict[str, Frame | None] = {}

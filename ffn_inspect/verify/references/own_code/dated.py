@@ -76,7 +76,7 @@ def as_it_expects() -> Iterator[None]:
         patches.enter_context(replaced(PreTrainedConfig, "__post_init__", finish))
         convert = _as_far_as_it_goes(PreTrainedConfig.convert_rope_params_to_dict)
         patches.enter_context(replaced(PreTrainedConfig, "convert_rope_params_to_dict", convert))
-        make = _unless_it_has_a_constructor(configuration_utils.dataclass)  # type: ignore[attr-defined]
+        make = _unless_it_has_a_constructor(configuration_utils.dataclass)
         patches.enter_context(replaced(configuration_utils, "dataclass", make))
         # Compiling changes no formula, takes long, and hides operations from the guard.
         for owner, name in ((torch, "compile"), (torch.jit, "script")):
