@@ -153,19 +153,20 @@ def scaled_lines(found: Distance) -> Scaled | None:
 
     Rounding and clipping shrink lines, so it takes less evidence if they grew.
     """
-    for noun, lines in (("rows", found.rows), ("columns", found.columns)):
-        explained = lines.a * np.square(lines.factors - 1)
-        share, total = explained.sum(), lines.delta.sum()
-        by_chance = 4 / lines.length + 8 / (lines.length * len(lines.a))
-        if share < (0.2 + by_chance) * total:
-            continue
-        is_scaled = share > (0.75 + by_chance) * total or explained[lines.factors > 1].sum() > (0.2 + by_chance) * total
-        are_many = np.count_nonzero(explained > explained.mean() / 100) > max(4, len(explained) / 8)
-        do_vary = lines.a @ np.square(lines.factors - found.factor) > max(share / 1000, by_chance * (total - share))
-        if is_scaled and are_many and do_vary:
-            low, high = np.percentile(lines.factors[lines.a > 0], [1, 99])
-            return Scaled(noun, f"its {noun} are scaled by {low:.3g} to {high:.3g}")
-    return None
+    sides = {"rows": found.rows, "columns": found.columns}
+    by_axis = {axis: lines.a * np.square(lines.factors - 1) for axis, lines in sides.items()}
+    axis = max(by_axis, key=lambda axis: by_axis[axis].sum())
+    lines, explained = sides[axis], by_axis[axis]
+    share, total = explained.sum(), lines.delta.sum()
+    by_chance = 4 / lines.length + 8 / (lines.length * len(lines.a))
+    if not (share > (0.75 + by_chance) * total or explained[lines.factors > 1].sum() > (0.2 + by_chance) * total):
+        return None
+    # One factor for all lines is the matrix's, and the factors of a few are a matter of those lines.
+    differ = np.abs(lines.factors - np.median(lines.factors)) > 3 * lines.uncertainties + _SCALE_NOISE
+    if np.count_nonzero(differ) <= max(4, len(differ) / 8):
+        return None
+    low, high = np.percentile(lines.factors[lines.a > 0], [1, 99])
+    return Scaled(axis, f"its {axis} are scaled by {low:.3g} to {high:.3g}")
 
 
 def _factor_of_worst_group(ours: Floats, theirs: Floats, size: int) -> float | None:
