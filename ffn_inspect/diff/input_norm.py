@@ -47,7 +47,8 @@ class Norm(Struct, frozen=True):
     @property
     def slack(self) -> Floats:
         """The relative error of each gain. That of `1 + w` is large where `w` is near -1."""
-        return precision(self.weight) / 2 * np.abs(ratio(self.weight.values()[:, 0], self.gain))
+        slack: Floats = np.float32(precision(self.weight) / 2) * np.abs(ratio(self.weight.values()[:, 0], self.gain))
+        return slack
 
 
 def read_norm(checkpoint: Checkpoint, ffn: LayerFfn) -> Norm | None:
@@ -203,7 +204,8 @@ def _in_basis_of_a(output: Floats, basis: Basis) -> Floats:
         return output
     ours, theirs = basis.gains
     normalised = ratio(output, theirs) * (theirs != 0)
-    return ours * (normalised if basis.rotation is None else basis.rotation @ normalised)
+    of_a: Floats = ours * (normalised if basis.rotation is None else basis.rotation @ normalised)
+    return of_a
 
 
 def _may_follow(basis: Basis, a: Matrix, b: Matrix) -> bool:

@@ -164,7 +164,7 @@ class MemberComparison:
         if self._is_same(role):
             return False
         lines = self._distances[role].columns if role == "down" else self._distances[role].rows
-        return np.count_nonzero((np.abs(lines.cosines) < FAR) & (lines.delta > 0)) > 1
+        return int(np.count_nonzero((np.abs(lines.cosines) < FAR) & (lines.delta > 0))) > 1
 
     def _align(self, alignment: Alignment) -> None:
         for part in _WITH_CHANNELS:

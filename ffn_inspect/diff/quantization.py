@@ -75,7 +75,17 @@ class _Judge:
             if any(transform.operation == "matrix" for transform in transforms):
                 return f"{TOO_MUCH}; a transform that is no rotation can magnify the rounding"
             return TOO_MUCH
+        if self._error_before_scaling() > _MOST_ERROR:
+            return "the scales that were moved into it are so uneven that rounding ruins it"
         return self._bias() or self._ruined_lines()
+
+    def _error_before_scaling(self) -> float:
+        """A column that was scaled far down rounds to zero with little error, and the norm makes that large again."""
+        if not (isinstance(self._a, Mapped) and self._a.scaling):
+            return 0.0
+        columns, factors = self._found.columns, self._a.scaling[2].astype(np.float64)
+        weights = np.divide(1, factors**2, out=np.zeros_like(factors), where=factors != 0)
+        return float(np.sqrt((columns.delta * weights).sum() / (columns.a * weights).sum()))
 
     def _bias(self) -> str | None:
         """Rounding errors cancel out. Those of a wrong scale or zero point do not."""

@@ -4,6 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
+from fixtures.quantized import quantize_checkpoint
+
 NORM = "post_attention_layernorm.weight"
 
 
@@ -218,3 +220,13 @@ def test_a_rotation_is_one_and_the_same_everywhere(judge, load):
     report = judge(model, sound | named(other, "1.mlp"))
     assert report.found == {(1, part, "rotated") for part in ("gate", "up", "down")}
     assert judge(model, sound | named(other, "down_proj")).code == 1
+
+
+def test_scales_so_uneven_that_rounding_ruins_the_matrix(load, save, diff, tmp_path):
+    config, tensors = load("llama", hidden_size=64, intermediate_size=128)
+    s = torch.where(torch.arange(64) % 16 == 0, 1.0, 1e-3)
+    changes = {name: tensor / s for name, tensor in named(tensors, NORM).items()}
+    changes |= {name: tensor * s for name, tensor in named(tensors, "gate_proj", "up_proj").items()}
+    quantize_checkpoint(save(config, tensors | changes), tmp_path / "int4", "packed_ct")
+    report = diff((config, tensors), tmp_path / "int4")
+    assert (report.code, "so uneven" in report.text) == (1, True)
