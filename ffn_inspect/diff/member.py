@@ -246,7 +246,7 @@ class MemberComparison:
             return rearranged
         scaled = scaled_lines(self._distances[part])
         if scaled and verdict.detail == scaled.text and (cause := _lost_partner(part, scaled.axis)):
-            return replace(verdict, relation="rescaled", detail=f"{scaled.text}, {cause}")
+            return replace(verdict, detail=f"{scaled.text}, {cause}")
         return self._misaligned.get(part) or rotated_alone(part, expected, b[part], verdict, self._basis)
 
 

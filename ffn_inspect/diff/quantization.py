@@ -92,18 +92,19 @@ class _Judge:
         bound = max(0.5, 5 / math.sqrt(self._count))
         if abs(self._found.shift) > bound * math.sqrt(self._noise * self._count):
             return "shifted, as by a wrong zero point"
+        if scaled := scaled_lines(self._found):
+            return scaled.text
         factor = self._found.factor
         # A method that clips shrinks the matrix, and adds other errors in step with that.
         rest = math.sqrt(max(0, self._found.error**2 - (factor - 1) ** 2)) if self._is_calibrated and factor < 1 else 0
         if abs(factor - 1) > max(bound * max(self._relative, rest), 2 * self._relative**2):
             return f"scaled by about {factor:.3g}"
-        scaled = scaled_lines(self._found)
-        return scaled.text if scaled else None
+        return None
 
     def _wrong_scale(self) -> str | None:
         """Calibration moves a row every which way. A wrong scale multiplies all values under it alike."""
         excess = self._found.rows.delta / np.maximum(self._row_noise, self._typical_noise)
-        far = np.flatnonzero(excess > 3)
+        far = np.flatnonzero(excess > max(3, 2 * np.sort(excess)[len(excess) // 2]))
         if (
             not len(far) or np.count_nonzero(excess > _CALIBRATED_MARGIN**2) > len(excess) / 8
         ):  # no matter of single rows
@@ -172,10 +173,12 @@ def scaled_lines(found: Distance) -> Scaled | None:
     if not (share > (0.75 + by_chance) * total or explained[lines.factors > 1].sum() > (0.2 + by_chance) * total):
         return None
     # One factor for all lines is the matrix's, and the factors of a few are a matter of those lines.
-    differ = np.abs(lines.factors - np.median(lines.factors)) > 3 * lines.uncertainties + _SCALE_NOISE
-    if np.count_nonzero(differ) <= max(4, len(differ) / 8):
+    is_alive = (lines.a > 0) & (lines.b > 0)
+    factors, uncertainties = lines.factors[is_alive], lines.uncertainties[is_alive]
+    differ = np.abs(factors - np.median(factors)) > 3 * uncertainties + _SCALE_NOISE if len(factors) else []
+    if np.count_nonzero(differ) <= max(4, len(is_alive) / 8):
         return None
-    low, high = np.percentile(lines.factors[lines.a > 0], [1, 99])
+    low, high = np.percentile(factors, [1, 99])
     return Scaled(axis, f"its {axis} are scaled by {low:.3g} to {high:.3g}")
 
 

@@ -102,7 +102,8 @@ def _conclude(comparer: FfnComparer, outcomes: dict[Expert, Outcome], search: Se
         ledger.excuse(pair.place, "width")
     verdicts = (*norm.values(), *(verdict for outcome in outcomes.values() for verdict in outcome.verdicts.values()))
     are_inputs_kept = not any(verdict.relation in ("rescaled", "rotated") for verdict in verdicts)
-    for part, found in compare_activation_scales(comparer.job, pair, list(outcomes), sources, are_inputs_kept).items():
+    sound = [number for number, outcome in outcomes.items() if outcome.is_same]  # only these tell the inputs' size
+    for part, found in compare_activation_scales(comparer.job, pair, sound, sources, are_inputs_kept).items():
         ledger.changes += _changes(pair.place, part, found)
     for part, verdict in norm.items():
         ledger.changes += _changes(pair.place, part, {None: verdict})
