@@ -12,7 +12,7 @@ from tools.census.routers import measure
 from tools.census.routers_score import score
 
 MEASURED = ("mixtral", "deepseek_v2", "deepseek_v3", "deepseek_v4", "cohere2_moe", "laguna", "kolibri1", "axk1", "axk2")
-WRITTEN = ("llama4_text", "gemma4_text", "jetmoe", "phimoe", "longcat_flash")
+WRITTEN = ("llama4_text", "gemma4_text", "jetmoe", "phimoe")
 
 
 def skip_unless_installed(model_type):

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import textwrap
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -43,6 +44,10 @@ FAULTS = [
 ]  # fmt: skip
 TYPES = [*dict.fromkeys(model_type for model_type, *_ in FAULTS if model_type != "nllb-moe")]
 MIXTURES = ["switch_transformers", "longcat_flash", "jetmoe", "ernie4_5_vl_moe", "zaya", "inkling_text", "ergo"]
+FAULTY_IN_5_17 = {
+    "switch_transformers": "this transformers never drops a token",
+    "longcat_flash": "this transformers expects a matrix for each zero expert",
+}
 IN_MEMORY = {
     "ernie4_5_vl_moe": {"model.layers": "model.language_model.layers", "vision_model": "vision_tower"},
     "ergo": {"layers.1.feed_forward": "model.layers.1.mlp"},
@@ -54,6 +59,8 @@ def model(tiny):
     def folder(model_type, **overrides):
         if model_type not in CONFIG_MAPPING:
             pytest.skip("this transformers is older than the type")
+        if model_type in FAULTY_IN_5_17 and version("transformers").startswith("5.17."):
+            pytest.skip(FAULTY_IN_5_17[model_type])
         return tiny(model_type, **overrides)
 
     return folder

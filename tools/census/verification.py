@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,8 +13,11 @@ from tools.census.sweep import options, sweep
 def verify(saved: Path | None, model_type: str) -> tuple[str, str]:
     """The status, and what the first block with that status says."""
     from ffn_inspect import InspectError, verify_model
+    from fixtures.libraries import import_timm
     from fixtures.tiny import save
 
+    if find_spec("timm"):  # gemma3n's vision tower is one of its models
+        import_timm()
     with TemporaryDirectory() as scratch:
         folder = (saved or Path(scratch)) / model_type
         if not folder.exists():
