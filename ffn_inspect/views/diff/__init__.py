@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.diff import Diff
-from ffn_inspect.diff.results import SAME, Change
+from ffn_inspect.diff.results import SAME, TOO_MUCH, Change
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.diff.on_text import text_sections
 from ffn_inspect.views.diff.pictures import diff_pictures
@@ -80,7 +80,7 @@ def _weights(diff: Diff, namer: Namer) -> Iterator[Section]:
     if not groups:
         return
     rows = [_change_row(changes, namer) for changes in groups]
-    blocks = _short_table(rows, ("", "layers", "parts", "experts", "", "error"), right=(5,))
+    blocks = _short_table(rows, ("", "layers", "parts", "experts", "", "error", "allowed"), right=(5, 6))
     remarks = []
     for changes in groups[:_MOST_ROWS]:
         relation = changes[0].relation
@@ -120,7 +120,9 @@ def _tone(change: Change) -> Tone:
 
 def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
     first = changes[0]
-    errors = [change.error for change in changes if change.error]
+    # A harmless change of a norm is as large as it likes.
+    errors = [change.error for change in changes if change.error and not _is_rescaled_norm(change)]
+    allowed = [change.allowed for change in changes if change.allowed is not None and not change.is_same]
     experts_vary = len({change.experts for change in changes}) > 1
     return [
         namer.kind(first.place),
@@ -128,8 +130,22 @@ def _change_row(changes: Sequence[Change], namer: Namer) -> list[Cell]:
         ", ".join(dict.fromkeys(change.part for change in changes)),
         "by layer" if experts_vary else ranges(first.experts, most=3),
         Span(first.relation, _tone(first), strong=not first.is_same),
-        "…".join(dict.fromkeys([percent(min(errors)), percent(max(errors))])) if errors else "",
+        _span(errors),
+        _span(allowed),
     ]
+
+
+def _is_undone(change: Change) -> bool:
+    """A harmless change of which it is enough to say what it was."""
+    return change.harmless and not change.permutation
+
+
+def _is_rescaled_norm(change: Change) -> bool:
+    return change.harmless and change.part.startswith("input_norm")
+
+
+def _span(errors: Sequence[float]) -> str:
+    return "…".join(dict.fromkeys([percent(min(errors)), percent(max(errors))])) if errors else ""
 
 
 def _remarks(changes: Sequence[Change]) -> Iterator[str]:
@@ -137,8 +153,11 @@ def _remarks(changes: Sequence[Change]) -> Iterator[str]:
     if changes[0].relation == "moved":
         yield moves_text(changes)
         return
+    if _is_undone(changes[0]):
+        yield from dict.fromkeys(change.detail for change in changes if change.detail and not _is_rescaled_norm(change))
+        return
     worst = max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
-    if worst.detail:
+    if worst.detail and worst.detail != TOO_MUCH:  # which the columns say
         is_general = all(change.detail == worst.detail for change in changes)
         yield worst.detail if is_general else f"{worst.part} of layer {worst.place.layer}: {worst.detail}"
     if worst.permutation:
@@ -152,7 +171,7 @@ def _distinguishing_place(changes: list[Change], groups: list[list[Change]], nam
     peers = [group for group in groups if group[0].relation == changes[0].relation]
     peers_differ = len({change.detail for group in peers for change in group}) > 1 or changes[0].permutation
     names_its_layer = len({change.detail for change in changes}) > 1
-    if len(peers) == 1 or not peers_differ or names_its_layer:
+    if len(peers) == 1 or not peers_differ or names_its_layer or _is_undone(changes[0]):
         return ""
     parts = ", ".join(dict.fromkeys(change.part for change in changes if change.part != "all"))
     where = namer.places(change.place for change in changes)
