@@ -36,6 +36,19 @@ def test_stacked_mxfp4_experts(tiny, tmp_path):
     assert verify_model(tmp_path, all_experts=True).status == "verified"
 
 
+def test_experts_with_biases_that_mlx_lm_split_are_interleaved_again(tiny, altered):
+    def split(tensors):  # as `sanitize` in mlx-lm's gpt_oss.py does
+        for path in {name.rpartition(".")[0] for name in tensors if ".experts." in name}:
+            for ending, kind in (("", "weight"), ("_bias", "bias")):
+                both, down = (tensors.pop(f"{path}.{name}{ending}") for name in ("gate_up_proj", "down_proj"))
+                for role, tensor in (("gate", both[..., ::2]), ("up", both[..., 1::2]), ("down", down)):
+                    tensors[f"{path}.{role}_proj.{kind}"] = (tensor.mT if kind == "weight" else tensor).contiguous()
+
+    scheme = {"group_size": 32, "bits": 4}
+    folder = altered(tiny("gpt_oss"), split, quantization=scheme, quantization_config=scheme)
+    assert verify_model(folder, all_experts=True).status == "verified"
+
+
 def test_few_experts_are_read_though_the_router_is_tested_on_all(tiny, hub, monkeypatch):  # noqa: F811
     # Untrained experts are also set against samples of their neighbours, and a sample is all of so small an expert.
     monkeypatch.setattr("ffn_inspect.verify.run.judge_weights", lambda *arguments: ())

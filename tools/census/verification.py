@@ -5,6 +5,7 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
 from ffn_inspect.detect.catalog import entry_for
 from tools.census.sweep import options, sweep
@@ -13,11 +14,9 @@ from tools.census.sweep import options, sweep
 def verify(saved: Path | None, model_type: str) -> tuple[str, str]:
     """The status, and what the first block with that status says."""
     from ffn_inspect import InspectError, verify_model
-    from fixtures.libraries import import_timm
     from fixtures.tiny import save
 
-    if find_spec("timm"):  # gemma3n's vision tower is one of its models
-        import_timm()
+    _make_timm_usable()
     with TemporaryDirectory() as scratch:
         folder = (saved or Path(scratch)) / model_type
         if not folder.exists():
@@ -28,6 +27,20 @@ def verify(saved: Path | None, model_type: str) -> tuple[str, str]:
             return "unconfirmed", error.message
     first = next(verdict for verdict in verification.blocks if verdict.status == verification.status)
     return first.status, f"{first.name} ({first.part}): {first.mistake or first.reason or first.errors}"
+
+
+def _make_timm_usable() -> None:
+    """gemma3n's vision tower is one of its models. transformers also asks for torchvision, which none of them needs."""
+    if not find_spec("timm"):
+        return
+    from transformers.utils import import_utils
+
+    from fixtures.libraries import import_timm
+
+    import_timm()
+    import_utils.is_timm_available.cache_clear()
+    with patch.object(import_utils, "is_torchvision_available", return_value=True):
+        import_utils.is_timm_available()  # the answer is cached
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ been run on that, with their answers.
 """
 
 import inspect
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -16,7 +17,6 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ffn_inspect.compute.probing.mixture_probes import Tokens
-from ffn_inspect.detect.names import SPLIT_EXPERT
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer, Runnable
 from ffn_inspect.verify.references.containment import Guard, contained
@@ -26,6 +26,10 @@ from ffn_inspect.verify.results import UnconfirmedError
 
 _TOKENS_AT_ONCE = 32  # Llama 4 copies every token for every expert
 _LONGEST_SEQUENCE = 4097
+# llm-compressor gives each expert a module, and mlx-lm stacks each projection by itself.
+_SPLIT = re.compile(
+    r"(?P<mixture>.+)\.(experts(\.\d+)?|switch_mlp)\.(?P<role>gate|up|down)_proj\.(?P<kind>weight|bias)"
+)
 
 
 class Experts:
@@ -37,12 +41,12 @@ class Experts:
         try:
             self.placed = self._load(first.tensors, None)
         except UnconfirmedError:
-            joined = _joined(first.tensors) if loaded.checkpoint.quantization else None
+            modules = (module for model in whole.models for module in model.modules())
+            self._stack = next((module for module in modules if hasattr(module, "is_concatenated")), None)
+            joined = _joined(first.tensors, self._stack) if loaded.checkpoint.quantization else None
             if not joined:
                 raise
             self.placed = whole.load(joined, self.count)
-            if not getattr(self.placed.owner, "is_concatenated", True):
-                raise
             self._joins = whole.has_joined_experts = True
         self._held = first.expert
         # A norm after each expert that we do not recompute is no part of the comparison.
@@ -70,7 +74,7 @@ class Experts:
     def hold(self, expert: Operands) -> None:
         if expert.expert != self._held:
             self.placed.free()
-            tensors = _joined(expert.tensors) if self._joins else expert.tensors
+            tensors = _joined(expert.tensors, self._stack) if self._joins else expert.tensors
             self.placed = self._load(tensors, self.placed)
             self._held = expert.expert
 
@@ -116,15 +120,29 @@ class Experts:
             yield
 
 
-def _joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """One expert as a stack of the shape that transformers keeps in memory; nothing if its names are others."""
-    matches = [SPLIT_EXPERT.fullmatch(name) for name in tensors]
-    by_role = {match["role"]: tensors[match.string] for match in matches if match}
-    if not matches[0] or len(by_role) != 3 or len(tensors) != 3:
+def _joined(tensors: dict[str, Tensor], stack: nn.Module | None) -> dict[str, Tensor]:
+    """One expert as a stack of the shape that transformers keeps in memory; nothing if its names are others.
+
+    `stack` is such a module, and says how it keeps them, so the order that we detected does not reach it.
+    """
+    matches = [_SPLIT.fullmatch(name) for name in tensors]
+    found = {(match["role"], match["kind"]): tensors[match.string] for match in matches if match}
+    kinds = {kind for _, kind in found}
+    if not matches[0] or "weight" not in kinds or not len(found) == len(tensors) == 3 * len(kinds):
         return {}
-    gate, up, down = (by_role[role].flatten(0, -2)[None] for role in ("gate", "up", "down"))
-    path = f"{matches[0]['mixture']}.experts"
-    return {f"{path}.gate_up_proj": torch.cat([gate, up], 1), f"{path}.down_proj": down}
+    joined = {}
+    for kind in kinds:
+        gate, up, down = (
+            found[role, kind].flatten(0, -2 if kind == "weight" else -1) for role in ("gate", "up", "down")
+        )
+        is_concatenated = getattr(stack, "is_concatenated", True)
+        gate_up = torch.cat([gate, up]) if is_concatenated else torch.stack([gate, up], 1).flatten(0, 1)
+        for name, tensor in (("gate_up_proj", gate_up), ("down_proj", down)):
+            if kind == "bias":
+                joined[f"{name}_bias"] = tensor
+            else:
+                joined[name] = tensor.T if getattr(stack, "is_transposed", False) else tensor
+    return {f"{matches[0]['mixture']}.experts.{name}": tensor[None].contiguous() for name, tensor in joined.items()}
 
 
 class MixtureModule:
