@@ -56,7 +56,7 @@ def judge(job: Job, both: Auxiliary, a: Matrix, b: Matrix) -> Verdict | None:
             return classify_selection_bias(a, b, job.tolerance)
         # The numbers of experts are right or wrong.
         verdict, _ = classify(a, b, 0.0 if both.part == "hash_table" else job.tolerance)
-        return judge_merge(a, b, verdict, job.tolerance)
+        return judge_merge(job, both.place, a, b, verdict)
     except UndecodableError as error:
         job.ledger.skip(error.message, both.place)
         return None
@@ -128,7 +128,8 @@ class FfnComparer:
             return Outcome(self._with_orientation(verdicts), 0.0)
         try:
             judged, error = MemberComparison(self.job, self.pair, a, b, basis, self._functions).run()
-            verdicts |= {part: judge_merge(a[part], b[part], one, self.job.tolerance) for part, one in judged.items()}
+            for part, verdict in judged.items():
+                verdicts[part] = judge_merge(self.job, self.pair.place, a[part], b[part], verdict)
             verdicts |= self._lone_biases(a, b)
         except UndecodableError as fault:
             self.job.ledger.skip(fault.message, self.pair.place)
