@@ -30,7 +30,8 @@ def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
         parts["router"] = parts.pop("router_0")
     if mixture.modality and "image_router" in parts:
         is_image = mixture.modality == "image"
-        parts["router"] = parts["image_router" if is_image else "router"]
+        if is_image:
+            parts["router"] = parts["image_router"]
         if "selection_bias" in parts:
             parts["selection_bias"] = parts["selection_bias"].flatten().chunk(2)[int(is_image)]
     if routing.scored_shared and "selection_bias" in parts:

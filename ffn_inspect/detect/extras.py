@@ -88,9 +88,17 @@ def _norm_steps(tensors: Tensors, site: Site, config: Config) -> Iterator[Extra]
     for step in norm_steps_for(tensors.seen_type) or norm_steps_for(site.scope_type):
         names = [f"{step.module}.{last}" for last in _STEP_TENSORS[step.type]]
         weights = {name: tensors.beside[name] for name in names if name in tensors.beside}
+        up, down = tensors.projections["up"], tensors.projections["down"]
+        channels = {"up": up.outputs, "hidden": down.inputs, "down": down.outputs}[step.on]
+        # One of another size is left unexplained.
+        weights = {name: weight for name, weight in weights.items() if _has_channels(weight, channels, step.by_expert)}
         eps = setting_value(part_of(config, site.scope), step.eps)
         if weights and step.up in (None, site.up) and eps is not None and is_number(eps):
             yield _norm_step(step, eps, weights)
+
+
+def _has_channels(weight: Weight, channels: int, by_expert: bool) -> bool:
+    return weight.shape[1:] == (channels,) if by_expert else weight.elements == channels
 
 
 def _norm_step(step: NormStep, eps: float | str, weights: dict[str, Weight]) -> Extra:

@@ -15,7 +15,15 @@ from ffn_inspect.checkpoint.matrices import stored_of
 from ffn_inspect.compute.batches import Expert, Stacked, in_batches, stacked
 from ffn_inspect.compute.extras import Extras, is_optional_adapter, load_extras
 from ffn_inspect.compute.forward import Matrices, to_device
-from ffn_inspect.compute.mixture import choose, experts_to_run, prepared, with_shared_weights
+from ffn_inspect.compute.mixture import (
+    choose,
+    combined,
+    experts_to_run,
+    prepared,
+    routed_output,
+    shared_output,
+    with_shared_weights,
+)
 from ffn_inspect.compute.probing.mixture_probes import Tokens, probes_routed_like, router_probes, steadiest
 from ffn_inspect.compute.probing.probes import TOKENS, Ruler, gain_of, probes_for, ruler_for
 from ffn_inspect.compute.probing.rivals import Trial
@@ -237,7 +245,26 @@ class LoadedCase:
             )
         if len(self.case.ffn.shared) > 1:
             raise UnconfirmedError("it has several sets of shared experts")
+        if self._misfit:
+            raise UnconfirmedError(f"the weights around the experts do not fit together: {self._misfit}")
         return mixture
+
+    @cached_property
+    def _misfit(self) -> str | None:
+        """What goes wrong when one token passes through the mixture's own weights, with no expert read."""
+        mixture, parts, ffn = self.routable, self._cpu_parts, self.case.ffn
+        x = torch.ones(1, self.width)
+
+        def expert(_: int, inputs: Tensor) -> Tensor:
+            return (inputs @ torch.ones(ffn.up.inputs, 1)).expand(-1, ffn.down.outputs)
+
+        try:
+            choice = choose(mixture, parts, x, torch.zeros(1, dtype=torch.long))
+            shared = shared_output(mixture, parts, x, x) if ffn.shared else None
+            combined(mixture, parts, routed_output(mixture, parts, x, choice, expert), shared)
+        except RuntimeError as error:
+            return str(error)
+        return None
 
     @cached_property
     def router_probes(self) -> Tokens:

@@ -112,6 +112,27 @@ def test_a_skip_is_verified_if_a_probe_takes_it_and_named_if_none_does(model, al
     assert "router" in parts_with(with_skip_bias(0.05), "mismatch")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "name", "change"),
+    [
+        ("zaya", "model.layers.1.mlp.gate.router_states_scale", None),
+        ("ernie4_5_vl_moe", "model.layers.1.mlp.gate.weight", None),
+        ("ergo", "layers.1.feed_forward.expert_output_norm.scale", lambda tensor: tensor[:-1]),
+        ("muse_spark_text", "layers.1.mlp.pre_expert_norm.weight", lambda tensor: tensor[:-1]),
+        ("jetmoe", "model.layers.1.mlp.bias", lambda tensor: tensor[:-1]),
+        ("levit", "encoder.stages.0.layers.1.module.linear_up.batch_norm.running_var", lambda tensor: tensor[:-1]),
+        ("inkling_text", "model.layers.1.mlp.gate.global_scale", lambda tensor: tensor * torch.nan),
+    ],
+)
+def test_a_missing_or_spoilt_tensor_is_unconfirmed(model, altered, model_type, name, change):
+    def spoil(tensors):
+        tensor = tensors.pop(name)
+        if change:
+            tensors[name] = change(tensor)
+
+    assert verify_model(altered(model(model_type), spoil), layers=[1]).status == "unconfirmed"
+
+
 def test_tokens_dropped_at_capacity_are_no_mismatch(model, tmp_path):
     verification = verify_model(model("switch_transformers", expert_capacity=2), export=tmp_path / "vectors")
     assert parts_with(verification, "verified") == {"dense", "router", "routed_experts", "routed_sum"}

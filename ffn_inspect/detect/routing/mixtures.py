@@ -163,7 +163,7 @@ def _mixture(
     else:
         obstacles = list(faults_of_rule(routing, experts))
         if ffn.is_stored:
-            obstacles += faults_of_parts(routing, parts, experts)
+            obstacles += faults_of_parts(routing, parts, experts, ffn.layer)
     strays = without_role(parts, row.roles.values() if row else ())
     doubts = [*decision.doubts, *obstacles]
     if routing.is_known and any(name.startswith(ROUTER_MODULES) for name in strays):

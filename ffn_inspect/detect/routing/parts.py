@@ -84,10 +84,11 @@ def fault_of_router(parts: dict[str, Weight], experts: int | None, spare: int = 
     return f"the router is {shape}, but there are {experts} experts{further}"
 
 
-def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None) -> Iterator[str]:
+def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None, layer: int) -> Iterator[str]:
     """Where the tensors depart from what the rule needs."""
     for position, step in enumerate(routing.network):
-        if step not in ("gelu", "carried") and f"router_{position}" not in parts:
+        has_weight = layer > 0 if step == "carried" else step != "gelu"
+        if has_weight and f"router_{position}" not in parts:
             yield f"step {position + 1} of the router's MLP has no stored weight"
     last = f"router_{len(routing.network) - 1}" if routing.network else "router"
     if fault := fault_of_router(parts, experts, routing.spare_logits, last):

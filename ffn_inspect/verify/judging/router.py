@@ -33,6 +33,8 @@ def judge_router(
     tokens, observed = tokens.only(kept), observed[kept]
     tolerance = max(TOLERANCES[precision], _ORDINARY_LOGIT * logit_error(tokens.x.shape[1]))
     ours = choose(mixture, parts, *tokens)
+    if not ours.weights.isfinite().all():
+        return unconfirmed("the recomputed weights are not finite")
     # A logit's absolute error, which grows with its size, becomes a weight's relative error.
     slack = (logits_of(mixture, parts, tokens.x).abs().amax(-1) / _ORDINARY_LOGIT).clamp(min=1)
     errors = _errors(ours, observed, slack)
