@@ -36,7 +36,7 @@ def mixture_of(keys: Keys, stack: str, layer: int, parts: Parts, experts: int | 
     decision = decide_rule(keys, layer, has_bias="selection_bias" in weights)
     routing, doubts = decision.value.simplified(), decision.doubts
     if routing.is_known:
-        doubts += (*faults_of_rule(routing, experts), *faults_of_parts(routing, weights, experts))
+        doubts += (*faults_of_rule(routing, experts), *faults_of_parts(routing, weights, experts, layer))
     mixture = Mixture(
         stack=stack,
         layer=layer,
