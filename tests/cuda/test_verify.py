@@ -20,7 +20,6 @@ pytestmark = pytest.mark.cuda
         "deepseek_v4",
         "llama4_text",
         "zaya",
-        "longcat_flash",
         "ernie4_5_vl_moe",
         "inkling_text",
         "vits",
