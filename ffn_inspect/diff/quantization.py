@@ -75,7 +75,7 @@ class _Judge:
             if any(transform.operation == "matrix" for transform in transforms):
                 return f"{TOO_MUCH}; a transform that is no rotation can magnify the rounding"
             return TOO_MUCH
-        if self._error_before_scaling() > _MOST_ERROR:
+        if self._error_before_scaling() > max(0.5, self.allowed):
             return "the scales that were moved into it are so uneven that rounding ruins it"
         return self._bias() or self._ruined_lines()
 
@@ -175,7 +175,9 @@ def scaled_lines(found: Distance) -> Scaled | None:
     # One factor for all lines is the matrix's, and the factors of a few are a matter of those lines.
     is_alive = (lines.a > 0) & (lines.b > 0)
     factors, uncertainties = lines.factors[is_alive], lines.uncertainties[is_alive]
-    differ = np.abs(factors - np.median(factors)) > 3 * uncertainties + _SCALE_NOISE if len(factors) else []
+    if not is_alive.any():
+        return None
+    differ = np.abs(factors - np.median(factors)) > 3 * uncertainties + _SCALE_NOISE
     if np.count_nonzero(differ) <= max(4, len(is_alive) / 8):
         return None
     low, high = np.percentile(factors, [1, 99])
