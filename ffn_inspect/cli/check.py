@@ -26,7 +26,7 @@ from ffn_inspect.errors import InspectError
 from ffn_inspect.views.render import print_document
 from ffn_inspect.wording import printable
 
-Format = Literal["text", "json", "html", "junit", "sarif", "github"]
+Format = Literal["text", "json", "html", "markdown", "junit", "sarif", "github"]
 
 
 def _list_rules(asked: bool) -> None:
@@ -68,7 +68,9 @@ def command(
     list_rules: Annotated[
         bool, typer.Option("--list-rules", callback=_list_rules, is_eager=True, help="List the rules and exit.")
     ] = False,
-    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, html, junit, sarif or github.")] = "text",
+    format: Annotated[
+        Format, typer.Option(metavar="VIEW", help="text, json, html, markdown, junit, sarif or github.")
+    ] = "text",
     json: Json = False,
 ) -> None:
     """Tell whether a checkpoint is sound: its files, its config against its tensors, and its quantization.
@@ -124,7 +126,7 @@ def command(
 
 
 def _print(results: list[CheckResult], format: Format) -> None:
-    if format in ("text", "html"):
+    if format in ("text", "html", "markdown"):
         from ffn_inspect.views.check import check_document
 
         print_document(check_document(results), format)

@@ -37,6 +37,19 @@ def report_error(error: InspectError) -> None:
         typer.echo(f"{typer.style('help:', fg='cyan')} {printable(error.hint)}", err=True, color=_colour())
 
 
+@contextmanager
+def errors_in_report(subject: str, format: str) -> Iterator[None]:
+    """An error goes into a CI system's report too."""
+    try:
+        yield
+    except InspectError as error:
+        if format in ("junit", "github"):
+            from ffn_inspect.views.ci.unanswered import unanswered_report
+
+            print(unanswered_report(subject, error, format), end="")
+        raise
+
+
 def _colour() -> bool:
     from ffn_inspect.views.terminal import console
 

@@ -18,8 +18,8 @@ _INTRODUCTION = """\
 
 <!-- Generated from the rules' docstrings: python -m ffn_inspect.views.check_rules > docs/rules.md -->
 
-`ffn-inspect check` runs these rules; [CI](ci.md) tells how to select them. Codes and names are stable. An error fails
-the check, a warning fails it under `--strict`, and a note never does.
+`ffn-inspect check` runs these rules; [its page](check.md) tells how to select them. Codes and names are stable. An
+error fails the check, a warning fails it under `--strict`, and a note never does.
 
 A mismatch with the config is an error where the catalog knows what the keys mean for the model type. So is a size or a
 bias that differs from what a repository's [own code](own-code.md) builds. Otherwise it is a warning.

@@ -146,3 +146,18 @@ RECIPES = {
     "modelopt-gpt_oss-nvfp4": _recipe("modelopt", "gpt_oss", config="NVFP4_DEFAULT_CFG"),
     "modelopt-gpt_oss-fp8": _recipe("modelopt", "gpt_oss", config="FP8_PER_CHANNEL_PER_TOKEN_CFG"),
 }
+
+_WHOLE_W4A16 = _rounding("W4A16", group_size=64)
+
+# For `tools.quantizers.whole`: llm-compressor's modifiers for a real model, whose widths must be multiples of 64.
+WHOLE_RECIPES = {
+    "rounding": [_WHOLE_W4A16],
+    "gptq": [_rounding("W4A16", "GPTQModifier", group_size=64)],
+    "gptq-fp8": [_rounding("FP8_DYNAMIC", "GPTQModifier")],
+    "awq": [{"modifier": "AWQModifier", "n_grid": 8}, _rounding("W4A16_ASYM", group_size=64)],
+    "smoothquant": [{"modifier": "SmoothQuantModifier"}, _rounding("W8A8")],
+    "quip": [_quip("random-hadamard", transform_block_size=64), _WHOLE_W4A16],
+    "spinquant": [_spinquant("R1", "R2", "R4", transform_block_size=64), _WHOLE_W4A16],
+    "fp8-static": [_rounding("FP8")],
+    "nvfp4": [_rounding("NVFP4")],
+}

@@ -1,5 +1,6 @@
 """llm-compressor, which saves through compressed-tensors."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,14 +15,14 @@ from llmcompressor.modifiers import Modifier, ModifierFactory
 from transformers import AutoModelForCausalLM
 
 from tools.quantizers import expected
-from tools.quantizers.sources import SAMPLE_LENGTH, SAMPLES, calibration_tokens
+from tools.quantizers.sources import calibration_tokens
 
 PACKAGES = ("llmcompressor", "compressed-tensors")
 UNQUANTIZED = ["lm_head", r"re:.*\.gate$", r"re:.*\.router"]
 
 
 def write(source: Path, folder: Path, ffn: str, modifiers: list[dict[str, Any]]) -> expected.Outputs:
-    model = quantize(source, modifiers)
+    model = quantize(source, modifiers, calibration_tokens())
     model.save_pretrained(folder, save_compressed=True)
     # transformers loads such a folder without its online transforms, so the model in memory is the reference.
     remove_dispatch(model)
@@ -31,17 +32,17 @@ def write(source: Path, folder: Path, ffn: str, modifiers: list[dict[str, Any]])
     return expected.compute(model, ffn)
 
 
-def quantize(source: Path, modifiers: list[dict[str, Any]]) -> torch.nn.Module:
+def quantize(source: Path, modifiers: Sequence[dict[str, Any]], tokens: torch.Tensor) -> torch.nn.Module:
+    """`tokens` are `[samples, tokens]`, to calibrate on."""
     model = AutoModelForCausalLM.from_pretrained(source)
-    tokens = calibration_tokens()
     ModifierFactory.refresh()
     with patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor):  # AWQ pins, which needs a GPU
         return oneshot(
             model=model,
             recipe=[_modifier(**settings) for settings in modifiers],
             dataset=Dataset.from_dict({"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}),
-            num_calibration_samples=SAMPLES,
-            max_seq_length=SAMPLE_LENGTH,
+            num_calibration_samples=len(tokens),
+            max_seq_length=tokens.shape[1],
         )
 
 
