@@ -14,6 +14,8 @@ from ffn_inspect.checkpoint.rearrangements.positions import TURNS
 from ffn_inspect.compute.forward import Matrices
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.layouts.values import dequantized
+from ffn_inspect.verify.assembled import as_one_ffn, is_in_matrices
 from ffn_inspect.verify.engines.mistaken import Flaw
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.reading import Parts, read_parts
@@ -59,6 +61,8 @@ def _into_moved_columns(sources: Tensor, h: Tensor) -> Tensor:
 
 def decoded_wrongly(loaded: LoadedCase, ffn: LayerFfn) -> Flaws:
     """Codes, scales, zero points and run-time transforms."""
+    if loaded.first_expert or any(map(is_in_matrices, ffn.extras)) or (ffn.experts and ffn.role != "routed_experts"):
+        return  # reading these again would not give the matrices that are computed with
     parts = _unread_parts(loaded, ffn)
     at_once = (loaded.routable.routing.top_k or 1) if ffn.role == "routed_experts" else 1
     read = lru_cache(_EXPERTS_KEPT)(partial(read_parts, loaded.checkpoint, ffn))
@@ -71,11 +75,24 @@ def decoded_wrongly(loaded: LoadedCase, ffn: LayerFfn) -> Flaws:
     def matrices(text: str, roles: Roles, operands: Operands) -> Matrices:
         return replace(operands.matrices, **{role: decoded(text, operands.expert, role) for role in roles})
 
+    def with_stored_biases(text: str, roles: Roles, operands: Operands) -> Matrices:
+        biases = {}
+        for name, bias in read(operands.expert).items():
+            if name in (f"{role}_bias" for role in roles):
+                stored = bias.view_of(dequantized(bias.stored.raw()))
+                biases[name] = torch.from_numpy(stored).flatten().to(loaded.device)
+        return replace(matrices(text, roles, operands), **biases)
+
+    sides = {transform.side for weight in ffn.inner_weights for transform in weight.transforms}
     entries = {entry.text: entry for entry in rearrangements(parts) if isinstance(entry, Misreading)}
     for text, entry in entries.items():
         choices = entry.choices(parts)
         for roles in choices:
-            yield _mistake(text, roles, choices[0]), Flaw(matrices=partial(matrices, text, roles))
+            mistake = _mistake(text, roles, choices[0])
+            yield mistake, Flaw(matrices=partial(matrices, text, roles))
+            if entry.kind == "transform" and ffn.biases and "output" in sides:
+                flaw = Flaw(matrices=partial(with_stored_biases, text, roles))
+                yield replace(mistake, detail=f"{text}, and the biases taken as stored"), flaw
 
 
 def turned_or_rounded(loaded: LoadedCase, ffn: LayerFfn) -> Flaws:
@@ -104,7 +121,9 @@ def _changed(change: Callable[[Tensor], Tensor], roles: Roles, operands: Operand
 
 
 def _unread_parts(loaded: LoadedCase, ffn: LayerFfn) -> Parts:
-    return ffn.matrices(loaded.checkpoint, loaded.expert_numbers[0] if ffn.role == "routed_experts" else None)
+    if ffn.role == "routed_experts":
+        return ffn.matrices(loaded.checkpoint, loaded.first_expert + loaded.expert_numbers[0])
+    return (as_one_ffn(ffn) if ffn.experts else ffn).matrices(loaded.checkpoint)
 
 
 def _mistake(text: str, roles: Roles, everywhere: Roles) -> Mistake:

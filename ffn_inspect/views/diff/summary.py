@@ -4,11 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ffn_inspect.diff import Diff
-from ffn_inspect.diff.results import REPEATED, SAME, Change
+from ffn_inspect.diff.results import REPEATED, Change
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import counted
 
 _NOUNS = {"dense": "dense FFN", "routed_experts": "expert", "shared_experts": "shared FFN"}
+_HARMLESS = {
+    "rescaled": "moved scales",
+    "rotated": "a rotation",
+    "padded": "padding",
+    "pruned": "the removal of dead channels",
+    "permuted": "the order of channels",
+}
 _VERDICTS = {
     "same": "the FFNs are the same",
     "same_structure": "the FFNs have the same structure",
@@ -20,19 +27,22 @@ _VERDICTS = {
 def summary(diff: Diff) -> list[str]:
     """`0 of 128 experts changed`, and so on."""
     findings = [change for change in diff.changes if not change.is_same]
-    is_reordered = _is_only_reordered(diff.changes)
     facts = []
     if any(difference.finding for difference in diff.structure):
         facts.append("the structure differs")
     facts += _surgery(diff.changes)
     for role, tally in diff.tallies.items():
         if tally.compared:
-            fate = "were only reordered, and their routers followed" if is_reordered and tally.changed else "changed"
             rest = f" ({tally.total - tally.compared:,} more not compared)" if tally.compared < tally.total else ""
-            facts.append(f"{tally.changed:,} of {counted(tally.compared, _NOUNS[role])} {fate}{rest}")
+            facts.append(f"{tally.changed:,} of {counted(tally.compared, _NOUNS[role])} changed{rest}")
     mixtures = {change.place for change in findings if change.place.role == "mixture"}
-    if mixtures and not is_reordered:
+    if mixtures:
         facts.append(f"the router or other parts of {counted(len(mixtures), 'MoE layer')} changed")
+    if norms := {(c.place.stack, c.place.layer) for c in findings if c.part.startswith("input_norm")}:
+        facts.append(f"the norm before the FFN changed in {counted(len(norms), 'layer')}")
+    if scales := {(c.place.stack, c.place.layer) for c in findings if c.part.endswith("input_scale")}:
+        facts.append(f"activation scales are wrong in {counted(len(scales), 'layer')}")
+    facts += [change.detail for change in findings if change.part == "residual_stream" and change.detail]
     unrecognised = {change.part for change in findings if change.place.role == "unrecognised"}
     if unrecognised:
         facts.append(f"{counted(len(unrecognised), 'unrecognised tensor')} changed")
@@ -40,7 +50,7 @@ def summary(diff: Diff) -> list[str]:
     for (are_experts, detail), changes in by_key(missing, lambda change: (bool(change.experts), change.detail)).items():
         count = sum(len(change.experts) or 1 for change in changes)
         facts.append(f"{counted(count, 'expert' if are_experts else 'FFN')} {detail}")
-    return [fact for fact in (*facts, _qualifier(diff), _scope(diff)) if fact]
+    return [fact for fact in (*facts, _harmless(diff), _qualifier(diff), _scope(diff)) if fact]
 
 
 def _surgery(changes: Sequence[Change]) -> Iterator[str]:
@@ -62,19 +72,15 @@ def _scope(diff: Diff) -> str:
     return f"{verdict}; {counted(in_a, 'other tensor was', 'other tensors were')} not compared"
 
 
-def _is_only_reordered(changes: Sequence[Change]) -> bool:
-    """Whether whole experts moved, none was copied over another, and the routers went with them."""
-    findings = [change for change in changes if not change.is_same]
-    moves = [change for change in findings if change.place.role != "mixture"]
-    moved = {(change.place, expert) for change in moves for expert in change.experts}
-    # A bias of zeros is the same wherever it lies.
-    stayed = (change for change in changes if change.relation in SAME and change.part in ("gate", "up", "down"))
-    return (
-        all(change.relation == "permuted" for change in findings)
-        and {c.place.layer for c in findings} == {c.place.layer for c in moves}
-        and all(c.router_followed and not c.detail and sorted(c.permutation) == sorted(c.experts) for c in moves)
-        and not any((change.place, expert) in moved for change in stayed for expert in change.experts)
-    )
+def _harmless(diff: Diff) -> str | None:
+    """What was done without changing the function."""
+    done = set()
+    for change in diff.changes:
+        if change.harmless and change.permutation:
+            done.add("the order of experts and of their routers' rows")
+        elif change.harmless and change.relation in _HARMLESS and change.place.role != "mixture":
+            done.add(_HARMLESS[change.relation])
+    return f"undone before comparing: {', '.join(sorted(done))}" if done else None
 
 
 def _qualifier(diff: Diff) -> str | None:
@@ -82,9 +88,13 @@ def _qualifier(diff: Diff) -> str | None:
         return "no values were compared"
     if diff.status != "same":
         return None
-    errors = [change.error or 0 for change in diff.changes if change.relation == "close"]
-    if not errors:
+    # A rescaled norm is not near A's, and need not be: its readers have the error that counts.
+    moved = [change for change in diff.changes if change.relation != "identical"]
+    errors = [c.error or 0 for c in moved if c.relation == "close" or not c.part.startswith("input_norm")]
+    if not moved:
         return "all FFN values are identical"
+    if not errors or (not max(errors) and _harmless(diff)):
+        return "no error remains"
     is_quantized = any(weight.layout for side in (diff.a, diff.b) for weight in side.ffn_weights)
     bound = "what quantization explains" if is_quantized else "rounding"
     if diff.tolerance is not None:
