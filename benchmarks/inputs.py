@@ -102,22 +102,33 @@ def dense_2gb_quantized(folder: Path, layout: str) -> None:
 
 
 def glm_5_3(folder: Path) -> None:
-    config = {"model_type": "glm_moe_dsa", "hidden_act": "silu", "hidden_size": 6144, "num_hidden_layers": 78}
-    config |= {"intermediate_size": 12288, "moe_intermediate_size": 2048, "first_k_dense_replace": 3}
+    _fp8_mixture(folder, "glm_moe_dsa", hidden=6144, width=12288, layers=78, vocabulary=154880, shards=141)
+
+
+def deepseek_v3(folder: Path) -> None:
+    _fp8_mixture(folder, "deepseek_v3", hidden=7168, width=18432, layers=61, vocabulary=129280, shards=163)
+
+
+def _fp8_mixture(
+    folder: Path, model_type: str, *, hidden: int, width: int, layers: int, vocabulary: int, shards: int
+) -> None:
+    """Three dense layers, then 256 experts in each, and a further layer for multi-token prediction."""
+    config = {"model_type": model_type, "hidden_act": "silu", "hidden_size": hidden, "num_hidden_layers": layers}
+    config |= {"intermediate_size": width, "moe_intermediate_size": 2048, "first_k_dense_replace": 3}
     config |= {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
     config |= {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
-    tensors = _around_the_ffns("", 79, 6144, 154880)
-    for layer in range(79):
+    tensors = _around_the_ffns("", layers + 1, hidden, vocabulary)
+    for layer in range(layers + 1):
         path = f"model.layers.{layer}.mlp"
         for number in range(5):
-            tensors |= _fp8(f"model.layers.{layer}.self_attn.low_rank_{number}_proj", 2048, 6144)
+            tensors |= _fp8(f"model.layers.{layer}.self_attn.low_rank_{number}_proj", 2048, hidden)
         if layer < 3:
-            tensors |= _ffn(path, 6144, 12288, _fp8)
+            tensors |= _ffn(path, hidden, width, _fp8)
             continue
-        tensors |= _router(path, 256, 6144)
+        tensors |= _router(path, 256, hidden)
         for expert in ["shared_experts", *(f"experts.{number}" for number in range(256))]:
-            tensors |= _ffn(f"{path}.{expert}", 6144, 2048, _fp8)
-    write_checkpoint(folder, config, dict(sorted(tensors.items())), shards=141)
+            tensors |= _ffn(f"{path}.{expert}", hidden, 2048, _fp8)
+    write_checkpoint(folder, config, dict(sorted(tensors.items())), shards=shards)
 
 
 def kimi_k3(folder: Path) -> None:
@@ -147,3 +158,19 @@ def qwen3_moe(folder: Path, layers: int = 48) -> None:
         for expert in range(128):
             tensors |= _ffn(f"{path}.experts.{expert}", 2048, 768, _bf16)
     write_checkpoint(folder, config, tensors, shards=layers // 3)
+
+
+def own_code(folder: Path, layers: int) -> None:
+    """A model of an unknown type that brings transformers' own source of Llama, which `show` has to read."""
+    from transformers.models.llama import configuration_llama, modeling_llama
+
+    config, tensors = _llama(4096, 11008, layers, 32)
+    classes = {
+        "AutoConfig": "configuration_llama.LlamaConfig",
+        "AutoModelForCausalLM": "modeling_llama.LlamaForCausalLM",
+    }
+    write_checkpoint(folder, config | {"model_type": "stranger", "auto_map": classes}, tensors)
+    for module in (configuration_llama, modeling_llama):
+        file = Path(module.__file__)
+        source = file.read_text(encoding="utf-8").replace("from ...", "from transformers.")
+        (folder / file.name).write_text(source.replace("transformers. import", "transformers import"), encoding="utf-8")

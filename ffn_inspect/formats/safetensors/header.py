@@ -23,7 +23,7 @@ from ffn_inspect.sources.source import FETCH_AGAIN, Source
 from ffn_inspect.wording import counted, short_bytes
 
 HEADER_LIMIT = 100_000_000  # that of the safetensors library
-_FIRST_READ = 65_536
+_FIRST_READ = 100_000  # as the Hub client reads; it spares DeepSeek-V3 a second request for each of its 163 shards
 _OTHER_FORMATS = {b"GGUF": "a GGUF file", b"PK\x03\x04": "a zip archive, as torch.save writes", b"<!DOC": "a web page"}
 
 _Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
