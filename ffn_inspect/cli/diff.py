@@ -14,12 +14,15 @@ from ffn_inspect.cli.common import (
     Json,
     Revision,
     Subfolder,
+    errors_in_report,
     progress_display,
 )
-from ffn_inspect.diff import DEFAULT_SAMPLE, diff_models
+from ffn_inspect.diff import DEFAULT_SAMPLE, Diff, diff_models
 from ffn_inspect.views.data.diff import diff_json
 from ffn_inspect.views.diff import diff_document
 from ffn_inspect.views.render import print_document
+
+Format = Literal["text", "json", "html", "markdown", "junit", "github"]
 
 _CODES = {"same": FINE, "same_structure": FINE, "different": FINDING, "unconfirmed": COULD_NOT_TELL}
 _TOLERANCE_HELP = "The relative error that each matrix may have. Default: what rounding between the formats explains."
@@ -45,11 +48,15 @@ def command(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="With --text: run the own code of A's repository.")
     ] = False,
-    format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, html, markdown, junit or github.")] = "text",
     json: Json = False,
 ) -> None:
-    """Tell what a conversion, merge or quantization did to the FFNs."""
-    with progress_display() as progress:
+    """Tell what a conversion, merge or quantization did to the FFNs.
+
+    Exit 0: they compute the same, within the formats' rounding. Exit 1: they differ. Exit 2: could not tell.
+    """
+    format = "json" if json else format
+    with errors_in_report(f"{a} → {b}", format), progress_display() as progress:
         diff = diff_models(
             a,
             b,
@@ -67,8 +74,16 @@ def command(
             trust_remote_code=trust_remote_code,
             progress=progress,
         )
-    if json or format == "json":
+    _print(diff, format)
+    raise typer.Exit(_CODES[diff.status])
+
+
+def _print(diff: Diff, format: Format) -> None:
+    if format == "json":
         print(diff_json(diff))
+    elif format in ("junit", "github"):
+        from ffn_inspect.views.ci.diff import diff_github, diff_junit
+
+        print(diff_junit(diff) if format == "junit" else diff_github(diff), end="")
     else:
         print_document(diff_document(diff), format)
-    raise typer.Exit(_CODES[diff.status])
