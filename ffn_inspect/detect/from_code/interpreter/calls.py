@@ -3,7 +3,7 @@
 import ast
 
 from ffn_inspect.detect.from_code.interpreter import tensors
-from ffn_inspect.detect.from_code.interpreter.building import instantiate
+from ffn_inspect.detect.from_code.interpreter.building import complete, instantiate
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -53,10 +53,12 @@ def call(machine: Machine, callee: Value, arguments: Arguments) -> Value:
     if isinstance(callee, Class):
         return instantiate(machine, callee, arguments)
     if isinstance(callee, Instance):
-        if callee.pending:
-            return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
+        if callee.kind.name.endswith("Norm"):
+            complete(machine, callee)
         if arguments.positional and (kind := _kind_of_norm(callee)):
             return machine.term("norm", arguments.positional[0], kind, callee.names.get("eps"), callee)
+        if callee.pending or callee.kind in machine.without_ffn:
+            return machine.term(callee.kind.name, *arguments.positional, named=arguments.named)
         return call(machine, machine.attribute(callee, "__call__"), arguments)
     if isinstance(callee, Native):
         return callee.function(machine, arguments)
