@@ -48,7 +48,9 @@ def command(
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="With --text: run the own code of A's repository.")
     ] = False,
-    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, html, markdown, junit or github.")] = "text",
+    format: Annotated[
+        Format, typer.Option(metavar="VIEW", help="text, json, html, markdown, junit or github.")
+    ] = "text",
     json: Json = False,
 ) -> None:
     """Tell what a conversion, merge or quantization did to the FFNs.

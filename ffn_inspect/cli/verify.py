@@ -15,14 +15,17 @@ from ffn_inspect.cli.common import (
     Model,
     Revision,
     Subfolder,
+    errors_in_report,
     progress_display,
 )
 from ffn_inspect.cli.diversion import stdout_to_stderr
 from ffn_inspect.verify import verify_model
-from ffn_inspect.verify.results import Precision
+from ffn_inspect.verify.results import Precision, Verification
 from ffn_inspect.views.data.verify import verify_json
 from ffn_inspect.views.render import print_document
 from ffn_inspect.views.verify import verify_document
+
+Format = Literal["text", "json", "markdown", "junit", "github"]
 
 _EXIT_CODES = {"verified": FINE, "mismatch": FINDING, "unconfirmed": COULD_NOT_TELL}
 _ENGINE = "Your engine"
@@ -62,14 +65,19 @@ def command(
     revision: Revision = None,
     subfolder: Subfolder = None,
     base: Base = None,
-    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, markdown, junit or github.")] = "text",
     json: Json = False,
 ) -> None:
     """Prove the formula: recompute a layer from its raw tensors and compare it with the architecture's own code.
 
     Exit 0: verified. Exit 1: a mismatch. Exit 2: unconfirmed.
     """
-    with stdout_to_stderr() if against else nullcontext(), progress_display() as progress:
+    format = "json" if json else format
+    with (
+        errors_in_report(model, format),
+        stdout_to_stderr() if against else nullcontext(),
+        progress_display() as progress,
+    ):
         verification = verify_model(
             model,
             revision=revision,
@@ -86,8 +94,16 @@ def command(
             precision=precision,
             progress=progress,
         )
-    if json or format == "json":
+    _print(verification, export, format)
+    raise typer.Exit(_EXIT_CODES[verification.status])
+
+
+def _print(verification: Verification, export: str | None, format: Format) -> None:
+    if format == "json":
         print(verify_json(verification))
+    elif format in ("junit", "github"):
+        from ffn_inspect.views.ci.verify import verify_github, verify_junit
+
+        print(verify_junit(verification) if format == "junit" else verify_github(verification), end="")
     else:
         print_document(verify_document(verification, export), format)
-    raise typer.Exit(_EXIT_CODES[verification.status])

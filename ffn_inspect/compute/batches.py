@@ -13,7 +13,7 @@ from ffn_inspect.compute.forward import Matrices, matrices_of
 from ffn_inspect.layouts.dtypes import Floats
 
 # Of a batch's weights and what passes through them. The CPU gains only while they stay in its cache.
-BATCH_BYTES = {"cpu": 32 << 20, "cuda": 512 << 20}
+BATCH_BYTES = {"cpu": 8 << 20, "cuda": 512 << 20}
 
 Expert = tuple[int, Mapping[str, Matrix]]  # its number, and its matrices by role
 

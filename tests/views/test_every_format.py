@@ -12,8 +12,8 @@ from fixtures.small_models import llama, normal
 FORMATS = {
     "show": ("text", "json", "html"),
     "params": ("text", "json", "csv", "markdown", "html"),
-    "check": ("text", "json", "junit", "sarif", "github"),
-    "diff": ("text", "json", "html"),
+    "check": ("text", "json", "markdown", "junit", "sarif", "github"),
+    "diff": ("text", "json", "html", "markdown", "junit", "github"),
 }
 VIEWS = [(command, format) for command, formats in FORMATS.items() for format in formats]
 INVISIBLE = "\x7f\x85\x9b\u202e\u2028\u2066\u200b\u3164\ufe0f\ufeff\uffff\U000e0041"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from ffn_inspect.errors import InspectError
 
 # Stands in for the Hub client's offline flag, which is global, while other threads go on reading weights.
 _IS_OFFLINE = ThreadFlag()
+_IS_TRUSTING = ThreadFlag()  # within a seal that lets a repository's code run
 # A download address is signed in its query, and whoever reads it in a log can fetch a private model's file.
 _URL_WITH_QUERY = re.compile(r"(https?://[^\s?]{1,2000})\?\S*")
 
@@ -31,9 +32,14 @@ _URL_WITH_QUERY = re.compile(r"(https?://[^\s?]{1,2000})\?\S*")
 @contextmanager
 def quietly(failure: str, hint: str | None = None) -> Iterator[None]:
     """Keep a library away from the terminal, and make any error of it an `InspectError`."""
+    with _named_failures(failure, hint), muted(), replaced(type(bars.tqdm), "__call__", _no_bar):
+        yield
+
+
+@contextmanager
+def _named_failures(failure: str, hint: str | None) -> Iterator[None]:
     try:
-        with muted(), replaced(type(bars.tqdm), "__call__", _no_bar):
-            yield
+        yield
     except InspectError:
         raise
     except Exception as error:
@@ -50,11 +56,17 @@ def _no_bar(_: object, *args: Any, **kwargs: Any) -> Any:
 @contextmanager
 def sealed(failure: str, hint: str | None = None, *, trust_remote_code: bool = False) -> Iterator[None]:
     """The only way to hand transformers anything of a checkpoint: quietly, offline, and behind the gate for code."""
+    if _IS_OFFLINE and not (trust_remote_code or _IS_TRUSTING):
+        # This thread is sealed already, and to do it again takes longer than running a small expert.
+        with _named_failures(failure, hint):
+            yield
+        return
     with (
         TURN,
         quietly(failure, hint),
         patch.object(constants, "HF_HUB_OFFLINE", constants.HF_HUB_OFFLINE or _IS_OFFLINE),
         _IS_OFFLINE.raised(),
+        _IS_TRUSTING.raised() if trust_remote_code else nullcontext(),
         code_gate(trust_remote_code),
     ):
         yield

@@ -19,7 +19,7 @@ from ffn_inspect.verify.judging.experts import agreements
 from ffn_inspect.verify.judging.ffn import described, judge_ffn, of_all_experts
 from ffn_inspect.verify.judging.outputs import Observed, judge
 from ffn_inspect.verify.judging.router import ALL_TIED, ROUNDING, judge_router, spread
-from ffn_inspect.verify.loaded_case import LoadedCase, Operands
+from ffn_inspect.verify.loaded_case import Batch, LoadedCase, Operands
 from ffn_inspect.verify.recompute import recompute
 from ffn_inspect.verify.references import MixtureReference, Reference
 from ffn_inspect.verify.results import Part, UnconfirmedError, Verdict, unconfirmed
@@ -91,21 +91,22 @@ class _MixtureCase:
     def _check_until_a_mismatch(self, numbers: list[int]) -> None:
         with closing(self.loaded.batches(numbers)) as batches:
             for batch in batches:
-                agreed = {} if self._needs_rivals else agreements(self.loaded, batch, self._theirs.expert)
-                for number, expert in zip(batch.numbers, batch.experts, strict=True):
-                    if number in agreed:
-                        self.by_expert[number] = agreed[number]
-                    elif self._check(expert).status == "mismatch":
-                        return
+                if not self._check(batch):
+                    return
+
+    def _check(self, batch: Batch) -> bool:
+        """Whether none of them is a mismatch. The first to be verified is also set against the rival forms."""
+        agreed = {} if self._needs_rivals else agreements(self.loaded, batch, self._theirs.expert)
+        for number, expert in zip(batch.numbers, batch.experts, strict=True):
+            build = partial(self._theirs.expert, expert)
+            self.by_expert[number] = agreed.get(number) or judge_ffn(self.loaded, expert, build, self._needs_rivals)
+            if self.by_expert[number].status == "mismatch":
+                return False
+        return True
 
     @property
     def _needs_rivals(self) -> bool:
         return not any(verdict.rivals for verdict in self.by_expert.values())
-
-    def _check(self, expert: Operands) -> Verdict:
-        verdict = judge_ffn(self.loaded, expert, partial(self._theirs.expert, expert), self._needs_rivals)
-        self.by_expert[expert.expert or 0] = verdict
-        return verdict
 
     def _router(self) -> dict[Part, Verdict]:
         loaded, mixture = self.loaded, self.loaded.routable
@@ -184,7 +185,7 @@ class _MixtureCase:
 
             def answer(number: int, x: Tensor) -> Tensor:
                 expert = next(experts)
-                self._check(expert)
+                self._check(Batch([number], expert.matrices, [expert]))
                 if number in asked:
                     self.their_answers[number] = self._theirs.expert(expert)(*asked[number])
                 self.our_answers[number] = self._output(expert, x)

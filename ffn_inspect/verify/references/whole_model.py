@@ -13,11 +13,13 @@ import torch
 import transformers
 from msgspec import Struct
 from torch import Tensor, nn
+from transformers import core_model_loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from ffn_inspect.compute.device import reraise_gpu_faults
+from ffn_inspect.compute.model_code.process import replaced
 from ffn_inspect.verify.references.containment import contained
 from ffn_inspect.verify.results import UnconfirmedError
 
@@ -103,13 +105,13 @@ class WholeModel:
             self._rules[id(model)] = get_model_conversion_mapping(model)
         rules = self._rules[id(model)]
         settings = LoadStateDictConfig(weight_mapping=rules, device_map={"": self.device}, dtype=torch.float32)
-        report = convert_and_load_state_dict_in_model(model, dict(tensors), settings)[0]
+        report = _convert_and_load(model, tensors, settings)
         stacks = [(name, shape) for name, _, shape in report.mismatched_keys if (id(model), name) not in self._shrunk]
         if of_experts > 1 and stacks and all(shape and shape[0] % of_experts == 0 for _, shape in stacks):
             for name, (length, *rest) in stacks:
                 self._shrunk.add((id(model), name))
                 put(model, name, torch.empty(length // of_experts, *rest, device="meta"))
-            report = convert_and_load_state_dict_in_model(model, dict(tensors), settings)[0]
+            report = _convert_and_load(model, tensors, settings)
         reraise_gpu_faults(report.conversion_errors.values())
         who, names = type(model).__name__, tuple(sorted(model.state_dict().keys() - report.missing_keys))
         if report.mismatched_keys:
@@ -121,6 +123,12 @@ class WholeModel:
         placed = Placed(model, names)
         _compute_buffers(placed, self.device)
         return placed
+
+
+def _convert_and_load(model: Any, tensors: Mapping[str, Tensor], settings: LoadStateDictConfig) -> Any:
+    """The tensors are in memory, so the loader is told not to start threads that would read them."""
+    with replaced(core_model_loading, "is_env_variable_true", lambda name: name == "HF_DEACTIVATE_ASYNC_LOAD"):
+        return convert_and_load_state_dict_in_model(model, dict(tensors), settings)[0]
 
 
 @contextmanager
