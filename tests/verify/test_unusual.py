@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import textwrap
+from importlib.metadata import version
 
 import pytest
 import torch
@@ -43,6 +44,10 @@ FAULTS = [
 ]  # fmt: skip
 TYPES = [*dict.fromkeys(model_type for model_type, *_ in FAULTS if model_type != "nllb-moe")]
 MIXTURES = ["switch_transformers", "longcat_flash", "jetmoe", "ernie4_5_vl_moe", "zaya", "inkling_text", "ergo"]
+FAULTY_IN_5_17 = {
+    "switch_transformers": "this transformers never drops a token",
+    "longcat_flash": "this transformers expects a matrix for each zero expert",
+}
 IN_MEMORY = {
     "ernie4_5_vl_moe": {"model.layers": "model.language_model.layers", "vision_model": "vision_tower"},
     "ergo": {"layers.1.feed_forward": "model.layers.1.mlp"},
@@ -54,6 +59,8 @@ def model(tiny):
     def folder(model_type, **overrides):
         if model_type not in CONFIG_MAPPING:
             pytest.skip("this transformers is older than the type")
+        if model_type in FAULTY_IN_5_17 and version("transformers").startswith("5.17."):
+            pytest.skip(FAULTY_IN_5_17[model_type])
         return tiny(model_type, **overrides)
 
     return folder
@@ -103,6 +110,27 @@ def test_a_skip_is_verified_if_a_probe_takes_it_and_named_if_none_does(model, al
     assert (sometimes.status, sometimes.blocks[0].notes) == ("verified", ())
     rewrite("zaya", "ZayaRouter", "router_probs.masked_fill(skip_expert, 0)", "router_probs")
     assert "router" in parts_with(with_skip_bias(0.05), "mismatch")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "change"),
+    [
+        ("zaya", "model.layers.1.mlp.gate.router_states_scale", None),
+        ("ernie4_5_vl_moe", "model.layers.1.mlp.gate.weight", None),
+        ("ergo", "layers.1.feed_forward.expert_output_norm.scale", lambda tensor: tensor[:-1]),
+        ("muse_spark_text", "layers.1.mlp.pre_expert_norm.weight", lambda tensor: tensor[:-1]),
+        ("jetmoe", "model.layers.1.mlp.bias", lambda tensor: tensor[:-1]),
+        ("levit", "encoder.stages.0.layers.1.module.linear_up.batch_norm.running_var", lambda tensor: tensor[:-1]),
+        ("inkling_text", "model.layers.1.mlp.gate.global_scale", lambda tensor: tensor * torch.nan),
+    ],
+)
+def test_a_missing_or_spoilt_tensor_is_unconfirmed(model, altered, model_type, name, change):
+    def spoil(tensors):
+        tensor = tensors.pop(name)
+        if change:
+            tensors[name] = change(tensor)
+
+    assert verify_model(altered(model(model_type), spoil), layers=[1]).status == "unconfirmed"
 
 
 def test_tokens_dropped_at_capacity_are_no_mismatch(model, tmp_path):
