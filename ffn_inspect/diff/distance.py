@@ -13,6 +13,7 @@ from ffn_inspect.layouts.dtypes import Floats
 
 Sums = NDArray[np.float64]
 
+_FIRST_ROWS = 64
 _SMALLEST_SAFE_SUM = 1e-30  # of squares; below it, float32 may have lost some of them
 
 
@@ -139,14 +140,16 @@ def largest(magnitudes: Floats, size: int) -> Floats:
 
 def unit_rows(values: Floats) -> Floats:
     """Those that are zero or not finite become zero."""
-    sizes = np.linalg.norm(values, axis=1, keepdims=True)
-    units: Floats = np.divide(values, sizes, out=np.zeros_like(values), where=np.isfinite(sizes) & (sizes > 0))
+    sizes = np.sqrt(np.vecdot(values, values))
+    is_usable = np.isfinite(sizes) & (sizes > 0)
+    units: Floats = values / np.where(is_usable, sizes, 1)[:, None]
+    units[~is_usable] = 0
     return units
 
 
 def agreement(a: Matrix, b: Matrix) -> float:
     """The mean cosine of the first rows, which a scale on each row leaves alone."""
-    slab = next(a.slabs())
+    slab = slice(0, min(a.shape[0], _FIRST_ROWS))
     cosines = np.abs(np.vecdot(unit_rows(a.values(slab)), unit_rows(b.values(slab))))
     return float(cosines.sum(dtype=np.float64) / max(1, np.count_nonzero(cosines)))
 
