@@ -62,7 +62,7 @@ def with_scales(parts: Mapping[str, Matrix], scales: Floats, ffn: LayerFfn) -> d
 
 
 def not_undone(columns: Lines) -> list[int]:
-    """The channels whose columns of down are still multiples of what they should be.
+    """The columns that are still multiples of what they should be.
 
     Clipping shrinks the largest columns by up to a half, and calibration shrinks a few others, but nothing grows them.
     """

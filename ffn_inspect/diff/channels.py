@@ -92,7 +92,17 @@ class _Side:
 
     @cached_property
     def is_inert(self) -> Mask:
-        """For each channel, whether it adds nothing to the output."""
+        """For each channel, whether it adds nothing to the output. Zero times NaN is not nothing."""
+        return self._has_a_zero() & self._is_finite()
+
+    def _is_finite(self) -> Mask:
+        by_part = [self.sketch(role) for role in ("gate", "up", "down") if role in self._parts]
+        biases = (self._parts[part].values() for part in ("gate_bias", "up_bias") if part in self._parts)
+        by_part += [bias for bias in biases if len(bias) == len(by_part[0])]
+        is_finite: Mask = np.isfinite(np.hstack(by_part)).all(axis=1)
+        return is_finite
+
+    def _has_a_zero(self) -> Mask:
         form, inert = self._ffn.form, self._is_zero("down")
         if form.activation not in FIXED_ACTIVATIONS:
             return inert

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.diff.group_scales import SMALLEST_GROUP, WrongScale, wrong_scales
 from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.layouts.dtypes import Floats
 
@@ -53,6 +54,7 @@ class Distance(Struct, dict=True):
     columns: Lines
     shift: float  # the plain sum of the differences, if the rounding was asked for
     peaks: tuple[Floats | None, ...]  # then also each quantized side's largest magnitudes, by row and group of columns
+    wrong_scales: list[WrongScale]  # and then also the groups that seem to have one
     products: tuple[Floats, ...]  # each side's inputs times its matrix, if inputs were given
     non_finite: tuple[int, int]  # how many NaNs and infinities each side has
     non_finite_differ: bool
@@ -83,6 +85,7 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_roundin
     input_columns = [np.ascontiguousarray(x.T, np.float32) for x in inputs]
     non_finite, non_finite_differ, shift = np.zeros(2, int), False, 0.0
     peaks: tuple[list[Floats], ...] = [], []
+    group, suspects = _group_size(a, b), []
     for slab in a.slabs():
         one, other = a.values(slab), b.values(slab)
         for product, values, x in zip(products, (one, other), input_columns, strict=False):
@@ -100,6 +103,8 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_roundin
         columns += [np.einsum("ij,ij->j", values, values) for values in (one, other, delta)]
         if with_rounding:
             shift += float(np.einsum("ij->", delta))
+            if group >= SMALLEST_GROUP:
+                suspects += wrong_scales(one, delta, group, slab.start)
             for found, matrix, values in zip(peaks, (a, b), (one, other), strict=True):
                 if matrix.weight.block:
                     rounded = (
@@ -111,10 +116,17 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_roundin
         columns=Lines(columns[0], columns[1], columns[2], length=height),
         shift=shift,
         peaks=tuple(np.concatenate(found) if found else None for found in peaks),
+        wrong_scales=suspects,
         products=tuple(product.T for product in products),
         non_finite=(int(non_finite[0]), int(non_finite[1])),
         non_finite_differ=non_finite_differ,
     )
+
+
+def _group_size(a: Matrix, b: Matrix) -> int:
+    """How many values of a row share a scale. Where that is too few to tell, the row stands in."""
+    block, width = b.weight.block or a.weight.block, a.shape[1]
+    return min(block[1], width) if block and block[1] >= SMALLEST_GROUP else width
 
 
 def _row_squares(*slabs: Floats) -> list[Floats]:

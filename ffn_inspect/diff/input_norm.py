@@ -13,10 +13,11 @@ from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError, open_weigh
 from ffn_inspect.detect.input_norm import NormKind, norm_kind
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.basis import Basis, ratio
+from ffn_inspect.diff.channel_scales import fit_scales
 from ffn_inspect.diff.classify_change import classify
 from ffn_inspect.diff.distance import agreement, relative_error
 from ffn_inspect.diff.job import Job
-from ffn_inspect.diff.mapped import mapped
+from ffn_inspect.diff.mapped import mapped, scaled_rows
 from ffn_inspect.diff.merges import judge_merge
 from ffn_inspect.diff.pairing import Counterparts
 from ffn_inspect.diff.results import IDENTICAL, Verdict
@@ -167,24 +168,39 @@ class NormComparison:
         if readers == "ffn" and not has_more_readers:
             return None
         if readers == "attention" and basis.shift is None and self._attention:
-            if all(_has_followed(basis, one, other) for one, other in self._attention):
+            verdicts = [self._judge_attention(basis, one, other) for one, other in self._attention]
+            if any(verdict.relation == "changed" for verdict in verdicts):
+                return "attention reads it too, and does not make up for that"
+            if all(verdict.is_same for verdict in verdicts):
                 return None
-            return "attention reads it too, and does not make up for that"
         self._job.ledger.skip("what else reads the rescaled norm before the FFN, which is not known", self._pair.place)
         return None
+
+    def _judge_attention(self, basis: Basis, a: Matrix, b: Matrix) -> Verdict:
+        """Its rows may have scales of their own, as AWQ moves some between the values and the output projection."""
+        expected = basis.reader(a)
+        try:
+            verdict, found = classify(expected, b, self._job.tolerance)
+            if verdict.relation == "changed" and _has_followed(basis, a, b):
+                rescaled = scaled_rows(expected, fit_scales(found, gate=None), "of its own")
+                verdict, _ = classify(rescaled, b, self._job.tolerance)
+        except UndecodableError:
+            return Verdict("unrelated")
+        return verdict
 
     @cached_property
     def _attention(self) -> list[tuple[Matrix, Matrix]]:
         ours, theirs = (dict(self._projections(side)) for side in (0, 1))
         both = [(ours[name], theirs[name]) for name in ours if name in theirs]
-        return both if all(one.shape == other.shape for one, other in both) else []
+        is_readable = not any(matrix.weight.fault or matrix.weight.unexplained for pair in both for matrix in pair)
+        is_complete = is_readable and ours.keys() == theirs.keys()
+        return both if is_complete and all(one.shape == other.shape for one, other in both) else []
 
     def _projections(self, side: int) -> Iterator[tuple[str, Matrix]]:
         ffn, checkpoint = (self._pair.a, self._pair.b)[side], (self._job.a, self._job.b)[side]
         layer = f"{ffn.stack}.{ffn.layer}"
         for weight in self._job.neighbours[side].under(layer):
-            is_readable = not (weight.fault or weight.unexplained)
-            if _READS_THE_LAYER.search(weight.name) and weight.shape[1:] == (ffn.hidden_size,) and is_readable:
+            if _READS_THE_LAYER.search(weight.name) and weight.shape[1:] == (ffn.hidden_size,):
                 yield weight.name.removeprefix(layer), open_weight(checkpoint, weight)
 
 

@@ -17,7 +17,7 @@ from ffn_inspect.compute.extras import Extras, load_extras
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.basis import Basis
 from ffn_inspect.diff.channel_scales import fit_scales, not_undone, obstacle, with_scales
-from ffn_inspect.diff.channels import Alignment, Channels, ties_channels
+from ffn_inspect.diff.channels import Alignment, Channels, Mask, ties_channels
 from ffn_inspect.diff.classify_change import classify, left_behind
 from ffn_inspect.diff.distance import Distance, relative_error
 from ffn_inspect.diff.job import Job
@@ -35,7 +35,7 @@ from ffn_inspect.layouts.dtypes import Floats
 from ffn_inspect.wording import ranges
 
 PROBES = 16
-_MAY_HIDE_A_FAULT = 0.2  # GPTQ is allowed errors as large as those of a lost shard, or of scales in the wrong group
+_SMALLEST_SHARD = 1 / 40  # of the channels; the catalogue cuts them into at most 32
 ROLES = ("gate", "up", "down")
 
 _WITH_CHANNELS = (*ROLES, "gate_bias", "up_bias")
@@ -107,7 +107,7 @@ class MemberComparison:
     def _project(self, role: str, inputs: Sequence[Floats]) -> list[Floats]:
         """Both sides' projections of their inputs. The matrices are judged on the way."""
         arriving = tuple(f.extras.before(role, x) for f, x in zip(self._functions, inputs, strict=True))
-        sides = {**self._a, **self._expected}, self._b
+        sides: tuple[Parts, Parts] = {**self._a, **self._expected}, self._b
         self._classify(role, arriving)
         if role in self._distances:
             unbiased = self._distances[role].products
@@ -161,10 +161,12 @@ class MemberComparison:
     def _has_strange_channels(self, role: str) -> bool:
         if role not in self._distances:
             return True
-        if self._is_same(role):
-            return False
-        lines = self._distances[role].columns if role == "down" else self._distances[role].rows
-        return int(np.count_nonzero((np.abs(lines.cosines) < FAR) & (lines.delta > 0))) > 1
+        return not self._is_same(role) and self._strange_channels(role).sum() > 1
+
+    def _strange_channels(self, part: str) -> Mask:
+        """Those that have little of A's."""
+        lines = self._distances[part].columns if part == "down" else self._distances[part].rows
+        return (np.abs(lines.cosines) < FAR) & (lines.delta > 0)
 
     def _align(self, alignment: Alignment) -> None:
         for part in _WITH_CHANNELS:
@@ -235,8 +237,8 @@ class MemberComparison:
         a, b = self._a, self._b
         if a[part].shape != b[part].shape:
             return verdict
-        if verdict.relation == "close" and self._job.tolerance is None and (verdict.error or 0) > _MAY_HIDE_A_FAULT:
-            return _rearranged(part, a, b) or verdict
+        if verdict.is_same and self._job.tolerance is None and is_requantized(a[part], b[part]):
+            return self._hidden_by_rounding(part) or verdict
         if verdict.relation not in ("changed", "unrelated"):
             return verdict
         expected = _in_basis(part, a, self._basis)
@@ -248,6 +250,16 @@ class MemberComparison:
         if scaled and verdict.detail == scaled.text and (cause := _lost_partner(part, scaled.axis)):
             return replace(verdict, detail=f"{scaled.text}, {cause}")
         return self._misaligned.get(part) or rotated_alone(part, expected, b[part], verdict, self._basis)
+
+    def _hidden_by_rounding(self, part: str) -> Verdict | None:
+        """GPTQ is allowed errors as large as those of a lost shard, or of one wrong value in a rescaled norm."""
+        found = self._distances[part]
+        if part in ("gate", "up") and self._basis.gains is not None and (inputs := not_undone(found.columns)):
+            detail = f"it does not undo the scale that the norm before it has in input {ranges(inputs, most=3)}"
+            return Verdict("changed", found.error, detail)
+        if part in ROLES and self._strange_channels(part).mean() > _SMALLEST_SHARD:
+            return _rearranged(part, self._a, self._b)
+        return None
 
 
 def _lost_partner(part: str, axis: str) -> str | None:

@@ -13,7 +13,7 @@ from ffn_inspect.layouts import rounding_of
 from ffn_inspect.layouts.dtypes import Floats
 
 _SCALE_NOISE = 2**-8  # the scales, and the other side, may be in bfloat16
-_MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN = 1.5, 3.0, 4.0
+_MARGIN, _CALIBRATED_MARGIN, _LINE_MARGIN, _SCALE_MARGIN = 1.5, 3.0, 4.0, 3.0
 _SHORTEST_LINE = 4  # values; one value of NF4 can be off by more than the margin, and fewer do not average that out
 # Under an importance matrix, trained weights reach 1.3 times the error of plain rounding, a row 3 and a column 9.
 _WEIGHTED_MARGIN = 2.0
@@ -21,7 +21,7 @@ _WEIGHTED_ROW_MARGINS, _WEIGHTED_COLUMN_MARGINS = (2.0, 20.0), (6.0, 1000.0)
 _RUINED = 0.8  # the error of a row that is reported under any method that does not move rows on purpose
 _MOST_ERROR = 0.7
 _MOST_MOVED = 0.01  # the share of rows or columns that calibration may move far
-_SUSPECTS = 8  # rows that are searched for a wrong scale
+_FEW_ROWS = 1 / 8  # the share of rows up to which a fault is one of single rows, and not of the matrix
 
 
 class Allowance(Struct, frozen=True):
@@ -68,7 +68,8 @@ class _Judge:
         rows = self._found.rows
         if max(rows.a.sum(), rows.b.sum()) < self._floor**2 * self._count:  # a dead matrix rounds to zero
             return None
-        if wrong_scale := self._wrong_scale():
+        wrong_scale = self._wrong_scale()
+        if wrong_scale and self._is_local():
             return wrong_scale
         if self._found.error > self.allowed:
             transforms = (*self._a.weight.transforms, *self._b.weight.transforms)
@@ -77,7 +78,7 @@ class _Judge:
             return TOO_MUCH
         if self._error_before_scaling() > max(0.5, self.allowed):
             return "the scales that were moved into it are so uneven that rounding ruins it"
-        return self._bias() or self._ruined_lines()
+        return self._bias() or self._ruined_lines() or wrong_scale
 
     def _error_before_scaling(self) -> float:
         """A column that was scaled far down rounds to zero with little error, and the norm makes that large again."""
@@ -102,29 +103,25 @@ class _Judge:
         return None
 
     def _wrong_scale(self) -> str | None:
-        """Calibration moves a row every which way. A wrong scale multiplies all values under it alike."""
-        excess = self._found.rows.delta / np.maximum(self._row_noise, self._typical_noise)
-        far = np.flatnonzero(excess > max(3, 2 * np.sort(excess)[len(excess) // 2]))
-        if (
-            not len(far) or np.count_nonzero(excess > _CALIBRATED_MARGIN**2) > len(excess) / 8
-        ):  # no matter of single rows
+        """A faint group may round to anything, so its error has to exceed that of an ordinary group."""
+        noise = np.maximum(self._row_noise, self._typical_noise) / self._found.rows.length
+        wrong = [group for group in self._found.wrong_scales if group.mean_square > _SCALE_MARGIN**2 * noise[group.row]]
+        if not wrong:
             return None
-        suspects = far[np.argsort(-excess[far])[:_SUSPECTS]].tolist()
-        blocks = [matrix.weight.block[1] for matrix in (self._a, self._b) if matrix.weight.block]
-        width = self._a.shape[1]
-        for row in suspects if width >= _SUSPECTS else ():
-            ours, theirs = (matrix.values(slice(row, row + 1))[0] for matrix in (self._a, self._b))
-            for size in dict.fromkeys([width, *blocks]):
-                if (factor := _factor_of_worst_group(ours, theirs, min(size, width))) is not None:
-                    return f"row {row}: a scale is {factor:.3g} times what it should be"
-        return None
+        worst = max(wrong, key=lambda group: group.mean_square)
+        return f"row {worst.row}: a scale is {worst.factor:.3g} times what it should be"
+
+    def _is_local(self) -> bool:
+        limits = _CALIBRATED_MARGIN**2 * np.maximum(self._row_noise, self._typical_noise)
+        return bool((self._found.rows.delta > limits).mean() <= _FEW_ROWS) and not scaled_lines(self._found)
 
     def _ruined_lines(self) -> str | None:
         rows, columns = self._found.rows, self._found.columns
         row_limits = _LINE_MARGIN**2 * max(1, _SHORTEST_LINE / rows.length) * self._row_noise
         column_limits = _LINE_MARGIN**2 * max(1, _SHORTEST_LINE / columns.length) * self._column_noise
         if self._is_spread or (self._is_calibrated and self._shows_calibration()):
-            row_limits, column_limits = np.maximum(row_limits, _RUINED**2 * rows.a), np.full(rows.length, np.inf)
+            row_limits = np.maximum(row_limits, _RUINED**2 * rows.a)
+            column_limits = np.where(_is_replaced(columns), column_limits, np.inf)
         elif self._is_weighted:
             row_limits = _short_of_ruin(rows.a, self._row_noise, _WEIGHTED_ROW_MARGINS)
             column_limits = _short_of_ruin(columns.a, self._column_noise, _WEIGHTED_COLUMN_MARGINS)
@@ -152,6 +149,11 @@ def _is_moved_on_purpose(lines: Lines) -> np.ndarray:
     """GPTQ adds a correction to a line, of up to three times its size, so the line of A is still in B's."""
     is_kept = np.abs(lines.factors - 1) < np.minimum(0.5, 0.1 + 4 * lines.uncertainties)
     return is_kept & (lines.delta < 25 * lines.a)
+
+
+def _is_replaced(lines: Lines) -> np.ndarray:
+    """B has other values there, and nothing of A's. GPTQ only zeroes the column of an input that it never saw."""
+    return (lines.b > lines.a / 4) & (np.abs(lines.factors) + 6 * lines.uncertainties < 0.6)
 
 
 class Scaled(Struct, frozen=True):
@@ -182,21 +184,6 @@ def scaled_lines(found: Distance) -> Scaled | None:
         return None
     low, high = np.percentile(factors, [1, 99])
     return Scaled(axis, f"its {axis} are scaled by {low:.3g} to {high:.3g}")
-
-
-def _factor_of_worst_group(ours: Floats, theirs: Floats, size: int) -> float | None:
-    """That of the run of `size` values that differs most, if it makes up most of the row's difference."""
-    delta = np.add.reduceat((theirs - ours).astype(np.float64) ** 2, np.arange(0, len(ours), size))
-    group = slice(int(delta.argmax()) * size, (int(delta.argmax()) + 1) * size)
-    one, other = ours[group].astype(np.float64), theirs[group]
-    if not one.any():
-        return None
-    factor = float(one @ other / (one @ one))
-    # A clipped outlier has a factor too, but the other values of its group do not share it.
-    is_large = np.abs(one) >= np.median(np.abs(one[one != 0]))
-    is_shared = abs(np.median(other[is_large] / one[is_large]) - factor) <= 0.15 * abs(factor)
-    is_cause = (factor - 1) ** 2 * (one @ one) > 0.6 * delta.sum()
-    return factor if is_shared and is_cause and abs(factor - 1) > 0.3 else None
 
 
 def _short_of_ruin(squares: Sums, noise: Sums, margins: tuple[float, float]) -> Sums:

@@ -1,5 +1,6 @@
 """What a comparison of two checkpoints finds."""
 
+from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from msgspec import Struct
@@ -81,7 +82,7 @@ class Change(Struct, frozen=True):
 
     @property
     def is_same(self) -> bool:
-        """Whether the function is kept."""
+        """False for a finding."""
         return self.harmless or self.relation in SAME
 
 
@@ -115,7 +116,7 @@ class Tally(Struct, frozen=True):
     changed: int = 0  # those whose function is not kept
 
 
-class Diff(Struct, frozen=True, kw_only=True):
+class Diff(Struct, frozen=True, kw_only=True, dict=True):
     a: Inspection
     b: Inspection
     headers_only: bool
@@ -136,6 +137,16 @@ class Diff(Struct, frozen=True, kw_only=True):
         if self.gaps:
             return "unconfirmed"
         return "same_structure" if self.headers_only else "same"
+
+    def keeps_function(self, change: Change) -> bool | None:
+        """`None` for a change that is harmless on conditions, in a layer where something could not be compared."""
+        if change.harmless and (change.place.stack, change.place.layer) in self._layers_with_gaps:
+            return None
+        return change.is_same
+
+    @cached_property
+    def _layers_with_gaps(self) -> set[tuple[str, int | None]]:
+        return {(gap.place.stack, gap.place.layer) for gap in self.gaps if gap.place}
 
 
 class Ledger:

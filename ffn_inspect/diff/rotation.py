@@ -7,6 +7,7 @@ and so are the embeddings, which keeps the fit from absorbing a fault.
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 from msgspec import Struct
@@ -94,7 +95,7 @@ def find_rotations(job: Job, pairs: Sequence[Counterparts], chosen: Sequence[lis
             ends = {0: own[0], len(own) - 1: own[-1]}.values()
             if any(_is_rotated(up) for member in ends for up in _vectors(job, member, ("up",))):
                 job.rotations[stack] = rotation = _fit(job, own)
-                _judge_surroundings(job, own[0][0], rotation)
+                _judge_surroundings(job, [pair for pair in pairs if pair.a.stack == stack], rotation)
 
 
 def _vectors(job: Job, member: Member, parts: Sequence[str]) -> Iterator[_Vectors]:
@@ -135,9 +136,9 @@ def _fit(job: Job, members: list[Member]) -> Floats:
         left_out = misfits
 
 
-def _judge_surroundings(job: Job, pair: Counterparts, rotation: Floats) -> None:
+def _judge_surroundings(job: Job, pairs: list[Counterparts], rotation: Floats) -> None:
     """A rotation is harmless only if the stream itself was rotated, and nothing on its way tells its axes apart."""
-    faults = []
+    pair, faults, doubts = pairs[0], [], []
     embeddings = _embeddings(job.a, len(rotation)), _embeddings(job.b, len(rotation))
     if embeddings[0] and embeddings[1]:
         ours, theirs = _Vectors(embeddings[0], embeddings[1], (1.0, 1.0)).first(
@@ -146,12 +147,14 @@ def _judge_surroundings(job: Job, pair: Counterparts, rotation: Floats) -> None:
         if relative_error(theirs, ours @ rotation) > 0.5:
             faults.append("the FFNs were rotated, and the embeddings were not rotated with them")
     else:
-        job.ledger.skip("whether the embeddings were rotated with the FFNs, as they were not found", pair.place)
+        doubts.append("whether the embeddings were rotated with the FFNs, as they were not found")
     kind = norm_kind(job.a, pair.a)
     if kind.centres and np.abs(rotation.sum(0) - 1).mean() > 0.2:
         faults.append("the FFNs were rotated, and their LayerNorm subtracts a mean that the rotation changes")
     elif kind.centres is None or kind.readers == "residual" or _has_more_norms(job, pair):
-        job.ledger.skip("whether the norms around the FFNs allow the rotation that they have", pair.place)
+        doubts.append("whether the norms around the FFNs allow the rotation that they have")
+    for doubt, each in product(doubts, pairs):
+        job.ledger.skip(doubt, each.place)
     job.ledger.changes += [Change(pair.place, "residual_stream", "rotated", detail=fault) for fault in faults]
 
 

@@ -42,6 +42,8 @@ def compare_values(
     chosen = choose_members(pairs, sample_bytes)
     total = sum(member_size(pair) * len(members) for pair, members in zip(pairs, chosen, strict=True) if members)
     done = 0
+    if job.tolerance == 0:  # as in `_by_values_alone`, for upcycled experts
+        job.ledger.changes = [replace(change, harmless=False) for change in job.ledger.changes]
     _keep_slabs_in_the_heap()
     with np.errstate(all="ignore"):
         find_rotations(job, pairs, chosen)

@@ -34,7 +34,7 @@ class Report(dict):
 
     @property
     def findings(self):
-        return [change for change in self["changes"] if not change["keeps_function"]]
+        return [change for change in self["changes"] if change["keeps_function"] is False]
 
     @property
     def found(self):

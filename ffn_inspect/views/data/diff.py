@@ -25,7 +25,7 @@ def diff_json(diff: Diff) -> str:
             "counts": diff.tallies,
             "other_tensors": dict(zip("ab", diff.other_tensors, strict=True)),
             "structure": [_flat(difference) for difference in diff.structure],
-            "changes": [_change(change) for change in diff.changes],
+            "changes": [_change(change, diff) for change in diff.changes],
             "output_errors": [_flat(found) for found in diff.output_errors],
             "not_compared": [_flat(gap) for gap in diff.gaps],
             "notes": diff.notes,
@@ -34,10 +34,10 @@ def diff_json(diff: Diff) -> str:
     )
 
 
-def _change(change: Change) -> dict[str, Any]:
+def _change(change: Change, diff: Diff) -> dict[str, Any]:
     fields = _flat(change)
     del fields["harmless"]
-    return fields | {"keeps_function": change.is_same}
+    return fields | {"keeps_function": diff.keeps_function(change)}
 
 
 def _on_text(text: TextErrors) -> dict[str, Any]:
