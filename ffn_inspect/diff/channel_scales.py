@@ -44,13 +44,17 @@ def _degree(ffn: LayerFfn) -> int:
 
 
 def fit_scales(up: Distance, gate: Distance | None) -> Floats:
-    """By up's rows, which have scales of their own in every format. A row that is not A's at all keeps 1.
+    """By up's rows, which have scales of their own in every format.
 
     Coarse rounding shrinks every matrix a little. Gate shows by how much.
     """
     shrinkage = gate.factor if gate and 0.8 < gate.factor < 0.99 else 1.0
-    rows = up.rows
-    return np.where(np.abs(rows.cosines) > 0.5, rows.factors / shrinkage, 1).astype(np.float32)
+    return own_factors(up.rows, shrinkage)
+
+
+def own_factors(lines: Lines, shrinkage: float = 1.0) -> Floats:
+    """A line that is not A's at all keeps 1."""
+    return np.where(np.abs(lines.cosines) > 0.5, lines.factors / shrinkage, 1).astype(np.float32)
 
 
 def with_scales(parts: Mapping[str, Matrix], scales: Floats, ffn: LayerFfn) -> dict[str, Mapped]:

@@ -9,7 +9,7 @@ from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError
 from ffn_inspect.diff.distance import Distance, distance
 from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.diff.quantization import quantization_allows, scaled_lines
-from ffn_inspect.diff.results import IDENTICAL, TOO_MUCH, Verdict
+from ffn_inspect.diff.results import IDENTICAL, Verdict
 from ffn_inspect.diff.rounding import is_cast, is_quantized, is_requantized
 from ffn_inspect.diff.same_bytes import encoding, same_bytes
 from ffn_inspect.layouts import storage_of
@@ -97,7 +97,7 @@ def _kind_of_change(shape: tuple[int, int], found: Distance, fault: str | None) 
         noun = "row" if shape[1] > 1 else "value"
         plural = "s" if len(rows) > 1 else ""
         return Verdict("changed", error, f"only {noun}{plural} {ranges(rows, most=3)}")
-    if fault in (None, TOO_MUCH) and (scaled := scaled_lines(found)):
+    if fault is None and (scaled := scaled_lines(found)):
         return Verdict("changed", error, scaled.text)
     return Verdict("changed", error, fault)
 

@@ -32,6 +32,11 @@ class Lines(Struct, dict=True):
         return np.divide(self._products, self.a, out=np.ones_like(self.a), where=self.a > 0)
 
     @cached_property
+    def explained(self) -> Sums:
+        """The part of each line's `delta` that is due to its factor."""
+        return self.a * np.square(self.factors - 1)
+
+    @cached_property
     def cosines(self) -> Sums:
         sizes = np.sqrt(self.a * self.b)
         return np.divide(self._products, sizes, out=np.zeros_like(self.a), where=sizes > 0)
@@ -39,7 +44,7 @@ class Lines(Struct, dict=True):
     @cached_property
     def uncertainties(self) -> Sums:
         """The standard error of each factor."""
-        unexplained = np.maximum(self.delta - self.a * (self.factors - 1) ** 2, 0)
+        unexplained = np.maximum(self.delta - self.explained, 0)
         return np.sqrt(np.divide(unexplained, self.a * self.length, out=np.ones_like(self.a), where=self.a > 0))
 
     @cached_property

@@ -13,7 +13,7 @@ from ffn_inspect.checkpoint.matrices import Matrix, UndecodableError, open_weigh
 from ffn_inspect.detect.input_norm import NormKind, norm_kind
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.basis import Basis, ratio
-from ffn_inspect.diff.channel_scales import fit_scales
+from ffn_inspect.diff.channel_scales import own_factors
 from ffn_inspect.diff.classify_change import classify
 from ffn_inspect.diff.distance import agreement, relative_error
 from ffn_inspect.diff.job import Job
@@ -29,6 +29,8 @@ GAIN, BIAS = "input_norm", "input_norm_bias"
 WITH_ITS_READERS = "with the matrices that read it"
 
 _READS_THE_LAYER = re.compile(r"\.([qk]_proj|v_proj|qkv_proj|query_key_value|Wqkv)\.weight\Z")
+_OFFSET_CAUSES = {1: "as if the 1 of 1 + w were added once too often", -1: "as if the 1 of 1 + w were left out"}
+_GLANCE = 16  # rows
 _ALIKE = 0.9  # the cosine above which two matrices hold the same rows
 
 
@@ -97,6 +99,13 @@ class NormComparison:
         if plain.is_same:
             return basis, plain
         error = relative_error(theirs, ours)
+        for offset in _OFFSET_CAUSES:
+            without = theirs - np.float32(offset)
+            slack = self._a.slack + self._b.slack * np.abs(ratio(theirs, without))
+            mended = replace(basis, gains=(ours, without), slack=slack)
+            is_also_rescaled = self._rotation is not None or not np.allclose(without, ours, atol=0.02, rtol=0.02)
+            if is_also_rescaled and self._readers_prefer(mended, basis):
+                return mended, Verdict("changed", error, self._offset_text(offset))
         if self._rotation is not None and theirs.all():
             return basis, Verdict("rescaled", error, WITH_ITS_READERS, harmless=True)
         is_silenced = bool(((theirs == 0) & (ours != 0)).any())
@@ -114,15 +123,39 @@ class NormComparison:
         step = "one side stores it with the 1 of 1 + w"
         return mapped(self._a.weight, values.__getitem__, relation="close", step=step, arithmetic="sums")
 
+    def _readers_prefer(self, rival: Basis, basis: Basis) -> bool:
+        """Whether none of them fits the rival worse, and one fits it far better."""
+        gains = []
+        for one, other in self._readers:
+            if one.shape != other.shape:
+                return False
+            rows = slice(0, min(one.shape[0], _GLANCE))
+            try:
+                found = other.values(rows)
+                after, before = (relative_error(each.reader(one).values(rows), found) for each in (rival, basis))
+            except UndecodableError:
+                return False
+            if after > before:
+                return False
+            gains.append(after < before / 2)
+        return any(gains)
+
+    @property
+    def _name(self) -> str:
+        return self._b.weight.weight.name.split(f".{self._pair.b.layer}.", 1)[-1]
+
+    def _offset_text(self, offset: float) -> str:
+        for whole, cause in _OFFSET_CAUSES.items():
+            if abs(offset - whole) < 0.02:
+                return f"{self._name} is offset by {whole:+}, {cause}"
+        return f"{self._name} is offset by {offset:+.3g}"
+
     def _what_changed(self, plain: Verdict) -> str:
-        name = self._b.weight.weight.name.split(f".{self._pair.b.layer}.", 1)[-1]
         steps = self._b.gain - self._a.gain
         offset = float(np.median(steps))
         if np.abs(steps - offset).max() < abs(offset) / 10:
-            offset = round(offset) if abs(abs(offset) - 1) < 0.02 else offset
-            cause = {1: ", as if the 1 of 1 + w were added once too often", -1: ", as if the 1 of 1 + w were left out"}
-            return f"{name} is offset by {offset:+.3g}{cause.get(int(offset), '') if abs(offset) == 1 else ''}"
-        return f"{name}: {plain.detail or 'it differs'}, and what reads it does not make up for that"
+            return self._offset_text(offset)
+        return f"{self._name}: {plain.detail or 'it differs'}, and what reads it does not make up for that"
 
     def _bias(self, basis: Basis) -> tuple[Basis, Verdict]:
         a, b = self._a.bias, self._b.bias
@@ -182,7 +215,7 @@ class NormComparison:
         try:
             verdict, found = classify(expected, b, self._job.tolerance)
             if verdict.relation == "changed" and _has_followed(basis, a, b):
-                rescaled = scaled_rows(expected, fit_scales(found, gate=None), "of its own")
+                rescaled = scaled_rows(expected, own_factors(found.rows), "of its own")
                 verdict, _ = classify(rescaled, b, self._job.tolerance)
         except UndecodableError:
             return Verdict("unrelated")

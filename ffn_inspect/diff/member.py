@@ -16,12 +16,12 @@ from ffn_inspect.checkpoint.matrices import Matrix, open_weight
 from ffn_inspect.compute.extras import Extras, load_extras
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.basis import Basis
-from ffn_inspect.diff.channel_scales import fit_scales, not_undone, obstacle, with_scales
+from ffn_inspect.diff.channel_scales import fit_scales, not_undone, obstacle, own_factors, with_scales
 from ffn_inspect.diff.channels import Alignment, Channels, Mask, ties_channels
 from ffn_inspect.diff.classify_change import classify, left_behind
 from ffn_inspect.diff.distance import Distance, relative_error
 from ffn_inspect.diff.job import Job
-from ffn_inspect.diff.mapped import Mapped, products
+from ffn_inspect.diff.mapped import Mapped, products, scaled_columns, scaled_rows
 from ffn_inspect.diff.pairing import Counterparts
 from ffn_inspect.diff.quantization import scaled_lines
 from ffn_inspect.diff.rearranged import FAR, find_rearrangement
@@ -75,7 +75,8 @@ class MemberComparison:
     ) -> None:
         self._job, self._pair, self._basis, self._functions = job, pair, basis, functions
         self._a, self._b = a, b
-        self._expected = {part: _in_basis(part, a, basis) for part in a if part in b}  # what B should hold
+        self._in_basis = {part: _in_basis(part, a, basis) for part in a}
+        self._expected = {part: self._in_basis[part] for part in a if part in b}  # what B should hold
         self._verdicts: dict[str, Verdict] = {}
         self._distances: dict[str, Distance] = {}
         self._misaligned: dict[str, Verdict] = {}  # for parts that no known mistake of conversion explains
@@ -91,7 +92,8 @@ class MemberComparison:
                 self._classify(part)
         if not self._is_same(*self._verdicts) and ("gate" in self._a) == ("gate" in self._b):
             self._explain_by_channels()
-        return {part: self._explained(part, verdict) for part, verdict in self._verdicts.items()}, error
+        verdicts = {part: self._explained(part, verdict) for part, verdict in self._verdicts.items()}
+        return verdicts | self._beside_a_broken_partner(verdicts), error
 
     def _is_same(self, *parts: str) -> bool:
         return all(self._verdicts[part].is_same for part in parts if part in self._verdicts)
@@ -241,15 +243,38 @@ class MemberComparison:
             return self._hidden_by_rounding(part) or verdict
         if verdict.relation not in ("changed", "unrelated"):
             return verdict
-        expected = _in_basis(part, a, self._basis)
+        expected = self._in_basis[part]
         if isinstance(expected, Mapped) and (stale := left_behind(a[part], expected, b[part], self._job.tolerance)):
             return stale
-        if rearranged := _rearranged(part, a, b):
+        if rearranged := _rearranged(part, self._in_basis, b):
             return rearranged
         scaled = scaled_lines(self._distances[part])
         if scaled and verdict.detail == scaled.text and (cause := _lost_partner(part, scaled.axis)):
             return replace(verdict, detail=f"{scaled.text}, {cause}")
         return self._misaligned.get(part) or rotated_alone(part, expected, b[part], verdict, self._basis)
+
+    def _beside_a_broken_partner(self, verdicts: Mapping[str, Verdict]) -> dict[str, Verdict]:
+        """Under AWQ, a fault in up or down hides the scales between them. The other one is not to blame for that."""
+        if not all(part in self._distances and not verdicts[part].is_same for part in ("up", "down")):
+            return {}
+        errors = {part: self._error_under_own_scales(part) for part in ("up", "down")}
+        for part, partner in (("up", "down"), ("down", "up")):
+            if verdicts[part].relation == "changed" and errors[part] is not None and errors[partner] is None:
+                detail = (
+                    f"it only has a scale for each channel, and the fault of {partner} hides whether that is undone"
+                )
+                return {part: Verdict("rescaled", errors[part], detail)}
+        return {}
+
+    def _error_under_own_scales(self, part: str) -> float | None:
+        """`None` unless a scale for each channel is all that sets the matrix apart."""
+        found = self._distances[part]
+        lines = found.columns if part == "down" else found.rows
+        if lines.explained.sum() < lines.delta.sum() / 30:  # which spares a pass over every fine-tuned matrix
+            return None
+        scaled = scaled_columns if part == "down" else scaled_rows
+        verdict, _ = self._judge(part, scaled(self._expected[part], own_factors(lines), "of its own"))
+        return verdict.error if verdict.is_same else None
 
     def _hidden_by_rounding(self, part: str) -> Verdict | None:
         """GPTQ is allowed errors as large as those of a lost shard, or of one wrong value in a rescaled norm."""
@@ -258,7 +283,7 @@ class MemberComparison:
             detail = f"it does not undo the scale that the norm before it has in input {ranges(inputs, most=3)}"
             return Verdict("changed", found.error, detail)
         if part in ROLES and self._strange_channels(part).mean() > _SMALLEST_SHARD:
-            return _rearranged(part, self._a, self._b)
+            return _rearranged(part, self._in_basis, self._b)
         return None
 
 

@@ -22,6 +22,7 @@ _RUINED = 0.8  # the error of a row that is reported under any method that does 
 _MOST_ERROR = 0.7
 _MOST_MOVED = 0.01  # the share of rows or columns that calibration may move far
 _FEW_ROWS = 1 / 8  # the share of rows up to which a fault is one of single rows, and not of the matrix
+_SHIFTED = "shifted, as by a wrong zero point"
 
 
 class Allowance(Struct, frozen=True):
@@ -72,6 +73,8 @@ class _Judge:
         if wrong_scale and self._is_local():
             return wrong_scale
         if self._found.error > self.allowed:
+            if cause := self._main_cause() or wrong_scale:
+                return cause
             transforms = (*self._a.weight.transforms, *self._b.weight.transforms)
             if any(transform.operation == "matrix" for transform in transforms):
                 return f"{TOO_MUCH}; a transform that is no rotation can magnify the rounding"
@@ -79,6 +82,17 @@ class _Judge:
         if self._error_before_scaling() > max(0.5, self.allowed):
             return "the scales that were moved into it are so uneven that rounding ruins it"
         return self._bias() or self._ruined_lines() or wrong_scale
+
+    def _main_cause(self) -> str | None:
+        """What makes up most of an error that is too large."""
+        found = self._found
+        if scaled := scaled_lines(found):
+            return scaled.text
+        if found.shift**2 / self._count > found.rows.delta.sum() / 2:
+            return _SHIFTED
+        if (found.factor - 1) ** 2 > 0.75 * found.error**2:
+            return f"scaled by about {found.factor:.3g}"
+        return None
 
     def _error_before_scaling(self) -> float:
         """A column that was scaled far down rounds to zero with little error, and the norm makes that large again."""
@@ -92,7 +106,7 @@ class _Judge:
         """Rounding errors cancel out. Those of a wrong scale or zero point do not."""
         bound = max(0.5, 5 / math.sqrt(self._count))
         if abs(self._found.shift) > bound * math.sqrt(self._noise * self._count):
-            return "shifted, as by a wrong zero point"
+            return _SHIFTED
         if scaled := scaled_lines(self._found):
             return scaled.text
         factor = self._found.factor
@@ -109,7 +123,8 @@ class _Judge:
         if not wrong:
             return None
         worst = max(wrong, key=lambda group: group.mean_square)
-        return f"row {worst.row}: a scale is {worst.factor:.3g} times what it should be"
+        more = ", and more scales are wrong" if len(wrong) > 1 else ""
+        return f"row {worst.row}: a scale is {worst.factor:.3g} times what it should be{more}"
 
     def _is_local(self) -> bool:
         limits = _CALIBRATED_MARGIN**2 * np.maximum(self._row_noise, self._typical_noise)
@@ -121,7 +136,7 @@ class _Judge:
         column_limits = _LINE_MARGIN**2 * max(1, _SHORTEST_LINE / columns.length) * self._column_noise
         if self._is_spread or (self._is_calibrated and self._shows_calibration()):
             row_limits = np.maximum(row_limits, _RUINED**2 * rows.a)
-            column_limits = np.where(_is_replaced(columns), column_limits, np.inf)
+            column_limits = np.where(_are_replaced(columns), column_limits, np.inf)
         elif self._is_weighted:
             row_limits = _short_of_ruin(rows.a, self._row_noise, _WEIGHTED_ROW_MARGINS)
             column_limits = _short_of_ruin(columns.a, self._column_noise, _WEIGHTED_COLUMN_MARGINS)
@@ -151,9 +166,10 @@ def _is_moved_on_purpose(lines: Lines) -> np.ndarray:
     return is_kept & (lines.delta < 25 * lines.a)
 
 
-def _is_replaced(lines: Lines) -> np.ndarray:
-    """B has other values there, and nothing of A's. GPTQ only zeroes the column of an input that it never saw."""
-    return (lines.b > lines.a / 4) & (np.abs(lines.factors) + 6 * lines.uncertainties < 0.6)
+def _are_replaced(lines: Lines) -> np.ndarray:
+    """Those in which B has other values, and nothing of A's. GPTQ does that to one or two, and zeroes others."""
+    is_replaced = (lines.b > lines.a / 4) & (np.abs(lines.factors) + 6 * lines.uncertainties < 0.6)
+    return is_replaced & (is_replaced.sum() > max(4, _MOST_MOVED / 2 * len(is_replaced)))
 
 
 class Scaled(Struct, frozen=True):
@@ -167,9 +183,8 @@ def scaled_lines(found: Distance) -> Scaled | None:
     Rounding and clipping shrink lines, so it takes less evidence if they grew.
     """
     sides = {"rows": found.rows, "columns": found.columns}
-    by_axis = {axis: lines.a * np.square(lines.factors - 1) for axis, lines in sides.items()}
-    axis = max(by_axis, key=lambda axis: by_axis[axis].sum())
-    lines, explained = sides[axis], by_axis[axis]
+    axis = max(sides, key=lambda axis: sides[axis].explained.sum())
+    lines, explained = sides[axis], sides[axis].explained
     share, total = explained.sum(), lines.delta.sum()
     by_chance = 4 / lines.length + 8 / (lines.length * len(lines.a))
     if not (share > (0.75 + by_chance) * total or explained[lines.factors > 1].sum() > (0.2 + by_chance) * total):

@@ -14,6 +14,8 @@ from ffn_inspect.checkpoint.rearrangements import Kind, Misreading, Rearrangemen
 from ffn_inspect.checkpoint.rearrangements.entries import LOST, Move, Shape, read_with
 from ffn_inspect.checkpoint.rearrangements.moves import unpackings
 from ffn_inspect.checkpoint.rearrangements.positions import Positions
+from ffn_inspect.diff.distance import relative_error
+from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.diff.results import Relation, Verdict
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.dtypes import Floats
@@ -69,21 +71,15 @@ def find_rearrangement(part: str, a: Mapping[str, Matrix], b: Matrix) -> Verdict
 def _best(samples: list[_Sample], most_of_misreading: float) -> Verdict | None:
     best, least = None, FAR
     for sample in samples:
-        most = _MOST_LEFT * _error(sample.theirs, sample.ours)
+        most = _MOST_LEFT * relative_error(sample.theirs, sample.ours)
         for trial in sample.trials:
-            error = _error(trial.found, trial.expected)
+            error = relative_error(trial.found, trial.expected)
             is_misread = isinstance(trial.entry, Misreading)
             if is_misread and (error > most_of_misreading or _leaves_a_factor(trial)):
                 continue
             if error < min(least, most) and not _leaves_values_astray(trial):
                 best, least = trial.entry, error
     return Verdict(_RELATIONS[best.kind], least, best.text) if best else None
-
-
-def _error(found: Floats, expected: Floats) -> float:
-    wide = expected.astype(np.float64)
-    error = float(np.linalg.norm(found - wide) / np.linalg.norm(wide))
-    return math.inf if math.isnan(error) else error
 
 
 def _leaves_a_factor(trial: _Trial) -> bool:
@@ -120,14 +116,16 @@ def _levelled(grid: Floats) -> Floats:
 
 def _misreadings(a: Matrix, b: Matrix) -> Iterator[_Sample]:
     """B may have been written with the mistake, or made by reading A with it."""
-    of_a, of_b = misreadings(a.weight), misreadings(b.weight)
+    of_a = [] if isinstance(a, Mapped) else misreadings(a.weight)
+    of_b = misreadings(b.weight)
     if not (of_a or of_b):
         return
     # From the middle, as a transposed grid of scales leaves its corner in place.
     start = max(b.shape[0] - _DECODED_ROWS, 0) // 2
-    a, b = (replace(matrix, rows=matrix.rows[start : start + _DECODED_ROWS]) for matrix in (a, b))
-    ours, theirs, trials = a.values(), b.values(), []
-    if _error(theirs, ours) < FAR:  # which spares going through all the codes
+    middle = slice(start, start + _DECODED_ROWS)
+    ours, theirs, trials = a.values(middle), b.values(middle), []
+    a, b = (replace(matrix, rows=matrix.rows[middle]) for matrix in (a, b))
+    if relative_error(theirs, ours) < FAR:  # which spares going through all the codes
         of_a, of_b = ([entry for entry in entries if not entry.alters_codes] for entries in (of_a, of_b))
     for entry in of_b:
         if entry.undone:
@@ -152,7 +150,7 @@ def _likeliest_moves(part: str, a: Mapping[str, Matrix], b: Matrix) -> Iterator[
     """The nearest by value, and the nearest by sign, which no scale affects."""
     rivals = _rivals(part, tuple(a), b.shape)
     ours, theirs = (_values_at(matrix, rivals.grid.reshape(-1)).reshape(rivals.grid.shape) for matrix in (a[part], b))
-    if _error(theirs, ours) < _LEAST_MOVED or not rivals.entries:
+    if relative_error(theirs, ours) < _LEAST_MOVED or not rivals.entries:
         return
     size = math.prod(b.shape)
     values = np.sum([_values_at(matrix, rivals.sources - at * size) for at, matrix in enumerate(a.values())], axis=0)

@@ -199,3 +199,24 @@ def test_a_fault_within_what_gptq_may_cost_is_still_named(diff, save, tmp_path):
     wrong = gathered(tensors, DOWN, [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, None])
     quantize_checkpoint(save(config, tensors | wrong), tmp_path / "gptq", "gptq")
     assert named(diff((config, tensors), tmp_path / "gptq")) == {("missharded", f"of 16 {SHARDS}, shard 15 is missing")}
+
+
+@pytest.mark.parametrize("factor", [0, 0.5, 2, -1])
+@pytest.mark.parametrize(
+    ("name", "ending"), [("gptqmodel-symmetric", "scales"), ("llmcompressor-w4a16", "weight_scale")]
+)
+def test_one_wrong_scale_in_a_real_quantizers_output(diff, name, ending, factor):
+    config, tensors = stored(FOLDER / name)
+    source = FOLDER / json.loads((FOLDER / name / "provenance.json").read_text())["source"]
+    tensors[f"model.layers.0.mlp.down_proj.{ending}"][1, 1] *= factor
+    [finding] = diff(source, (config, tensors)).findings
+    assert float(finding["detail"].split("a scale is ")[1].split()[0]) == pytest.approx(factor, abs=0.15)
+
+
+def test_one_wrong_scale_does_not_hide_in_a_long_row(diff, save, tmp_path):
+    config, tensors = llama(hidden=64, width=4096)
+    wrong = tensors[DOWN].clone()
+    wrong[7, 128:160] *= 1.6
+    quantize_checkpoint(save(config, tensors | {DOWN: wrong}), tmp_path / "int4", "packed_ct")
+    [finding] = diff((config, tensors), tmp_path / "int4").findings
+    assert finding["detail"].startswith("row 7: a scale is 1.")

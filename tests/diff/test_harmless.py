@@ -104,11 +104,50 @@ def test_a_norm_with_other_readers(judge, load):
     assert "residual stream" in judge(model, smoothed(tensors, "attention.output.LayerNorm", ("intermediate",))).text
 
 
+def test_attention_has_to_follow_in_full(judge, load):
+    model = config, tensors = load("falcon")
+    sound = smoothed(tensors, "input_layernorm", ("dense_h_to_4h", "query_key_value"))
+    assert judge(model, sound).code == 0
+    fused = named(tensors, "query_key_value")
+    values = config["hidden_size"] // config["num_attention_heads"]
+    but_the_values = {name: torch.cat([sound[name][:-values], t[-values:]]) for name, t in fused.items()}
+    assert "attention reads it too" in judge(model, sound | but_the_values).text
+    mostly = {name: t * scales(t.shape[1]) ** 0.8 for name, t in fused.items()}
+    assert "attention reads it too" in judge(model, sound | mostly).text
+
+
+def test_an_offset_is_named_on_top_of_smoothing(judge, load):
+    model = _, tensors = load("llama")
+    changes = smoothed(tensors, NORM, ("gate_proj", "up_proj"))
+    report = judge(model, changes | {name: tensor + 1 for name, tensor in named(changes, NORM).items()})
+    assert (parts(report), f"{NORM} is offset by +1" in report.text) == ({"input_norm"}, True)
+
+
+def test_one_wrong_value_in_a_smoothed_norm_does_not_hide_in_gptq(load, save, diff, tmp_path):
+    config, tensors = load("llama", hidden_size=128, intermediate_size=256)
+    changes = smoothed(tensors, NORM, ("gate_proj", "up_proj"))
+    changes[f"model.layers.1.{NORM}"][scales(128).argsort()[80]] *= 1.5
+    quantize_checkpoint(save(config, tensors | changes), tmp_path / "gptq", "gptq")
+    report = diff((config, tensors), tmp_path / "gptq")
+    assert report.found == {(1, "gate", "changed"), (1, "up", "changed")}
+    assert "the scale that the norm before it has in input" in report.text
+
+
+def test_a_broken_down_does_not_put_the_blame_on_the_scales_of_up(judge, load):
+    model = _, tensors = load("llama")
+    changes = moved_scales(tensors, "up_proj", "down_proj")
+    name = "model.layers.0.mlp.down_proj.weight"
+    report = judge(model, changes | {name: changes[name].flip(0)})
+    assert (0, "up", "rescaled") in report.found
+    assert "down does not make up" not in report.text
+
+
 def test_a_rescaled_norm_of_unknown_code_is_unconfirmed(diff, load):
     config, tensors = load("llama")
     config |= {"model_type": "new"}
     report = diff((config, tensors), (config, tensors | smoothed(tensors, NORM, ("gate_proj", "up_proj"))))
     assert (report.code, "what else reads" in report.text) == (2, True)
+    assert {change["keeps_function"] for change in report["changes"] if change["relation"] == "rescaled"} == {None}
 
 
 def test_another_epsilon_is_another_function(judge, load):
@@ -169,6 +208,8 @@ def test_padded_channels(judge, load, diff):
     filled = {name: torch.where(tensor == 0, random(*tensor.shape), tensor) for name, tensor in padded.items()}
     assert judge(model, padded | named(filled, "gate", "up"), **wider).code == 0
     assert "are not zero" in judge(model, filled, **wider).text
+    unset = {name: torch.where(tensor == 0, torch.nan, tensor) for name, tensor in named(padded, "up").items()}
+    assert judge(model, padded | unset, **wider).code == 1
 
 
 def test_pruned_channels(judge, load):
@@ -220,6 +261,13 @@ def test_a_rotation_is_one_and_the_same_everywhere(judge, load):
     report = judge(model, sound | named(other, "1.mlp"))
     assert report.found == {(1, part, "rotated") for part in ("gate", "up", "down")}
     assert judge(model, sound | named(other, "down_proj")).code == 1
+
+
+def test_a_wrong_packing_is_named_through_a_rotation(judge, load):
+    model = config, tensors = load("llama", num_hidden_layers=3, tie_word_embeddings=False)
+    sound = rotated(tensors, torch.linalg.qr(random(config["hidden_size"], config["hidden_size"])).Q)
+    wrong = {name: t.unflatten(1, (-1, 2)).flip(2).flatten(1) for name, t in named(sound, "1.mlp.up").items()}
+    assert judge(model, sound | wrong).found == {(1, "up", "misread")}
 
 
 def test_scales_so_uneven_that_rounding_ruins_the_matrix(load, save, diff, tmp_path):

@@ -127,6 +127,12 @@ def test_upcycling_is_described(diff, model, code, words):
     assert (report.code, report.relations) == (code, {"upcycled", "identical"})
 
 
+def test_upcycling_claims_no_more_than_is_known(diff):
+    report = diff(llama(), upcycled(RUNS, top_k=4, factor=4))
+    assert {change["keeps_function"] for change in report["changes"] if change["relation"] == "upcycled"} == {None}
+    assert diff(llama(), upcycled([ALL] * 3), "--tolerance", 0).code == 1
+
+
 def test_upcycling_shows_through_quantization_and_hides_no_fault(diff, save, tmp_path):
     config, tensors = upcycled([ALL] * 3)
     quantize_checkpoint(save(config, tensors), tmp_path / "int4", "packed_ct")

@@ -1,6 +1,8 @@
 """The document of `diff`."""
 
 import math
+import re
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from ffn_inspect.detect.inspection import Inspection
@@ -81,13 +83,40 @@ def _weights(diff: Diff, namer: Namer) -> Iterator[Section]:
         return
     rows = [_change_row(changes, namer) for changes in groups]
     blocks = _short_table(rows, ("", "layers", "parts", "experts", "", "error", "allowed"), right=(5, 6))
+    shown = groups[:_MOST_ROWS]
     remarks = []
-    for changes in groups[:_MOST_ROWS]:
-        relation = changes[0].relation
-        label = Span(f"{relation}:", _tone(changes[0]))
+    for changes in _one_for_each_cause(shown):
+        label = Span(f"{changes[0].relation}:", _tone(changes[0]))
         where = _distinguishing_place(changes, groups, namer)
         remarks += [(label, line + where) for line in _remarks(changes)]
+    remarks += _steps([change for changes in shown for change in changes if _is_undone(change)])
     yield Section("Weights", [*blocks, Table(list(dict.fromkeys(remarks)))])
+
+
+def _one_for_each_cause(groups: list[list[Change]]) -> Iterator[list[Change]]:
+    """Rows whose remarks would be examples of one cause, with other numbers, share one example."""
+
+    def cause(numbered: tuple[int, list[Change]]) -> Hashable:
+        at, changes = numbered
+        if changes[0].relation != "changed" or len({change.detail for change in changes}) == 1:
+            return at
+        return re.sub(r"[-+\d.,]*\d", "", _worst(changes).detail or "")
+
+    for alike in by_key(enumerate(groups), cause).values():
+        changes = [change for _, group in alike for change in group]
+        if not _is_undone(changes[0]):
+            yield changes
+
+
+def _steps(undone: list[Change]) -> Iterator[tuple[Span, str]]:
+    """Each harmless step once, with the parts that took it."""
+    parts: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for change in undone:
+        if change.detail and not _is_rescaled_norm(change):
+            for step in change.detail.split(", and ") if change.relation == "rescaled" else [change.detail]:
+                parts[change.relation, step][change.part] = None
+    for (relation, step), names in parts.items():
+        yield Span(f"{relation}:", "good"), step if "all" in names else f"{step} ({', '.join(names)})"
 
 
 def _change_groups(diff: Diff, namer: Namer) -> list[list[Change]]:
@@ -153,10 +182,7 @@ def _remarks(changes: Sequence[Change]) -> Iterator[str]:
     if changes[0].relation == "moved":
         yield moves_text(changes)
         return
-    if _is_undone(changes[0]):
-        yield from dict.fromkeys(change.detail for change in changes if change.detail and not _is_rescaled_norm(change))
-        return
-    worst = max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
+    worst = _worst(changes)
     if worst.detail and worst.detail != TOO_MUCH:  # which the columns say
         is_general = all(change.detail == worst.detail for change in changes)
         yield worst.detail if is_general else f"{worst.part} of layer {worst.place.layer}: {worst.detail}"
@@ -166,12 +192,16 @@ def _remarks(changes: Sequence[Change]) -> Iterator[str]:
         yield f"{_ROUTER[worst.router_followed]}B←A: {' '.join(moves[:_MOST_MOVES])}{rest}"
 
 
+def _worst(changes: Sequence[Change]) -> Change:
+    return max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
+
+
 def _distinguishing_place(changes: list[Change], groups: list[list[Change]], namer: Namer) -> str:
     """What follows a remark, where the relation alone would not tell which row is meant."""
     peers = [group for group in groups if group[0].relation == changes[0].relation]
     peers_differ = len({change.detail for group in peers for change in group}) > 1 or changes[0].permutation
     names_its_layer = len({change.detail for change in changes}) > 1
-    if len(peers) == 1 or not peers_differ or names_its_layer or _is_undone(changes[0]):
+    if len(peers) == 1 or not peers_differ or names_its_layer:
         return ""
     parts = ", ".join(dict.fromkeys(change.part for change in changes if change.part != "all"))
     where = namer.places(change.place for change in changes)
