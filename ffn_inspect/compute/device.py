@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -93,6 +93,34 @@ def choose_device(asked: str | None = None) -> torch.device:
 def device_title(device: torch.device) -> str:
     """`cpu`, or `cuda:0 (NVIDIA H100)`."""
     return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
+class Defaults(NamedTuple):
+    """What torch makes new tensors with. Inference code often sets these to bfloat16 and CUDA for the whole process."""
+
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def current() -> "Defaults":
+        with TURN:
+            return Defaults(torch.get_default_dtype(), torch.get_default_device())
+
+    @contextmanager
+    def in_force(self) -> Iterator[None]:
+        before = Defaults.current()
+        torch.set_default_dtype(self.dtype)
+        try:
+            # A device as a context slows every call of torch.
+            with nullcontext() if self.device == before.device else self.device:
+                yield
+        finally:
+            torch.set_default_dtype(before.dtype)
+            if torch.get_default_device() != before.device:  # it was set within
+                torch.set_default_device(None)
+
+
+PLAIN_DEFAULTS = Defaults(torch.float32, torch.device("cpu"))
 
 
 @contextmanager

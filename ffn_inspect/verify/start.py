@@ -43,7 +43,8 @@ def start(inspection: Inspection, job: Job, device: str | None, progress: Progre
                 return run(inspection, job, place, chain(first, loaded_cases), progress)
 
         with TURN:
-            from ffn_inspect.compute.device import on_device
+            from ffn_inspect.compute.device import PLAIN_DEFAULTS, on_device
 
-            verification, notes = on_device(device, attempt)
+            with PLAIN_DEFAULTS.in_force():
+                verification, notes = on_device(device, attempt)
     return replace(verification, notes=(*notes, *verification.notes))

@@ -57,6 +57,25 @@ def test_probes_are_the_same_on_a_device_that_rounds_differently(gpu, tiny, tmp_
     torch.testing.assert_close(*inputs, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({}, "verified"),
+        ({"shared_scale": 0.3}, "shared experts × 0.3"),
+        ({"top_k": 3}, "top 3 instead of top 4"),
+        ({"expert_order": [1, 0, *range(2, 11), 5]}, "no known mistake fits"),
+    ],
+)
+def test_a_function_is_judged_there_even_if_it_makes_cuda_the_default(tiny, changes, cause):
+    folder = tiny("deepseek_v3", n_group=1, topk_group=1)
+    right = {"score": "sigmoid", "top_k": 4, "scale": 2.5}
+    engine = Engine(load_file(folder / "model.safetensors"), **right | changes)
+    with torch.device("cuda:0"):
+        verification = verify_model(folder, against=engine, layers=[1], all_experts=True)
+    assert verification.device.startswith("cuda:")
+    assert cause in verification.summary
+
+
 @pytest.mark.parametrize(("exported_on", "judged_on"), [("cpu", "cuda"), ("cuda", "cpu")])
 def test_outputs_alone_are_confirmed_on_the_other_device(tiny, tmp_path, exported_on, judged_on):
     folder = tiny("mixtral", hidden_size=256)

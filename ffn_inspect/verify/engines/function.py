@@ -24,9 +24,13 @@ class FunctionEngine:
     names = ()
 
     def __init__(self, function: Function) -> None:
+        from ffn_inspect.compute.device import Defaults
+
         self._function = function
+        self._defaults = Defaults.current()  # the function keeps its own, while we compute with plain ones
 
     def reply(self, loaded: "LoadedCase", all_experts: bool) -> Reply:
+        from ffn_inspect.compute.device import Defaults
         from ffn_inspect.verify.engines.questions import tokens_to_ask
 
         name, tokens = loaded.case.name, tokens_to_ask(loaded, all_experts)
@@ -38,10 +42,11 @@ class FunctionEngine:
             fields["token_ids"] = tokens.ids
             keywords["token_ids"] = tokens.ids.to("cpu", copy=True)
         x = tokens.x.to("cpu", copy=True).contiguous()
-        with errors_of_user_code(f"on {name}, your engine"):
+        with errors_of_user_code(f"on {name}, your engine"), self._defaults.in_force():
             returned = self._function(name, x, **keywords)
             # Arrays of every library and dtype have `tolist`, and a lazy one computes only when it is called.
             numbers = returned.tolist() if hasattr(returned, "tolist") else None
+            self._defaults = Defaults.current()
         if returned is NotImplemented:
             return Reply(is_declined=True)
         if numbers is None:
