@@ -11,6 +11,7 @@ from ffn_inspect.errors import InspectError, require_verify_extra
 from ffn_inspect.forms.spec import parse_spec
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.trained.settling import with_gates_settled
+from ffn_inspect.verify.engines.doubts import without_unfounded_blame
 from ffn_inspect.verify.engines.opening import Against, is_file, open_engine
 from ffn_inspect.verify.plan import Job, all_cases, chosen, named
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verification
@@ -70,4 +71,4 @@ def verify_model(
         engine=engine,
         precision=precision,
     )
-    return start(inspection, job, device, progress)
+    return without_unfounded_blame(start(inspection, job, device, progress), cases)

@@ -133,9 +133,13 @@ class Verification(Struct, frozen=True, kw_only=True):
 
     def _cause_of(self, verdict: Verdict) -> str:
         cause = verdict.mistake or verdict.reason or "no known form fits"
-        if self.engine and verdict not in self.engine:
+        if not self.engine or verdict in self.engine:
+            return cause
+        if verdict.status == "mismatch":
             return f"{cause} (found in the model, not in the engine)"
-        return cause
+        if worst(other.status for other in self.engine if other.name == verdict.name) == "verified":
+            return f"the engine agrees with the formula, but no reference confirms that formula: {cause}"
+        return f"no reference confirms the formula: {cause}"
 
     def __bool__(self) -> bool:
         """So that `assert verify_model(...)` is a test. pytest shows the `repr` of what failed it."""

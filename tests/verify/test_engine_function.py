@@ -72,6 +72,45 @@ def test_any_array_may_be_returned(right, convert, precision):
     assert (verdict.status, verdict.against) == ("verified", precision)
 
 
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_an_engine_keeps_its_default_dtype_and_device_to_itself(tiny, is_lazy):
+    folder, seen = tiny("mixtral"), []
+    right = Engine(load_file(folder / "model.safetensors"), names=("w1", "w3", "w2"))
+
+    def set_up():
+        torch.set_default_dtype(torch.bfloat16)
+        torch.set_default_device("meta")
+
+    def engine(name, x):
+        if is_lazy and not seen:
+            set_up()
+        seen.append(torch.ones(1))
+        return right(name, x)
+
+    try:
+        if not is_lazy:
+            set_up()
+        assert verify_model(folder, against=engine, all_layers=True)
+        assert torch.ones(1).is_meta != is_lazy
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_default_device(None)
+    assert [(ones.dtype, ones.is_meta) for ones in seen] == [(torch.bfloat16, True)] * 2
+
+
+def test_without_a_reference_an_engine_is_blamed_only_against_a_known_formula(altered, right):
+    folder = altered(LLAMA, model_type="novel", architectures=["Novel"])
+    agreeing = verify_model(folder, against=right)
+    assert (agreeing.status, agreeing.engine[0].status) == ("unconfirmed", "verified")
+    assert "the engine agrees with the formula, but no reference confirms" in agreeing.summary
+    clamping = Engine(right.weights, combine=clamped_before)
+    differing = verify_model(folder, against=clamping)
+    assert differing.status == "unconfirmed"
+    assert "it differs (clamp added at 10) from a formula that is only inferred" in differing.summary
+    assert verify_model(folder, against=clamping, claim="swiglu").status == "mismatch"
+    assert verify_model(folder, against=lambda name, x: x * torch.nan).status == "mismatch"
+
+
 def test_the_options_choose_the_layers(tiny):
     folder = tiny("llama")
     engine = Engine(load_file(folder / "model.safetensors"))
