@@ -150,6 +150,16 @@ def test_a_down_bias_without_its_routing_weight_is_no_matter_of_precision(tiny, 
         ({"scale": 1}, "routed scale left out"),
         ({"scale": 2.5 * 0.7}, "routed experts × 0.7"),
         ({"scale": 1, "shared_scale": 3}, "routed scale left out, shared experts × 3 (as if each of 3 ranks added it)"),
+        ({"shared_scale": 1 / 8}, "shared experts × 0.125"),
+        (
+            {"weigh": lambda expert, n, x, w: w * expert(x) * (n < 6)},
+            "only the first of 2 expert-parallel ranks is summed",
+        ),
+        (
+            {"expert_order": [number % 3 for number in range(12)]},
+            "wrong experts: each of 4 expert-parallel ranks holds the experts of the first",
+        ),
+        ({"weigh": lambda expert, _, x, w: 2.5 / 4 * expert(x)}, "experts averaged, not weighted"),
         ({"top_k": 3}, "wrong experts: top 3 instead of top 4"),
         ({"weigh": lambda expert, _, x, w: expert(w * x)}, "routing weight applied to the experts' input"),
         ({"weigh": lambda expert, _, x, w: w * w * expert(x)}, "routing weight applied twice"),
@@ -174,6 +184,49 @@ def test_any_factor_is_fitted(seed):
     on_output = Engine(weights, combine=lambda g, u: factor * swiglu(g, u))
     assert mistake_of(folder, on_output) == f"wrong scale: {factor:g} times the right output"
     assert mistake_of(folder, Engine(weights, combine=lambda g, u: swiglu(factor * g, u))) == f"gate × {factor:g}"
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("factors", "mistake"),
+    [
+        ({}, None),
+        ({"gate_bias": 0}, "gate bias left out"),
+        ({"up_bias": -1}, "up bias × -1"),
+        ({"gate_bias": 2, "up_bias": 2}, "gate and up bias × 2"),
+        ({"down": 0.25}, "down × 0.25; or else, as it fits too: up × 0.25"),
+        ({"x": 1}, "input added to the output"),
+    ],
+)
+def test_factors_in_an_ffn_with_biases(factors, mistake, dtype):
+    folder, weights = stored("source-llama-biased")
+
+    def projected(x, role):
+        matrix, bias = (weights[f"{MLP}.{role}_proj.{kind}"].to(dtype) for kind in ("weight", "bias"))
+        return linear(x.to(dtype), factors.get(role, 1) * matrix, factors.get(f"{role}_bias", 1) * bias)
+
+    def engine(name, x):
+        return projected(swiglu(projected(x, "gate"), projected(x, "up")), "down") + factors.get("x", 0) * x.to(dtype)
+
+    assert mistake_of(folder, engine) == mistake
+
+
+def test_a_wrong_scale_on_each_matrix():
+    folder, weights = stored("source-llama")
+    factors = {"gate": 0.3, "up": 5, "down": 7}
+    engine = dense(lambda role: factors[role] * weights[f"{MLP}.{role}_proj.weight"].float())
+    assert mistake_of(folder, engine) == "gate × 0.3, wrong scale: 35 times the right output"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_large_float32_router_leaves_large_inputs_to_judge_in_bfloat16(tiny, altered, seed):
+    def enlarge(tensors):
+        tensors[f"{MLP}.gate.weight"] = torch.randn(32, 64, generator=torch.Generator().manual_seed(100 + seed)) / 8
+
+    folder = altered(tiny("olmoe", num_experts=32, norm_topk_prob=False), enlarge)
+    engine = Engine(load_file(folder / "model.safetensors"), torch.bfloat16, top_k=4, renormalize=False)
+    (verdict,) = verify_model(folder, against=engine, layers=[0]).engine
+    assert (verdict.status, max(verdict.errors)) == ("verified", 40)
 
 
 def test_a_mistake_that_fits_only_some_channels_is_not_named(tiny):
@@ -209,7 +262,7 @@ def test_rotations_skipped_in_an_ffn_with_biases():
     assert found == "weights misread: run-time transforms are skipped, and the biases taken as stored"
 
 
-def test_a_quantized_router_whose_scales_are_rounded_is_no_fault_in_bfloat16(tiny, altered):
+def test_a_quantized_router_whose_scales_are_rounded_is_neither_blamed_nor_passed(tiny, altered):
     mx = pytest.importorskip("mlx.core")
     source, router = tiny("olmoe", norm_topk_prob=False), f"{MLP}.gate"
     weights = load_file(source / "model.safetensors")
@@ -221,7 +274,8 @@ def test_a_quantized_router_whose_scales_are_rounded_is_no_fault_in_bfloat16(tin
     weights[f"{router}.weight"] = torch.tensor(rounded.tolist())
     engine = Engine(weights, torch.bfloat16, top_k=4, renormalize=False)
     (verdict,) = verify_model(folder, against=engine, layers=[0]).engine
-    assert verdict.status == "verified"
-    assert "hangs on rounding" in verdict.notes[0]
+    assert (verdict.status, "the largest cannot be judged" in verdict.reason) == ("unconfirmed", True)
+    engine = Engine(weights, torch.bfloat16, lambda g, u: swiglu(g, u).clamp(-1000, 1000), top_k=4, renormalize=False)
+    assert not verify_model(folder, against=engine, layers=[0])
     engine.combine = lambda g, u: swiglu(u, g)
     assert mistake_of(folder, engine) == "gate and up swapped"

@@ -87,11 +87,15 @@ def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tens
 
 
 def weight_errors(mixture: Mixture, parts: Parts, tokens: Tokens, dtype: torch.dtype) -> Tensor:
-    """[tokens]: the relative error of the experts' weights if the router and its logits are rounded to `dtype`."""
+    """[tokens]: the relative error of the experts' weights if the router and its logits are rounded to `dtype`.
+
+    Each expert has its own place among the weights, so that choosing another one is an error too.
+    """
     hashed = hashed_experts(parts, tokens.ids)
 
     def weights(logits: Tensor) -> Tensor:
-        return route(mixture.routing, logits, parts.get("selection_bias"), hashed).by_expert().weights
+        choice = route(mixture.routing, logits, parts.get("selection_bias"), hashed)
+        return torch.zeros_like(logits).scatter_add(-1, choice.experts, choice.weights)
 
     exact = weights(logits_of(mixture, parts, tokens.x))
     coarse = logits_of(mixture, {**parts, "router": parts["router"].to(dtype).float()}, tokens.x)

@@ -16,6 +16,7 @@ from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.verify.judging.router import mistaken_choices
 
 _IGNORED = {"router_bias": "router's bias ignored", "expert_scale": "experts' own scales ignored"}
+_RANKS = (2, 4, 8)
 _SHAKES = 16
 
 
@@ -31,11 +32,20 @@ def other_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistak
             if 0 < top_k <= count:
                 fewer = replace(mixture, routing=replace(routing, top_k=top_k))
                 found[f"top {top_k} instead of top {routing.top_k}"] = choose(fewer, parts, *tokens)
+    if routing.score not in ("softmax", "sparsemixer") and not routing.renormalize:
+        softmax = replace(mixture, routing=replace(routing, score="softmax", renormalize=True))
+        found[f"softmax over the chosen experts instead of {routing.score}"] = choose(softmax, parts, *tokens)
     if right.experts.shape[1] > 1:
+        evenly = torch.full_like(right.weights, routing.scale / right.experts.shape[1])
+        found["experts averaged, not weighted"] = Choice(right.experts, evenly)
         found["experts sorted by number, but not their weights"] = Choice(right.experts.sort().values, right.weights)
     for text, places in expert_orders(count - routing.spare_choices):
         held = torch.from_numpy(np.r_[np.argsort(places), len(places) : count]).to(right.experts.device)
         found[text] = Choice(held[right.experts], right.weights)
+    for ranks in (ranks for ranks in _RANKS if count % ranks == 0 and not routing.spare_choices):
+        each, of_ranks = count // ranks, f"of {ranks} expert-parallel ranks"
+        found[f"only the first {of_ranks} is summed"] = Choice(right.experts, right.weights * (right.experts < each))
+        found[f"each {of_ranks} holds the experts of the first"] = Choice(right.experts % each, right.weights)
     return {
         Mistake(Kind.MIXTURE, text): choice for text, choice in found.items() if text not in (SCALED_TWICE, UNSCALED)
     }

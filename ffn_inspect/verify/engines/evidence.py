@@ -17,8 +17,8 @@ class Evidence:
         """`rounding` is how far the engine's precision may move a router's logit."""
         self.block, self.observed, self.expected, self._rounding = block, observed, expected, rounding
 
-    def sample(self, rows: Tensor) -> "Evidence":
-        block = Mistaken(self.block.loaded, self.block.tokens.only(rows), self.block.field, sample=True)
+    def sample(self, rows: Tensor, channels: int) -> "Evidence":
+        block = Mistaken(self.block.loaded, self.block.tokens.only(rows), self.block.field, channels)
         return Evidence(block, self._only(rows), self.expected[rows], self._rounding)
 
     def errors_of(self, rows: Tensor) -> dict[float, float]:

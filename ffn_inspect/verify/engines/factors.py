@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from msgspec import Struct
+from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
@@ -16,6 +17,7 @@ from ffn_inspect.verify.judging.outputs import Observed
 _STEPS = 5
 _SCAN = [2.0**power for power in range(-12, 13)]
 _MOST_DIGITS = 7
+_MOST_RANKS = 16
 
 
 class Site(Struct, frozen=True):
@@ -23,15 +25,27 @@ class Site(Struct, frozen=True):
 
     names: tuple[str, ...]
     way: Callable[..., Way]  # takes a factor for each name
-    is_linear: bool = True
+    is_scanned: bool = False  # the first factor scales what the activation reads, so a fit has to start close to it
+    neutral: float = 1.0  # the factor that a right engine has
+
+
+def _in_every_ffn(flaw: Flaw) -> Way:
+    return Way(routed=flaw, shared=flaw)
 
 
 _OUTPUT = Site(("output",), lambda factor: Way(factor=factor))
 _ROUTED = Site(("routed experts",), lambda factor: Way(routed_factor=factor))
 _SHARED = Site(("shared experts",), lambda factor: Way(shared_factor=factor))
 _BOTH = Site(_ROUTED.names + _SHARED.names, lambda routed, shared: Way(routed_factor=routed, shared_factor=shared))
-_DOWN_BIAS = Site(("down bias",), lambda factor: Way(Flaw(down_bias=factor), Flaw(down_bias=factor)))
+_DOWN_BIAS = Site(("down bias",), lambda factor: _in_every_ffn(Flaw(down_bias=factor)))
 _OUTPUT_BIAS = Site(("output bias",), lambda factor: Way(output_bias=factor))
+_DOWN = Site(("down",), lambda factor: _in_every_ffn(Flaw(hidden=lambda h: factor * h)))
+_RESIDUAL = Site(("input added to the output",), lambda factor: Way(residual=factor), neutral=0.0)
+_INNER_BIASES = {
+    ("gate",): lambda factor: _in_every_ffn(Flaw(gate_bias=factor)),
+    ("up",): lambda factor: _in_every_ffn(Flaw(up_bias=factor)),
+    ("gate", "up"): lambda factor: _in_every_ffn(Flaw(gate_bias=factor, up_bias=factor)),
+}
 
 
 def sites(block: Mistaken) -> list[Site]:
@@ -60,8 +74,26 @@ def further_sites(block: Mistaken) -> list[Site]:
     """Each can stand in for one of `sites`, as a factor on up does for one on the output, so they come after those."""
     case = block.loaded.case
     found = [_BOTH] if case.is_routed and case.ffn.shared and block.field == "output" else []
-    roles = [("gate",), ("up",), ("gate", "up")] if block.loaded.form(case.ffn).gated else [("up",)]
-    return found + [Site((" and ".join(some),), partial(_on_products, some), is_linear=False) for some in roles]
+    if block.field == "output":
+        found.append(_RESIDUAL)
+    if any(ffn.down.bias for ffn in case.ffns):  # without one, this is a factor on the output
+        found.append(_DOWN)
+    for roles in [("gate",), ("up",), ("gate", "up")] if block.loaded.form(case.ffn).gated else [("up",)]:
+        name = " and ".join(roles)
+        found.append(Site((name,), partial(_on_products, roles), is_scanned=True))
+        if case.ffn.up.bias:
+            found.append(Site((f"{name} bias",), _INNER_BIASES[roles]))
+    return found
+
+
+def last_sites(block: Mistaken) -> list[Site]:
+    """A wrong scale on each matrix, of which all but the first act as one on the output."""
+    first = "gate" if block.loaded.form(block.loaded.case.ffn).gated else "up"
+
+    def way(on_first: float, on_output: float) -> Way:
+        return replace(_on_products((first,), on_first), factor=on_output)
+
+    return [Site((first, "output"), way, is_scanned=True)]
 
 
 def _on_products(roles: tuple[str, ...], factor: float) -> Way:
@@ -70,7 +102,7 @@ def _on_products(roles: tuple[str, ...], factor: float) -> Way:
             gate = factor * gate
         return gate, factor * up if "up" in roles else up
 
-    return Way(Flaw(products=scaled), Flaw(products=scaled))
+    return _in_every_ffn(Flaw(products=scaled))
 
 
 def left_out(block: Mistaken) -> dict[Mistake, Way]:
@@ -90,7 +122,7 @@ def fitted(block: Mistaken, observed: Observed, candidates: list[Site]) -> dict[
         def distance(factors: Sequence[float], site: Site = site) -> float:
             return observed.distance(block.output(site.way(*factors)))
 
-        start = [1.0] * len(site.names) if site.is_linear else [min(_SCAN, key=lambda factor: distance([factor]))]
+        start = min(_starts(block, observed, site), key=distance) if site.is_scanned else [1.0] * len(site.names)
         factors = _least_squares(block, observed, site, start)
         best = distance(factors)
         if not best <= observed.tolerance:
@@ -99,9 +131,20 @@ def fitted(block: Mistaken, observed: Observed, candidates: list[Site]) -> dict[
         for at, exact in enumerate(factors):
             trials = ([*factors[:at], value, *factors[at + 1 :]] for value in _plain_values(exact, scale))
             factors = next((trial for trial in trials if distance(trial) <= good_enough), factors)
-        if 1.0 not in factors:
+        if site.neutral not in factors:
             found[_mistake(site, factors, scale)] = site.way(*factors)
     return found
+
+
+def _starts(block: Mistaken, observed: Observed, site: Site) -> Iterator[list[float]]:
+    """For a factor within the activation. A second one, on the output, gives that the size of the engine's."""
+    for factor in _SCAN:
+        if len(site.names) == 1:
+            yield [factor]
+        else:
+            ours = block.output(site.way(factor, 1.0)).double()
+            sizes = observed.output[:, : ours.shape[1]].double().norm(dim=-1) / ours.norm(dim=-1)
+            yield [factor, float(sizes.median())]
 
 
 def _least_squares(block: Mistaken, observed: Observed, site: Site, start: list[float]) -> list[float]:
@@ -116,7 +159,7 @@ def _least_squares(block: Mistaken, observed: Observed, site: Site, start: list[
     factors = torch.tensor(start, dtype=torch.float64)
     for _ in range(_STEPS):
         here = misses(factors)
-        steps = factors.abs().clamp(min=1) if site.is_linear else 0.01 * factors
+        steps = 0.01 * (factors if site.is_scanned else factors.abs().clamp(min=1))
         slopes = torch.stack([misses(factors + step) - here for step in steps.diag()], -1)
         factors = factors - steps * torch.linalg.lstsq(slopes, here[:, None]).solution[:, 0]
     return factors.tolist()
@@ -124,7 +167,10 @@ def _least_squares(block: Mistaken, observed: Observed, site: Site, start: list[
 
 def _plain_values(exact: float, scale: float) -> Iterator[float]:
     yield from (1.0, 0.0, scale, 1 / (scale or 1))
-    for digits in range(1, _MOST_DIGITS + 1):
+    yield float(f"{exact:.1g}")
+    if 1 / _MOST_RANKS <= exact < 1:
+        yield 1 / round(1 / exact)
+    for digits in range(2, _MOST_DIGITS + 1):
         yield float(f"{exact:.{digits}g}")
 
 
@@ -135,6 +181,8 @@ def _mistake(site: Site, factors: Sequence[float], scale: float) -> Mistake:
 
 def _of_one(name: str, factor: float, scale: float) -> Mistake:
     is_scale, is_inverse = scale != 1 and factor == scale, scale != 1 and math.isclose(factor * scale, 1)
+    if factor == 1:  # only the residual, which a right engine lacks
+        return Mistake(Kind.FACTOR, name)
     if factor == 0:
         return Mistake(Kind.FACTOR, f"{name} left out")
     if name == "routed experts" and (is_scale or is_inverse):
@@ -142,7 +190,7 @@ def _of_one(name: str, factor: float, scale: float) -> Mistake:
     remark = ""
     if is_scale or is_inverse:
         remark = " (the routed scale)" if is_scale else " (the inverse of the routed scale)"
-    elif name.endswith(("bias", "shared experts")) and factor > 1 and factor == int(factor):
+    elif name in ("down bias", "output bias", "shared experts") and factor > 1 and factor == int(factor):
         remark = f" (as if each of {factor:g} ranks added it)"
     if name == "output":
         return Mistake(Kind.SCALE, f"{factor:.4g}{remark}")

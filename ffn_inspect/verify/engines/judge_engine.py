@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
-from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, routing_errors, weight_errors
+from ffn_inspect.compute.probing.mixture_probes import Tokens, routing_errors
 from ffn_inspect.compute.probing.probes import TOKENS, gain_of
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
@@ -17,9 +17,10 @@ from ffn_inspect.verify.engines.answers import Answers
 from ffn_inspect.verify.engines.evidence import Evidence
 from ffn_inspect.verify.engines.explain import explain
 from ffn_inspect.verify.engines.mistaken import Mistaken
+from ffn_inspect.verify.engines.questions import is_steady
 from ffn_inspect.verify.engines.suspects import rivals
 from ffn_inspect.verify.judging.ffn import described
-from ffn_inspect.verify.judging.outputs import Observed, judge, largest
+from ffn_inspect.verify.judging.outputs import CHANNELS, Observed, judge, largest
 from ffn_inspect.verify.judging.router import ROUNDING, judge_router, spread
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.plan import Job
@@ -32,6 +33,9 @@ _PARTS: dict[str, Part] = {"routed": "routed_sum", "shared": "shared_experts", "
 _LONE_TOKEN = 4  # tolerances by which a single token may be off, as its rounding errors are not averaged
 _FAR_CLOSER = 30  # a rival's error is this many times smaller than the right formula's
 _MOST_SAMPLED = 2 * TOKENS
+_ONLY_SMALL_INPUTS = (
+    "the smaller inputs fit, but the largest cannot be judged, as in {} their routing hangs on rounding"
+)
 
 
 class EngineTest:
@@ -145,7 +149,7 @@ def _dense(loaded: LoadedCase, answers: Answers) -> Verdict:
         if factor and observed.distance(ours * factor) <= tolerance:
             observed = replace(observed, output=output / factor)
             notes += (f"the engine also applies {name}, which follows the FFN",)
-    evidence = Evidence(Mistaken(loaded, tokens, "output", sample=False), observed, ours, ROUNDING[answers.precision])
+    evidence = Evidence(Mistaken(loaded, tokens, "output"), observed, ours, ROUNDING[answers.precision])
     everything = torch.arange(len(output), device=loaded.device)
     verdict = _studied(judge(observed, ours, {}), evidence, everything, answers)
     after_down = operands.ffn.extra("after_down")
@@ -167,8 +171,7 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
     outputs = answers.outputs(tokens)
     expected, peaks = recompute(loaded, tokens)
     in_range, notes = _within_range(answers, peaks)
-    clear = decisive(mixture, loaded.parts, tokens.x, ROUNDING[answers.precision])
-    clear &= weight_errors(mixture, loaded.parts, tokens, getattr(torch, answers.precision)) <= tolerance / 2
+    clear = is_steady(loaded, tokens, answers.precision)
 
     def judged(field: str, clear: Tensor) -> Verdict:
         kept = in_range & clear
@@ -178,8 +181,11 @@ def _mixture(loaded: LoadedCase, answers: Answers) -> list[Verdict]:
         unavoidable = [] if field == "shared" else routing_errors(mixture, loaded.parts, some)
         observed = Observed(outputs[field][kept], loaded.mixture_ruler.scales_of(some.x), tolerance, unavoidable)
         ours = expected.get(field, expected["output"])[kept]
-        block = Mistaken(loaded, some, field, sample=False)
+        block = Mistaken(loaded, some, field)
         verdict = _of_branch(Evidence(block, observed, ours, ROUNDING[answers.precision]), answers)
+        largest_scale = max(loaded.mixture_ruler.scales_of(tokens.x[in_range]))
+        if verdict.status == "verified" and largest_scale not in observed.scales:
+            verdict = verdict.unconfirmed(_ONLY_SMALL_INPUTS.format(answers.precision))
         ties = int((in_range & ~clear).sum())
         left_out = (f"left out: {counted(ties, 'token')} whose routing hangs on rounding",) if ties else ()
         return replace(verdict, expert_count=len(loaded.expert_numbers), notes=(*notes, *left_out))
@@ -235,7 +241,7 @@ def _studied(verdict: Verdict, evidence: Evidence, rows: Tensor, answers: Answer
     """The verdict with its rivals, which are tried on `rows`, and with the cause of a mismatch."""
     if verdict.status == "unconfirmed":
         return verdict
-    sample = evidence.sample(rows)
+    sample = evidence.sample(rows, CHANNELS)
     observed = sample.observed
     outputs = {mistake: partial(sample.block.output, way) for mistake, way in rivals(evidence.block).items()}
     study = judge(observed, sample.expected, outputs)
@@ -246,7 +252,7 @@ def _studied(verdict: Verdict, evidence: Evidence, rows: Tensor, answers: Answer
         return replace(verdict, reason="the output is not finite")
     if not observed.output.any():
         return replace(verdict, reason="the output is zero")
-    cause = explain(evidence, sample)
+    cause = explain(evidence, rows)
     if cause:
         return replace(verdict, cause=cause.mistake, fits=cause.form.spec if cause.form else None)
     # Only an engine whose values show a coarser precision is told of it. To any other it would hide a fault.

@@ -16,7 +16,6 @@ from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.compute.probing.rivals import Trial, Variant
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.verify.engines.choices import other_choices
-from ffn_inspect.verify.judging.outputs import CHANNELS
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.recompute import Branches, fields_of
 
@@ -30,7 +29,9 @@ class Flaw(Struct, frozen=True):
     matrices: Callable[[Operands], Matrices] | None = None
     products: Callable[[Tensor | None, Tensor], tuple[Tensor | None, Tensor]] | None = None  # changes `g` and `u`
     hidden: Callable[[Tensor], Tensor] | None = None  # changes `h`
-    down_bias: float = 1.0  # its factor
+    gate_bias: float = 1.0  # its factor, as for the next two
+    up_bias: float = 1.0
+    down_bias: float = 1.0
 
 
 class Weighing(Struct, frozen=True):
@@ -53,23 +54,28 @@ class Way(Struct, frozen=True):
     shared_factor: float = 1.0
     output_bias: float = 1.0  # its factor
     factor: float = 1.0
+    residual: float = 0.0  # the factor with which the input is added to the output
 
 
 class Mistaken:
-    """A `sample` is of tokens that share their experts. It keeps those, and computes only the first channels."""
+    """With `channels` it is a sample: of tokens that share their experts, which it keeps, and of the first channels."""
 
-    def __init__(self, loaded: LoadedCase, tokens: Tokens, field: str, *, sample: bool) -> None:
+    def __init__(self, loaded: LoadedCase, tokens: Tokens, field: str, channels: int | None = None) -> None:
         self.loaded, self.tokens, self.field = loaded, tokens, field
         self._parts: Parts = loaded.parts
-        self._channels = CHANNELS if sample and not self._parts.keys() & _MIXING_CHANNELS else None
-        self._is_sample = sample
+        self._channels = None if self._parts.keys() & _MIXING_CHANNELS else channels
+        self._is_sample = channels is not None
         self._kept: dict[int, tuple[Operands, Trial]] = {}
         self._routed: dict[tuple[Flaw, Mistake | None, Weighing | None], Tensor] = {}
 
     def output(self, way: Way) -> Tensor:
-        if not self.loaded.case.is_routed:
-            operands = self.loaded.ffn(self.loaded.case.ffn)
-            return way.factor * self._of_ffn(operands, self._dense_trial, way.routed)
+        if self.loaded.case.is_routed:
+            y = self._of_mixture(way)
+        else:
+            y = self._of_ffn(self.loaded.ffn(self.loaded.case.ffn), self._dense_trial, way.routed)
+        return way.factor * y + way.residual * self.tokens.x[:, : self._channels]
+
+    def _of_mixture(self, way: Way) -> Tensor:
         mixture, parts = self.loaded.whole(), dict(self._parts)
         if "output_bias" in parts:
             parts["output_bias"] = way.output_bias * parts["output_bias"]
@@ -81,7 +87,7 @@ class Mistaken:
             y = self._padded(self._of_ffn(operands, trial, way.shared), trial.x)
             shared = way.shared_factor * shared_output(mixture, parts if way.has_shared_gate else {}, trial.x, y)
         fields = fields_of(mixture, parts, Branches(way.routed_factor * self._routed[key], shared))
-        return way.factor * fields.get(self.field, fields["output"])[:, : self._channels]
+        return fields.get(self.field, fields["output"])[:, : self._channels]
 
     @cached_property
     def choice(self) -> Choice:
@@ -133,6 +139,11 @@ class Mistaken:
         if flaw.matrices:
             trial = replace(operands, matrices=flaw.matrices(operands)).on(trial.x)
         trial = copy(trial)
+        gate_bias, up_bias = trial.matrices.gate_bias, trial.matrices.up_bias
+        if flaw.gate_bias != 1 and trial.gate is not None and gate_bias is not None:
+            trial.gate = trial.gate + (flaw.gate_bias - 1) * gate_bias
+        if flaw.up_bias != 1 and up_bias is not None:
+            trial.up = trial.up + (flaw.up_bias - 1) * up_bias
         if flaw.products:
             trial.gate, trial.up = flaw.products(trial.gate, trial.up)
         if trial.matrices.down_bias is not None:

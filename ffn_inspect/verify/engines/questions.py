@@ -1,16 +1,20 @@
 """The tokens that a function is asked about. It shows only a block's output, so they have to test the router too."""
 
+from itertools import permutations
+
 import torch
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose, logits_of
-from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
-from ffn_inspect.compute.probing.probes import castable
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, weight_errors
+from ffn_inspect.compute.probing.probes import SCALES, TOKENS, castable
 from ffn_inspect.verify.engines.choices import goes_elsewhere, other_choices
 from ffn_inspect.verify.judging.router import ROUNDING
 from ffn_inspect.verify.loaded_case import LoadedCase
+from ffn_inspect.verify.results import TOLERANCES, Precision
 
 _AIMED_AT_EACH_EXPERT = 4
+_MOST_UNEVEN = 0.95  # a quantile
 
 
 def tokens_to_ask(loaded: LoadedCase, all_experts: bool) -> Tokens:
@@ -28,15 +32,46 @@ def tokens_to_ask(loaded: LoadedCase, all_experts: bool) -> Tokens:
     right = choose(mixture, parts, *pool).by_expert()
     tests = [(right.experts != right.experts[0]).any(-1)]
     tests += [goes_elsewhere(choice, right) for choice in other_choices(mixture, parts, pool).values()]
+    # A fault in the routing weights is faint where they are alike.
+    unevenness = (right.weights.amax(-1) / right.weights.sum(-1)).nan_to_num()
+    tests.append(unevenness >= unevenness.quantile(_MOST_UNEVEN))
     if all_experts:
         tests += [(right.experts == number).any(-1) for number in loaded.expert_numbers]
-    # A token counts only in the precisions in which its routing does not hang on rounding.
-    steadiness = torch.stack([decisive(mixture, parts, pool.x, rounding) for rounding in ROUNDING.values()]).sum(0)
-    asked = torch.arange(len(pool.x)) < len(probes.x)
+    asked = _with_the_steadiest(loaded, pool, len(probes.x), tests)
+    with_large = _joined(asked, _more_large_ones(loaded))
+    scales = torch.tensor(loaded.mixture_ruler.scales_of(with_large.x), device=loaded.device)
+    return _with_the_steadiest(loaded, with_large, len(asked.x), [scales == scales.max()])
+
+
+def _with_the_steadiest(loaded: LoadedCase, pool: Tokens, count: int, tests: list[Tensor]) -> Tokens:
+    """The first `count` of the pool and, for each test, a token that meets it in as many precisions as any does."""
+    steadiness = torch.stack([is_steady(loaded, pool, precision) for precision in TOLERANCES]).sum(0)
+    asked = torch.arange(len(pool.x)) < count
     for merits in (torch.stack(tests) * steadiness).cpu():
         if merits[asked].max() < merits.max():
             asked[merits.argmax()] = True
     return pool.only(asked.to(loaded.device))
+
+
+def is_steady(loaded: LoadedCase, tokens: Tokens, precision: Precision) -> Tensor:
+    """[tokens]: whether rounding leaves a right engine our experts, and nearly our weights."""
+    mixture, parts = loaded.whole(), loaded.parts
+    errors = weight_errors(mixture, parts, tokens, getattr(torch, precision))
+    return decisive(mixture, parts, tokens.x, ROUNDING[precision]) & (errors <= loaded.tolerance(precision) / 2)
+
+
+def _more_large_ones(loaded: LoadedCase) -> Tokens:
+    """Where the router's weights are large, the routing of all the largest probes may hang on rounding.
+
+    The difference of two is as blind to the router as they are, and a small probe leads it to the same experts. If the
+    experts are too many for that, an enlarged router probe may do, as its logits lie far apart.
+    """
+    (x, ids), others = loaded.probes, loaded.router_probes
+    largest = x[-(TOKENS // len(SCALES)) :]
+    differences = torch.stack([(first - second) / 2**0.5 for first, second in permutations(largest, 2)])
+    blind = Tokens(castable(x[0] + differences), None if ids is None else ids[: len(differences)])
+    enlarged = others.x * (x[-1].norm() / others.x.norm(dim=-1, keepdim=True))
+    return _joined(blind, Tokens(castable(enlarged), others.ids))
 
 
 def _aimed(loaded: LoadedCase) -> Tokens:
