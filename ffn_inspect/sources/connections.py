@@ -1,5 +1,6 @@
 """HTTP clients for requests to the Hub, set up as the Hub client's own are."""
 
+import os
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -56,6 +57,17 @@ class Connections:
     @cached_property
     def _tls(self) -> SSLContext:
         return httpx.create_ssl_context()
+
+
+_IN_USE: weakref.WeakValueDictionary[tuple[int, str], Connections] = weakref.WeakValueDictionary()
+
+
+def connections_to(destination: str) -> Connections:
+    """All open models share them, or two large ones would need more than the 256 descriptors that macOS allows.
+
+    A forked process gets its own, since it must not write to its parent's sockets.
+    """
+    return _IN_USE.setdefault((os.getpid(), destination), Connections())
 
 
 def _has_users_factory() -> bool:

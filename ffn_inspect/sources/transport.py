@@ -16,7 +16,7 @@ from ffn_inspect import __version__
 from ffn_inspect.errors import InspectError, RefusedError, UnreachableError
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.sources import retries
-from ffn_inspect.sources.connections import Connections, httpx
+from ffn_inspect.sources.connections import connections_to, httpx
 from ffn_inspect.sources.retries import Retries, RetryError, stated_wait, wait_out
 
 CHECK_ENDPOINT = "check HF_ENDPOINT, and any proxy or sign-in page in between"
@@ -31,7 +31,7 @@ class Transport:
         self._repo_id = repo_id
         self._revision = revision
         self._host = re.sub(r"^.*?://(.*@)?", "", constants.ENDPOINT)
-        self._to_hub, self._to_cdn = Connections(), Connections()
+        self._to_hub, self._to_cdn = connections_to("hub"), connections_to("cdn")
         self._addresses: dict[str, str] = {}
         self._address_locks: dict[str, Lock] = defaultdict(Lock)
 

@@ -424,3 +424,10 @@ def test_a_real_model():
     checkpoint = open_checkpoint("google-t5/t5-small")
     weight = next(weight for weight in checkpoint.weights if weight.name.endswith("wi.weight"))
     assert weight.shape == (checkpoint.config["d_ff"], checkpoint.config["d_model"]) == (2048, 512)
+
+
+def test_open_models_share_their_connections(served, folder):
+    """Or each would keep its own sockets open, until the process has no descriptors left."""
+    checkpoints = [open_checkpoint(served.add(f"org/copy{number}", folder)) for number in range(8)]
+    connections = {(request.origin, request.port) for request in served.requests}
+    assert len(connections) < 2 * len(checkpoints)  # each model needs the Hub and its CDN
