@@ -8,6 +8,7 @@ import pytest
 
 from ffn_inspect import InspectError
 from fixtures.small_models import decoder, fp8, llama, moe
+from fixtures.written import UNREAD, Written, names
 
 FIRST_VERSION = Path(__file__).with_name("expectations_v1.toml")
 BARE = FIRST_VERSION.read_text().partition("\n")[2]  # without its comment
@@ -177,3 +178,19 @@ def test_an_oversized_pyproject_is_refused(tmp_path, cli, monkeypatch):
     os.truncate("pyproject.toml", 10**10)
     outcome = cli("check", ".")
     assert (outcome.code, "larger than" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize("name", [name for name in names() if name not in UNREAD])
+def test_one_file_serves_what_real_quantizers_make_of_a_model(tmp_path, check, name):
+    written = Written(name)
+    check(written.source.folder, write_expect=tmp_path / "pins.toml")
+    result = check(written.folder, expect=tmp_path / "pins.toml", select="drift")
+    assert (result.findings, result.passed) == ((), ("FFN602",))
+
+
+def test_renamed_experts_are_still_held_to_the_file(tmp_path, check):
+    written, pins = Written("mlx-granitemoe-4bit"), tmp_path / "pins.toml"
+    check(written.source.folder, write_expect=pins)
+    pins.write_text(pins.read_text().replace("swiglu", "reglu"))
+    (finding,) = check(written.folder, expect=pins, select="drift").findings
+    assert (finding.expected, finding.found) == ("reglu", "swiglu")

@@ -65,12 +65,26 @@ def drift(context: Context) -> Outcomes:
     if context.gaps.lost_layers or context.gaps.has_unknown_losses or not context.checkpoint.weights:
         yield Skip("not all of the model's tensors could be read", decisive=True)
         return
-    changes = list(_changes(expected, expectations_of(context.inspection)))
+    found = expectations_of(context.inspection)
+    if any(weight.layout for weight in context.checkpoint.weights):
+        found = replace(found, ffns=tuple(_before_quantizing(ffn, expected) for ffn in found.ffns))
+    changes = list(_changes(expected, found))
     if changes:
         lines = [f"{what}: expected {before}, found {after}" for what, before, after, _ in changes]
         places = tuple(dict.fromkeys(place for *_, places in changes for place in places))
         _, before, after, _ = changes[0]
         yield Finding(some(lines, 12, "; "), _PIN_AGAIN, tensors=places, expected=before, found=after)
+
+
+def _before_quantizing(ffn: PinnedFfn, expected: Expectations) -> PinnedFfn:
+    """Quantizers save routed experts under names of their own, and with gate and up apart. That is no drift."""
+    if ffn.role != "routed_experts":
+        return ffn
+    peers = [old for old in expected.ffns if (old.stack, old.role) == (ffn.stack, ffn.role)]
+    pinned = [old for old in peers if set(ffn.layers) <= set(old.layers)]
+    if len(pinned) != 1:
+        return ffn
+    return replace(ffn, module=pinned[0].module, fused=ffn.fused or pinned[0].fused)
 
 
 def _changes(expected: Expectations, found: Expectations) -> Iterator[tuple[str, str, str, list[str]]]:
