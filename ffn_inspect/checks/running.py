@@ -108,7 +108,9 @@ def _unread_values(context: Context, only_ffns: bool) -> Iterator[Skip]:
     asked, held = len(scan.weights), len(context.ffn_weights)
     if not only_ffns:
         asked, held = asked + len(scan.others), len(context.checkpoint.weights)
-    if asked < held:
+    if held and not (scan.weights or scan.others):
+        yield Skip("no values were read, as the model has none of the layers given with --layers", partly=True)
+    elif asked < held:
         yield Skip("only the values of the layers given with --layers were read", partly=True)
     # Embeddings and heads lie in no layer, so their loss shows nowhere else.
     has_losses = any(problem.fatal and context.gaps.tensors_of(problem) for problem in context.checkpoint.problems)

@@ -31,26 +31,32 @@ def command(
     ] = None,
     tokens: Annotated[int | None, typer.Option(metavar="N", help="Stop after N tokens. Default: all.")] = None,
     context: Annotated[int | None, typer.Option(metavar="N", help="Tokens in one window. Default: 512.")] = None,
-    limit: Annotated[float | None, typer.Option(metavar="L", help="Count what a clamp at L would change.")] = None,
+    limit: Annotated[
+        float | None, typer.Option(metavar="L", help="Count the gate and up values that a clamp at L would change.")
+    ] = None,
     rivals: Annotated[
         bool, typer.Option("--rivals", help="Tell by the loss which form the weights were trained with.")
     ] = False,
     device: Device = None,
-    dtype: Annotated[Literal["float32", "bfloat16"] | None, typer.Option(help="Default: float32 if that fits.")] = None,
+    dtype: Annotated[
+        Literal["float32", "bfloat16"] | None,
+        typer.Option(help="The dtype to run in. Default: float32 if it fits in memory."),
+    ] = None,
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Run the repository's own code.")
     ] = False,
     revision: Revision = None,
     subfolder: Subfolder = None,
     base: Base = None,
-    format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Literal["text", "json", "html"], typer.Option(help="How to write the result.")] = "text",
     json: Json = False,
 ) -> None:
     """Run real text, and tell how sparse, dead, clamped or large each FFN gets.
 
-    This downloads and runs the whole model. Exit 1 means that an FFN gave NaN or infinity, that a static
-    input scale is far off, or that a rival clearly beats the config's form. Exit 2 with --rivals means that the text
-    cannot tell.
+    This downloads and runs the whole model.
+
+    Exit 1: an FFN gave NaN or infinity, a static input scale is far off, or with --rivals another form clearly beats
+    the config's. Exit 2: could not be run, or with --rivals the text cannot tell.
     """
     with progress_display() as progress:
         result = measure_activations(

@@ -29,10 +29,10 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
     ] = False,
 ) -> None:
-    """Tell exactly what a checkpoint's feed-forward blocks compute, and prove it.
+    """Tell exactly what a checkpoint's feed-forward (FFN) blocks compute, and prove it.
 
     `ffn-inspect MODEL` is short for `ffn-inspect show MODEL`. MODEL is a Hub id or URL, a folder, a config.json,
-    an index or one file of weights.
+    a safetensors, PyTorch or GGUF file, or a PEFT adapter.
 
     Exit 0: fine. Exit 1: a finding. Exit 2: could not tell.
     """
@@ -51,9 +51,22 @@ def _build(commands: tuple[str, ...]) -> typer.Typer:
     return app
 
 
+def _command_meant(word: str) -> str | None:
+    """A misspelt command would be taken for a model, and looked for on the Hub."""
+    if not word.isalpha() or os.path.lexists(word):
+        return None
+    from difflib import get_close_matches
+
+    return next(iter(get_close_matches(word.lower(), COMMANDS, cutoff=0.75)), None)
+
+
 def main(arguments: list[str]) -> int:
     """Run one command line and return its exit code."""
     if arguments and arguments[0] not in (*COMMANDS, *_OWN_OPTIONS):
+        if meant := _command_meant(arguments[0]):
+            hint = f"did you mean `{meant}`? For a model of that name, write `ffn-inspect show {arguments[0]}`"
+            report_error(InspectError(f"there is no command {arguments[0]!r}", hint))
+            return COULD_NOT_TELL
         arguments = ["show", *arguments]
     app = _build((arguments[0],) if arguments and arguments[0] in COMMANDS else COMMANDS)
     try:

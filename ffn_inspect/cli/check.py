@@ -43,24 +43,35 @@ def command(
     subfolder: Subfolder = None,
     base: Base = None,
     weights: Annotated[
-        bool | None, typer.Option("--weights/--no-weights", help="Also stream the values: NaN, Inf, zeros, magnitudes.")
+        bool | None,
+        typer.Option(
+            "--weights/--no-weights",
+            help="Also read the values, to find NaN, zeros, and swapped, scrambled or unloaded FFNs.",
+        ),
     ] = None,
     layers: Annotated[
         str | None,
-        typer.Option(metavar="RANGES", help="Read these layers' values: 0-15,40,60- or a share, 1/4."),
+        typer.Option(
+            metavar="RANGES",
+            help="With --weights: only these layers, as in 0-15,40,60-. For four jobs, write 1/4 to 4/4.",
+        ),
     ] = None,
     tp: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="Require that the FFNs split over N devices. Repeatable.")
+        list[int] | None,
+        typer.Option(metavar="N", help="Require that the FFNs split at tensor-parallel size N. Repeatable."),
     ] = None,
     expect_form: Annotated[
         list[str] | None, typer.Option(metavar="SPEC", help="Require a form, such as swiglu or plain:relu. Repeatable.")
     ] = None,
-    expect: Annotated[str | None, typer.Option(metavar="FILE", help="Fail on drift from this file.")] = None,
+    expect: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Fail on any change from a file that --write-expect wrote.")
+    ] = None,
     write_expect: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Pin forms, sizes and counts in a .toml file.")
+        str | None, typer.Option(metavar="FILE", help="Record forms, sizes and counts in a .toml file.")
     ] = None,
     select: Annotated[
-        list[str] | None, typer.Option(metavar="RULES", help="Run only these: codes, prefixes or names.")
+        list[str] | None,
+        typer.Option(metavar="RULES", help="Run only these rules: codes, prefixes or names, as in FFN1,all-zero."),
     ] = None,
     ignore: Annotated[list[str] | None, typer.Option(metavar="RULES", help="Leave these rules out.")] = None,
     strict: Annotated[bool | None, typer.Option("--strict/--no-strict", help="Fail on warnings too.")] = None,
@@ -69,11 +80,13 @@ def command(
         bool, typer.Option("--list-rules", callback=_list_rules, is_eager=True, help="List the rules and exit.")
     ] = False,
     format: Annotated[
-        Format, typer.Option(metavar="VIEW", help="text, json, html, markdown, junit, sarif or github.")
+        Format, typer.Option(metavar="FORMAT", help="text, json, html, markdown, junit, sarif or github.")
     ] = "text",
     json: Json = False,
 ) -> None:
     """Tell whether a checkpoint is sound: its files, its config against its tensors, and its quantization.
+
+    It reads only the config and the headers, unless you add --weights.
 
     Exit 0: passed. Exit 1: an error, or with --strict a warning. Exit 2: could not be checked.
     """

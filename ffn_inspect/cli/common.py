@@ -16,7 +16,7 @@ from ffn_inspect.wording import printable
 
 FINE, FINDING, COULD_NOT_TELL = 0, 1, 2
 
-_MODEL_HELP = "A Hub id or URL, a folder, a config.json, an index or one file of weights."
+_MODEL_HELP = "A Hub id or URL, a folder, a config.json, a safetensors, PyTorch or GGUF file, or a PEFT adapter."
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP, show_default=False)]
 Models = Annotated[list[str], typer.Argument(metavar="MODEL...", help=_MODEL_HELP, show_default=False)]
@@ -26,7 +26,9 @@ Base = Annotated[
     str | None, typer.Option(metavar="MODEL", help="The base of a PEFT adapter. Default: the one that it names.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Short for --format json.")]
-Device = Annotated[str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. Default: CUDA if there is one.")]
+Device = Annotated[
+    str | None, typer.Option(metavar="D", help="cpu, cuda or cuda:N. Default: CUDA if it can do the job.")
+]
 
 Result = TypeVar("Result")
 

@@ -10,7 +10,6 @@ from ffn_inspect.cli.common import (
     FINDING,
     FINE,
     Base,
-    Device,
     Json,
     Revision,
     Subfolder,
@@ -38,18 +37,20 @@ def command(
     base: Base = None,
     tolerance: Annotated[float | None, typer.Option(metavar="ERROR", help=_TOLERANCE_HELP)] = None,
     headers_only: Annotated[bool, typer.Option("--headers-only", help="Compare structure; read no weights.")] = False,
-    sample: Annotated[float, typer.Option(metavar="GB", help="Sample FFNs larger than this.")] = DEFAULT_SAMPLE / 1e9,
-    everything: Annotated[bool, typer.Option("--all", help="Read every FFN weight, however many.")] = False,
+    sample: Annotated[
+        float, typer.Option(metavar="GB", help="If the FFN weights exceed this size, compare a sample of them.")
+    ] = DEFAULT_SAMPLE / 1e9,
+    everything: Annotated[bool, typer.Option("--all", help="Compare every FFN weight, and never sample.")] = False,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Rank layers by their error on this UTF-8 text. Runs all of A.")
     ] = None,
     tokens: Annotated[int | None, typer.Option(metavar="N", help="With --text: stop after N tokens.")] = None,
-    device: Device = None,
+    device: Annotated[str | None, typer.Option(metavar="D", help="With --text: cpu, cuda or cuda:N.")] = None,
     trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="With --text: run the own code of A's repository.")
+        bool, typer.Option("--trust-remote-code", help="With --text: run the code in A's repository.")
     ] = False,
     format: Annotated[
-        Format, typer.Option(metavar="VIEW", help="text, json, html, markdown, junit or github.")
+        Format, typer.Option(metavar="FORMAT", help="text, json, html, markdown, junit or github.")
     ] = "text",
     json: Json = False,
 ) -> None:

@@ -16,15 +16,20 @@ _LARGEST = 2**31
 def command(
     hidden: Annotated[
         int | None,
-        typer.Option(metavar="D", min=1, max=_LARGEST, help="Give the widths that keep a plain FFN's 8d² weights."),
+        typer.Option(
+            metavar="D",
+            min=1,
+            max=_LARGEST,
+            help="For this hidden size, give the intermediate sizes with a plain FFN's weight count.",
+        ),
     ] = None,
     multiple_of: Annotated[
-        int | None, typer.Option(metavar="N", min=1, max=_LARGEST, help="Round those widths up to a multiple of N.")
+        int | None, typer.Option(metavar="N", min=1, max=_LARGEST, help="Round those sizes up to a multiple of N.")
     ] = None,
-    format: Annotated[Literal["text", "json"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Literal["text", "json"], typer.Option(help="How to write the result.")] = "text",
     json: Json = False,
 ) -> None:
-    """List the forms of FFN, and the width at which each keeps the parameter budget."""
+    """List the forms of FFN, and the intermediate size that gives each the same number of weights."""
     if multiple_of and not hidden:
         raise InspectError("--multiple-of rounds a width, which needs a hidden size", "add one, such as --hidden 4096")
     if json or format == "json":

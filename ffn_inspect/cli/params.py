@@ -22,11 +22,11 @@ def command(
     subfolder: Subfolder = None,
     base: Base = None,
     format: Annotated[
-        Literal["text", "table", "json", "csv", "markdown", "html"], typer.Option(help="The view.")
+        Literal["text", "table", "json", "csv", "markdown", "html"], typer.Option(help="How to write the result.")
     ] = "text",
     json: Json = False,
 ) -> None:
-    """Count the parameters: how many, where, and how many a token meets. Several models are set side by side."""
+    """Count the parameters: how many, where, and how many a token uses. Several models are set side by side."""
     with progress_display() as progress:
         answer = partial(count_params, progress=progress)
         reports, code = for_each(answer, models, revision=revision, subfolder=subfolder, base=base)

@@ -15,7 +15,7 @@ def command(
     revision: Revision = None,
     subfolder: Subfolder = None,
     base: Base = None,
-    format: Annotated[Literal["text", "json", "html"], typer.Option(help="The view.")] = "text",
+    format: Annotated[Literal["text", "json", "html"], typer.Option(help="How to write the result.")] = "text",
     json: Json = False,
 ) -> None:
     """Tell what exactly each FFN computes, and how we know. Several models are set side by side."""

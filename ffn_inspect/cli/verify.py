@@ -34,10 +34,13 @@ _ENGINE = "Your engine"
 def command(
     model: Model,
     layer: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="This layer; may be repeated. Default: one of each kind.")
+        list[int] | None,
+        typer.Option(metavar="N", help="Verify this layer. Repeatable. Default: one layer of each kind."),
     ] = None,
     all_layers: Annotated[bool, typer.Option("--all-layers", help="Every layer, one at a time.")] = False,
-    all_experts: Annotated[bool, typer.Option("--all-experts", help="Every expert of a layer, one at a time.")] = False,
+    all_experts: Annotated[
+        bool, typer.Option("--all-experts", help="Every expert of those layers, not a sample.")
+    ] = False,
     claim: Annotated[
         str | None,
         typer.Option("--as", metavar="SPEC", help="Test this form, such as geglu:gelu, not the detected one."),
@@ -48,7 +51,7 @@ def command(
     ] = False,
     export: Annotated[
         str | None,
-        typer.Option(metavar="FILE", help="Write probes for an engine outside Python.", rich_help_panel=_ENGINE),
+        typer.Option(metavar="FILE", help="Write test vectors for an engine outside Python.", rich_help_panel=_ENGINE),
     ] = None,
     against: Annotated[
         str | None,
@@ -60,12 +63,14 @@ def command(
     ] = None,
     precision: Annotated[
         Precision | None,
-        typer.Option(help="What it computes in. Default: what its values show.", rich_help_panel=_ENGINE),
+        typer.Option(
+            help="The dtype that the engine computes in. Default: judged from its outputs.", rich_help_panel=_ENGINE
+        ),
     ] = None,
     revision: Revision = None,
     subfolder: Subfolder = None,
     base: Base = None,
-    format: Annotated[Format, typer.Option(metavar="VIEW", help="text, json, markdown, junit or github.")] = "text",
+    format: Annotated[Format, typer.Option(metavar="FORMAT", help="text, json, markdown, junit or github.")] = "text",
     json: Json = False,
 ) -> None:
     """Prove the formula: recompute a layer from its raw tensors and compare it with the architecture's own code.

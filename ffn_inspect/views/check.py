@@ -81,7 +81,7 @@ def _score_plots(scores: Sequence[LayerScores]) -> Iterator[LayerPlot]:
 
 def _scope(result: CheckResult) -> Iterator[tuple[str, str]]:
     if result.status != "unchecked":
-        yield "checked", "; ".join(result.checked)
+        yield "checked", "; ".join(result.checked) or "nothing"
         yield "not checked", "; ".join(result.not_checked)
     for rules in skipped_rules(result):
         yield "skipped", rules

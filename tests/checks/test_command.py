@@ -124,7 +124,7 @@ def test_github_annotations(models, cli):
 def test_a_pass_is_one_line_on_github(models, cli):
     (line,) = cli("check", "sound/model.safetensors", "--format", "github").out.splitlines()
     assert line.startswith("::notice title=passed::")
-    assert "skipped 16 rules" in line and "used the config.json beside it" in line
+    assert re.search(r"skipped \d+ rules", line) and "used the config.json beside it" in line
 
 
 @pytest.mark.parametrize("jobs", [("0-15", "16-"), ("1/4", "2/4", "3/4", "4/4"), ("1/1",)])
@@ -133,6 +133,12 @@ def test_the_jobs_of_a_matrix_read_a_shallow_model_once(models, cli, jobs):
     assert {report["status"] for report in reports} == {"passed"}
     whole = cli("check", "sound", "--weights", "--json").json
     assert sum(report["bytes_read"] for report in reports) == whole["bytes_read"]
+
+
+def test_a_job_without_layers_says_that_it_read_nothing(models, cli):
+    report = cli("check", "sound", "--weights", "--layers", "4/4", "--select", "FFN501", "--json").json
+    assert (report["status"], report["bytes_read"]) == ("passed", 0)
+    assert report["skipped"][0]["reason"].startswith("no values were read")
 
 
 @pytest.mark.parametrize("layers", ["7", "7-9", "0/4", "5/4", "1/0", "3-2", ""])

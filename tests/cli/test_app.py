@@ -101,3 +101,13 @@ def test_shell_completion():
 
 def test_every_public_name_resolves():
     assert all(callable(getattr(ffn_inspect, name)) for name in ffn_inspect.__all__)
+
+
+@pytest.mark.parametrize(("word", "meant"), [("chek", "check"), ("param", "params"), ("Verify", "verify")])
+def test_a_misspelt_command_is_not_taken_for_a_model(cli, tmp_path, monkeypatch, word, meant):
+    monkeypatch.chdir(tmp_path)
+    outcome = cli(word, "./model")
+    assert (outcome.code, outcome.out) == (2, "")
+    assert f"did you mean `{meant}`" in outcome.err
+    (tmp_path / word).mkdir()
+    assert "did you mean" not in cli(word).err

@@ -74,3 +74,13 @@ def test_markdown_is_one_table_for_a_model_card(cli, tmp_path):
     assert table["experts per token"] == "{num_experts_per_tok} of {num_experts}".format(**model.config)
     assert table["FFN"] == "SwiGLU"
     assert "8d²" not in markdown and "width/d" not in markdown
+
+
+def test_the_card_gives_the_hidden_size_in_front_of_a_latent_projection(cli, tmp_path):
+    hidden, latent = 32, 8
+    shapes = {"gate": (4, hidden), "fc1_latent_proj": (latent, hidden), "fc2_latent_proj": (hidden, latent)}
+    for expert in range(4):
+        shapes |= {f"experts.{expert}.up_proj": (16, latent), f"experts.{expert}.down_proj": (latent, 16)}
+    tensors = {f"backbone.layers.0.mixer.{name}.weight": ("F32", shape) for name, shape in shapes.items()}
+    write_checkpoint(tmp_path, {"model_type": "nemotron_h", "hidden_size": hidden, "moe_latent_size": latent}, tensors)
+    assert f"| hidden size | {hidden} |" in cli("params", tmp_path, "--format", "markdown").out

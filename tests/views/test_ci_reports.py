@@ -106,3 +106,8 @@ def test_names_stay_text(cli, source, copy, command):
     inline = [token for block in blocks for token in block.children or ()]
     assert not {token.type for token in inline} & {"link_open", "html_inline"}
     assert any("<x>&[y](z)" in token.content for token in inline)
+
+
+def test_no_case_says_that_a_changed_model_passed(cli, source, copy):
+    (suite,) = JUnitXml.fromstring(cli("diff", source, copy(swapped), "--format", "junit").out.encode())
+    assert [case.name for case in suite if case.is_passed] == ["model.layers.0.mlp (dense)"]

@@ -14,12 +14,13 @@ from ffn_inspect.wording import ranges
 
 
 def diff_junit(diff: Diff) -> str:
-    """A case for each FFN and router, and one for the model as a whole."""
+    """A case for each FFN and router that has a result. One for the model holds what belongs to none of them."""
     changes = by_key(diff.changes, lambda change: change.place)
     gaps = by_key(diff.gaps, lambda gap: gap.place)
     places = [place for place in changes | gaps if place]
     cases = [_case(_name(place), changes.get(place, []), gaps.get(place, [])) for place in places]
-    cases.append(_case("the whole model", [], gaps.get(None, [])))
+    if None in gaps or not cases:
+        cases.append(_case("the whole model", [], gaps.get(None, [])))
     return as_junit([Suite(_subject(diff), cases, [*_notes(diff), f"{diff.status}: {'; '.join(summary(diff))}"])])
 
 
@@ -43,7 +44,8 @@ def _annotations(diff: Diff) -> Iterator[Annotation]:
     namer, subject = Namer(diff), _subject(diff)
     findings = [change for change in diff.changes if not change.is_same]
     for relation, changes in by_key(findings, lambda change: change.relation).items():
-        lines = [f"{subject}: layers {namer.places(change.place for change in changes)}"]
+        places = dict.fromkeys(change.place for change in changes)
+        lines = [f"{subject}: {'layers' if len(places) > 1 else 'layer'} {namer.places(places)}"]
         for worst in map(_worst, by_key(changes, lambda change: change.part).values()):
             lines.append(f"{_name(worst.place)}: {_line(worst)}")
         yield Annotation("error", relation, lines)
@@ -73,7 +75,7 @@ def _worst(changes: list[Change]) -> Change:
 def _line(change: Change) -> str:
     """`up of experts 2-5: changed, error 31% where 15% is allowed; scaled by 1.3`"""
     part = f"{change.part} of experts {ranges(change.experts, most=3)}" if change.experts else change.part
-    line = f"{part}: {change.relation}"
+    line = change.relation if part == "all" else f"{part}: {change.relation}"
     if change.error:
         line += f", error {percent(change.error)}"
     if change.error and change.allowed is not None:

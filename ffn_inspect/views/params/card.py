@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ffn_inspect.detect.inspection import Ffn
+from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.groups import by_key
 from ffn_inspect.params import Params
 from ffn_inspect.views.document import Document, Section, SideBySide
@@ -33,6 +33,8 @@ _RENAMED = {
     "bytes": "size",
     "all FFNs": "in all FFNs",
     **{words: f"in {words}" for words in PART_WORDS.values()},
+    "dense FFN": "in dense FFNs",
+    "other": "in other parts",
 }
 _LEFT_OUT = (*BUDGET_LABELS, "stored")
 
@@ -53,6 +55,8 @@ def _column(report: Params) -> dict[str, str]:
     column = {_RENAMED.get(label, label): cell for label, cell in counts_column(report).items()}
     if report.active == report.total:
         del column[_RENAMED["active"]]
+    if report.ffn and report.parts.get("dense") == report.ffn:
+        del column[_RENAMED["dense FFN"]]
     ffns = [ffn for ffn in report.inspection.ffns if not ffn.mtp]
     towers = by_key(ffns, lambda ffn: ffn.tower)
     sizes = {tower: _sizes(report, own) for tower, own in towers.items()}
@@ -66,11 +70,9 @@ def _sizes(report: Params, ffns: Sequence[Ffn]) -> dict[str, str]:
     """Of the FFNs of one tower."""
     inspection = report.inspection
     stacks = [stack for stack in inspection.stacks if any(ffn.stack == stack.name for ffn in ffns)]
-    # Routed experts can work in a narrower space than the residual stream.
-    outer = [ffn for ffn in ffns if ffn.role != "routed_experts"] or ffns
     sizes = {
         "layers": " + ".join(layers_text(layer_kinds(inspection, stack)) for stack in stacks),
-        "hidden size": size_range(ffn.hidden_size for ffn in outer),
+        "hidden size": size_range(_hidden_sizes(inspection, ffns)),
         "FFN": ", ".join(dict.fromkeys(map(_form_name, ffns))),
     }
     for role, alike in by_key(ffns, lambda ffn: ffn.role).items():
@@ -78,6 +80,15 @@ def _sizes(report: Params, ffns: Sequence[Ffn]) -> dict[str, str]:
         if role == "routed_experts":
             sizes["experts per token"] = experts_text(alike)
     return sizes
+
+
+def _hidden_sizes(inspection: Inspection, ffns: Sequence[Ffn]) -> list[int | None]:
+    """Those of the residual stream. Behind a latent projection, routed experts read a narrower space."""
+    if outer := [ffn for ffn in ffns if ffn.role != "routed_experts"]:
+        return [ffn.hidden_size for ffn in outer]
+    stacks = {ffn.stack for ffn in ffns}
+    latent = [mixture.weights.get("latent_down") for mixture in inspection.mixtures if mixture.stack in stacks]
+    return [weight.shape[-1] for weight in latent if weight] or [ffn.hidden_size for ffn in ffns]
 
 
 def _form_name(ffn: Ffn) -> str:
