@@ -18,11 +18,12 @@ _INTRODUCTION = """\
 
 <!-- Generated from the rules' docstrings: python -m ffn_inspect.views.check_rules > docs/rules.md -->
 
-`ffn-inspect check` runs these rules; [its page](check.md) tells how to select them. Codes and names are stable. An
-error fails the check, a warning fails it under `--strict`, and a note never does.
+Look up a finding of `ffn-inspect check` here by its code or name, both of which are stable. An error fails the check, a
+warning fails it under `--strict`, and a note never does. [`check`](check.md#options-and-settings) tells how to select
+or ignore a rule.
 
-A mismatch with the config is an error where the catalog knows what the keys mean for the model type. So is a size or a
-bias that differs from what a repository's [own code](own-code.md) builds. Otherwise it is a warning.
+A mismatch with the config is an error where the [catalog](detection.md) knows what the keys mean for the model type. So
+is a size or a bias that differs from what a repository's [own code](own-code.md) builds. Otherwise it is a warning.
 """
 
 

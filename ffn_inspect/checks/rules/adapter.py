@@ -10,8 +10,8 @@ from ffn_inspect.formats.folding import fold
 
 @rule("FFN113", "note", "files")
 def unapplied_adapter(context: Context) -> Outcomes:
-    """An adapter does something to an FFN that ffn-inspect does not compute. That proves no fault, but without it
-    there is no verdict."""
+    """An adapter does something to an FFN that ffn-inspect does not compute. That proves no fault, but the adapted
+    model cannot be judged."""
     items = (item for ffn in context.inspection.layer_ffns for item in ffn.unexplained if item.kind == "adapter")
     if first := next(items, None):
         yield Skip(first.text, decisive=True)

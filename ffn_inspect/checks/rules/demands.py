@@ -125,8 +125,9 @@ def _shown(value: object) -> str:
 
 @rule("FFN603", "error", "tp")
 def uneven_split(context: Context) -> Outcomes:
-    """With `--tp N`: an FFN's width does not divide over N devices in whole scale blocks. Some engines pad it, and
-    expert parallelism avoids it. It is a warning in vision and audio towers, which are often copied, not split."""
+    """With `--tp N`: an FFN's intermediate size does not divide over N devices in whole quantization blocks. Some
+    engines pad it, and expert parallelism avoids the need. It is a warning in vision and audio towers, which are often
+    copied to each device instead of split."""
     ffns = [ffn for ffn in _believable(context) if ffn.intermediate_size]
     if not ffns or len(ffns) < len(_believable(context)):
         yield Skip("the width of an FFN is not known" if context.inspection.ffns else "no FFN was found", decisive=True)

@@ -49,8 +49,8 @@ def mixed_expert_layout(context: Context) -> Outcomes:
 
 @rule("FFN223", "error", "layers")
 def expert_mismatch(context: Context) -> Outcomes:
-    """The stored experts are not those numbered from 0 up to the config's count: some are missing, in all or one of
-    their tensors, or there are too many. Where the config gives no count, the numbering must have no gaps."""
+    """The stored experts are not numbered from 0 up to the config's count: there are too many, or some lack one or all
+    of their tensors. Where the config gives no count, the numbering must have no gaps."""
     by_name = by_key(context.ffn_weights, lambda weight: weight.name)
     faults: dict[tuple[Origin, int], dict[_Census, list[LayerFfn]]] = defaultdict(lambda: defaultdict(list))
     unknown = []
@@ -120,9 +120,9 @@ def _row_counts(weight: Weight, hidden_size: int | None) -> list[int]:
 
 @rule("FFN224", "error", "layers")
 def router_mismatch(context: Context) -> Outcomes:
-    """A router, or its bias, has another number of rows than there are experts, or a layer lacks a part of its
-    router that the other layers have, or that the model type always has. A selection bias that the rule needs and no
-    layer has is a warning."""
+    """A router or its bias does not have one row for each expert. Or a layer lacks a part of its router that the other
+    layers have, or that the model type always has. It is a warning if the routing rule needs a selection bias and no
+    layer has one."""
     layers = by_key(context.routed_ffns, lambda ffn: (ffn.stack, ffn.layer)).values()
     if wrong := [fault for ffns in layers for fault in _misshapen_parts(context, ffns)]:
         (weight, count), names = wrong[0], tuple(weight.name for weight, _ in wrong)
@@ -181,8 +181,8 @@ def _absent_parts(alike: list[Mixture], fixed: tuple[str, ...], is_known: bool) 
 
 @rule("FFN225", "warning", "ffns")
 def rounded_selection_bias(context: Context) -> Outcomes:
-    """An `e_score_correction_bias` is stored in 16 bits. The families that have one keep it in float32, as its
-    values lie so close that rounding changes which experts win."""
+    """An `e_score_correction_bias` is stored in 16 bits. The families that have one keep it in float32, because its
+    values lie so close together that rounding changes which experts win."""
     biases = [weight for m in context.inspection.mixtures if (weight := m.weights.get("selection_bias"))]
     rounded = [w for w in biases if w.name.endswith("e_score_correction_bias") and w.values.dtype in ("BF16", "F16")]
     if rounded:

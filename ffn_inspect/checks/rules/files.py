@@ -98,8 +98,8 @@ def leftover_adapter(context: Context) -> Outcomes:
 
 @rule("FFN112", "warning", "files")
 def wrong_total(context: Context) -> Outcomes:
-    """The index's `total_parameters`, which the Hub may show, is under half of what the tensors hold, or more than a
-    tenth above it. Buffers, tied copies and layers that transformers does not build explain a smaller gap."""
+    """The index's `total_parameters`, which the Hub may show, is under half of the stored count or more than a tenth
+    above it. Buffers, tied copies and layers that transformers does not build can explain a smaller gap."""
     checkpoint, index = context.checkpoint, context.checkpoint.index_file
     if not index or (stated := total_parameters(checkpoint.source, index)) is None:
         return

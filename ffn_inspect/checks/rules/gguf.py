@@ -18,7 +18,8 @@ _CONVERT_AGAIN = "convert the model again, from a source whose config.json fits 
 
 @rule("FFN250", "error", "gguf", "ffns")
 def metadata_mismatch(context: Context) -> Outcomes:
-    """A GGUF file's hidden size, width or number of experts is not that of its tensors. llama.cpp refuses it."""
+    """A GGUF file's metadata gives another hidden size, intermediate size or number of experts than its tensors have.
+    llama.cpp refuses it."""
     keys = keys_of(context.config)
     if not keys.graph:
         yield Skip(keys.why_unknown)

@@ -43,10 +43,10 @@ def non_finite_json(context: Context) -> Outcomes:
 
 @rule("FFN304", "error", "config")
 def unusable_value(context: Context) -> Outcomes:
-    """A key that the model type reads holds no size or no known activation, or any key holds a kind of value that
-    transformers refuses, such as `4096.0`, `"false"` or `"SiLU"`. Or the router's keys cannot be met: no expert a
-    token, more than there are, or groups that do not divide the experts, are too small to be ranked, or leave too few
-    to choose from."""
+    """A key holds a value that cannot be used: a size that is no size, an unknown activation, or a kind of value that
+    transformers refuses, such as `4096.0`, `"false"` or `"SiLU"`. Or no router can follow the routing keys: they ask
+    for no experts or for more than there are, or the groups do not divide the experts, are too small to be ranked, or
+    leave too few to choose from."""
     findings = list(_unreadable_values(context))
     reported = {key for finding in findings for key in finding.keys}
     for key, why in refused_values(context).items():
@@ -195,8 +195,8 @@ def _unheeded(context: Context, ffn: Ffn) -> list[str]:
 @rule("FFN307", "warning", "config")
 def ignored_key(context: Context) -> Outcomes:
     """A key asks for an activation or a clamp that transformers does not compute for this model type. A port that
-    follows the key computes another function. It is a note outside the text model, where such a key mostly rules
-    another layer."""
+    follows the key computes another function. It is a note outside the text model, where such a key is usually meant
+    for another layer."""
     for ffn in context.inspection.ffns:
         for key in _unheeded(context, ffn):
             if key not in _rival_keys(context, ffn):

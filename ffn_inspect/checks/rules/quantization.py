@@ -39,7 +39,7 @@ def _experts_without(context: Context, weight: Weight, role: str) -> set[int]:
 
 @rule("FFN401", "error", "ffns")
 def broken_scales(context: Context) -> Outcomes:
-    """A quantized FFN weight lacks its scales or zero points, or theirs is not the shape that its blocks need."""
+    """A quantized FFN weight lacks its scales or zero points, or their shape does not fit its blocks."""
     faulty = [weight for weight in _quantized(context) if weight.fault]
     if context.gaps.has_unknown_losses:
         faulty = [weight for weight in faulty if not weight.lacks]
@@ -232,8 +232,8 @@ def scale_name(context: Context) -> Outcomes:
 
 @rule("FFN408", "error", "config", "ffns")
 def scheme_mismatch(context: Context) -> Outcomes:
-    """FFN weights are quantized in another layout or bit width than the config declares, or it declares none. Scales
-    beside an unquantized weight, with no scheme declared, count too."""
+    """FFN weights are quantized in another layout or bit width than the config declares. Or the config declares no
+    quantization, but weights are quantized or have scales beside them."""
     scheme = context.checkpoint.quantization
     if not scheme:
         # The writer of a packing that has a name keeps its scheme elsewhere.

@@ -25,15 +25,15 @@ from ffn_inspect.groups import by_key
 
 @rule("FFN201", "error", "config", "ffns")
 def width_mismatch(context: Context) -> Outcomes:
-    """An FFN is not as wide as the config says, as after pruning. Loading fails, or puts random weights in its
-    place."""
+    """An FFN's intermediate size is not what the config says, as after pruning. Loading fails, or puts random weights
+    in its place."""
     return _sizes(context, "width", "intermediate_size")
 
 
 @rule("FFN202", "error", "config", "ffns")
 def hidden_size_mismatch(context: Context) -> Outcomes:
-    """An FFN reads and writes another size than the config's hidden size, or than transformers' default for a tower
-    that the config leaves out."""
+    """An FFN's input and output size is not the config's hidden size. For a tower that the config leaves out,
+    transformers' default counts."""
     yield from _sizes(context, "hidden size", "hidden_size")
     loading = loading_for(context.inspection.model_type)
     for tower, size in loading.default_sizes.items() if loading and context.is_catalogued else ():
@@ -82,7 +82,7 @@ def _is_turned(ffn: LayerFfn) -> bool:
 
 @rule("FFN203", "note", "config", "ffns")
 def derived_width(context: Context) -> Outcomes:
-    """The width differs from the config's width key by design: Qwen 1 halves it, and Gemma 4 doubles it in some
+    """The intermediate size differs from the config's key by design: Qwen 1 halves it, and Gemma 4 doubles it in some
     layers."""
     fitting: dict[tuple[Origin, int | None], list[LayerFfn]] = defaultdict(list)
     for ffn in context.ffns:
@@ -168,7 +168,8 @@ def _is_split_by_quantizer(context: Context, ffn: LayerFfn) -> bool:
 @rule("FFN205", "error", "config", "layers")
 def foreign_names(context: Context) -> Outcomes:
     """The matrices are not named as this model type names them, so its loaders leave them out. It is a warning for
-    experts that a quantizer split into `gate_proj`, `up_proj` and `down_proj`, as its own loader reads those."""
+    experts that a quantizer split into `gate_proj`, `up_proj` and `down_proj`, because that quantizer's loader reads
+    them."""
     scheme = context.checkpoint.quantization
     unloaded = {misfit.ffn.path for misfit in misfits(context)}  # another rule reports these
     wrong: list[tuple[LayerFfn, Site]] = []
@@ -266,7 +267,7 @@ def _biases_differ(ffn: LayerFfn, declared: Declared) -> bool:
 
 @rule("FFN209", "error", "ffns")
 def misshapen_bias(context: Context) -> Outcomes:
-    """A bias is not as long as its matrix has outputs."""
+    """A bias's length is not the number of its matrix's outputs."""
     wrong = []
     for ffn in context.ffns:
         # Where nothing confirms the orientation, either axis may be the outputs.

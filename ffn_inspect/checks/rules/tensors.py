@@ -29,9 +29,9 @@ def empty_tensor(context: Context) -> Outcomes:
 
 @rule("FFN211", "error", "layers")
 def unrecognised_tensors(context: Context) -> Outcomes:
-    """Matrices are named like part of an FFN but form none: one of their set is missing, their shapes do not chain
-    up, or no loader maps their names. It is a warning for a model whose code the catalog has not seen, unless other
-    layers show what was meant."""
+    """Matrices are named like part of an FFN but form none: one of the set is missing, their shapes do not fit
+    together, or no loader maps their names. It is a warning for a model whose code the catalog has not seen, unless
+    other layers show what was meant."""
     weights = context.gaps.stray_weights
     strays = set(names_of(weights))
     ownerless = names_of(context.inspection.ownerless)

@@ -52,7 +52,7 @@ def _is_gated(context: Context) -> bool:
 
 @rule("FFN521", "error", "values", "ffns")
 def swapped_gate(context: Context) -> Outcomes:
-    """The matrix that serves as up is the trained gate: its rows lean a common way, which those of up cannot. See
+    """Gate and up are exchanged. The rows of a trained gate point in a common direction, which those of up cannot. See
     [trained weights](trained-weights.md)."""
     yield from _findings(context, "swapped_gate", "exchange the two matrices, or the halves of the fused one")
     if _is_gated(context):
@@ -61,7 +61,8 @@ def swapped_gate(context: Context) -> Outcomes:
 
 @rule("FFN522", "error", "values", "ffns")
 def mixed_gate(context: Context) -> Outcomes:
-    """Rows of gate and up are interleaved, or joined by tensor-parallel rank, where the model reads them otherwise."""
+    """Rows of gate and up are interleaved, or joined shard by shard from a tensor-parallel save, where the model
+    expects another arrangement."""
     yield from _findings(context, "mixed_gate", "split each shard into gate and up before joining, and convert again")
     if _is_gated(context):
         yield from _doubts(context, "channels")
@@ -78,7 +79,7 @@ def unmatched_channels(context: Context) -> Outcomes:
 
 @rule("FFN524", "error", "values", "ffns")
 def misrouted_experts(context: Context) -> Outcomes:
-    """The router's rows belong to other experts, as when experts are stacked in the order of their names as strings."""
+    """The router's rows belong to other experts, as when experts are stacked in string order: 1, 10, 2."""
     yield from _findings(context, "misrouted_experts", "keep each expert at the number of its row in the router")
     yield from _doubts(context, "router")
 
@@ -101,6 +102,6 @@ def misordered_codes(context: Context) -> Outcomes:
 
 @rule("FFN527", "error", "values", "ffns")
 def wrong_scales(context: Context) -> Outcomes:
-    """Weight scales are negative where the format has none such, inverted, or zero for a live channel. Or a static
-    input scale cannot suit what the norm before the FFN gives."""
+    """Weight scales are inverted, zero for a channel that is in use, or negative in a format that has no negative
+    scales. Or a static input scale is far beyond what the norm before the FFN can give."""
     yield from _findings(context, "scales", "quantize or export the model again")

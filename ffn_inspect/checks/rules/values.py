@@ -43,7 +43,7 @@ def infinite_values(context: Context) -> Outcomes:
 
 @rule("FFN503", "error", "values", "ffns")
 def all_zero(context: Context) -> Outcomes:
-    """An FFN's matrix or scale, or one expert's slice of it, is all zero. Biases and norms may be."""
+    """An FFN's matrix or scale, or one expert's slice of it, is all zero. Biases and norms are allowed to be zero."""
     return _oddities(context, "zero", lambda _: "all zeros", _FROM_SOURCE)
 
 
