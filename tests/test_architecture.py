@@ -40,8 +40,9 @@ def test_links_lead_to_a_page_and_heading(page):
     broken = []
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / file if file else page
-        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if target.is_file() else None
-        anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings or ()}
-        if headings is None or anchor not in {"", *anchors}:
+        text = target.read_text("utf-8") if target.is_file() and target.suffix == ".md" else ""
+        headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+        anchors = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+        if not target.is_file() or anchor not in {"", *anchors}:
             broken.append((file, anchor))
     assert broken == []

@@ -111,3 +111,16 @@ def test_names_stay_text(cli, source, copy, command):
 def test_no_case_says_that_a_changed_model_passed(cli, source, copy):
     (suite,) = JUnitXml.fromstring(cli("diff", source, copy(swapped), "--format", "junit").out.encode())
     assert [case.name for case in suite if case.is_passed] == ["model.layers.0.mlp (dense)"]
+
+
+def test_an_ffn_that_a_sample_left_out_does_not_pass(cli, source):
+    outcome = cli("diff", source, source, "--sample", "1e-9", "--format", "junit")
+    (suite,) = JUnitXml.fromstring(outcome.out.encode())
+    assert (suite.tests, suite.skipped, suite.errors) == (3, 1, 1)
+
+
+def test_an_annotation_names_each_cause(cli, source, copy):
+    first = UP.replace(".1.", ".0.")
+    changed = copy(lambda tensors: {first: tensors[first] * 2, UP: tensors[UP] * 0})
+    annotation, _ = cli("diff", source, changed, "--format", "github").out.splitlines()
+    assert all(words in annotation for words in ("model.layers.{0-1}.mlp", "scaled by 2", "all zero in B"))

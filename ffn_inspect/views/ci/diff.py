@@ -3,14 +3,16 @@
 import math
 from collections.abc import Iterator
 
+from ffn_inspect.checks.places import where
 from ffn_inspect.diff import Diff
 from ffn_inspect.diff.results import Change, Gap, Place
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.ci.github import Annotation, as_github
 from ffn_inspect.views.ci.junit import Case, Suite, as_junit
-from ffn_inspect.views.diff.places import Namer
 from ffn_inspect.views.diff.summary import percent, summary
 from ffn_inspect.wording import ranges
+
+_MOST_EXAMPLES = 10
 
 
 def diff_junit(diff: Diff) -> str:
@@ -36,18 +38,23 @@ def _case(name: str, changes: list[Change], gaps: list[Gap]) -> Case:
         return Case(name, "failure", _line(worst), kind=worst.relation, lines=lines)
     if gaps:
         return Case(name, "error", f"not compared: {gaps[0].reason}", lines=lines)
+    if changes and all(change.part.startswith("input_norm") for change in changes):
+        return Case(name, "skipped", "only the norm before it was compared", lines=lines)
     return Case(name, lines=lines)
 
 
 def _annotations(diff: Diff) -> Iterator[Annotation]:
     """GitHub shows only ten errors of a step, so all findings of one relation share one."""
-    namer, subject = Namer(diff), _subject(diff)
+    subject = _subject(diff)
     findings = [change for change in diff.changes if not change.is_same]
     for relation, changes in by_key(findings, lambda change: change.relation).items():
-        places = dict.fromkeys(change.place for change in changes)
-        lines = [f"{subject}: {'layers' if len(places) > 1 else 'layer'} {namer.places(places)}"]
-        for worst in map(_worst, by_key(changes, lambda change: change.part).values()):
-            lines.append(f"{_name(worst.place)}: {_line(worst)}")
+        paths = dict.fromkeys(_path(change.place) or change.place.role for change in changes)
+        causes = by_key(changes, lambda change: (change.part, change.detail))
+        examples = [_worst(alike) for alike in causes.values()]
+        lines = [f"{subject}: {where(list(paths))}"]
+        lines += [f"{_name(example.place)}: {_line(example)}" for example in examples[:_MOST_EXAMPLES]]
+        if len(examples) > _MOST_EXAMPLES:
+            lines.append(f"and {len(examples) - _MOST_EXAMPLES:,} more")
         yield Annotation("error", relation, lines)
     gaps = [f"not compared: {reason}" for reason in dict.fromkeys(gap.reason for gap in diff.gaps)]
     lines = [f"{subject}: {'; '.join(summary(diff))}", *gaps, *_notes(diff)]
@@ -62,8 +69,12 @@ def _notes(diff: Diff) -> list[str]:
     return [f"note: {note}" for note in diff.notes]
 
 
+def _path(place: Place) -> str:
+    return ".".join(str(word) for word in (place.stack, place.layer, place.module) if word not in ("", None))
+
+
 def _name(place: Place) -> str:
-    path = ".".join(str(word) for word in (place.stack, place.layer, place.module) if word not in ("", None))
+    path = _path(place)
     return f"{path} ({place.role})" if path else place.role
 
 
