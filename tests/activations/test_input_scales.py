@@ -115,6 +115,8 @@ def test_each_expert_is_set_against_its_own_tokens(written, sums):
         ("llmcompressor-fp8-static", torch.reciprocal, "too_large", "inverted"),
         ("llmcompressor-nvfp4", torch.reciprocal, "too_large", "inverted"),
         ("modelopt-nvfp4", torch.reciprocal, "too_large", "inverted"),
+        ("modelopt-nvfp4", lambda scale: scale * 448, "too_large", "not_divided"),
+        ("llmcompressor-nvfp4", lambda scale: scale * 448, "too_small", "divided_twice"),
         ("modelopt-gpt_oss-nvfp4", torch.reciprocal, "too_large", "inverted"),
         ("modelopt-fp8", lambda scale: scale / 50, "too_small", None),
         ("modelopt-fp8", torch.neg, "invalid", None),
@@ -162,6 +164,32 @@ def test_int8_has_its_zero_point(written, sums):
     codes = inputs_by_hooks(folder, sums)[down][0] / scale + zero
     assert (found.format, found.low, found.high) == ("int8", approx(-0.28), approx(2.27))
     assert found.clipped == approx(((codes < -128) | (codes > 127)).float().mean().item(), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "verdict", "cause"),
+    [
+        (lambda scale: scale * 2, "fits", None),
+        (lambda scale: scale * 20, "too_large", None),
+        (torch.ones_like, "too_large", "uncalibrated"),
+    ],
+)
+def test_int8_has_few_steps_to_spare(change, verdict, cause, written, sums):
+    folder = written("llmcompressor-smoothquant-w8a8")
+    set_inputs(folder, type="int", num_bits=8)
+    seen = {name: args[0] for name, args in inputs_by_hooks(folder, sums).items() if ".mlp." in name}
+    scales = {f"{name}.input_scale": change(x.abs().max().reshape(1) / 127) for name, x in seen.items()}
+    save_file(stored_tensors(folder) | scales, folder / "model.safetensors")
+    found = measure_activations(folder, text=sums).input_scales
+    assert ({scale.verdict for scale in found.scales}, found.cause) == ({verdict}, cause)
+
+
+def test_scales_off_by_a_factor_are_not_called_inverted(written, sums):
+    """This factor makes the middle scale the reciprocal of what it was."""
+    tensors = stored_tensors(Written("modelopt-fp8").folder)
+    middle = torch.stack([tensors[key] for key in tensors if "mlp" in key and "input_scale" in key]).median()
+    found = measure_activations(written("modelopt-fp8", lambda scale: scale / middle**2), text=sums).input_scales
+    assert found.faulty and found.cause is None
 
 
 def test_a_scale_is_set_against_the_rotated_inputs(written, sums):

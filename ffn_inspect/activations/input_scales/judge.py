@@ -5,8 +5,8 @@ either side of the range, is no evidence of a fault.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from statistics import median
+from collections.abc import Sequence
+from statistics import covariance, median
 
 from msgspec.structs import replace
 
@@ -17,27 +17,32 @@ from ffn_inspect.trained.results import UnreadScale
 
 _FEWEST_TOKENS = 16
 _OVERSIZED = 64  # times the peak
+_OVERSIZED_FOR_INTEGERS = 8  # whose steps do not shrink with the values: INT8 is left with the precision of INT4
 _BEYOND_ANY_OUTLIER = 1e5
 _CAUSE_FITS_WITHIN = 3  # times the peak, either way
+_LARGEST_BLOCK_SCALE = 448  # of NVFP4
+_MISTAKES: tuple[Cause, ...] = ("inverted", "divided_twice", "not_divided")
 
 
 def judge_scales(readings: Sequence[Reading], unread: Sequence[UnreadScale]) -> InputScales | None:
     if not readings and not unread:
         return None
     spares = _spares([reading.figures for reading in readings])
-    is_general = _are_mostly_oversized(spares, list(spares))
-    by_projection = by_key(spares, lambda scale: scale.projection)
+    is_uncalibrated = len(readings) > 1 and all(reading.figures.value == 1 for reading in readings)
+    is_general = is_uncalibrated or _is_mostly([spare > _most_spare(scale) for scale, spare in spares.items()])
     mostly_oversized = {
         projection
-        for projection, scales in by_projection.items()
-        if is_general or _are_mostly_oversized(spares, scales)
+        for projection, scales in by_key(spares, lambda scale: scale.projection).items()
+        if is_general or _is_mostly([spares[scale] > _OVERSIZED for scale in scales])
     }
     judged = []
     for reading in readings:
         scale = reading.figures
         verdict = _verdict(reading, spares.get(scale), is_widespread=scale.projection in mostly_oversized)
         judged.append(Reading(reading.stored, replace(scale, verdict=verdict)))
-    return InputScales(tuple(reading.figures for reading in judged), _cause(judged), tuple(unread))
+    faulty = [reading for reading in judged if reading.figures.verdict in ("too_small", "too_large")]
+    cause = "uncalibrated" if faulty and is_uncalibrated else _cause(faulty)
+    return InputScales(tuple(reading.figures for reading in judged), cause, tuple(unread))
 
 
 def _spares(scales: list[InputScale]) -> dict[InputScale, float]:
@@ -50,8 +55,17 @@ def _spares(scales: list[InputScale]) -> dict[InputScale, float]:
     return spares
 
 
-def _are_mostly_oversized(spares: dict[InputScale, float], scales: list[InputScale]) -> bool:
-    return sum(spares[scale] > _OVERSIZED for scale in scales) > max(len(scales) / 2, 1)
+def _is_integer(scale: InputScale) -> bool:
+    return scale.format.startswith("int")
+
+
+def _most_spare(scale: InputScale) -> int:
+    return _OVERSIZED_FOR_INTEGERS if _is_integer(scale) else _OVERSIZED
+
+
+def _is_mostly(flags: list[bool]) -> bool:
+    """One alone is no pattern."""
+    return sum(flags) > max(len(flags) / 2, 1)
 
 
 def _verdict(reading: Reading, spare: float | None, is_widespread: bool) -> Verdict:
@@ -62,32 +76,52 @@ def _verdict(reading: Reading, spare: float | None, is_widespread: bool) -> Verd
         return "unknown"
     if (scale.far_tokens or 0) > 0.5:
         return "too_small"
-    if spare <= _OVERSIZED:
+    if spare <= _most_spare(scale):
         return "clips" if scale.clipped else "fits"
     # A floating-point format works without a scale, and libraries write 1 where they have none.
-    if scale.value == 1 and not scale.format.startswith("int"):
+    if scale.value == 1 and not _is_integer(scale):
         return "unused_range"
     # A norm bounds its outputs, so no rare token can have called for this range.
-    if stored.follows_norm or is_widespread or spare > _BEYOND_ANY_OUTLIER:
+    if stored.follows_norm and spare > _OVERSIZED:
+        return "too_large"
+    if is_widespread or spare > _BEYOND_ANY_OUTLIER:
         return "too_large"
     return "unused_range"
 
 
-def _cause(readings: list[Reading]) -> Cause | None:
+def _cause(faulty: list[Reading]) -> Cause | None:
     """The mistake that, undone, brings the faulty ranges nearest to their peaks."""
-    faulty = [reading for reading in readings if reading.figures.verdict in ("too_small", "too_large")]
-    misfits = by_key((misfit for reading in faulty for misfit in _misfits(reading)), lambda misfit: misfit[0])
-    typical = {cause: median(misfit for _, misfit in alike) for cause, alike in misfits.items()}
+    if not faulty:
+        return None
+    typical = {cause: median(_misfit(reading, cause) for reading in faulty) for cause in _MISTAKES}
     fitting = [cause for cause, misfit in typical.items() if misfit < math.log(_CAUSE_FITS_WITHIN)]
+    # The reciprocals of scales that are off by any common factor may fit on average, by chance.
+    if "inverted" in fitting and _grow_with_their_peaks(faulty):
+        fitting.remove("inverted")
     return min(fitting, key=typical.__getitem__, default=None)
 
 
-def _misfits(reading: Reading) -> Iterator[tuple[Cause, float]]:
+def _grow_with_their_peaks(faulty: list[Reading]) -> bool:
+    scales = [reading.figures for reading in faulty]
+    points = [(math.log(scale.reach), math.log(scale.peak)) for scale in scales if scale.peak]
+    if len(points) < 2:
+        return False
+    reaches, peaks = zip(*points, strict=True)
+    return covariance(reaches, peaks) > 0
+
+
+def _misfit(reading: Reading, cause: Cause) -> float:
+    """The logarithm of the factor between the peak and the range that there would be without this mistake."""
     stored, scale = reading.stored, reading.figures
-    reaches: dict[Cause, float] = {
-        "inverted": max(map(abs, stored.bounds(1 / stored.value))),
-        "divided_twice": scale.reach * stored.codes.highest,
-        "not_divided": scale.reach / stored.codes.highest,
-    }
-    for cause, reach in reaches.items():
-        yield cause, abs(math.log(reach / scale.peak)) if scale.peak else math.inf
+    if not scale.peak:
+        return math.inf
+    divisors = [stored.codes.highest]
+    if scale.format == "nvfp4":
+        divisors.append(_LARGEST_BLOCK_SCALE)
+    if cause == "inverted":
+        reaches = [max(map(abs, stored.bounds(1 / stored.value)))]
+    elif cause == "divided_twice":
+        reaches = [scale.reach * divisor for divisor in divisors]
+    else:
+        reaches = [scale.reach / divisor for divisor in divisors]
+    return min(abs(math.log(reach / scale.peak)) for reach in reaches)

@@ -8,7 +8,7 @@ from ffn_inspect.detect.layer_ffn import Role
 from ffn_inspect.trained.results import UnreadScale
 
 Verdict = Literal["fits", "clips", "unused_range", "too_small", "too_large", "invalid", "unknown"]
-Cause = Literal["inverted", "divided_twice", "not_divided"]
+Cause = Literal["inverted", "divided_twice", "not_divided", "uncalibrated"]
 
 FAULTS = ("invalid", "too_small", "too_large")
 FAR_BEYOND = 8  # times the range: a token whose peak is this far out has lost most of its largest value

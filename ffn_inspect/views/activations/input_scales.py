@@ -26,7 +26,8 @@ _FAULT_WORDS = {"too_small": "far too small", "too_large": "far too large", "inv
 _CAUSES = {
     "inverted": "their reciprocals would fit: the scales are inverted",
     "divided_twice": "they would fit if they had not been divided twice by the format's largest value",
-    "not_divided": "they would fit if they were divided by the format's largest value: they hold the peaks themselves",
+    "not_divided": "they would fit if they were divided by the format's largest value",
+    "uncalibrated": "every scale is exactly 1, which a library writes before it has calibrated",
 }
 _KEY = "range: the largest magnitude that the scale covers; clipped: the values beyond it; x: the input of gate and up"
 
