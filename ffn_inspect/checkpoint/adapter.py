@@ -2,14 +2,16 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from msgspec import Struct
 
 from ffn_inspect.errors import InspectError
+from ffn_inspect.formats.folding import fold
 from ffn_inspect.formats.store import Store
 from ffn_inspect.formats.tensors import EXPERT, RawTensor, Tensor
+from ffn_inspect.layouts.weight import Weight
 from ffn_inspect.sources.source import ends_early
 from ffn_inspect.wording import counted
 
@@ -80,6 +82,12 @@ class Adapter(Struct, frozen=True, kw_only=True):
         for stored in self.store.stored:
             yield from self.store.tensors(stored)
 
+    def tensors_on(self, weights: Iterable[Weight]) -> set[Tensor]:
+        """Those that are applied to any of these weights of the base."""
+        names = {weight.name for weight in weights}
+        terms = (term for name, own in self.terms.items() if fold(name) in names for term in own)
+        return {tensor for term in terms for tensor in _tensors_of(term)}
+
     def require_applied(self, *, with_heads: bool) -> None:
         """Refuse to run a model that would lack a part of it. A head comes after the last FFN, and may not matter."""
         names = [name for name in self.left_out if with_heads or not HEAD.search(name)]
@@ -89,7 +97,7 @@ class Adapter(Struct, frozen=True, kw_only=True):
             raise InspectError(f"the model would run without all of its adapter: {self.left_out[names[0]]}{more}", hint)
 
 
-def tensors_of(term: LowRank | Whole) -> list[Tensor]:
+def _tensors_of(term: LowRank | Whole) -> list[Tensor]:
     if isinstance(term, Whole):
         return [term.tensor]
     return [term.a, term.b, term.magnitudes] if term.magnitudes else [term.a, term.b]

@@ -57,7 +57,8 @@ class StoredMatrix:
         self.expert = expert if slices > 1 or weight.per_expert else None
         if weight.per_expert and expert is None:
             self.expert = min(checkpoint.expert_ids(weight))
-        self._transformed_by = bias_of if bias_of and bias_of.is_transformed else None
+        # A scheme's transforms reach a matrix's bias, and an adapter's update does not.
+        self._transformed_by = bias_of if bias_of and bias_of.unadapted.is_transformed else None
         self.update: Update | None = None
         self._unadapted: StoredMatrix | None = None
         if checkpoint.adapter and (terms := checkpoint.adapter.terms_of(weight.name, self.expert)):

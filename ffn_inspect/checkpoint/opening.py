@@ -116,7 +116,7 @@ def _open_adapter(
     elif given is not None:
         base = _open_model(locate(os.fspath(given), None, None, progress), tolerant, progress, notes_adapter=False)
     else:
-        base = _open_named_base(location.name, stored.config, tolerant, progress)
+        base = _open_named_base(location, stored.config, tolerant, progress)
     if beside:
         problems.append(_leftover_adapter(source))
     if beside and not is_beside:
@@ -151,18 +151,23 @@ def _model_beside(adapter: Location, tolerant: bool, progress: Progress) -> Chec
     return model if model.files and model.format != "gguf" else None
 
 
-def _open_named_base(adapter: str, config: dict[str, Any], tolerant: bool, progress: Progress) -> Checkpoint:
+def _open_named_base(adapter: Location, config: dict[str, Any], tolerant: bool, progress: Progress) -> Checkpoint:
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    hint = "give the base with --base"
     if not (name and isinstance(name, str)):
-        raise InspectError(f"{adapter} is an adapter that does not name its base", "give the base with --base")
-    # As in transformers, a path has no revisions. Unlike Path's methods, this does not raise for an overlong name.
-    if not isinstance(revision, str) or os.path.exists(name):  # noqa: PTH110
+        raise InspectError(f"{adapter.name} is an adapter that does not name its base", hint)
+    # Unlike Path's methods, these do not raise for an unknown user or an overlong name.
+    is_path = "\0" not in name and os.path.exists(os.path.expanduser(name))  # noqa: PTH110, PTH111
+    # Its author meant a path on another machine, and a repository is not to choose which files are read on this one.
+    if is_path and adapter.source.commit:
+        raise InspectError(f"{adapter.name} is an adapter from the Hub, and names the local path {name:.200}", hint)
+    if is_path or not isinstance(revision, str):  # as in transformers, a path has no revisions
         revision = None
     try:
         return _open_model(locate(name, revision, None, progress), tolerant, progress, notes_adapter=False)
     except InspectError as error:
-        message = f"{adapter} is an adapter, and the base that it names cannot be opened: {error.message:.400}"
-        raise InspectError(message, "give the base with --base") from error
+        message = f"{adapter.name} is an adapter, and the base that it names cannot be opened: {error.message:.400}"
+        raise InspectError(message, hint) from error
 
 
 def bases_for(

@@ -18,6 +18,7 @@ from ffn_inspect.diff.structure import compare_structure
 from ffn_inspect.errors import InspectError
 from ffn_inspect.progress import Progress, no_progress
 from ffn_inspect.sources.snapshots import is_cache_entry
+from ffn_inspect.wording import counted
 
 __all__ = ["DEFAULT_SAMPLE", "Diff", "diff_models"]
 
@@ -141,7 +142,24 @@ def _notes(a: Inspection, b: Inspection, pairs: Sequence[Counterparts], ledger: 
     is_swapped = any(change.relation == "swapped" for change in ledger.changes)
     for name, inspection in (("A", a), ("B", b)):
         yield from (f"{name}: {note}" for note in inspection.notes)
+        if scope := _adapter_scope(inspection):
+            yield f"{name}: {scope}"
         if is_swapped and any(ffn.basis not in SURE and ffn.form.gated for ffn in inspection.ffns):
             yield f"{name}: its code is not in the catalog, so gate and up were told apart by convention"
     if not all(pair.a.form.is_known and pair.b.form.is_known for pair in pairs):
         yield "where the form is unknown, outputs were not compared"
+
+
+def _adapter_scope(inspection: Inspection) -> str | None:
+    """peft's default adapter changes only attention, so equal FFNs are easily mistaken for a proof of its merge."""
+    adapter = inspection.checkpoint.adapter
+    if adapter is None or any(item.kind == "adapter" for ffn in inspection.layer_ffns for item in ffn.unexplained):
+        return None
+    norms = (weight for ffn in inspection.layer_ffns for weight in ffn.input_norm)
+    inside = adapter.tensors_on([*inspection.ffn_weights, *norms])
+    outside = sum(stored.count for stored in adapter.store.stored) - len(inside)
+    if not inside:
+        return "the adapter changes no FFN, so this comparison cannot tell whether it was merged"
+    if outside:
+        return f"the merge of the adapter's {counted(outside, 'tensor')} outside the FFNs was not examined"
+    return None

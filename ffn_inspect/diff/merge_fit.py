@@ -21,6 +21,7 @@ _UPDATE_NOISE = 2**-6  # its factors, their product and its scaling may each be 
 _FLOAT32_NOISE = 1e-6
 _ROUNDINGS_OF_DORA = 3  # the norm, the factor and the sum, before the product
 _RESCALINGS = 4
+_CAST_FOUND_WITHIN = 0.25  # of the cast's errors, as a share of them
 
 
 class Fit(Struct, frozen=True):
@@ -45,6 +46,7 @@ class Merge:
         self.is_exact = is_exact
         self.is_rescaled = is_rescaled
         self.dtype = self._dtype_of_the_sum()
+        self.base_dtype = self._dtype_of_the_base()
 
     def _dtype_of_the_sum(self) -> str:
         if self.merged.stored.update:
@@ -53,8 +55,22 @@ class Merge:
             return self.base.weight.values.dtype if is_plain(self.base) else "BF16"
         # It may have been merged in a narrower type than the one that it is stored in.
         stored, values = self.merged.weight.values.dtype, self.merged.values(next(self.merged.slabs()))
-        narrower = (dtype for dtype in ("BF16", "F16") if limits(dtype).eps > limits(stored).eps)
-        return next((dtype for dtype in narrower if np.array_equal(rounded(values, dtype), values)), stored)
+        return next((dtype for dtype in _narrower(stored) if np.array_equal(rounded(values, dtype), values)), stored)
+
+    def _dtype_of_the_base(self) -> str:
+        """The type that it was loaded in. The sum may be wider: peft 0.15 leaves a merged DoRA in float32."""
+        if not self.is_exact or self.merged.stored.update or not _narrower(self.dtype):
+            return self.dtype
+        slab = next(self.merged.slabs())
+        base = self.base.values(slab)
+        difference = self.merged.values(slab) - self.adapted.values(slab)
+        for dtype in _narrower(self.dtype):
+            cast_error = rounded(base, dtype) - base
+            size = _dot(cast_error, cast_error)
+            # No update resembles the errors of a cast, so a fault in the merge does not hide or mimic them.
+            if size and abs(_dot(difference, cast_error) / size - 1) < _CAST_FOUND_WITHIN:
+                return dtype
+        return self.dtype
 
     def supposed(self, slab: slice, strength: float, has_magnitudes: bool) -> Floats:
         stored = self.adapted.stored
@@ -73,7 +89,7 @@ class Merge:
             expected = self.supposed(slab, strength, has_magnitudes)
             is_the_sum = strength == 1 and not self.update.is_dora
             update = (expected if is_the_sum else self.supposed(slab, 1.0, has_magnitudes=False)) - base
-            cast_base = rounded(base, self.dtype)
+            cast_base = rounded(base, self.base_dtype)
             if self.is_exact:
                 allowed = self._allowed(base, cast_base, expected, update, merges=2 if strength == TWICE else 1)
                 beyond += int(np.count_nonzero(np.abs(found - expected) > allowed))
@@ -115,10 +131,12 @@ class Merge:
     def _allowed(self, base: Floats, cast_base: Floats, expected: Floats, update: Floats, merges: int) -> Floats:
         precision = limits(self.dtype)
         # A quarter more than half a step, as it may have been rounded to float16 first.
-        roundings = merges * (1.25 + (_ROUNDINGS_OF_DORA if self.update.is_dora else 0))
+        relative = 1.25 * precision.eps / 2
+        if self.update.is_dora:
+            relative += _ROUNDINGS_OF_DORA * limits(self.base_dtype).eps / 2
         squares = np.square(update)
         typical = np.sqrt(squares.mean(axis=1, keepdims=True) + squares.mean(axis=0))
-        allowed: Floats = np.abs(expected) * np.float32(roundings * precision.eps / 2 + _FLOAT32_NOISE)
+        allowed: Floats = np.abs(expected) * np.float32(merges * relative + _FLOAT32_NOISE)
         allowed += np.float32(_UPDATE_NOISE) * (np.abs(update) + typical)
         allowed += np.float32(1.25) * np.abs(base - cast_base)
         smallest = precision if self.dtype != "BF16" else limits("F16")
@@ -142,6 +160,10 @@ def differ_by_casts_alone(adapted: Matrix, merged: Matrix) -> bool:
     if merged.stored.update:
         return storage_of(adapted.weight) == storage_of(merged.weight)
     return is_plain(adapted) and is_plain(merged)
+
+
+def _narrower(dtype: str) -> list[str]:
+    return [other for other in ("BF16", "F16") if limits(other).eps > limits(dtype).eps]
 
 
 def _dot(a: Floats, b: Floats) -> float:

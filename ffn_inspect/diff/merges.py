@@ -114,7 +114,7 @@ def _lacks_magnitudes(merge: Merge, slab: slice) -> bool:
         return False
     change, share = merge.magnitudes_in(slab)
     # peft takes the norms in the model's dtype, so a smaller change may be no more than their rounding.
-    noise = max(limits(merge.dtype).eps / 2, 1e-5) if merge.is_exact else _QUANTIZED_ROW_NOISE
+    noise = max(limits(merge.base_dtype).eps / 2, 1e-5) if merge.is_exact else _QUANTIZED_ROW_NOISE
     return change > noise and abs(share) < _LEAST_KEPT
 
 
@@ -125,8 +125,9 @@ def _named_fault(merge: Merge, slabs: list[slice], is_reversed: bool) -> str | N
         return None
     is_requantized = not (is_plain(merge.adapted) or is_plain(merge.merged) or merge.merged.stored.update)
     if is_requantized and not is_reversed and -margin < estimate < 1 - margin:
+        how = "was not applied, or was lost" if estimate < margin else "was partly lost"
         left = f"{max(0, estimate):.0%} of it is left"
-        return f"the update was not applied, or was lost in requantization to {storage_of(merge.merged.weight)}: {left}"
+        return f"the update {how} in requantization to {storage_of(merge.merged.weight)}: {left}"
     if not merge.is_exact and best.spread > _SPREAD_TO_NAME:
         if estimate + 2 * best.spread < _LEAST_KEPT and estimate > -margin:
             return _what_it_changes(merge) if is_reversed else _HARDLY_THERE

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight, is_bookkeeping
-from ffn_inspect.checkpoint.adapter import Adapter, tensors_of
+from ffn_inspect.checkpoint.adapter import Adapter
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.errors import InspectError
-from ffn_inspect.formats.folding import fold
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.params.active import active_steps, ffn_flops, text_only
 from ffn_inspect.params.ffn_sizes import entry_size
@@ -33,9 +32,7 @@ def count(inspection: Inspection) -> Params:
 
 
 def _adapter_counts(adapter: Adapter, report: Params) -> AdapterCounts:
-    of_ffns = {weight.name for ffn in report.inspection.layer_ffns for weight in ffn.weights}
-    terms = (term for name, own in adapter.terms.items() if fold(name) in of_ffns for term in own)
-    in_ffns = {tensor for term in terms for tensor in tensors_of(term)}
+    in_ffns = adapter.tensors_on(weight for ffn in report.inspection.layer_ffns for weight in ffn.weights)
     total = sum(math.prod(stored.shape) * stored.count for stored in adapter.store.stored)
     return AdapterCounts(
         total=total,

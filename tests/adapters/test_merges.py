@@ -177,3 +177,45 @@ def test_the_merge_of_an_adapter_that_is_not_computed_is_no_finding(base, adapte
     adapter = adapter_of(base, target_modules=MLP)
     write_merged(base, adapter, tmp_path)
     assert cli("diff", edited(adapter, init_lora_weights="pissa"), tmp_path).code == 2
+
+
+@pytest.fixture(scope="module")
+def biased(tiny):
+    return tiny("llama", hidden_size=128, intermediate_size=256, mlp_bias=True)
+
+
+@pytest.mark.parametrize("loaded_as", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("is_dora", [False, True])
+def test_a_base_that_was_loaded_narrower_than_the_sum(loaded_as, is_dora, biased, adapter_of, edited, tmp_path):
+    """peft 0.15 writes such a merge of any DoRA that is loaded in half precision."""
+    adapter = adapter_of(biased, **SMALL, use_rslora=True, use_dora=is_dora)
+    load(biased, loaded_as).save_pretrained(tmp_path / "narrow")
+    write_merged(tmp_path / "narrow", adapter, tmp_path / "sound")
+    write_merged(tmp_path / "narrow", edited(adapter, use_rslora=False), tmp_path / "weak")
+    assert diff_models(adapter, tmp_path / "sound").status == "same"
+    faults = [change for change in diff_models(adapter, tmp_path / "weak").changes if not change.is_same]
+    assert faults and all("scaled by 0.25" in change.detail for change in faults)
+
+
+def test_the_bias_of_an_adapted_matrix_is_judged_value_by_value(biased, adapter_of, tmp_path):
+    adapter = adapter_of(biased, target_modules=MLP)
+    write_merged(biased, adapter, tmp_path, torch.bfloat16)
+    tensors = load_file(tmp_path / "model.safetensors")
+    bias = tensors["model.layers.1.mlp.up_proj.bias"]
+    bias[bias.abs().argmax()] *= 1.02
+    save_file(tensors, tmp_path / "model.safetensors")
+    faults = [change for change in diff_models(adapter, tmp_path).changes if not change.is_same]
+    assert [(change.place.layer, change.part) for change in faults] == [(1, "up_bias")]
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({}, "cannot tell whether it was merged"),
+        ({"target_modules": ["q_proj", "up_proj"]}, "adapter's 4 tensors outside the FFNs"),
+        ({"target_modules": MLP, "modules_to_save": ["post_attention_layernorm"]}, None),
+    ],
+)
+def test_the_part_of_an_adapter_that_is_not_compared_is_stated(options, words, base, adapter_of):
+    notes = diff_models(adapter_of(base, **options), base).notes[1:]
+    assert [words in note for note in notes] == ([True] if words else [])

@@ -44,7 +44,7 @@ def test_either_file_stands_for_the_adapter(adapter, file):
     assert inspect_model(adapter / file).checkpoint.adapter.terms
 
 
-@pytest.mark.parametrize("name", ["/no/such/folder", "", None, 7, "x" * 5000])
+@pytest.mark.parametrize("name", ["/no/such/folder", "", None, 7, "x" * 5000, "a\0b", "~nobody-at-all/x"])
 def test_a_base_that_is_not_here_is_given_with_an_option(name, adapter, edited, tiny, cli):
     moved = edited(adapter, base_model_name_or_path=name)
     outcome = cli(moved)
@@ -71,6 +71,13 @@ def test_a_base_on_the_hub_is_read_at_its_revision(adapter, edited, tiny, hub, t
     hub.add("org/adapter", edited(adapter, base_model_name_or_path="org/base", revision="v1"))
     assert inspect_model("org/adapter").checkpoint.adapter.base_revision == "1" * 40
     assert diff_models("org/adapter", tmp_path).status == "same"
+
+
+def test_an_adapter_on_the_hub_does_not_choose_a_local_base(adapter, tiny, hub):  # noqa: F811
+    hub.add("org/adapter", adapter)
+    with pytest.raises(InspectError, match="names the local path"):
+        inspect_model("org/adapter")
+    assert inspect_model("org/adapter", base=tiny("llama")).checkpoint.adapter.terms
 
 
 def test_beside_full_weights_it_is_applied_to_them_as_in_transformers(adapter, edited, tiny, tmp_path):

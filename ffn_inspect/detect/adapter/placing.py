@@ -23,7 +23,7 @@ _WRAPPED = ".base_layer"
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # The types whose experts tell peft that they are `[inputs, outputs]`, with `is_transposed`.
 _DECLARED_TRANSPOSED = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
-_NO_PLACE = "belongs to no weight of the base"
+_NO_PLACE = "matches no weight in the files of the base"
 
 
 class MisfitError(InspectError):

@@ -1,4 +1,4 @@
-"""What the keys of an adapter_config.json mean, as read in peft 0.15 to 0.22."""
+"""What the keys of an adapter_config.json mean to peft 0.22, which also loads the adapters of its earlier releases."""
 
 import json
 import math
