@@ -34,6 +34,11 @@ CASES = {
     "biases": ("llama", {"mlp_bias": True}, {"target_modules": MLP, "bias": "all"}),
     "lora_bias": ("llama", {"mlp_bias": True}, {"target_modules": MLP, "lora_bias": True}),
     "saved": ("llama", {}, {"target_modules": ["q_proj"], "modules_to_save": ["mlp", "post_attention_layernorm"]}),
+    "saved, with all biases": (
+        "gpt2",
+        {},
+        {"target_modules": ["c_fc"], "modules_to_save": ["ln_2"], "bias": "all"},
+    ),
     "pickled": ("llama", {}, {"target_modules": MLP, "safe_serialization": False}),
     "conv1d": ("gpt2", {}, {"target_modules": "all-linear"}),
     "conv1d dora": ("gpt2", {}, {"target_modules": "all-linear", "use_dora": True}),
@@ -116,6 +121,15 @@ def test_an_adapter_with_a_module_for_each_expert(is_base_stacked, tiny, adapter
     merged = write_merged(base, adapter, tmp_path / "merged")
     merged.save_pretrained(tmp_path / "merged", save_original_format=not is_base_stacked)
     assert_same_values(adapter, tmp_path / "merged")
+
+
+def test_magnitudes_under_the_name_that_they_have_in_memory(tiny, adapter_of, edited, tmp_path):
+    def renamed(tensors):
+        return {name.replace("_vector", "_vector.weight"): tensor for name, tensor in tensors.items()}
+
+    adapter = edited(adapter_of(tiny("llama"), target_modules=MLP, use_dora=True), renamed)
+    write_merged(tiny("llama"), adapter, tmp_path)
+    assert_same_values(adapter, tmp_path)
 
 
 @pytest.mark.parametrize("is_dora", [False, True])

@@ -33,8 +33,9 @@ def with_adapter_applied(
     if obstacles:
         return _unapplied(checkpoint, adapter, ffns, obstacles)
     settings = Settings(adapter.config)
+    targets = Targets(checkpoint, ffns)
     try:
-        placement = Placement(adapter.tensors(), settings, Targets(checkpoint, ffns), model_type_of(checkpoint.config))
+        placement = Placement(list(adapter.tensors()), settings, targets, model_type_of(checkpoint.config))
     except MisfitError as error:
         message = f"{checkpoint.name} does not fit {adapter.base}: {error.message}"
         raise InspectError(message, "give the model that it was trained on with --base") from error

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 from msgspec import Struct
@@ -16,10 +16,12 @@ from ffn_inspect.detect.layer_ffn import is_made_linear
 from ffn_inspect.errors import InspectError
 
 _LORA_TENSOR = re.compile(
-    r"(?P<module>.+)\.lora_(?P<role>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector)", re.DOTALL
+    r"(?P<module>.+)\.lora_(?P<role>[AB]\.weight|B\.bias|embedding_[AB]|magnitude_vector(\.weight)?)", re.DOTALL
 )
 _ROLES = {"A.weight": "a", "B.weight": "b", "B.bias": "bias", "embedding_A": "a", "embedding_B": "b"}
 _WRAPPED = ".base_layer"
+# With `bias="all"`, peft writes the bias of a saved module under these names too, and loads only the plain one.
+_SPARE_COPY = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
 _FLOATS = ("F16", "BF16", "F32", "F64")
 # The types whose experts tell peft that they are `[inputs, outputs]`, with `is_transposed`.
 _DECLARED_TRANSPOSED = ("aria", "aria_text", "ergo", "gpt_oss", "openai_privacy_filter")
@@ -53,14 +55,17 @@ def own_name(tensor: Tensor) -> str:
 
 
 class Placement:
-    def __init__(self, tensors: Iterable[Tensor], settings: Settings, targets: Targets, model_type: str | None) -> None:
+    def __init__(self, tensors: Sequence[Tensor], settings: Settings, targets: Targets, model_type: str | None) -> None:
         self.terms: dict[str, list[LowRank | Whole]] = defaultdict(list)
         self.left_out: dict[Tensor, str] = {}  # each with why, to follow its name
         self.homes: dict[Tensor, str] = {}  # for those of them that have one, the name of their weight
         self._settings, self._targets, self._model_type = settings, targets, model_type
         self._linears: list[tuple[_Wrapper, Target]] = []
         by_module: dict[str, dict[int, _Wrapper]] = defaultdict(dict)
+        names = {tensor.name for tensor in tensors}
         for tensor in tensors:
+            if _SPARE_COPY.search(tensor.name) and _SPARE_COPY.sub("", tensor.name) in names:
+                continue
             found = _LORA_TENSOR.fullmatch(own_name(tensor))
             if tensor.dtype not in _FLOATS:
                 self.left_out[tensor] = f"is of dtype {tensor.dtype}, which is not applied"
