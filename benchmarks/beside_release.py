@@ -14,15 +14,15 @@ def quantized(bench: Bench) -> Iterator[str]:
         yield bench.row(f"`diff`, 2.2 GB and {kind}", ours(*words), RELEASE, bench.released(*words), "0.5", runs=3)
 
 
-def calibrated(bench: Bench) -> Iterator[str]:
+def quantizers(bench: Bench) -> Iterator[str]:
     pairs = {
         "SmolLM2-360M and its AWQ": (LARGER_MODEL, "awq"),
         "SmolLM2-360M and its SpinQuant": (LARGER_MODEL, "spinquant"),
-        "granite and its SmoothQuant": (MIXTURE, "smoothquant"),
+        "granite and its 4-bit rounding": (MIXTURE, "rounding"),
     }
     for title, (model, recipe) in pairs.items():
         words = ("diff", downloaded(model), bench.quantized(model, recipe))
-        release = bench.released(*words, exits_with=1)  # it takes a moved scale or a rotation for a change
+        release = bench.released(*words, exits_with=1)  # it takes moved scales, rotations and dead rows for changes
         yield bench.row(f"`diff`, {title}", ours(*words), RELEASE, release, "0.5", runs=2)
 
 
@@ -37,4 +37,4 @@ def code(bench: Bench) -> Iterator[str]:
     yield bench.row("`show`, a model with its own code", ours(model), RELEASE, bench.released(model), "0.1 s more")
 
 
-CASES = (quantized, calibrated, whole, code)
+CASES = (quantized, quantizers, whole, code)

@@ -25,8 +25,8 @@ def values(bench: Bench) -> Iterator[str]:
     check = partial(ffn_inspect.check_model, weights=True)
     yield _row(["check", "--weights"], check, "SmolLM2-135M, granite", folders, bench.runs)
     yield _row(["verify"], ffn_inspect.verify_model, "SmolLM2-135M, granite", folders, _SLOW_RUNS)
-    pairs = [[downloaded(model), bench.quantized(model, "smoothquant")] for model in (SMALL_MODEL, MIXTURE)]
-    yield _row(["diff"], ffn_inspect.diff_models, "each and its SmoothQuant", pairs, _SLOW_RUNS)
+    pairs = [[downloaded(model), bench.quantized(model, "rounding")] for model in (SMALL_MODEL, MIXTURE)]
+    yield _row(["diff"], ffn_inspect.diff_models, "each and its 4-bit rounding", pairs, _SLOW_RUNS)
 
 
 def text(bench: Bench) -> Iterator[str]:
