@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
+from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.compute.device import device_title, true_float32
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.progress import Progress
@@ -60,14 +61,14 @@ def run(
         exported=tuple(vectors),
         is_complete=engine_test.is_complete and not (unexported or (job.is_of_whole_model and inspection.unformed)),
         not_covered=(*engine_test.not_covered, *not_covered(inspection, job.possible, job.cases)),
-        notes=(*_notes(job.cases, reference, verdicts), *unexported, *inspection.notes),
+        notes=(*_notes(checkpoint, job.cases, reference, verdicts), *unexported, *inspection.notes),
     )
     if job.export and vectors:
         export(job.export, verification, vectors)
     return verification
 
 
-def _notes(cases: list[Case], reference: Reference, verdicts: list[Verdict]) -> Iterator[str]:
+def _notes(checkpoint: Checkpoint, cases: list[Case], reference: Reference, verdicts: list[Verdict]) -> Iterator[str]:
     yield from settling_notes([ffn for case in cases for ffn in case.ffns])
     if not reference.was_loaded:
         return
@@ -86,3 +87,5 @@ def _notes(cases: list[Case], reference: Reference, verdicts: list[Verdict]) -> 
             "the scheme's run-time transforms were folded into the reference's weights, so it does not confirm them; "
             "expected outputs include them, and an engine has to apply them"
         )
+    if checkpoint.adapter and checkpoint.adapter.tensors_on(weights):
+        yield "the reference was fed our adapted weights, so it confirms the formula and not the adapter's update"
