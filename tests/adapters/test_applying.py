@@ -161,4 +161,6 @@ def test_the_loaded_model_computes_what_peft_does(case, tiny, tmp_path):
     inspection = inspect_model(tmp_path)
     model = load_model(inspection, *model_code(inspection.checkpoint, False), torch.float32, False, no_progress)
     torch.testing.assert_close(model(tokens).logits, expected, rtol=1e-4, atol=1e-4)
-    assert verify_model(tmp_path).status == "verified"
+    verification = verify_model(tmp_path)
+    assert verification.status == "verified"
+    assert any("not the adapter's update" in note for note in verification.notes)
