@@ -55,12 +55,19 @@ class Alignment(Struct, frozen=True):
             values = a.values(slab)[:, self.order]
             return np.where(is_added, b.values(slab), values) if is_added.any() else values
 
-        if part == "down":
-            return mapped(a, columns, relation=self.relation, step=self.text, arithmetic="none", size=b.shape)
-        rows = a.values()[self.order]
-        if is_added.any():
-            rows[is_added] = b.values()[is_added]
-        return mapped(a, rows.__getitem__, relation=self.relation, step=self.text, arithmetic="none", size=b.shape)
+        def rows(slab: slice) -> Floats:
+            values = _rows_at(a, np.maximum(self.order[slab], 0))
+            return np.where(is_added[slab, None], b.values(slab), values) if is_added[slab].any() else values
+
+        read = columns if part == "down" else rows
+        return mapped(a, read, relation=self.relation, step=self.text, arithmetic="none", size=b.shape)
+
+
+def _rows_at(matrix: Matrix, rows: Order) -> Floats:
+    """Run by run, so that the matrix is held only in its stored form."""
+    matrix.stored.raw()  # in one read, where each run would be a request to the Hub
+    runs = np.split(rows, np.flatnonzero(np.diff(rows) != 1) + 1)
+    return np.concatenate([matrix.values(slice(int(run[0]), int(run[-1]) + 1)) for run in runs])
 
 
 class _Side:

@@ -12,6 +12,7 @@ SMALLEST_GROUP = 8  # fewer values can share a factor by chance
 _LEAST_OFF = 0.3  # of a factor, from 1
 _SUSPECTS = 16  # groups of one slab that are looked at value by value
 _LEAST_EXPLAINED = 0.75  # the share of a group's squared error that its factor has to make up
+_SIGMAS = 10  # standard errors between its factor and 1, which asks more of a small group
 
 
 class WrongScale(Struct, frozen=True):
@@ -35,7 +36,8 @@ def wrong_scales(ours: Floats, delta: Floats, size: int, first_row: int) -> list
     squares = np.vecdot(ours, ours)
     excess = np.vecdot(ours, delta) / squares
     explained = excess**2 * squares
-    is_wrong = (np.abs(excess) > _LEAST_OFF) & (explained > _LEAST_EXPLAINED * np.vecdot(delta, delta))
+    least_explained = max(_LEAST_EXPLAINED, _SIGMAS**2 / (_SIGMAS**2 + size - 2))
+    is_wrong = (np.abs(excess) > _LEAST_OFF) & (explained > least_explained * np.vecdot(delta, delta))
     return [
         WrongScale(first_row + int(suspects[at]) // groups_per_row, 1 + float(excess[at]), float(explained[at]) / size)
         for at in np.flatnonzero(is_wrong)

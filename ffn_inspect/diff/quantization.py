@@ -21,6 +21,7 @@ _WEIGHTED_ROW_MARGINS, _WEIGHTED_COLUMN_MARGINS = (2.0, 20.0), (6.0, 1000.0)
 _RUINED = 0.8  # the error of a row that is reported under any method that does not move rows on purpose
 _MOST_ERROR = 0.7
 _MOST_MOVED = 0.01  # the share of rows or columns that calibration may move far
+_MOST_SHRUNK = {"row": 0.1, "column": 0.3}  # GPTQ shrinks the main input of an expert that few tokens reached
 _FEW_ROWS = 1 / 8  # the share of rows up to which a fault is one of single rows, and not of the matrix
 _SHIFTED = "shifted, as by a wrong zero point"
 
@@ -152,7 +153,7 @@ class _Judge:
     def _beyond(self, noun: str, lines: Lines, limits: Sums) -> str | None:
         is_beyond = lines.delta > limits
         if self._is_calibrated and is_beyond.sum() <= max(1, _MOST_MOVED * len(limits)):
-            is_beyond &= ~_is_moved_on_purpose(lines)
+            is_beyond &= ~_is_moved_on_purpose(lines, _MOST_SHRUNK[noun])
         beyond = np.flatnonzero(is_beyond)
         if not len(beyond):
             return None
@@ -160,9 +161,10 @@ class _Judge:
         return f"{noun} {beyond[0]}{more}: {TOO_MUCH}"
 
 
-def _is_moved_on_purpose(lines: Lines) -> np.ndarray:
+def _is_moved_on_purpose(lines: Lines, most_shrunk: float) -> np.ndarray:
     """GPTQ adds a correction to a line, of up to three times its size, so the line of A is still in B's."""
-    is_kept = np.abs(lines.factors - 1) < np.minimum(0.5, 0.1 + 4 * lines.uncertainties)
+    room = np.where(lines.factors < 1, most_shrunk, 0.1) + 4 * lines.uncertainties
+    is_kept = np.abs(lines.factors - 1) < np.minimum(0.5, room)
     return is_kept & (lines.delta < 25 * lines.a)
 
 
