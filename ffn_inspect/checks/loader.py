@@ -1,10 +1,8 @@
 """Which stored FFN tensors transformers loads, by what the catalog has measured of the model's class."""
 
-import re
-
 from msgspec import Struct
 
-from ffn_inspect.checkpoint import Checkpoint
+from ffn_inspect.checkpoint.mlx import is_for_mlx
 from ffn_inspect.checks.context import Context
 from ffn_inspect.detect.catalog import Site
 from ffn_inspect.detect.catalog.loading import Loader, loader_named, loading_for, site_name
@@ -13,7 +11,6 @@ from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
 from ffn_inspect.detect.names import NUMBER, matrix_name, pattern_of
 from ffn_inspect.formats.tensors import EXPERT
 
-_MLX_FORMAT = re.compile(rb'"format"\s*:\s*"mlx"')
 _LONGEST_NAME = 500  # transformers' patterns can take quadratic time
 
 
@@ -22,13 +19,6 @@ class Misfit(Struct, frozen=True):
 
     ffn: LayerFfn
     wanted: Site
-
-
-def is_for_mlx(checkpoint: Checkpoint) -> bool:
-    """MLX has names of its own, and its conversions are not meant for transformers."""
-    if checkpoint.quantization and checkpoint.quantization.method == "mlx":
-        return True
-    return any(_MLX_FORMAT.search(checkpoint.source.peek(file, 0, 4096)[0]) for file in checkpoint.files[:1])
 
 
 def loaders_of(context: Context) -> list[Loader]:

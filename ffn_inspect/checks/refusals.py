@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from ffn_inspect.checkpoint.mlx import is_for_mlx
 from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.loader import is_for_mlx
 from ffn_inspect.detect.catalog.loading import ACTIVATION_NAMES, Loading, kind_of, loading_for

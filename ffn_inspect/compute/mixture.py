@@ -21,7 +21,7 @@ Parts = Mapping[str, Tensor]
 
 
 def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
-    """`router` becomes the matrix that reads the input, and `selection_bias` has one value for each logit.
+    """`router` becomes the `[outputs, hidden]` matrix that reads the input, and `selection_bias` has a value a logit.
 
     A router that takes a state from the layer before gets a fixed one, as `carried_state`.
     """
@@ -34,6 +34,8 @@ def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
             parts["router"] = parts["image_router"]
         if "selection_bias" in parts:
             parts["selection_bias"] = parts["selection_bias"].flatten().chunk(2)[int(is_image)]
+    if mixture.is_router_turned:
+        parts["router"] = parts["router"].T
     if routing.scored_shared and "selection_bias" in parts:
         parts["selection_bias"] = pad(parts["selection_bias"].flatten(), (0, routing.scored_shared))
     for position, step in enumerate(routing.network):

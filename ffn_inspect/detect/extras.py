@@ -136,7 +136,13 @@ def _adapters(tensors: Tensors, config: Config, layer: int) -> Iterator[Extra]:
         return
     rank = a.shape[0]
     yield Extra("adapter", f"a low-rank adapter of rank {rank} is added to g and u", {"rank": rank}, {"a": a, "b": b})
-    if others := {name: weight for name, weight in weights.items() if weight not in (a, b)}:
+    others = {}
+    for name in weights:  # one that lacks its other half, or has another shape, is left unexplained
+        halves = [f"{name.removesuffix('.0.weight')}.{side}.weight" for side in (0, 1)]
+        shapes = [weights[half].shape for half in halves if half in weights]
+        if shapes == [a.shape, b.shape] and weights[name] != a:
+            others |= {half: weights[half] for half in halves}
+    if others:
         count = len(others) // 2
         text = f"the adapters of {counted(count, 'other layer')} that this FFN serves too"
         yield Extra("adapter", text, {"other_layers": count}, others)

@@ -8,7 +8,7 @@ from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn, Unexplained
 from ffn_inspect.detect.library_model import LibraryModel
-from ffn_inspect.detect.names import pattern_of
+from ffn_inspect.detect.names import matrix_name, pattern_of
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.groups import by_key
@@ -71,10 +71,23 @@ class Inspection(Struct, frozen=True, kw_only=True):
 
     @property
     def unformed(self) -> list[Weight]:
-        """The ownerless weights that are surely an FFN's: in an unknown packing, or named as other layers' matrices."""
+        """The ownerless weights that are surely an FFN's.
+
+        They are in an unknown packing, or named as the matrices of other layers or of the catalog.
+        """
         ownerless = self.ownerless
-        patterns = projection_patterns(self.layer_ffns) if ownerless else set()
-        return [weight for weight in ownerless if weight.has_unknown_packing or pattern_of(weight.name) in patterns]
+        if not ownerless:
+            return []
+        patterns = projection_patterns(self.layer_ffns)
+        sites = [known.site for known in self.architecture.known if not known.overridden]
+        catalogued = {f"{site.at}.{name}" for site in sites for name in (site.gate, site.up, site.down) if name}
+        return [
+            weight
+            for weight in ownerless
+            if weight.has_unknown_packing
+            or pattern_of(weight.name) in patterns
+            or pattern_of(matrix_name(weight.name)) in catalogued
+        ]
 
     @property
     def why_no_ffn(self) -> str:

@@ -166,6 +166,11 @@ class LayerFfn(Grounded, frozen=True, kw_only=True):
         return self.projections.get("gate")
 
     @property
+    def has_gate(self) -> bool:
+        """Whether a gate is stored, whatever the form says."""
+        return self.fused is not None or self.gate is not None
+
+    @property
     def up(self) -> Projection:
         return self.projections["up"]
 

@@ -93,12 +93,12 @@ def router_of(pair: Counterparts, parts: Iterable[str]) -> list[Auxiliary]:
 
 
 def _auxiliary(pair: Counterparts, place: Place, part: str, a: Weight, b: Weight) -> Auxiliary:
-    transposed = _is_turned(part, a, pair.a.experts), _is_turned(part, b, pair.b.experts)
+    transposed = _is_turned(part, pair.a), _is_turned(part, pair.b)
     return Auxiliary(place, part, a, b, transposed=transposed)
 
 
-def _is_turned(part: str, weight: Weight, experts: int | None) -> bool:
-    return part == "router" and len(weight.shape) == 2 and weight.shape[0] != weight.shape[1] == experts
+def _is_turned(part: str, ffn: LayerFfn) -> bool:
+    return part in ("router", "image_router") and ffn.mixture is not None and ffn.mixture.is_router_turned
 
 
 def unrecognised_weights(a: Inspection, b: Inspection, ledger: Ledger) -> list[Auxiliary]:

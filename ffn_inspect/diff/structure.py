@@ -67,10 +67,18 @@ def _compare_forms(pair: Counterparts, configs_agree: bool, ledger: Ledger) -> N
     unknown = [name for name, form in (("A", a), ("B", b)) if form.name == "unknown"]
     if not unknown and a != b:
         ledger.differ(pair.place, "form", a.spec, b.spec)
-    elif {a.gated, b.gated} == {True, False}:
-        ledger.differ(pair.place, "form", "gated" if a.gated else "plain", "gated" if b.gated else "plain")
+    elif {_gating(pair.a), _gating(pair.b)} == {"gated", "plain"}:
+        ledger.differ(pair.place, "form", _gating(pair.a), _gating(pair.b))
     elif unknown and not configs_agree:
         ledger.skip(f"the form, which is unknown in {' and '.join(unknown)}", pair.place)
+
+
+def _gating(ffn: LayerFfn) -> str:
+    """The form leaves it open where the tensors and the config disagree, and then the tensors count."""
+    is_gated = ffn.form.gated
+    if is_gated is None and ffn.is_stored:
+        is_gated = ffn.has_gate
+    return {True: "gated", False: "plain", None: "unknown"}[is_gated]
 
 
 def _compare_sizes(pair: Counterparts, ledger: Ledger) -> None:

@@ -305,7 +305,7 @@ class LoadedCase:
     def _stacked(self, experts: list[Expert]) -> Stacked:
         with or_unconfirmed():
             for number, _ in experts:
-                self._refuse_hidden_biases(self.case.ffn, self.first_expert + number)
+                self._refuse_odd_biases(self.case.ffn, self.first_expert + number)
             return stacked(experts)
 
     def _on_device(self, stack: Stacked) -> Batch:
@@ -322,7 +322,7 @@ class LoadedCase:
 
     def _load(self, ffn: LayerFfn, parts: Parts) -> Operands:
         with or_unconfirmed():
-            self._refuse_hidden_biases(ffn, None)
+            self._refuse_odd_biases(ffn, None)
             matrices, tensors = to_device(parts, self.device)
         for stored in stored_of(parts.values()):
             stored.forget_values()
@@ -330,7 +330,11 @@ class LoadedCase:
         matrices = assembled(ffn, matrices, of_extras)
         return Operands(ffn, matrices, extras, of_extras | tensors)
 
-    def _refuse_hidden_biases(self, ffn: LayerFfn, expert: int | None) -> None:
+    def _refuse_odd_biases(self, ffn: LayerFfn, expert: int | None) -> None:
+        for projection in ffn.projections.values():
+            bias, outputs = projection.bias, projection.stored_outputs
+            if bias and bias.shape[-1:] != (outputs,):
+                raise UnconfirmedError(f"{bias.name} is {list(bias.shape)}, beside a matrix with {outputs} outputs")
         if doubt := ffn.doubt_about_zero_biases(self.checkpoint, expert):
             raise UnconfirmedError(doubt)
 

@@ -58,13 +58,19 @@ def run(
         coverage=coverage.result(),
         engine=tuple(engine_test.verdicts),
         exported=tuple(vectors),
-        is_complete=engine_test.is_complete and not (unexported or (job.is_of_whole_model and inspection.unformed)),
+        is_complete=engine_test.is_complete and not (unexported or _leaves_out_matrices(inspection, job)),
         not_covered=(*engine_test.not_covered, *not_covered(inspection, job.possible, job.cases)),
         notes=(*_notes(job.cases, reference, verdicts), *unexported, *inspection.notes),
     )
     if job.export and vectors:
         export(job.export, verification, vectors)
     return verification
+
+
+def _leaves_out_matrices(inspection: Inspection, job: Job) -> bool:
+    """Whether the layers that were asked for hold an FFN's matrices that form none."""
+    layers = tuple(f"{case.ffn.stack}.{case.ffn.layer}." for case in job.cases)
+    return any(job.is_of_whole_model or weight.name.startswith(layers) for weight in inspection.unformed)
 
 
 def _notes(cases: list[Case], reference: Reference, verdicts: list[Verdict]) -> Iterator[str]:

@@ -2,11 +2,14 @@
 
 import importlib
 import inspect
+import re
+import shutil
 import textwrap
 from importlib.metadata import version
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import CONFIG_MAPPING
 
 from ffn_inspect import inspect_model, verify_model
@@ -199,3 +202,95 @@ def test_the_whole_module_passes_as_an_engine_and_fails_if_spoilt(model, model_t
     assert {verdict.status for verdict in right.engine} == {"verified"}
     wrong = verify_model(folder, layers=[layer], against=lambda name, x: engine(name, x).roll(1, -1), device="cpu")
     assert {verdict.status for verdict in wrong.engine} == {"mismatch"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("ergo", {"num_experts": 64}),  # a square router, whose shape does not show that it is stored turned
+        ("ernie4_5_vl_moe", {"text_config.moe_num_experts": 64}),
+        ("ernie4_5_vl_moe", {"text_config.moe_num_shared_experts": 0}),
+        ("longcat_flash", {"n_routed_experts": 4, "zero_expert_num": 4, "moe_topk": 6}),
+        ("vits", {"ffn_dim": 64}),  # a square convolution, which has the shape of stacked experts
+    ],
+)
+def test_sizes_at_the_edges_are_no_false_alarm(model, cli, model_type, overrides):
+    folder = model(model_type, **overrides)
+    assert verify_model(folder).status == "verified"
+    assert cli("check", folder).code == 0
+
+
+def test_nllb_with_two_experts_is_not_blamed_for_transformers(model):
+    verification = verify_model(model("nllb-moe", num_experts=2))
+    assert verification.status == "unconfirmed"
+    assert all("a fault of transformers" in v.reason for v in verification.blocks if v.part == "routed_sum")
+
+
+def without(name):
+    return lambda tensors: tensors.pop(name)
+
+
+def shortened(name):
+    return lambda tensors: tensors.update({name: tensors[name][..., :-1].contiguous()})
+
+
+ZAMBA2 = {"num_hidden_layers": 4, "layers_block_type": ["linear_attention", "hybrid"] * 2}
+ADAPTERS = "model.layers.1.shared_transformer.feed_forward.gate_up_proj_adapter_list"
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "spoil"),
+    [
+        ("zamba2", ZAMBA2, without(f"{ADAPTERS}.1.0.weight")),
+        ("zamba2", ZAMBA2, shortened(f"{ADAPTERS}.1.1.weight")),
+        ("convnextv2", {}, shortened("encoder.stages.0.layers.1.pwconv1.bias")),
+        (
+            "inkling_text",
+            {},
+            lambda tensors: tensors.pop(next(n for n in tensors if re.search(r"\.experts\.(w2|down)", n))),
+        ),
+    ],
+)
+def test_a_layer_is_not_verified_by_what_is_left_of_it(model, altered, model_type, overrides, spoil):
+    folder = altered(model(model_type, **overrides), spoil)
+    assert verify_model(folder, all_layers=True).status == verify_model(folder, layers=[1]).status == "unconfirmed"
+
+
+def test_a_lost_gate_is_a_difference(model, altered, cli):
+    whole = model("inkling_text")
+    assert cli("diff", whole, altered(whole, without("model.layers.1.mlp.shared_experts.gate_proj"))).code == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "spoil", "code"),
+    [
+        ("convnextv2", without("encoder.stages.0.layers.1.grn.weight"), "FFN217"),
+        ("levit", shortened("encoder.stages.0.layers.1.module.linear_up.batch_norm.running_var"), "FFN217"),
+        ("jetmoe", without("model.layers.1.mlp.bias"), "FFN217"),
+        ("zaya", without("model.layers.1.mlp.gate.router_mlp.fc1.weight"), "FFN217"),
+        ("muse_spark_text", without("layers.1.mlp.pre_expert_proj.weight"), "FFN217"),
+        ("jetmoe", shortened("model.layers.1.mlp.bias"), "FFN227"),
+        ("jetmoe", shortened("model.layers.1.mlp.router.layer.weight"), "FFN227"),
+        ("zaya", shortened("model.layers.1.mlp.gate.router_mlp.fc2.weight"), "FFN227"),
+        ("muse_spark_text", shortened("layers.1.mlp.pre_expert_norm.weight"), "FFN227"),
+        ("nllb-moe", shortened("model.encoder.layers.1.ffn.experts.expert_3.fc1.bias"), "FFN209"),
+    ],
+)
+def test_check_finds_a_part_that_transformers_cannot_load(model, altered, cli, model_type, spoil, code):
+    assert cli("check", model(model_type)).code == 0
+    outcome = cli("check", altered(model(model_type), spoil))
+    assert outcome.code == 1
+    assert f"error {code}" in outcome.out
+
+
+@pytest.mark.parametrize(("format", "status"), [("mlx", "verified"), ("pt", "unconfirmed")])
+def test_experts_are_joined_by_name_only_for_mlx(model, tmp_path, format, status):
+    """mlx-lm stacks each projection under `switch_mlp`, also when it does not quantize."""
+    folder = shutil.copytree(model("qwen3_moe"), tmp_path / "converted")
+    tensors = load_file(folder / "model.safetensors")
+    stacks = {}
+    for name in sorted((name for name in tensors if ".experts." in name), key=lambda name: int(name.split(".")[-3])):
+        stacks.setdefault(re.sub(r"experts\.\d+", "switch_mlp", name), []).append(tensors.pop(name))
+    tensors |= {name: torch.stack(experts) for name, experts in stacks.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": format})
+    assert verify_model(folder).status == status

@@ -148,7 +148,7 @@ def _misshapen_parts(context: Context, ffns: list[LayerFfn]) -> Iterator[tuple[W
     allowed = {experts + rows for experts in (stored, count or stored, *by_module) for rows in spare}
     for role in ("router", "router_bias", "selection_bias"):
         weight = first.mixture.weights.get(role)
-        if not weight or allowed.intersection(_row_counts(weight, first.hidden_size)):
+        if not weight or allowed.intersection(_row_counts(weight, first.hidden_size if role == "router" else None)):
             continue
         # Without a count from the config, rows to spare are reported as missing experts.
         if count or min(weight.shape[:1], default=0) < stored:

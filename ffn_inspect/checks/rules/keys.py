@@ -8,8 +8,8 @@ from ffn_inspect.checks.places import some
 from ffn_inspect.checks.refusals import refused_values
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.files import problems_of
-from ffn_inspect.checks.rules.shapes import is_gated
 from ffn_inspect.detect.catalog.routers import Router
+from ffn_inspect.detect.catalog.special_cases import idle_experts
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, Config, Scope, dotted, lookup, part_of, quoted, size_of
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.inspection import Ffn
@@ -79,7 +79,8 @@ def _no_experts(context: Context, ffn: Ffn) -> Iterator[Finding]:
 
 
 def _routing_faults(context: Context, ffn: Ffn, count: int) -> Iterator[tuple[str, tuple[str, ...]]]:
-    if ffn.experts_per_token and ffn.experts_per_token > max(count, ffn.experts or 0):
+    choices = max(count, ffn.experts or 0) + idle_experts(part_of(context.config, ffn.scope))
+    if ffn.experts_per_token and ffn.experts_per_token > choices:
         yield f"each token is to meet {ffn.experts_per_token} experts, of {count}", ()
     for key in (dotted(ffn.scope, key) for key in USUAL_KEYS["top_k"]):
         if not ffn.experts_per_token and type(top_k := lookup(context.config, key)) is int and top_k < 1:
@@ -169,7 +170,7 @@ def conflicting_forms(context: Context) -> Outcomes:
         if isinstance(name, str) and isinstance(gated, bool) and name.startswith("gated") != gated:
             message = f"{quoted(context.config, projection)} and {quoted(context.config, switch)} contradict each other"
             if ffn.blocks:
-                message += "; the tensors are gated" if is_gated(ffn.blocks[0]) else "; the tensors are not gated"
+                message += "; the tensors are gated" if ffn.blocks[0].has_gate else "; the tensors are not gated"
             yield Finding(message, "make the keys agree with the tensors", keys=(projection, switch))
         elif (key := ffn.activation_key) and (rivals := _rival_keys(context, ffn)):
             others = " and ".join(quoted(context.config, rival) for rival in rivals)

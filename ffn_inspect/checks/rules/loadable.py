@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from ffn_inspect.checkpoint import Weight
+from ffn_inspect.checkpoint.mlx import is_for_mlx
 from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Severity, Skip
-from ffn_inspect.checks.loader import destination, is_for_mlx, is_measured, loaders_of, misfits
+from ffn_inspect.checks.loader import destination, is_measured, loaders_of, misfits
 from ffn_inspect.checks.places import names_of, paths, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.tensors import is_wrapped

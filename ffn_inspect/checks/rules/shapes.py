@@ -114,8 +114,8 @@ def gating_mismatch(context: Context) -> Outcomes:
         else:
             unknown.append(ffn)
             continue
-        if said != is_gated(ffn) and not lies_in(f"{ffn.path}.", context.gaps.unsettled):
-            wrong[origin, is_gated(ffn)].append(ffn)
+        if said != ffn.has_gate and not lies_in(f"{ffn.path}.", context.gaps.unsettled):
+            wrong[origin, ffn.has_gate].append(ffn)
     for (origin, gated), ffns in wrong.items():
         places, site = paths(ffns), ffns[0].site
         if site and site.gate:
@@ -129,10 +129,6 @@ def gating_mismatch(context: Context) -> Outcomes:
         expected, found = ("plain", "gated") if gated else ("gated", "plain")
         yield against(origin, f"{where(places)} {fault}", places, expected=expected, found=found)
     yield from not_declared(unknown, "gating")
-
-
-def is_gated(ffn: LayerFfn) -> bool:
-    return ffn.fused is not None or ffn.gate is not None
 
 
 def _names(ffn: LayerFfn) -> str:
@@ -177,7 +173,7 @@ def foreign_names(context: Context) -> Outcomes:
         if ffn.path not in unloaded and _is_split_by_quantizer(context, ffn):
             split.append(ffn)
         elif site := ffn.site:
-            is_foreign = site.gated == is_gated(ffn) and not _has_names_of(ffn, site)
+            is_foreign = site.gated == ffn.has_gate and not _has_names_of(ffn, site)
             is_foreign = is_foreign and not _is_renamed_on_load(context, ffn)
             if is_foreign and not context.has_own_code(ffn) and not (scheme and scheme.method == "mlx"):
                 wrong.append((ffn, site))
@@ -267,14 +263,15 @@ def _biases_differ(ffn: LayerFfn, declared: Declared) -> bool:
 @rule("FFN209", "error", "ffns")
 def misshapen_bias(context: Context) -> Outcomes:
     """A bias is not as long as its matrix has outputs."""
-    wrong = []
+    lengths: dict[str, list[int]] = defaultdict(list)  # by name, which experts of several widths share
     for ffn in context.ffns:
-        # Where nothing confirms the orientation, either axis may be the outputs.
-        is_oriented = ffn.basis in SURE
         for p in ffn.projections.values():
-            outputs = p.stored_outputs
-            if p.bias and {outputs, outputs if is_oriented else p.inputs}.isdisjoint(p.bias.shape[-2:]):
-                wrong.append((p.bias, outputs))
+            if p.bias:
+                lengths[p.bias.name].append(p.stored_outputs)
+                if ffn.basis not in SURE:  # nothing confirms the orientation, so either axis may be the outputs
+                    lengths[p.bias.name].append(p.inputs)
+    biases = [weight for weight in context.ffn_weights if weight.name in lengths]
+    wrong = [(bias, lengths[bias.name][0]) for bias in biases if set(lengths[bias.name]).isdisjoint(bias.shape[-2:])]
     if wrong:
         (bias, outputs), names = wrong[0], tuple(bias.name for bias, _ in wrong)
         found = str(list(bias.shape))

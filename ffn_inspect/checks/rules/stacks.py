@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from ffn_inspect.checkpoint.mlx import is_for_mlx
 from ffn_inspect.checks.context import Context
 from ffn_inspect.checks.findings import Finding, Skip
-from ffn_inspect.checks.loader import destination, is_for_mlx, is_measured, parameter_of
+from ffn_inspect.checks.loader import destination, is_measured, parameter_of
 from ffn_inspect.checks.places import lies_in, numbered, paths, some, where
 from ffn_inspect.checks.registry import Outcomes, rule
 from ffn_inspect.checks.rules.experts import expert_layout

@@ -25,6 +25,9 @@ DEEPSEEK_IMAGE_BIAS = "gate.bias_vl"
 # and `moe_intermediate_size` has their widths in this order.
 ERNIE_MODULES = {"text": "text_moe", "image": "vision_moe"}
 
+# conversion_mapping.py: Ergo's router is stored as [hidden, experts] under this name, as ERNIE-4.5-VL's two are.
+TURNED_ROUTER_ENDING = ".gate_kernel"
+
 # modeling_nllb_moe.py takes the router's mask for a list of experts, and so runs experts 0 and 1 for every token.
 MAY_IGNORE_ITS_ROUTER = ("nllb-moe",)
 

@@ -11,6 +11,7 @@ from ffn_inspect.detect.config import Scope, dotted, is_number, lookup, quoted
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.layers import declared_depth, declared_layers
 from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE, Reader, joined, unknown
+from ffn_inspect.detect.from_config.usual_keys import SHARED_COUNT_KEYS
 
 LATENT_KEYS = ("routed_expert_hidden_size", "moe_latent_size")
 _BY_LAYER_KEYS = ("per_layer_config", "use_double_wide_mlp", "block_configs")
@@ -99,6 +100,8 @@ def _bias_origin(reader: Reader, top: Scope) -> Origin:
 
 def _is_nothing(reader: Reader, width: Size) -> bool:
     value, origin = width
+    if not reader.row.intermediate_size:  # no product of keys gives the width, as in ERNIE-4.5-VL
+        return any(reader.get(key) == 0 for key in SHARED_COUNT_KEYS)
     is_null = any(reader.is_null(key) for key in reader.row.intermediate_size.split(" * ") if "shared" in key)
     return value == 0 or (value is None and is_null and bool(origin.keys))
 

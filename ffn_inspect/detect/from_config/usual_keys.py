@@ -31,7 +31,7 @@ _SHARED_WIDTH_KEYS = (
     "shared_intermediate_size",
     "share_expert_dim",
 )
-_SHARED_COUNT_KEYS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
+SHARED_COUNT_KEYS = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts")
 _GATE_SWITCHES = ("is_gated_act", "gated_mlp", "use_gated_mlp", "gated_linear_unit", "use_swiglu_ffn", "use_glu")
 _GATE_CONSTANTS = ("swiglu_limit", "swiglu_limits", "swiglu_alpha", "activation_situ_beta")
 
@@ -51,7 +51,7 @@ def usual_sizes(part: Config, at: str, role: Role) -> Sizes | None:
     experts = declared(EXPERT_COUNT_KEYS) if part.get("use_moe", part.get("enable_moe_block")) is not False else ""
     width = declared(("dense_intermediate_size",) if role == "dense" else _EXPERT_WIDTH_KEYS) or width
     if role == "shared_experts":
-        count = declared(_SHARED_COUNT_KEYS)
+        count = declared(SHARED_COUNT_KEYS)
         width = declared(_SHARED_WIDTH_KEYS) or (count and width and f"{count} * {width}")
     if role != "dense" and not (experts and (width or role == "routed_experts")):
         return None

@@ -62,7 +62,10 @@ def readings(
     if not gate and (grouped := _grouped(up, down, biases)):
         yield grouped
         return
-    for up_sides, down_sides, stacked, kernel in _matrices(up[0].shape, down[0].shape, end_to_end):
+    # A square convolution has the shape of a stack of experts, whose bias would have two axes.
+    up_biases = biases.get(bias_name(up[0].name), {}).get(up[0].shape[:1], [])
+    may_be_stacked = not any(len(bias.shape) == 1 for bias in up_biases)
+    for up_sides, down_sides, stacked, kernel in _matrices(up[0].shape, down[0].shape, end_to_end, may_be_stacked):
         for up_transposed, down_transposed in ((False, False), (True, True), (False, True), (True, False)):
             outputs, hidden_size = up_sides[::-1] if up_transposed else up_sides
             down_outputs, width = down_sides[::-1] if down_transposed else down_sides
@@ -101,13 +104,15 @@ def _grouped(up: Variants, down: Variants, biases: Biases) -> Reading | None:
     return None
 
 
-def _matrices(up: Shape, down: Shape, end_to_end: int | None) -> Iterator[tuple[Shape, Shape, int | None, int]]:
+def _matrices(
+    up: Shape, down: Shape, end_to_end: int | None, may_be_stacked: bool
+) -> Iterator[tuple[Shape, Shape, int | None, int]]:
     if len(up) != len(down) or 0 in up + down:
         return
     if len(up) == 2 and end_to_end:
         if up[0] % end_to_end == down[0] % end_to_end == 0:
             yield (up[0] // end_to_end, up[1]), (down[0] // end_to_end, down[1]), end_to_end, 1
-    elif len(up) == 3 and up[0] == down[0] and up[2] > 1:
+    elif len(up) == 3 and up[0] == down[0] and up[2] > 1 and may_be_stacked:
         yield up[1:], down[1:], up[0], 1
     elif up[2:] == down[2:]:
         yield up[:2], down[:2], None, math.prod(up[2:])

@@ -67,7 +67,7 @@ def faults_of_rule(routing: Routing, experts: int | None) -> Iterator[str]:
     """Why no router over so many experts can follow this rule."""
     if experts is None or routing.top_k is None:
         return
-    eligible = experts // routing.groups * routing.groups_kept
+    eligible = experts // routing.groups * routing.groups_kept + routing.spare_choices
     if experts % routing.groups or (routing.group_score == "top2_sum" and experts < 2 * routing.groups):
         yield f"{experts} experts cannot form {routing.groups} groups"
     elif routing.top_k > eligible:

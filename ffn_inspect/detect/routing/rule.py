@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Weight
-from ffn_inspect.detect.catalog.special_cases import ERNIE_MODULES
+from ffn_inspect.detect.catalog.special_cases import ERNIE_MODULES, TURNED_ROUTER_ENDING
 from ffn_inspect.detect.evidence import Basis, Evidence
 from ffn_inspect.wording import counted
 
@@ -133,6 +133,18 @@ class Mixture(Struct, frozen=True, kw_only=True):
     def name(self) -> str:
         """Tells apart the two mixtures that can lie at one path."""
         return f"{self.path}.{ERNIE_MODULES['image']}" if self.first_expert else self.path
+
+    @property
+    def is_router_turned(self) -> bool:
+        """Whether it is stored as `[hidden, experts]`. The shape tells, unless it is square."""
+        router = self.weights.get("router")
+        if router is None or len(router.shape) != 2:
+            return False
+        rows, columns = router.shape
+        if rows != columns:
+            return columns == self.experts + self.routing.spare_logits
+        has_both_routers = self.routing.by_modality and "image_router" in self.weights
+        return has_both_routers or router.name.endswith(TURNED_ROUTER_ENDING)
 
     @property
     def all_weights(self) -> tuple[Weight, ...]:

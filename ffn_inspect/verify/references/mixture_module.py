@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ffn_inspect.checkpoint.mlx import is_for_mlx
 from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Answer, Runnable
@@ -43,7 +44,8 @@ class Experts:
         except UnconfirmedError:
             modules = (module for model in whole.models for module in model.modules())
             self._stack = next((module for module in modules if hasattr(module, "is_concatenated")), None)
-            joined = _joined(first.tensors, self._stack) if loaded.checkpoint.quantization else None
+            may_be_split = loaded.checkpoint.quantization or is_for_mlx(loaded.checkpoint)
+            joined = _joined(first.tensors, self._stack) if may_be_split else None
             if not joined:
                 raise
             self.placed = whole.load(joined, self.count)

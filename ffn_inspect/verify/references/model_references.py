@@ -50,8 +50,8 @@ class ModelReference:
     def notes(self, contradicts_catalog: bool) -> Iterator[str]:
         if self.model.has_joined_experts:
             yield (
-                "plain transformers does not load the experts under the names that the quantizer gave them, and would "
-                "run with random ones; gate_proj and up_proj were joined by name for the reference"
+                "plain transformers does not load the experts under the names that they are stored with, and "
+                "would run with random ones; gate_proj and up_proj were joined by name for the reference"
             )
 
 

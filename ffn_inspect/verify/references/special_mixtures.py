@@ -66,10 +66,10 @@ class _MayIgnoreItsRouter(MixtureModule):
 
     def output(self, tokens: Tokens, answer: Answer, with_shared: bool) -> Tensor:
         handed, applied = self._handed_and_applied(tokens)
-        if not torch.equal(handed != 0, applied != 0):
+        if not torch.allclose(_shares(handed), _shares(applied), rtol=1e-4, atol=0):
             run = ranges(applied.any(0).nonzero().flatten().tolist())
-            fault = f"transformers' {self.title} does not follow its own router"
-            raise UnconfirmedError(f"{fault}: it runs experts {run}, whichever are chosen")
+            fault = f"transformers' {self.title} runs experts {run} in place of those that its router chose"
+            raise UnconfirmedError(f"{fault}; that is a fault of transformers, and not of this checkpoint")
         return super().output(tokens, answer, with_shared)
 
     def _handed_and_applied(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
@@ -138,6 +138,10 @@ class _HalfOfTheExperts(Experts):
         both = self._whole.load(tensors | self._companion, self.count, beside)
         own = (name for name in both.names if not both.model.get_parameter(name).isnan().all())
         return Placed(both.model, tuple(own))
+
+
+def _shares(weights: Tensor) -> Tensor:
+    return weights / weights.sum(-1, keepdim=True)
 
 
 def _token_types_argument(module: nn.Module) -> str | None:
