@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from ffn_inspect.checkpoint.mlx import is_for_mlx
 from ffn_inspect.checks.context import Context
-from ffn_inspect.checks.loader import is_for_mlx
 from ffn_inspect.detect.catalog.loading import ACTIVATION_NAMES, Loading, kind_of, loading_for
 from ffn_inspect.detect.catalog.special_cases import refuses_activation
 from ffn_inspect.detect.config import Config, Scope, dotted, has_own_code, is_null, lookup, model_type_of, part_of

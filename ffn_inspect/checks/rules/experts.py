@@ -145,7 +145,8 @@ def _misshapen_parts(context: Context, ffns: list[LayerFfn]) -> Iterator[tuple[W
     # A layer can keep its text and vision experts in two modules, each with a router of its own.
     by_module = [sum(ffn.experts or 0 for ffn in own) for own in by_key(ffns, lambda ffn: ffn.module).values()]
     spare = spare_router_rows(part_of(context.config, first.scope))
-    allowed = {experts + rows for experts in (stored, count or stored, *by_module) for rows in spare}
+    counts = (stored, count or stored, first.mixture.experts or stored, *by_module)
+    allowed = {experts + rows for experts in counts for rows in spare}
     for role in ("router", "router_bias", "selection_bias"):
         weight = first.mixture.weights.get(role)
         if not weight or allowed.intersection(_row_counts(weight, first.hidden_size if role == "router" else None)):
