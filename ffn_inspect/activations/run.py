@@ -15,6 +15,7 @@ from ffn_inspect.activations.tally import Tally
 from ffn_inspect.activations.watch import Watcher, is_convolutional
 from ffn_inspect.compute.device import true_float32
 from ffn_inspect.compute.model_code.classes import sealed
+from ffn_inspect.detect.catalog.special_cases import MAY_IGNORE_ITS_ROUTER
 from ffn_inspect.detect.inspection import Ffn, Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.errors import InspectError
@@ -104,6 +105,10 @@ def refuse_foreign_tokens(model: Any, window: list[int]) -> None:
         raise InspectError(f"the tokenizer gives the id {max(window)}, but the model has {counted(size, 'token')}")
 
 
+def _runs_only_two(tally: Tally) -> bool:
+    return tally.ffn.role == "routed_experts" and not any(tally.expert_tokens[2:])
+
+
 def _runs_all(tally: Tally, tokens: int) -> bool:
     """Some code runs every expert on every token and weighs the outputs afterwards, which hides the routing."""
     ffn = tally.ffn
@@ -161,6 +166,11 @@ def _notes(model: Any, stored: Inspection, ran: list[Tally], tokens: int) -> Ite
         )
     if any(_runs_all(tally, tokens) for tally in ran):
         yield "the code runs every expert on every token, so the figures cover them all and the load is not known"
+    if stored.model_type in MAY_IGNORE_ITS_ROUTER and any(_runs_only_two(tally) for tally in ran):
+        yield (
+            "transformers runs experts 0 and 1 in place of those that this model's router chose, "
+            "so the figures from the first mixture on are not those of the model as it was trained"
+        )
     if stored.unrecognised:
         yield f"not examined: {counted(len(stored.unrecognised), 'weight')} named like part of an FFN, but fitting none"
     for stack in dict.fromkeys(tally.ffn.stack for tally in ran if not tally.sees_inputs):

@@ -152,6 +152,9 @@ class Watcher(Follower):
         self.scales = ScaleReader(stored.checkpoint)
         self.meters = [Meter(ffn, self.scales.of(counterpart(ffn, stored.layer_ffns)), device) for ffn in self.ffns]
         self.real_rows: int | None = None  # set for a model that pads its input by itself
+        for ffn in self.ffns:
+            if ffn.mixture and ffn.mixture.routing.spare_choices and not ffn.down.weight.per_expert:
+                _pass_over_unweighted(model.get_submodule(ffn.path))
 
     def passed(self, passage: Passage) -> None:
         tally = self.tallies[passage.number]
@@ -169,3 +172,15 @@ class Watcher(Follower):
         if len(seen["h"]):
             tally.add(passage.expert, seen["x"], seen.get("gate"), seen["up"], seen["h"], seen["down"])
             self.meters[passage.number].add(passage.expert, seen["x"], seen["h"])
+
+
+def _pass_over_unweighted(experts: nn.Module) -> None:
+    """transformers sends a token that chose a zero expert or a skip to a stored expert, with a weight of 0."""
+    forward = experts.forward
+
+    def weighted_only(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        tokens, ranks = weights.nonzero(as_tuple=True)
+        outputs = forward(x[tokens], chosen[tokens, ranks, None], weights[tokens, ranks, None])
+        return torch.zeros_like(x).index_add_(0, tokens, outputs)
+
+    experts.forward = weighted_only

@@ -105,8 +105,11 @@ def _vectors(job: Job, member: Member, parts: Sequence[str]) -> Iterator[_Vector
     if norms[0] and norms[1] and len(norms[0].gain) == len(norms[1].gain) == pair.a.hidden_size:
         gains = norms[0].gain, norms[1].gain
     for part in parts:
-        if part in a and part in b and a[part].shape == b[part].shape and min(a[part].shape):
-            is_down = part == "down"
+        if not (part in a and part in b and a[part].shape == b[part].shape and min(a[part].shape)):
+            continue
+        is_down = part == "down"
+        # The rows of a wide or grouped convolution are no directions in the stream.
+        if a[part].shape[0 if is_down else 1] == pair.a.hidden_size:
             yield _Vectors(a[part], b[part], (1.0, 1.0) if is_down else gains, are_columns=is_down)
 
 

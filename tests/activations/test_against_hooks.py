@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 from pytest import approx
+from safetensors.torch import load_file, save_file
 from torch.nn import functional
 
 from ffn_inspect import inspect_model, measure_activations
@@ -147,6 +148,25 @@ def test_experts_that_all_run_count_only_their_own_tokens(reader, text):
     for layer in layers_of(measure_activations(folder, text=text, device="cpu"), "routed_experts"):
         ((_, (scores, _)),) = calls[layer.path.replace("experts", "router")]
         assert list(layer.expert_tokens) == (scores > 0).sum(0).tolist()
+
+
+@pytest.mark.parametrize("model_type", ["longcat_flash", "zaya"])
+def test_a_zero_expert_or_a_skip_is_no_stored_experts_token(reader, text, model_type):
+    model = reader(model_type)
+    tensors = load_file(model / "model.safetensors")
+    for name in (name for name in tensors if name.endswith("balancing_biases")):
+        tensors[name].zero_()[-1] = 0.08  # so that some tokens skip
+    save_file(tensors, model / "model.safetensors", {"format": "pt"})
+    _, calls, _ = hooked(model, text)
+    ((_, chosen, weights), _), *_ = calls["model.layers.1.mlp.experts"]
+    if weights.all():
+        pytest.skip("this transformers gives those choices to no stored expert")
+    found = layers_of(measure_activations(model, text=text), "routed_experts")[-1].expert_tokens
+    assert list(found) == chosen[weights != 0].bincount(minlength=len(found)).tolist()
+
+
+def test_nllb_is_said_to_run_other_experts_than_it_chose(reader, text):
+    assert any("experts 0 and 1" in note for note in measure_activations(reader("nllb-moe"), text=text).notes)
 
 
 def test_experts_that_are_modules(reader, text):

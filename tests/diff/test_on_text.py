@@ -173,6 +173,17 @@ def test_code_that_computes_another_form_gives_no_number(source, text, monkeypat
     }
 
 
+@pytest.mark.parametrize(
+    ("model_type", "reason"),
+    [("inkling_text", "routing rule"), ("ernie4_5_vl_moe", "routing rule"), ("ergo", "own RMSNorm")],
+)
+def test_a_mixture_that_is_not_measured_is_named(model_type, reason, source, text):
+    a = source(model_type)
+    found = diff_models(a, with_noise(a), text=text, tokens=50).text
+    assert found.errors
+    assert any(reason in gap.reason for gap in found.not_measured)
+
+
 def test_a_layer_that_gives_nan_comes_first_in_every_view(source, text, cli):
     a = source("llama")
     b = changed(a, lambda name, values: values * torch.nan if "1.mlp.up_proj" in name else values)

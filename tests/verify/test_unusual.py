@@ -294,3 +294,14 @@ def test_experts_are_joined_by_name_only_for_mlx(model, tmp_path, format, status
     tensors |= {name: torch.stack(experts) for name, experts in stacks.items()}
     save_file(tensors, folder / "model.safetensors", {"format": format})
     assert verify_model(folder).status == status
+
+
+@pytest.mark.parametrize("model_type", ["vits", "squeezebert"])
+def test_convolutions_can_be_compared(model, altered, cli, model_type):
+    def spoil(tensors):
+        name = next(name for name in tensors if re.search(r"(conv_1|intermediate\.conv1d)\.weight", name))
+        tensors[name] = tensors[name].flip(1)
+
+    folder = model(model_type)
+    assert cli("diff", folder, folder).code == 0
+    assert cli("diff", folder, altered(folder, spoil)).code == 1

@@ -10,7 +10,7 @@ from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.device import is_gpu_fault
 from ffn_inspect.compute.extras import load_extras
 from ffn_inspect.compute.forward import forward, to_device
-from ffn_inspect.compute.mixture import choose, combined, routed_output, shared_output
+from ffn_inspect.compute.mixture import choose, combined, prepared, routed_output, shared_output
 from ffn_inspect.compute.routing import Choice
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.neighbours import transformed_by_bias
@@ -38,6 +38,8 @@ def require_computable(ffn: LayerFfn) -> None:
     mixture = ffn.mixture
     if mixture and mixture.obstacle:
         raise InspectError(mixture.obstacle)
+    if mixture and (mixture.routing.network or mixture.routing.by_modality or mixture.routing.scored_shared):
+        raise InspectError(f"its routing rule is not supported on text: {mixture.routing.text}")
     if not (mixture and "router" in mixture.weights and mixture.routing.is_known):
         raise InspectError("the router or its rule is not known")
 
@@ -71,6 +73,7 @@ def _mixture_output(checkpoint: Checkpoint, ffn: LayerFfn, mixture: Mixture, x: 
     for role, weight in mixture.weights.items():
         values = read_values(checkpoint, weight, transformed.get(weight.name))
         parts[role] = values.long() if role == "hash_table" else values
+    parts = prepared(mixture, parts)
     # On the CPU, as an index that a broken checkpoint puts out of range would abort CUDA for good.
     try:
         choice = choose(mixture, parts, x.cpu(), token_ids.cpu())

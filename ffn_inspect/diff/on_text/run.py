@@ -72,11 +72,11 @@ def _plan(
     model: nn.Module, loaded: Inspection, a: Inspection, b: Inspection, pairing: Pairing, rotations: dict[str, Tensor]
 ) -> tuple[list[Site], list[Gap]]:
     in_memory = ffns_in_memory(model, loaded.checkpoint)
-    shared = {each.path for ffn in a.layer_ffns for each in ffn.shared}
-    lone = [ffn for ffn in pairing.only_a if ffn.path not in shared]
+    shared = {(each.path, each.role) for ffn in a.layer_ffns for each in ffn.shared}
+    lone = [ffn for ffn in pairing.only_a if (ffn.path, ffn.role) not in shared]
     sites, gaps = [], [Gap("B has no counterpart", block_place(place_of(ffn))) for ffn in lone]
     for pair in pairing.pairs:
-        if pair.a.path in shared:
+        if (pair.a.path, pair.a.role) in shared:
             continue
         try:
             sites.append(_site(model, in_memory, pair, a, b, rotations.get(pair.a.stack)))
