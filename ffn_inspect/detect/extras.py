@@ -136,7 +136,7 @@ def _adapters(tensors: Tensors, config: Config, layer: int) -> Iterator[Extra]:
         return
     rank = a.shape[0]
     yield Extra("adapter", f"a low-rank adapter of rank {rank} is added to g and u", {"rank": rank}, {"a": a, "b": b})
-    others = {}
+    others: dict[str, Weight] = {}
     for name in weights:  # one that lacks its other half, or has another shape, is left unexplained
         halves = [f"{name.removesuffix('.0.weight')}.{side}.weight" for side in (0, 1)]
         shapes = [weights[half].shape for half in halves if half in weights]

@@ -154,8 +154,8 @@ def test_experts_that_all_run_count_only_their_own_tokens(reader, text):
 def test_a_zero_expert_or_a_skip_is_no_stored_experts_token(reader, text, model_type):
     model = reader(model_type)
     tensors = load_file(model / "model.safetensors")
-    for name in (name for name in tensors if name.endswith("balancing_biases")):
-        tensors[name].zero_()[-1] = 0.08  # so that some tokens skip
+    for name in (name for name in tensors if name.endswith(("balancing_biases", "correction_bias"))):
+        tensors[name].fill_(-1.01)[-1] = -1  # so that some take the last choice, whose bias Zaya resets to -1
     save_file(tensors, model / "model.safetensors", {"format": "pt"})
     _, calls, _ = hooked(model, text)
     ((_, chosen, weights), _), *_ = calls["model.layers.1.mlp.experts"]
