@@ -60,6 +60,8 @@ def _by_network(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
             x = _norm(mixture, parts[role])(x)
         elif step == "gelu":
             x = gelu(x)
+        elif step == "tanh":
+            x = x.tanh()
         elif role in parts:  # the first layer has no state to carry
             x = x + parts[role] * parts["carried_state"]
     return x + parts["router_bias"] if "router_bias" in parts else x

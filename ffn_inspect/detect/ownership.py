@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint, Quantization, Weight
 from ffn_inspect.detect.architecture import Architecture
+from ffn_inspect.detect.from_tensors.geometry import holds_a_matrix
 from ffn_inspect.detect.inspection import projection_patterns
 from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
 from ffn_inspect.detect.names import bias_name, is_unnumbered_ffn, pattern_of, sounds_like_ffn, sounds_like_norm
@@ -16,7 +17,7 @@ from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
 # Found within FFN modules, like norms, and not a sign that a matrix went unrecognised.
-_NO_PROJECTION = re.compile(r"conv|(^|\.)(gate|router|wg)\.|hyper_conn|\.hc_|_hc\.|_mix_")
+_NO_PROJECTION = re.compile(r"conv|(^|\.)(gate|router\w*|wg)\.|hyper_conn|\.hc_|_hc\.|_mix_")
 _MOST_NAMED = 8  # unexplained tensors of one FFN that get a sentence each
 
 
@@ -127,7 +128,7 @@ def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Seq
     claimed = set(map(id, understood))
     siblings = projection_patterns(ffns)
     for weight in weights:
-        is_matrix = len(weight.shape) > 1 or weight.shape == (0,) or weight.has_unknown_packing
+        is_matrix = holds_a_matrix(weight.shape) or weight.shape == (0,) or weight.has_unknown_packing
         if id(weight) in claimed or not is_matrix:
             continue
         pattern = pattern_of(weight.name)

@@ -17,6 +17,7 @@ from ffn_inspect.detect.neighbours import Neighbours
 _FFN_MODULE = re.compile(r"mlp|ffn|ffw|feed_?forward|expert|moe", re.IGNORECASE)
 _ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 _ACTIVATION = re.compile(r"(\w+_)?(act|activation|gelu|p?relu|silu)(_fn|_func|_function|_impl)?\d?")
+_TOKEN_SHIFT = re.compile(r"\.(x_k|time_(mix|maa)_(k|r|key|receptance))$")
 # transformers renames `gamma` and `beta` as it loads them.
 _NORM_PARTS = {"weight": "weight", "gamma": "weight", "bias": "bias", "beta": "bias"}
 
@@ -170,8 +171,8 @@ def _is_norm(weight: Weight, hidden_size: int | None) -> bool:
 
 
 def _is_token_shift(weight: Weight, hidden_size: int | None) -> bool:
-    """RWKV-7 mixes each token with the one before it, ahead of the widening projection."""
-    return weight.name.endswith(".x_k") and weight.elements == hidden_size
+    """RWKV mixes each token with the one before it, ahead of the widening projection."""
+    return weight.elements == hidden_size and _TOKEN_SHIFT.search(weight.name) is not None
 
 
 @cache

@@ -54,9 +54,10 @@ def code_gate(is_trusted: bool) -> Iterator[None]:
 def _for_own_configs_only(register: Callable[..., None]) -> Callable[..., None]:
     """A class that is registered for one of transformers' configs would run for every later model that has it."""
 
-    def register_if_own(registry: object, key: type, *args: Any, **kwargs: Any) -> None:
+    def register_if_own(registry: object, key: type, value: Any, exist_ok: bool = False) -> None:
         if not key.__module__.startswith("transformers."):
-            register(registry, key, *args, **kwargs)
+            # transformers may since have gained a class of this name, which would else run in the place of this one.
+            register(registry, key, value, exist_ok=True)
 
     return register_if_own
 

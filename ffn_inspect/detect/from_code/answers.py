@@ -85,7 +85,9 @@ def _scope(config: Config, ffn: CodeFfn, shape: Shape) -> Scope:
 def with_forms_from_code(ffns: Sequence[LayerFfn], code: Code) -> list[LayerFfn]:
     """Without those that only look like FFNs in their shapes."""
     downs = ((ffn, matrix_name(ffn.down.weight.name)) for ffn in ffns)
-    return [_with_form(ffn, code.ffns.get(down)) for ffn, down in downs if down not in code.not_downs]
+    kept = [_with_form(ffn, code.ffns.get(down)) for ffn, down in downs if down not in code.not_downs]
+    shared = {ffn.path for ffn in code.ffns.values() if ffn.is_in_mixture}
+    return [replace(ffn, role="shared_experts") if ffn.role == "dense" and ffn.path in shared else ffn for ffn in kept]
 
 
 def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
@@ -163,7 +165,16 @@ def _declared(
     def likeness(pair: tuple[CodeFfn, Shape]) -> tuple[object, ...]:
         ffn, shape = pair
         words = ffn.path.split(".")
-        return *words[:position], "", *words[position + 1 :], ffn.names, shape, ffn.decision, ffn.output_scale
+        return (
+            *words[:position],
+            "",
+            *words[position + 1 :],
+            ffn.names,
+            shape,
+            ffn.decision,
+            ffn.output_scale,
+            ffn.is_in_mixture,
+        )
 
     for alike in by_key(ffns, likeness).values():
         ffn, shape = alike[0]
@@ -185,7 +196,7 @@ def _declared(
             tower=tower_of(config, site.scope, stack),
             scope=site.scope,
             layers=tuple(int(each.path.split(".")[position]) for each, _ in alike),
-            role=role_of(f"{module}.{ffn.names.up}", experts),
+            role="shared_experts" if ffn.is_in_mixture else role_of(f"{module}.{ffn.names.up}", experts),
             mtp=sounds_like_mtp(ffn.path),
             hidden_size=shape.hidden_size.value,
             intermediate_size=shape.width.value,

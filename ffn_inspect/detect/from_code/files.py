@@ -4,7 +4,7 @@ import ast
 import pkgutil
 import re
 import warnings
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -55,8 +55,17 @@ class Files:
         self._parsed: dict[str, File | None] = {}
         self._sizes: list[int] = []
 
-    def has_own(self, name: str) -> bool:
-        return self._source.exists(f"{name}.py")
+    def has_own(self, path: str) -> bool:
+        """Whether a dotted path leads into a file of the repository."""
+        words = path.split(".")
+        if f"{words[0]}/" not in self._top_level:
+            return self._source.exists(f"{words[0]}.py")
+        modules = ("/".join(words[:count]) for count in range(1, len(words) + 1))
+        return any(self._source.exists(f"{module}{end}") for module in modules for end in (".py", "/__init__.py"))
+
+    @cached_property
+    def _top_level(self) -> frozenset[str]:
+        return frozenset(self._source.list_files())
 
     def module_defining(self, module: str, name: str) -> str:
         """transformers exports its models' classes from packages that are too large to read."""

@@ -3,9 +3,8 @@
 import ast
 from collections.abc import Iterator
 
-from ffn_inspect.detect.from_code.files import OWN
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.values import Function, Import
+from ffn_inspect.detect.from_code.interpreter.values import Function
 
 
 def functions_by_members(machine: Machine) -> dict[frozenset[str], list[tuple[Function, str]]]:
@@ -25,12 +24,5 @@ def functions_by_members(machine: Machine) -> dict[frozenset[str], list[tuple[Fu
 
 def _functions(machine: Machine) -> Iterator[Function]:
     """Those at the top of every file that the model's file imports, however indirectly."""
-    done: set[str] = set()
-    while waiting := [module for module in machine.modules if module.startswith(OWN) and module not in done]:
-        done.update(waiting)
-        for frame in filter(None, map(machine.modules.get, waiting)):
-            for value in list(frame.names.values()):
-                if isinstance(value, Function):
-                    yield value
-                elif isinstance(value, Import) and value.path.startswith(OWN):
-                    machine.imported(value.path)
+    for frame in machine.own_files():
+        yield from (value for value in frame.names.values() if isinstance(value, Function))

@@ -20,6 +20,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Either,
     Function,
     Instance,
+    SharedModuleChangedError,
     Term,
     Value,
     is_module,
@@ -117,12 +118,16 @@ class Walker:
             elif any(map(is_module, options_of(child))):
                 inner = self._contents_of_any(child, key, in_layer or key.isdecimal())
                 self._machine.spend_on([*inner.ffns, *inner.matrices, *inner.loose])
+                if in_layer and not is_list and _stands_for_a_sibling(child, inner, contents):
+                    raise SharedModuleChangedError
                 contents.ffns += [_under(word, held, count) for held in inner.ffns]
                 contents.loose += [f"{word}.{path}" for path in inner.loose]
                 contents.not_downs += [f"{word}.{path}" for path in inner.not_downs]
                 if not is_list or count or len(inner.matrices) == 1 or in_layer:
                     contents.matrices.update({matrix: f"{word}.{path}" for matrix, path in inner.matrices.items()})
                     contents.biased |= inner.biased
+            elif child is self._machine.layer_number:
+                continue
             elif isinstance(child, Either | Term) and not is_term(child, "parameter", "buffer"):
                 contents.loose.append(f"{word}.?")
                 if isinstance(child, Term) and not self.obstacle and sounds_like_ffn(f"#.{name}.{key}"):
@@ -272,6 +277,11 @@ def _distinct(children: dict[str, Value], are_experts: bool) -> dict[str, tuple[
         return {key: (child, 0) for key, child in members if isinstance(key, str) and _NAME.fullmatch(key)}
     alike = by_key((key for key in children if isinstance(key, str) and key.isdecimal()), lambda key: id(children[key]))
     return {keys[0]: (children[keys[0]], len(keys)) for keys in alike.values()}
+
+
+def _stands_for_a_sibling(child: Value, inner: Contents, siblings: Contents) -> bool:
+    """Gate and up may be modules of several matrices that were built alike, and would then be taken for one."""
+    return is_module(child) and child.is_shared and any(matrix in siblings.matrices for matrix in _unclaimed(inner))
 
 
 def _under(word: str, held: Held, experts: int) -> Held:

@@ -1,9 +1,11 @@
 """Build the model that a config's `auto_map` names, and list its FFNs under the checkpoint's names."""
 
 import gc
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
+from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -41,6 +43,7 @@ from ffn_inspect.sources.source import Source
 from ffn_inspect.wording import printable
 
 _MOST_CLASSES = 3
+_MODULE_OF_A_LAYER = re.compile(r".*\.\d+\.[^.]+\.")
 
 
 def read(checkpoint: Checkpoint) -> Code:
@@ -194,8 +197,20 @@ def _code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
         ffns = [replace(ffn, shape=ffn.shape and replace(ffn.shape, biases=None)) for ffn in ffns]
     if not ffns:
         return Code(notes=(walker.obstacle or f"no forward in {model.kind.name} leads from one matrix to another",))
-    code = _as_stored(ffns, contents, stored)
+    code = _as_stored(_with_shared_marked(ffns), contents, stored)
     return replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
+
+
+def _with_shared_marked(ffns: list[CodeFfn]) -> list[CodeFfn]:
+    """Whatever they are called."""
+    routed = {ffn.path for ffn in ffns if "*" in ffn.path or (ffn.shape and ffn.shape.experts)}
+    mixtures = {module[0] for module in map(_MODULE_OF_A_LAYER.match, routed) if module}
+
+    def is_in_mixture(ffn: CodeFfn) -> bool:
+        outer = accumulate(f"{word}." for word in ffn.path.split(".")[:-1])
+        return bool(ffn.shape) and ffn.path not in routed and not mixtures.isdisjoint(outer)
+
+    return [replace(ffn, is_in_mixture=True) if mixtures and is_in_mixture(ffn) else ffn for ffn in ffns]
 
 
 def _class_named(machine: Machine, reference: str) -> Class:

@@ -24,7 +24,7 @@ WIDTH_KEYS = (
     "vt_intermediate_size",
 )
 _RATIO_KEYS = ("mlp_ratio", "expansion_ratio")
-_EXPERT_WIDTH_KEYS = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size")
+_EXPERT_WIDTH_KEYS = ("moe_intermediate_size", "expert_intermediate_size", "expert_ffn_hidden_size", "expert_size")
 _SHARED_WIDTH_KEYS = (
     "shared_expert_intermediate_size",
     "moe_shared_expert_intermediate_size",

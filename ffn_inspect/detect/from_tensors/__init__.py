@@ -16,15 +16,16 @@ from ffn_inspect.detect.config import (
     tower_of,
 )
 from ffn_inspect.detect.decide_form import FormDecider, FormQuestion, form_fields
-from ffn_inspect.detect.evidence import Evidence
+from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.extras import Tensors, find_extras
 from ffn_inspect.detect.from_tensors.finder import Found, find_blocks
 from ffn_inspect.detect.from_tensors.geometry import Reading
 from ffn_inspect.detect.layer_ffn import LayerFfn, loaded_transposed
-from ffn_inspect.detect.names import layer_position, sounds_like_mtp, without_expert
+from ffn_inspect.detect.names import layer_position, sounds_like_mtp, tower_named, without_expert
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.roles import role_of, with_lone_shared_as_dense
 from ffn_inspect.errors import InspectError
+from ffn_inspect.forms import Form
 from ffn_inspect.forms.fusion import Fused
 from ffn_inspect.groups import by_key
 
@@ -102,6 +103,9 @@ def _describe(
         departures=tuple(_doubts(found, reading, known, fused, is_guess)),
     )
     decision = forms.decide(question)
+    if not site and _is_of_another_tower(part_of(config, scope), found.path, reading.hidden_size):
+        doubt = "the activation is unknown: the config describes the language model, and not this tower"
+        decision = Decision(Form(question.gated, None), doubts=(doubt, *question.departures))
     projections = reading.projections
     own = {weight.name for p in projections.values() for weight in (p.weight, p.bias) if weight}
     beside = {w.name[len(found.path) + 1 :]: w for w in neighbours.under(found.path) if w.name not in own}
@@ -131,6 +135,12 @@ def _describe(
         evidence=(*shapes, *decision.evidence),
         site=None if is_guess else site,
     )
+
+
+def _is_of_another_tower(part: Config, path: str, hidden_size: int) -> bool:
+    """A model's code may load its vision or audio tower from elsewhere, with a config of its own."""
+    is_of_text = "vocab_size" in part and size_of(part, HIDDEN_SIZE_KEYS) is not None
+    return is_of_text and tower_named(path) in ("vision", "audio") and hidden_size not in part.values()
 
 
 def _best_reading(

@@ -12,7 +12,15 @@ from ffn_inspect.checkpoint import Quantization, Weight
 from ffn_inspect.detect.architecture import Architecture, Known
 from ffn_inspect.detect.catalog.special_cases import RESIZING_UP
 from ffn_inspect.detect.config import EXPERT_COUNT_KEYS, part_of, size_of
-from ffn_inspect.detect.from_tensors.geometry import Biases, Reading, Shape, Variants, readings, resizing
+from ffn_inspect.detect.from_tensors.geometry import (
+    Biases,
+    Reading,
+    Shape,
+    Variants,
+    holds_a_matrix,
+    readings,
+    resizing,
+)
 from ffn_inspect.detect.names import (
     CONVENTIONS,
     Names,
@@ -28,7 +36,7 @@ from ffn_inspect.layouts import layouts_written_by
 
 # Matrices that live beside an FFN's without being among them.
 _BYSTANDER = re.compile(
-    r"^((image_|audio_|shared_expert_)?gate|router|wg|receptance)$|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
+    r"^((image_|audio_|shared_expert_)?gate|router\w*|wg|receptance)$|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
 )
 
 
@@ -52,7 +60,7 @@ class _Matrices:
                 self.packed.add(matrix_name(weight.name))
             elif is_bias(weight.name):
                 _add_variant(self.biases[weight.name].setdefault(weight.shape[-1:], []), weight)
-            elif len(weight.shape) > 1 and is_numbered(weight.name):
+            elif holds_a_matrix(weight.shape) and is_numbered(weight.name):
                 _add_variant(self.free[matrix_name(weight.name)].setdefault(weight.shape, []), weight)
         self.in_module: dict[str, set[str]] = defaultdict(set)
         for name in (*self.free, *self.packed):

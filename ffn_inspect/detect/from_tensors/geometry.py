@@ -51,6 +51,11 @@ class Reading(Struct, frozen=True):
         return tuple(role for role in ("up", "down") if self.projections[role].transposed)
 
 
+def holds_a_matrix(shape: Shape) -> bool:
+    """RWKV stores its vectors as [1, 1, hidden], so that they spread over a batch of sequences."""
+    return len(shape) > 1 and not (len(shape) == 3 and shape[:2] == (1, 1))
+
+
 def readings(
     gate: Variants | None, up: Variants, down: Variants, biases: Biases, end_to_end: int | None = None
 ) -> Iterator[Reading]:

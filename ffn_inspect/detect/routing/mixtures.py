@@ -67,6 +67,9 @@ class _MixtureFinder:
             return [replace(ffn, experts_per_token=self._by_config.value.top_k) for ffn in in_layer]
         layer_path = f"{first.stack}.{first.layer}"
         parts = self._parts(layer_path)
+        is_alone = len(in_layer) == 1 and first.declared and first.declared.experts == first.experts == 1
+        if first.is_stored and is_alone and not parts:  # it needs no router, as there is nothing to choose
+            return [replace(first, experts_per_token=1)]
         if read and read.value.is_known:
             decision = RuleDecision(read.value, read.evidence, read.doubts)
         else:

@@ -35,7 +35,9 @@ _ROLES = {
 
 def module_of(ffn: Description) -> str:
     """Where within a layer its router and experts lie. Empty if they are in no module of their own."""
-    return re.sub(r"(^|\.)((calculator\.)?experts(\.mlp|\.switch_glu)?|switch_mlp)$", "", ffn.module)
+    return re.sub(
+        r"(^|\.)((calculator\.)?experts(\.mlp|\.switch_glu|\.deepspeed_experts)?|switch_mlp)$", "", ffn.module
+    )
 
 
 def find_parts(layer_path: str, module: str, neighbours: Neighbours, claimed: set[str]) -> dict[str, Weight]:
@@ -87,7 +89,7 @@ def fault_of_router(parts: dict[str, Weight], experts: int | None, spare: int = 
 def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None, layer: int) -> Iterator[str]:
     """Where the tensors depart from what the rule needs."""
     for position, step in enumerate(routing.network):
-        has_weight = layer > 0 if step == "carried" else step != "gelu"
+        has_weight = layer > 0 if step == "carried" else step not in ("gelu", "tanh")
         if has_weight and f"router_{position}" not in parts:
             yield f"step {position + 1} of the router's MLP has no stored weight"
     last = f"router_{len(routing.network) - 1}" if routing.network else "router"

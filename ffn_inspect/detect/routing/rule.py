@@ -12,7 +12,7 @@ from ffn_inspect.wording import counted
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "sparsemixer"]
 Modality = Literal["text", "image"]
-NetworkStep = Literal["linear", "carried", "rms_norm", "gelu"]
+NetworkStep = Literal["linear", "carried", "rms_norm", "gelu", "tanh"]
 
 _STEP_TITLES = {"carried": "+ the scaled state of the layer before, if any", "rms_norm": "RMSNorm"}
 
@@ -102,6 +102,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     |---|---|
     | `router`, `router_bias` | make the logits |
     | `router_0`, `router_0_bias`, … | take their place in a `network`: the weights of each step, by its position |
+    | `training_noise` | scales the noise on the logits in training, and plays no part in inference |
     | `image_router` | takes the router's place for image tokens |
     | `router_scale` | multiplies the router's input, after an RMS norm and a division by √hidden |
     | `selection_bias`, `hash_table` | choose experts |

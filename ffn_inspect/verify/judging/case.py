@@ -65,8 +65,9 @@ class _MixtureCase:
     def verify(self, all_experts: bool) -> list[Verdict]:
         loaded, case = self.loaded, self.loaded.case
         shared = [_verify_ffn(loaded, ffn, self.reference) for ffn in case.ffn.shared]
-        sums = self._attempt(self._sums, self._whole)
-        router = self._attempt(self._router, "router")
+        is_alone = case.ffn.mixture is None and case.ffn.experts == 1
+        sums = [] if is_alone else self._attempt(self._sums, self._whole)
+        router = [] if is_alone else self._attempt(self._router, "router")
         try:
             wanted = loaded.expert_numbers if all_experts else loaded.expert_numbers[:_EXPERTS_WITHOUT_A_ROUTER]
             remaining = [number for number in wanted if number not in self.by_expert]

@@ -124,8 +124,10 @@ class FfnModule:
             factor = _factor(args[0], outer_input) if self._is_whole else 1.0
             return _laid_out(factor * x, module, args[0]), *args[1:]
 
-        def take(module: nn.Module, args: object, output: Tensor) -> None:
+        def take(module: nn.Module, args: object, output: Any) -> None:
             if "fed" in seen and "narrowed" not in seen:
+                if isinstance(output, tuple) and all(item is None for item in output[1:]):  # as in Megatron
+                    output = output[0]
                 seen["narrowed"] = output.clone()
                 if not self._is_whole:
                     raise Reached

@@ -54,6 +54,7 @@ def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
     if name == "__class__":
         return instance.kind
     if name == "__dict__":
+        _refuse_if_shared(machine, instance)
         machine.outside_writes += 1
         return instance.names
     value = _inherited(machine, instance, instance.kind, name)
@@ -125,10 +126,14 @@ def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Val
         if declared.setter:
             machine.call_with(declared.setter, instance, value)
         return
-    if instance.is_shared and machine.trace is None:
-        raise SharedModuleChangedError
+    _refuse_if_shared(machine, instance)
     if not is_module(instance):
-        machine.outside_writes += 1
+        machine.outside_writes += instance not in machine.unseen
         if isinstance(value, (list, dict)):
             machine.held[id(value)] = value
     machine.write(instance, name, value)
+
+
+def _refuse_if_shared(machine: Machine, instance: Instance) -> None:
+    if instance.is_shared and machine.trace is None:
+        raise SharedModuleChangedError

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.from_code.interpreter.machine import ATTENTION, LayerNumberNeededError, Machine
 from ffn_inspect.detect.from_code.interpreter.values import (
+    CONSTANTS,
     MISSING,
     Arguments,
     Class,
@@ -34,6 +35,7 @@ def instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
         return machine.term(f"{kind.name}.__new__")
     if not kind.stands_in_for("Module"):
         return _constructed(machine, kind, arguments)
+    machine.unseen.clear()
     # Most of a model's code is in attention, which seldom holds an FFN. It is built only when something needs it.
     # So are norms, of which each layer has several.
     if ATTENTION.search(kind.name) or (kind.name.endswith(_PLAIN_NORMS) and _are_constants(arguments)):
@@ -71,10 +73,13 @@ def _module(machine: Machine, kind: Class, arguments: Arguments) -> Value:
     if key in machine.built:
         share(machine.built[key])
         return machine.built[key]
+    earlier_helpers = len(machine.helpers)
     try:
         module = _constructed_or_copied(machine, kind, arguments)
     except RaisedError as error:
         return machine.term(f"{kind.name}, as {error},")
+    module.helpers = machine.helpers[earlier_helpers:]
+    machine.spend(len(module.helpers))
     if key and is_worth_sharing(machine, module) and key == _key(machine, kind, arguments):
         machine.built[key] = module
     return module
@@ -96,6 +101,8 @@ def _key_of_value(machine: Machine, value: Value) -> object:
     if isinstance(value, (list, dict, set, tuple, slice)):
         machine.held[id(value)] = value
         return list, id(_first_equal(machine, value))
+    if isinstance(value, Instance) and value.is_copy and not is_module(value):
+        return _first_equal_copy(machine, value)
     if isinstance(value, Partial) and isinstance(value.callee, External):  # as `partial(F.gelu, approximate="tanh")`
         given = (*value.arguments.positional, *value.arguments.named.values())
         machine.spend(len(given))
@@ -110,12 +117,42 @@ def _first_equal(machine: Machine, container: Value) -> Value:
     if not isinstance(container, list) or not container or not all(isinstance(item, KeyedInt) for item in container):
         return container
     contents = tuple((item, item.keys) for item in container)
-    first = machine.lists_of_sizes.setdefault((machine.outside_writes, contents), container)
+    first = machine.first_equal.setdefault((machine.outside_writes, contents), container)
     if machine.current(first) is not first:
         return container
     if first is not container:
         machine.taken_as_equal |= {id(first), id(container)}
     return first
+
+
+def _first_equal_copy(machine: Machine, copy: Instance) -> Instance:
+    """Each layer may get its own copy of the config. One stands for those that are equal, while none is changed."""
+    parts: list[Value] = []
+    first: Instance = machine.first_equal.setdefault((machine.outside_writes, _layout(machine, copy, parts)), copy)
+    if first is not copy:
+        _layout(machine, first, parts)
+        for part in parts:
+            if isinstance(part, Instance):
+                part.is_shared = True
+            else:
+                machine.taken_as_equal.add(id(part))
+    return first
+
+
+def _layout(machine: Machine, value: Value, parts: list[Value]) -> object:
+    """Equal for copies that hold the very same values. `parts` gains the objects and containers that they lie in."""
+    if isinstance(value, Instance) and value.is_copy and not is_module(value):
+        names, members = (value.kind, *value.names), list(value.names.values())
+    elif isinstance(value, (list, dict)) and machine.current(value) is value:
+        machine.held[id(value)] = value
+        names, members = ((dict, *value), list(value.values())) if isinstance(value, dict) else ((list,), value)
+    else:
+        return id(value)
+    parts.append(value)
+    machine.spend(len(members))
+    if CONSTANTS.issuperset(map(type, members)):
+        return names, tuple(map(id, members))
+    return names, tuple(id(m) if type(m) in CONSTANTS else _layout(machine, m, parts) for m in members)
 
 
 def _constructed_or_copied(machine: Machine, kind: Class, arguments: Arguments) -> Instance:
@@ -150,7 +187,7 @@ def _is_constant(value: Value) -> bool:
 
 
 def _constructed(machine: Machine, kind: Class, arguments: Arguments) -> Instance:
-    instance = Instance(born=machine.branch, kind=kind, place=machine.place)
+    instance = machine.new_instance(kind, machine.place)
     _initialise(machine, instance, arguments)
     return instance
 
@@ -160,11 +197,13 @@ def complete(machine: Machine, instance: Instance) -> None:
     if instance.pending:
         arguments, instance.pending = instance.pending, None
         is_shared, instance.is_shared = instance.is_shared, False
+        earlier_helpers = len(machine.helpers)
         with machine.out_of_turn():
             try:
                 _initialise(machine, instance, arguments)
             except RaisedError:
                 instance.names = {"forward": machine.term(instance.kind.name)}
+        instance.helpers = machine.helpers[earlier_helpers:]
         if is_shared:
             share(instance)
 
@@ -188,6 +227,8 @@ def _initialise(machine: Machine, instance: Instance, arguments: Arguments) -> N
 
 def is_worth_sharing(machine: Machine, value: Value) -> bool:
     """A module with one matrix is a projection. Gate and up may be built alike, and have to stay two."""
+    if is_module(value) and value.kind.stands_in_for("Linear"):  # its further matrices are an adapter's
+        return False
     waiting, seen, matrices = [value], set(), 0
     while waiting and matrices < 2:
         member = waiting.pop()
@@ -204,5 +245,7 @@ def share(value: Value) -> None:
     """Mark a module, and those within it, as standing for several."""
     if is_module(value) and not value.is_shared:
         value.is_shared = True
+        for helper in value.helpers:
+            helper.is_shared = True
         for child in value.children.values():
             share(child)

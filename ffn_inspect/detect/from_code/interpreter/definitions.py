@@ -2,6 +2,7 @@
 
 import ast
 
+from ffn_inspect.detect.from_code.files import OWN
 from ffn_inspect.detect.from_code.interpreter.calls import function_of
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import MISSING, Class, Either, External, Frame, Value, options_of
@@ -17,6 +18,7 @@ def define_function(machine: Machine, node: ast.FunctionDef, frame: Frame) -> No
 
 def define_class(machine: Machine, node: ast.ClassDef, frame: Frame) -> None:
     defined = Class(born=machine.branch, name=node.name, is_stand_in=frame.file is None)
+    defined.is_own = frame.package.startswith(OWN)
     bases = [base for expression in node.bases for base in _bases(machine.evaluate(expression, frame))]
     has_forward = any(isinstance(part, ast.FunctionDef) and part.name == "forward" for part in node.body)
     if has_forward and any(map(_is_foreign, bases)):  # so the base that cannot be read is a module

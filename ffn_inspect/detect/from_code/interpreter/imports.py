@@ -39,7 +39,7 @@ def _bind(machine: Machine, frame: Frame, name: str, path: str) -> None:
 def _located(machine: Machine, path: str) -> str:
     """Some repositories import their own files as if they were installed."""
     package = path.partition(".")[0]
-    return f"{OWN}.{path}" if package not in _ALWAYS_THERE and machine.files.has_own(package) else path
+    return f"{OWN}.{path}" if package not in _ALWAYS_THERE and machine.files.has_own(path) else path
 
 
 def imported(machine: Machine, path: str) -> Value:

@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from ffn_inspect.detect.from_code.files import Files
+from ffn_inspect.detect.from_code.files import OWN, Files
 from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -70,7 +70,9 @@ class Machine(ABC):
         self.simple_modules: dict[object, tuple[dict[str, Value], int]] = {}  # attributes and foreign uses, to copy
         self.outside_writes = 0  # to objects that are no modules; a constructor may have read them
         self.held: dict[int, Value] = {}  # the lists and dicts that such objects hold
-        self.lists_of_sizes: dict[object, list[int]] = {}  # the first that a constructor got, by its contents
+        self.helpers: list[Instance] = []  # all such objects, in the order of their making
+        self.unseen: set[Instance] = set()  # those made since the last module began, which none can have read
+        self.first_equal: dict[object, Value] = {}  # the first list or copy that a constructor got, by its contents
         self.taken_as_equal: set[int] = set()  # the ids of those that stand for one another
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
@@ -107,6 +109,18 @@ class Machine(ABC):
 
     @abstractmethod
     def imported(self, path: str) -> Value: ...
+
+    def own_files(self) -> list[Frame]:
+        """The repository's files that the model's imports, however indirectly, whether or not it uses them."""
+        files: dict[str, Frame | None] = {}
+        while waiting := [module for module in self.modules if module.startswith(OWN) and module not in files]:
+            files |= {module: self.modules[module] for module in waiting}
+            values = [value for frame in filter(None, map(files.get, waiting)) for value in frame.names.values()]
+            self.spend(len(values))
+            for value in values:
+                if isinstance(value, Import) and value.path.startswith(OWN):
+                    self.imported(value.path)
+        return list(filter(None, files.values()))
 
     @property
     def place(self) -> Place:
@@ -168,6 +182,13 @@ class Machine(ABC):
         if self._branches:
             self._births[id(container)] = self.branch, container
         return container
+
+    def new_instance(self, kind: Class, place: Place) -> Instance:
+        instance = Instance(born=self.branch, kind=kind, place=place)
+        if not kind.stands_in_for("Module"):
+            self.helpers.append(instance)
+            self.unseen.add(instance)
+        return instance
 
     def may_change(self, container: Value) -> bool:
         """A list or dict that changes in a branch which may not be taken is unknown from then on."""

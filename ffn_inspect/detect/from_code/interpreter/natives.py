@@ -19,6 +19,7 @@ from ffn_inspect.detect.from_code.interpreter.operators import (
 )
 from ffn_inspect.detect.from_code.interpreter.tensors import is_tensor, width_of
 from ffn_inspect.detect.from_code.interpreter.values import (
+    CONSTANTS,
     MISSING,
     Arguments,
     Class,
@@ -239,12 +240,15 @@ def _copy(is_deep: bool, machine: Machine, value: Value) -> Value:
     machine.spend(len(value) if isinstance(value, (list, dict)) else 0)
 
     def inner(item: Value) -> Value:
-        return _copy(True, machine, item) if is_deep else item
+        return _copy(True, machine, item) if is_deep and type(item) not in CONSTANTS else item
 
     value = machine.current(value)
     if isinstance(value, Instance):
-        names = {name: inner(item) for name, item in value.names.items()}
-        return Instance(born=machine.branch, names=names, kind=value.kind, place=value.place, pending=value.pending)
+        machine.spend(len(value.names))
+        copy = machine.new_instance(value.kind, value.place)
+        copy.names = {name: inner(item) for name, item in value.names.items()}
+        copy.pending, copy.is_copy = value.pending, True
+        return copy
     if isinstance(value, dict):
         return machine.fresh({key: inner(item) for key, item in value.items()})
     if is_deep and is_term(value, "parameter"):
@@ -330,6 +334,12 @@ def _numbered(machine: Machine, values: Value, start: Value) -> Value:
 def _auto_class(machine: Machine, auto_class: Value, model_type: Value) -> Value:
     path = machine.files.class_of_type(auto_class, model_type) if isinstance(model_type, str) else None
     return machine.imported(path) if path else MISSING
+
+
+def _run_registrations(machine: Machine, config: Value) -> None:
+    """Any file that is imported may register a model for a config of the repository's."""
+    if isinstance(config, Instance) and config.kind.is_own:
+        machine.own_files()
 
 
 def method(owner: Value, name: str) -> Value:
@@ -431,5 +441,6 @@ _LIBRARY: dict[str, Value] = {
     "_reader.apply": _native("apply", _apply),
     "_reader.keys_of_config": _native("keys_of_config", _keys_of_config),
     "_reader.numbered": _native("numbered", _numbered),
+    "_reader.run_registrations": _native("run_registrations", _run_registrations),
     "_reader.auto_class": _native("auto_class", _auto_class),
 }

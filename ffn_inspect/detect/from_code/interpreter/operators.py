@@ -200,6 +200,8 @@ def subscript(machine: Machine, owner: Value, index: Value) -> Value:
         return machine.call_with(method, index)
     if not isinstance(owner, CONTAINERS):
         return owner if isinstance(owner, Class) else tensors.indexed(machine, owner, index)
+    if index is not None and index is machine.layer_number and _is_one_for_all(machine, owner):
+        return owner[0]
     bounds = (index.start, index.stop, index.step) if isinstance(index, slice) else index
     if is_plain(machine, bounds):
         return machine.current(computed(machine, operator.getitem, owner, index))
@@ -207,6 +209,14 @@ def subscript(machine: Machine, owner: Value, index: Value) -> Value:
     if members and not isinstance(index, slice):
         return any_of(machine, members)
     return machine.term("getitem", owner, index)
+
+
+def _is_one_for_all(machine: Machine, values: Value) -> bool:
+    """Whether it is a list with the same number for each layer."""
+    machine.spend(len(values) if isinstance(values, list) else 0)
+    if not isinstance(values, list) or set(map(type, values)) not in ({KeyedInt}, {KeyedFloat}):
+        return False
+    return len(set(values)) == 1 and len({value.keys for value in values}) == 1
 
 
 def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None:

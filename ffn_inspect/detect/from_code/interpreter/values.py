@@ -133,6 +133,7 @@ class Class(Namespace, eq=False, kw_only=True):
     fields: list[str] = []  # the annotated names
     is_dataclass: bool = False
     is_stand_in: bool = False
+    is_own: bool = False  # it is defined in the repository
     stand_ins: frozenset[str] = frozenset()  # the names of those among its ancestors
 
     def find(self, name: str, start: int = 0) -> Value:
@@ -153,7 +154,9 @@ class Instance(Namespace, eq=False, kw_only=True):
     kind: Class
     place: Place
     pending: Arguments | None = None  # its constructor's, while it has not been needed
-    is_shared: bool = False  # it stands for several modules that were built alike
+    is_shared: bool = False  # it stands for several that were built alike
+    is_copy: bool = False
+    helpers: list["Instance"] = []  # the objects other than modules that a module's constructor made
 
     @property
     def children(self) -> dict[str, Value]:
@@ -180,6 +183,7 @@ class KeyedStr(str):
 
 
 _KEYED: dict[type, type] = {int: KeyedInt, float: KeyedFloat, str: KeyedStr}
+CONSTANTS = frozenset({*_KEYED, *_KEYED.values(), bool, type(None)})
 
 
 def keyed(value: Value, keys: tuple[str, ...]) -> Value:

@@ -33,7 +33,7 @@ _NEVER_OF_A_FORMULA = re.compile(
     r"^(__lenient__\.known\()?(((torch\.)?(nn\.)?init|logger|logging|warnings|Auto\w+|ALL_LAYERNORM_LAYERS)\."
     r"|(print|\w*(normal|uniform)_|[\w.]+\.register_for_auto_class)\()"
 )
-_LOADED_BESIDE_A_MODEL = re.compile(r"(generation_config|tokenizer|processor|feature_extractor)$")
+_LOADED_BESIDE_A_MODEL = re.compile(r"(generat(e|ion)_config|tokenizer|processor|feature_extractor)(_path|_dir)?$")
 
 Rule = Callable[[FrameType], bool]
 
@@ -163,9 +163,24 @@ class Leniency:
 
 def _loads_beside_the_model(node: ast.stmt, frame: FrameType) -> bool:
     """Any other statement of a loader may be the one that changes an FFN."""
-    if frame.f_code.co_name != "from_pretrained" or not isinstance(node, ast.Assign):
-        return False
-    return all(_LOADED_BESIDE_A_MODEL.search(ast.unparse(target)) for target in node.targets)
+    return frame.f_code.co_name == "from_pretrained" and _is_beside_the_model(node)
+
+
+def _is_beside_the_model(node: ast.stmt) -> bool:
+    """Whether it only finds, checks, reads or attaches a tokenizer or the like."""
+    subjects: list[ast.expr]
+    match node:
+        case ast.Assign(targets):
+            subjects = targets
+        case ast.Expr(ast.Call(function, arguments, [])):
+            subjects = [function, *arguments]
+        case ast.If(ast.Compare(ast.Call(_, [checked])), [ast.Raise()], []):  # `x is None`, once it is rewritten
+            subjects = [checked]
+        case ast.With(_, body):
+            return all(map(_is_beside_the_model, body))
+        case _:
+            return False
+    return all(_LOADED_BESIDE_A_MODEL.search(ast.unparse(subject)) for subject in subjects)
 
 
 def _reach(statement: rewriting.Statement, error: BaseException | None, maker: object) -> Reach:

@@ -79,6 +79,12 @@ class StandIn(nn.Module):
 
 
 class _ModuleOfUnknownBase(nn.Module):
+    def __new__(cls, *_: object, **__: object) -> "_ModuleOfUnknownBase":
+        """It is a sound module even if its constructor's call of `super` fails."""
+        module = super().__new__(cls)
+        nn.Module.__init__(module)
+        return module
+
     def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
 

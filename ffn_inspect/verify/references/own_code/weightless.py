@@ -26,6 +26,8 @@ class Weightless(TorchFunctionMode):
         if isinstance(subject, Tensor):
             is_in_place = name.endswith("_") and not name.endswith("__")
             is_filling = is_in_place and name not in ("squeeze_", "unsqueeze_", "t_", "transpose_", "resize_")
+            if func == Tensor.data.__set__ and subject.is_meta and args[1].shape == subject.shape:  # type: ignore[attr-defined]
+                return None  # `weight.data = values` is one more way to fill it
             if name == "cuda" or (subject.is_meta and (is_filling or name in _MOVES)):
                 return subject
         return func(*args, **kwargs)
