@@ -443,6 +443,99 @@ def test_layers_that_are_given_equal_lists_and_functions_keep_their_differences(
         torch.testing.assert_close(recomputed(ffn, model, x), layer.mlp(x))
 
 
+def assert_each_layer_is_as_read(folder, model):
+    ffns, x = inspect_model(folder).layer_ffns, torch.randn(5, 8)
+    for ffn, layer in zip(ffns, model.layers, strict=True):
+        assert ffn.basis == "code"
+        torch.testing.assert_close(recomputed(ffn, model, x), layer.mlp(x))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("pass", "pass"),
+        ("own.act = 'relu' if n == 2 else own.act", "pass"),
+        ("own.acts[0] = 'relu' if n == 2 else own.acts[0]", "pass"),
+        ("pass", "if n == 2: own.act = 'relu'"),
+        ("pass", "if n == 0: own.acts.reverse()"),
+        ("pass", "if n == 1: self.layers[n].mlp.helper.factor = 'relu'"),
+        ("pass", "if n == 1: vars(self.layers[n].mlp)['c'] = Settings(act='relu', acts=['tanh'])"),
+    ],
+)
+def test_copies_of_a_config_and_helpers_keep_their_differences(tmp_path, before, after):
+    helper = "import copy\nclass Helper:\n    def __init__(self):\n        self.factor = 'linear'"
+    forward = "return self.b(ACT2FN[self.helper.factor](ACT2FN[CHOICE](self.a(x))))"
+    choice = "self.c.acts[0] if 'acts' in CASE else self.c.act".replace("CASE", repr(before + after))
+    layers = f"""self.layers = nn.ModuleList()
+        for n in range(config.depth):
+            own = copy.deepcopy(config)
+            {before}
+            self.layers.append(Layer(own, n))
+            {after}"""
+    text = source(f"{TWO}; self.c, self.helper = c, Helper()", forward.replace("CHOICE", choice), helper)
+    text = text.replace("self.layers = nn.ModuleList([Layer(config, n) for n in range(config.depth)])", layers)
+    act = "relu2" if "helper" in after else "silu"  # relu of it is still a known form
+    assert_each_layer_is_as_read(tmp_path, build(tmp_path, text, act=act, acts=["gelu", "silu"], depth=4))
+
+
+@pytest.mark.parametrize("widths", [[24, 24, 24], [24, 16, 24]])
+def test_a_width_for_each_layer(tmp_path, widths):
+    init = TWO.replace("c.wide", "c.widths[layer_idx]")
+    write(tmp_path, source(init, "return self.b(F.relu(self.a(x)))"), widths=widths)
+    assert [ffn.intermediate_size for ffn in inspect_model(tmp_path).layer_ffns] == widths
+
+
+@pytest.mark.parametrize(("base", "start"), [("nn.Linear", "m, n"), ("nn.Module", "")])
+def test_gate_and_up_that_hold_further_matrices_stay_two(tmp_path, base, start):
+    projection = f"""
+    class Adapted({base}):
+        def __init__(self, m, n):
+            super().__init__({start})
+            self.weight, self.unused = nn.Parameter(torch.randn(n, m)), nn.Linear(m, 3)
+        def forward(self, x):
+            return F.linear(x, self.weight)
+    """
+    init = "self.a, self.c, self.b = Adapted(c.size, c.wide), Adapted(c.size, c.wide), nn.Linear(c.wide, c.size)"
+    write(tmp_path, source(init, "return self.b(F.relu(self.a(x)) * self.c(x))", projection))
+    assert {ffn.form.spec for ffn in inspect_model(tmp_path).layer_ffns} == {"reglu"}
+
+
+def test_a_model_that_a_package_of_the_repository_registers(tmp_path):
+    outer = """
+from transformers import AutoModel, PreTrainedModel
+from parts.tower import Model as Unused
+from parts.settings import Settings
+
+class Model(PreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.tower = AutoModel.from_config(config)
+"""
+    write(tmp_path, outer, model_type="llama")
+    tower = source(TWO, "return self.b(F.mish(self.a(x)))")
+    registering = (
+        "from transformers import AutoModel\nfrom .settings import Settings\nAutoModel.register(Settings, Model)"
+    )
+    (tmp_path / "parts").mkdir()
+    (tmp_path / "parts/settings.py").write_text(HEAD)
+    (tmp_path / "parts/tower.py").write_text(tower + registering)
+    assert {(ffn.form.spec, ffn.basis) for ffn in inspect_model(tmp_path).layer_ffns} == {("plain:mish", "code")}
+
+
+def test_an_ffn_within_a_mixture_is_a_shared_expert_whatever_its_name(tmp_path):
+    text = source(f"{MIXTURE}; self.fixed = Expert(c)", f"{CHOOSING}{MIXING}return y + self.fixed(x)", EXPERTS)
+    for make in (write, build):
+        make(tmp_path, text)
+        assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts", "shared_experts"}
+
+
+@pytest.mark.parametrize(("router", "codes"), [("self.gate = nn.Linear(c.size, 6)", []), ("", ["FFN224"])])
+def test_a_router_further_out_is_not_missing(tmp_path, router, codes):
+    init = f"self.inner = nn.ModuleDict(dict(experts=nn.ModuleList([Expert(c) for _ in range(6)])))\n{router}"
+    build(tmp_path, source(init, "return self.inner.experts[0](x)", EXPERTS))
+    assert [finding.code for finding in check_model(tmp_path).findings] == codes
+
+
 HOSTILE = {
     "parentheses": "x = " + "(" * 5000 + ")" * 5000,
     "long sum": "x = " + "1+" * 50_000 + "1",

@@ -286,3 +286,24 @@ def test_mlx_experts_have_their_router(inspect):
 
 def test_hyper_connections_are_no_part_of_an_ffn(inspect):
     assert inspect(layers(GATED) | {"model.layers.0.ffn_hc.fn": ("F32", (24, 4 * D))}).unrecognised == ()
+
+
+@pytest.mark.parametrize(("hidden_size", "activation"), [(D, "silu"), (2 * D, None)])
+def test_the_language_models_key_says_nothing_of_a_tower_of_another_size(inspect, hidden_size, activation):
+    tower = layers(PLAIN, "vit.layers.{}.mlp")
+    (ffn,) = inspect(tower, hidden_act="silu", vocab_size=99, hidden_size=hidden_size).ffns
+    assert ffn.form.activation == activation
+
+
+def test_a_router_beside_two_stacks_is_no_third_projection(inspect):
+    stacks = {"up_proj": (4, I, D), "down_proj": (4, D, I), "router_proj": (4, D)}
+    inspection = inspect(layers(stacks), hidden_act="silu")
+    assert [(ffn.experts, ffn.form.spec) for ffn in inspection.ffns] == [(4, "plain:silu")]
+    assert not inspection.unrecognised
+
+
+def test_the_router_of_a_deepspeed_mixture(inspect):
+    experts = {f"experts.deepspeed_experts.{n}.{name}": shape for n in range(4) for name, shape in GATED.items()}
+    inspection = inspect(layers(experts | {"gate.wg": (4, D)}, "model.layers.{}.mlp.deepspeed_moe"))
+    assert all("router" in mixture.weights for mixture in inspection.mixtures)
+    assert len(inspection.mixtures) == 2

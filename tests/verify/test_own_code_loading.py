@@ -168,3 +168,39 @@ def test_a_loader_that_fails_to_change_an_ffn_confirms_nothing(repository):
         return model
 """
     assert verified(repository(CODE + loader), claim="swiglu")[0] == "unconfirmed"
+
+
+def test_a_registered_class_runs_although_transformers_has_one_of_its_name(repository):
+    parts = """
+from transformers import AutoModel
+
+class LlamaConfig(PretrainedConfig):
+    model_type = "llama"
+
+class Part(PreTrainedModel):
+    config_class = LlamaConfig
+    def __init__(self, config):
+        super().__init__(config)
+        self.layers = nn.ModuleList([Layer(config)])
+
+AutoModel.register(LlamaConfig, Part)
+"""
+    code = CODE.replace("nn.ModuleList([Layer(config)])", "AutoModel.from_config(LlamaConfig()).layers") + parts
+    assert verified(repository(code.replace("F.silu", "F.mish")), claim="gated:mish") == ("verified", "")
+
+
+@pytest.mark.parametrize(("last", "status"), [("set_tokenizer", "verified"), ("adapt", "unconfirmed")])
+def test_a_loader_may_fail_to_find_read_and_attach_a_tokenizer(repository, last, status):
+    loader = f"""
+    @classmethod
+    def from_pretrained(cls, path, **options):
+        model = super().from_pretrained(path, **options)
+        tokenizer_path = __import__("absent").find(path)
+        if tokenizer_path is None:
+            raise ValueError
+        with open(tokenizer_path) as file:
+            tokenizer = file.read()
+        model.{last}(tokenizer)
+        return model
+"""
+    assert verified(repository(CODE + loader))[0] == status

@@ -177,3 +177,32 @@ def test_ways_to_call_a_mixture_and_its_experts(repository, convention):
         assert old in code
         code = code.replace(old, new)
     assert verified(repository(code, MIXTURE, CONFIG | ROUTED), device="cpu") == ("verified", "")
+
+
+@pytest.mark.parametrize(("count", "status"), [(1, "verified"), (4, "unconfirmed")])
+def test_a_lone_expert_needs_no_router(repository, count, status):
+    lone = f"self.mlp = nn.Module(); self.mlp.experts = nn.ModuleList([MLP(config, F.silu) for _ in range({count})])"
+    shapes = {name: shape for name, shape in MIXTURE.items() if ".experts.0." in name}
+    folder = repository(code_with(after=lone), shapes, CONFIG | {"num_experts": count})
+    assert verified(folder)[0] == status
+    assert bool(check_model(folder).findings) == (count > 1)
+
+
+@pytest.mark.parametrize(("bend", "status"), [("Tanh", "verified"), ("Sigmoid", "mismatch")])
+def test_llama_moes_router_is_an_mlp(repository, bend, status):
+    gate = f"""self.gate = nn.Module()
+        self.gate.gate_network = nn.Sequential(nn.Linear(16, 4, False), nn.{bend}(), nn.Linear(4, 4, False))
+        self.gate.weight_noise = nn.Linear(16, 4, False)
+        self.gate.weight_noise.weight.data = torch.zeros(4, 16)"""
+    moe = MOE.replace("self.gate = nn.Linear(16, 4, False)", gate)
+    choosing = "self.gate.gate_network(x).topk(2); weights = 4 * weights.softmax(-1)"
+    moe = moe.replace("self.gate(x).softmax(-1).topk(2)", choosing)
+    router = {
+        "gate_network.0": (EXPERTS, HIDDEN),
+        "gate_network.2": (EXPERTS, EXPERTS),
+        "weight_noise": (EXPERTS, HIDDEN),
+    }
+    shapes = {name: shape for name, shape in MIXTURE.items() if name not in ROUTER}
+    shapes |= {f"layers.0.mlp.gate.{name}.weight": shape for name, shape in router.items()}
+    config = CONFIG | {"model_type": "llama_moe", "num_experts": EXPERTS, "num_selects": 2, "score_scale_factor": 4.0}
+    assert verified(repository(code_with(after="self.mlp = Moe(config)") + moe, shapes, config))[0] == status

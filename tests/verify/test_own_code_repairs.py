@@ -147,3 +147,25 @@ def test_peft_adapters_are_left_out_only_if_a_call_chooses_among_them(repository
         shapes[f"layers.0.mlp.up_proj.lora_A.{name}.weight"] = rank, 16
         shapes[f"layers.0.mlp.up_proj.lora_B.{name}.weight"] = 40, rank
     assert verified(repository(code, shapes))[0] == status
+
+
+def test_a_module_whose_base_is_absent_does_not_spoil_the_others(repository):
+    top = """
+import absent
+class Parallel(absent.Base):
+    def __init__(self):
+        super(absent.Base, self).__init__()
+"""
+    assert verified(repository(code_with(top=top, model="self.other = Parallel()")))[0] == "verified"
+
+
+def test_projections_that_also_return_a_bias_of_none(repository):
+    top = "class Paired(nn.Linear):\n    def forward(self, x):\n        return super().forward(x), None"
+    code = code_with(top=top).replace("nn.Linear(40, 16", "Paired(40, 16").replace("up_proj(x))", "up_proj(x))[0]")
+    assert verified(repository(code), claim="swiglu") == ("verified", "")
+
+
+def test_vectors_that_mix_each_token_with_the_one_before(repository):
+    mixing = "self.time_maa_k, self.time_maa_r = (nn.Parameter(torch.empty(1, 1, 16)) for _ in range(2))"
+    shapes = DENSE | {f"layers.0.mlp.time_maa_{name}": (1, 1, HIDDEN) for name in "kr"}
+    assert verified(repository(code_with(mlp=mixing), shapes)) == ("verified", "")

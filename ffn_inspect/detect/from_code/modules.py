@@ -128,7 +128,7 @@ class Walker:
                     contents.biased |= inner.biased
             elif child is self._machine.layer_number:
                 continue
-            elif isinstance(child, Either | Term) and not is_term(child, "parameter", "buffer"):
+            elif isinstance(child, (Either, Term)) and not is_term(child, "parameter", "buffer"):
                 contents.loose.append(f"{word}.?")
                 if isinstance(child, Term) and not self.obstacle and sounds_like_ffn(f"#.{name}.{key}"):
                     self.obstacle = f"{child.place} makes {key} with {child.op[:120]}, which is not followed"

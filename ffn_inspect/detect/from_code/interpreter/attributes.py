@@ -66,6 +66,8 @@ def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
 
 def _mapped(instance: Instance, name: str) -> str:
     """A config can give its keys second names."""
+    if "PreTrainedConfig" not in instance.kind.stand_ins:
+        return name
     aliases = instance.kind.find("attribute_map")
     alias = aliases.get(name) if isinstance(aliases, dict) else None
     return alias if isinstance(alias, str) else name
@@ -120,7 +122,8 @@ def _is_behaviour(value: Value) -> bool:
 
 
 def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Value) -> None:
-    complete(machine, instance)
+    if instance.pending:
+        complete(machine, instance)
     declared = instance.kind.find(name)
     if isinstance(declared, Descriptor) and declared.kind == "property":
         if declared.setter:

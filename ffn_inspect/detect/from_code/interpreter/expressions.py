@@ -23,29 +23,31 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 )
 
 _LONGEST_TABLE = 256  # a longer list of numbers is by position and not by layer, and is not worth computing
-_CHANGEABLE = (list, dict, set)
-_UNRESOLVED = (Import, Either)
+_CHANGEABLE = frozenset({list, dict, set})
+_UNRESOLVED = frozenset({Import, Either})
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
 
 
 def evaluate(machine: Machine, node: ast.expr, frame: Frame) -> Value:
-    machine.spend()
-    handler = _HANDLERS.get(type(node))
-    if handler is None:
-        return machine.term(f"a {type(node).__name__} expression")
-    value = handler(machine, node, frame)
-    return machine.current(value) if isinstance(value, _CHANGEABLE) else value
+    machine.steps += 1  # too frequent for a call; the next statement or call checks the limit
+    value = _HANDLERS.get(type(node), _unknown)(machine, node, frame)
+    return machine.current(value) if type(value) in _CHANGEABLE else value
+
+
+def _unknown(machine: Machine, node: ast.expr, frame: Frame) -> Value:
+    return machine.term(f"a {type(node).__name__} expression")
 
 
 def _constant(machine: Machine, node: ast.Constant, frame: Frame) -> Value:
-    return bounded(machine, node.value)
+    value = node.value
+    return bounded(machine, value) if isinstance(value, (int, str)) else value
 
 
 def _name(machine: Machine, node: ast.Name, frame: Frame) -> Value:
     value = frame.names.get(node.id, MISSING)
     if value is not MISSING:
-        return _usable(machine, value) if isinstance(value, _UNRESOLVED) else value
+        return _usable(machine, value) if type(value) in _UNRESOLVED else value
     scope = frame
     while scope.outer and (node.id not in scope.names or (scope.is_class_body and scope is not frame)):
         scope = scope.outer
@@ -73,7 +75,7 @@ def _attribute(machine: Machine, node: ast.Attribute, frame: Frame) -> Value:
     if value is MISSING:
         # Libraries give modules and configs more attributes than their stand-ins have.
         return machine.term(f"the attribute {node.attr}")
-    return _usable(machine, value) if isinstance(value, _UNRESOLVED) else value
+    return _usable(machine, value) if type(value) in _UNRESOLVED else value
 
 
 def _call(machine: Machine, node: ast.Call, frame: Frame) -> Value:
@@ -185,6 +187,7 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
         yield first
         items = items[1:]
     for item in items:
+        machine.spend()
         machine.assign(loop.target, item, frame)
         answers = {truth(machine, evaluate(machine, condition, frame)) for condition in loop.ifs}
         if None in answers:

@@ -6,9 +6,10 @@ from contextlib import suppress
 from ffn_inspect.detect.from_code.files import OWN, stand_in_for
 from ffn_inspect.detect.from_code.interpreter import natives
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.values import MISSING, Frame, Import, Jump, RaisedError, Value
+from ffn_inspect.detect.from_code.interpreter.values import MISSING, External, Frame, Import, Jump, RaisedError, Value
 
 _ALWAYS_THERE = (OWN, "torch", "math", "functools", "typing", "collections", "copy", "dataclasses", "enum", "_reader")
+_OF_TORCH = ("torch", "torch.nn", "torch.nn.functional", "_reader")
 
 
 def import_modules(machine: Machine, node: ast.Import, frame: Frame) -> None:
@@ -45,6 +46,8 @@ def _located(machine: Machine, path: str) -> str:
 def imported(machine: Machine, path: str) -> Value:
     if path in machine.patches.names:
         return machine.patches.names[path]
+    if path in _OF_TORCH:  # each layer names these many times, and no file defines them
+        return External(path)
     if stand_in := stand_in_for(path):
         frame = file_of(machine, stand_in[0])
         value = frame.names.get(stand_in[1], MISSING) if frame else MISSING

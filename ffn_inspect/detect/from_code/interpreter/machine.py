@@ -81,7 +81,7 @@ class Machine(ABC):
         self.unseen_change: Place | None = None  # where the code changes modules, and which is not known
         self.overwritten: frozenset[str] = frozenset()  # attributes and keys that are taken to be unknown
         self.file, self.line = "", 0
-        self._steps = 0
+        self.steps = 0
         self._branches: list[_Branch] = []
         self._choices = 0
         # By id. Each holds its container, so that the id is not used again.
@@ -131,8 +131,8 @@ class Machine(ABC):
         return self._branches[-1].number if self._branches else 0
 
     def spend(self, items: int = 0) -> None:
-        self._steps += 1 + items // _ITEMS_A_STEP
-        if self._steps > MOST_STEPS:
+        self.steps += 1 + items // _ITEMS_A_STEP
+        if self.steps > MOST_STEPS:
             raise UnreadableCodeError(f"it takes more than {MOST_STEPS:,} steps, the last at {self.place}")
 
     def spend_on(self, items: Sized) -> None:
