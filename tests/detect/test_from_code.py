@@ -478,6 +478,21 @@ def test_copies_of_a_config_and_helpers_keep_their_differences(tmp_path, before,
     assert_each_layer_is_as_read(tmp_path, build(tmp_path, text, act=act, acts=["gelu", "silu"], depth=4))
 
 
+@pytest.mark.parametrize(
+    ("holder", "act", "change"),
+    [
+        ("[F.relu]", "[0]", ".insert(0, F.silu)"),
+        ("([F.relu],)", "[0][0]", "[0][0] = F.silu"),
+        ("dict(act=F.relu)", "['act']", ".update(act=F.silu)"),
+        ("nn.ModuleDict(dict(act=nn.ReLU()))", "['act']", "['act'] = nn.SiLU()"),
+        ("nn.Sequential(nn.ReLU())", "", "[0] = nn.SiLU()"),
+    ],
+)
+def test_a_container_that_is_changed_in_one_layer(tmp_path, holder, act, change):
+    text = source(f"{TWO}; self.holder = {holder}", f"return self.b(self.holder{act}(self.a(x)))")
+    assert_each_layer_is_as_read(tmp_path, build(tmp_path, f"{text}        self.layers[1].mlp.holder{change}"))
+
+
 @pytest.mark.parametrize("widths", [[24, 24, 24], [24, 16, 24]])
 def test_a_width_for_each_layer(tmp_path, widths):
     init = TWO.replace("c.wide", "c.widths[layer_idx]")

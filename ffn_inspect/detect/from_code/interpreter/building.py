@@ -71,7 +71,7 @@ def _without_layer_number(machine: Machine, kind: Class, arguments: Arguments) -
 def _module(machine: Machine, kind: Class, arguments: Arguments) -> Value:
     key = _key(machine, kind, arguments)
     if key in machine.built:
-        share(machine.built[key])
+        share(machine, machine.built[key])
         return machine.built[key]
     earlier_helpers = len(machine.helpers)
     try:
@@ -205,7 +205,7 @@ def complete(machine: Machine, instance: Instance) -> None:
                 instance.names = {"forward": machine.term(instance.kind.name)}
         instance.helpers = machine.helpers[earlier_helpers:]
         if is_shared:
-            share(instance)
+            share(machine, instance)
 
 
 def _initialise(machine: Machine, instance: Instance, arguments: Arguments) -> None:
@@ -241,11 +241,24 @@ def is_worth_sharing(machine: Machine, value: Value) -> bool:
     return matrices == 2
 
 
-def share(value: Value) -> None:
-    """Mark a module, and those within it, as standing for several."""
-    if is_module(value) and not value.is_shared:
-        value.is_shared = True
-        for helper in value.helpers:
-            helper.is_shared = True
-        for child in value.children.values():
-            share(child)
+def share(machine: Machine, module: Instance) -> None:
+    """Mark a module, and all that it holds and has made, as standing for several."""
+    if module.is_shared:
+        return
+    waiting: list[Value] = [module]
+    helpers: set[Instance] = set()  # not the config, which is one object for all of them anyway
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, Instance):
+            if value.is_shared or not (is_module(value) or value in helpers):
+                continue
+            helpers.update(value.helpers)
+            value.is_shared = True
+            members = [*value.names.values(), *value.helpers]
+        elif isinstance(value, (list, dict, set, tuple)) and id(value) not in machine.in_shared:
+            machine.in_shared[id(value)] = value
+            members = list(value.values() if isinstance(value, dict) else value)
+        else:
+            continue
+        machine.spend(len(members))
+        waiting += (member for member in members if type(member) not in CONSTANTS)

@@ -181,7 +181,7 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
     if items and machine.shares_modules and _repeats_one_module(node):
         first = next(_generated(machine, node, depth + 1, frame))
         if building.is_worth_sharing(machine, first):
-            building.share(first)
+            building.share(machine, first)
             yield from [first] * len(items)
             return
         yield first

@@ -74,6 +74,7 @@ class Machine(ABC):
         self.unseen: set[Instance] = set()  # those made since the last module began, which none can have read
         self.first_equal: dict[object, Value] = {}  # the first list or copy that a constructor got, by its contents
         self.taken_as_equal: set[int] = set()  # the ids of those that stand for one another
+        self.in_shared: dict[int, Value] = {}  # the containers of modules that stand for several
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
@@ -192,8 +193,7 @@ class Machine(ABC):
 
     def may_change(self, container: Value) -> bool:
         """A list or dict that changes in a branch which may not be taken is unknown from then on."""
-        self._refuse_if_taken_as_equal(container)
-        self.outside_writes += id(container) in self.held
+        self.note_change(container)
         if self.is_uncertain_for(container):
             self.spoil(container)
         return id(container) not in self._spoiled
@@ -205,12 +205,14 @@ class Machine(ABC):
         if self.trace is None:
             self.unseen_change = self.unseen_change or self.place
 
-    def _refuse_if_taken_as_equal(self, container: Value) -> None:
-        if id(container) in self.taken_as_equal:
+    def note_change(self, container: Value) -> None:
+        """A forward may change a shared module, as it does the same to each that this one stands for."""
+        if id(container) in self.taken_as_equal or (id(container) in self.in_shared and self.trace is None):
             raise SharedModuleChangedError
+        self.outside_writes += id(container) in self.held
 
     def spoil(self, container: Value) -> None:
-        self._refuse_if_taken_as_equal(container)
+        self.note_change(container)
         self._spoiled[id(container)] = self.term("a container whose contents are not known"), container
 
     def current(self, value: Value) -> Value:

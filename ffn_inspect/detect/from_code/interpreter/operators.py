@@ -201,7 +201,7 @@ def subscript(machine: Machine, owner: Value, index: Value) -> Value:
     if not isinstance(owner, CONTAINERS):
         return owner if isinstance(owner, Class) else tensors.indexed(machine, owner, index)
     if index is not None and index is machine.layer_number and _is_one_for_all(machine, owner):
-        return owner[0]
+        return next(iter(owner))
     bounds = (index.start, index.stop, index.step) if isinstance(index, slice) else index
     if is_plain(machine, bounds):
         return machine.current(computed(machine, operator.getitem, owner, index))
@@ -226,7 +226,7 @@ def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None
         if not is_plain(machine, index) or (is_unknown(value) and isinstance(index, slice)):
             machine.spoil(owner)
         elif isinstance(owner, dict) and machine.is_uncertain_for(owner):
-            machine.outside_writes += id(owner) in machine.held
+            machine.note_change(owner)
             computed(machine, operator.setitem, owner, index, machine.term(_UNCERTAIN_ENTRY))
         elif machine.may_change(owner):
             computed(machine, operator.setitem, owner, index, value)
