@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from ffn_inspect.detect.from_code.files import Files
+from ffn_inspect.detect.from_code.files import OWN, Files
 from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -70,8 +70,11 @@ class Machine(ABC):
         self.simple_modules: dict[object, tuple[dict[str, Value], int]] = {}  # attributes and foreign uses, to copy
         self.outside_writes = 0  # to objects that are no modules; a constructor may have read them
         self.held: dict[int, Value] = {}  # the lists and dicts that such objects hold
-        self.lists_of_sizes: dict[object, list[int]] = {}  # the first that a constructor got, by its contents
+        self.helpers: list[Instance] = []  # all such objects, in the order of their making
+        self.unseen: set[Instance] = set()  # those made since the last module began, which none can have read
+        self.first_equal: dict[object, Value] = {}  # the first list or copy that a constructor got, by its contents
         self.taken_as_equal: set[int] = set()  # the ids of those that stand for one another
+        self.in_shared: dict[int, Value] = {}  # the containers of modules that stand for several
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
@@ -79,7 +82,7 @@ class Machine(ABC):
         self.unseen_change: Place | None = None  # where the code changes modules, and which is not known
         self.overwritten: frozenset[str] = frozenset()  # attributes and keys that are taken to be unknown
         self.file, self.line = "", 0
-        self._steps = 0
+        self.steps = 0
         self._branches: list[_Branch] = []
         self._choices = 0
         # By id. Each holds its container, so that the id is not used again.
@@ -108,6 +111,18 @@ class Machine(ABC):
     @abstractmethod
     def imported(self, path: str) -> Value: ...
 
+    def own_files(self) -> list[Frame]:
+        """The repository's files that the model's imports, however indirectly, whether or not it uses them."""
+        files: dict[str, Frame | None] = {}
+        while waiting := [module for module in self.modules if module.startswith(OWN) and module not in files]:
+            files |= {module: self.modules[module] for module in waiting}
+            values = [value for frame in filter(None, map(files.get, waiting)) for value in frame.names.values()]
+            self.spend(len(values))
+            for value in values:
+                if isinstance(value, Import) and value.path.startswith(OWN):
+                    self.imported(value.path)
+        return list(filter(None, files.values()))
+
     @property
     def place(self) -> Place:
         return Place(self.file, self.line)
@@ -117,8 +132,8 @@ class Machine(ABC):
         return self._branches[-1].number if self._branches else 0
 
     def spend(self, items: int = 0) -> None:
-        self._steps += 1 + items // _ITEMS_A_STEP
-        if self._steps > MOST_STEPS:
+        self.steps += 1 + items // _ITEMS_A_STEP
+        if self.steps > MOST_STEPS:
             raise UnreadableCodeError(f"it takes more than {MOST_STEPS:,} steps, the last at {self.place}")
 
     def spend_on(self, items: Sized) -> None:
@@ -169,10 +184,16 @@ class Machine(ABC):
             self._births[id(container)] = self.branch, container
         return container
 
+    def new_instance(self, kind: Class, place: Place) -> Instance:
+        instance = Instance(born=self.branch, kind=kind, place=place)
+        if not kind.stands_in_for("Module"):
+            self.helpers.append(instance)
+            self.unseen.add(instance)
+        return instance
+
     def may_change(self, container: Value) -> bool:
         """A list or dict that changes in a branch which may not be taken is unknown from then on."""
-        self._refuse_if_taken_as_equal(container)
-        self.outside_writes += id(container) in self.held
+        self.note_change(container)
         if self.is_uncertain_for(container):
             self.spoil(container)
         return id(container) not in self._spoiled
@@ -184,12 +205,14 @@ class Machine(ABC):
         if self.trace is None:
             self.unseen_change = self.unseen_change or self.place
 
-    def _refuse_if_taken_as_equal(self, container: Value) -> None:
-        if id(container) in self.taken_as_equal:
+    def note_change(self, container: Value) -> None:
+        """A forward may change a shared module, as it does the same to each that this one stands for."""
+        if id(container) in self.taken_as_equal or (id(container) in self.in_shared and self.trace is None):
             raise SharedModuleChangedError
+        self.outside_writes += id(container) in self.held
 
     def spoil(self, container: Value) -> None:
-        self._refuse_if_taken_as_equal(container)
+        self.note_change(container)
         self._spoiled[id(container)] = self.term("a container whose contents are not known"), container
 
     def current(self, value: Value) -> Value:
