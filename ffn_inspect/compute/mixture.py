@@ -21,7 +21,7 @@ Parts = Mapping[str, Tensor]
 
 
 def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
-    """`router` becomes the matrix that reads the input, and `selection_bias` has one value for each logit.
+    """`router` becomes the `[outputs, hidden]` matrix that reads the input, and `selection_bias` has a value a logit.
 
     A router that takes a state from the layer before gets a fixed one, as `carried_state`.
     """
@@ -34,6 +34,8 @@ def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
             parts["router"] = parts["image_router"]
         if "selection_bias" in parts:
             parts["selection_bias"] = parts["selection_bias"].flatten().chunk(2)[int(is_image)]
+    if mixture.is_router_turned:
+        parts["router"] = parts["router"].T
     if routing.scored_shared and "selection_bias" in parts:
         parts["selection_bias"] = pad(parts["selection_bias"].flatten(), (0, routing.scored_shared))
     for position, step in enumerate(routing.network):
@@ -60,6 +62,8 @@ def _by_network(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
             x = _norm(mixture, parts[role])(x)
         elif step == "gelu":
             x = gelu(x)
+        elif step == "tanh":
+            x = x.tanh()
         elif role in parts:  # the first layer has no state to carry
             x = x + parts[role] * parts["carried_state"]
     return x + parts["router_bias"] if "router_bias" in parts else x

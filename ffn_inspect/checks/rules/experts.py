@@ -132,7 +132,19 @@ def router_mismatch(context: Context) -> Outcomes:
     settled = [ffn for ffn, *_ in layers if not lies_in(f"{ffn.path}.", context.gaps.unsettled)]
     for ffns in by_key(settled, lambda ffn: (ffn.stack, ffn.mixture and ffn.mixture.routing.hashed)).values():
         if mixtures := [ffn.mixture for ffn in ffns if ffn.mixture]:
-            yield from _absent_parts(mixtures, _fixed_parts(context, ffns[0]), is_known=ffns[0].basis in SURE)
+            is_known = ffns[0].basis in SURE and not _may_have_its_router_further_out(context, ffns[0])
+            yield from _absent_parts(mixtures, _fixed_parts(context, ffns[0]), is_known)
+
+
+def _may_have_its_router_further_out(context: Context, ffn: LayerFfn) -> bool:
+    """A model's own code can nest its experts in several modules, of which any may hold the router."""
+    if ffn.basis != "code" or not ffn.mixture or "router" in ffn.mixture.weights:
+        return False
+    outermost = f"{ffn.stack}.{ffn.layer}.{ffn.module.partition('.')[0]}."
+    inspection = context.inspection
+    claimed = {weight.name for other in inspection.layer_ffns for weight in other.weights}
+    matrices = (weight.name for weight in inspection.checkpoint.weights if len(weight.shape) == 2)
+    return any(name.startswith(outermost) and name not in claimed for name in matrices)
 
 
 def _misshapen_parts(context: Context, ffns: list[LayerFfn]) -> Iterator[tuple[Weight, int]]:
@@ -145,10 +157,11 @@ def _misshapen_parts(context: Context, ffns: list[LayerFfn]) -> Iterator[tuple[W
     # A layer can keep its text and vision experts in two modules, each with a router of its own.
     by_module = [sum(ffn.experts or 0 for ffn in own) for own in by_key(ffns, lambda ffn: ffn.module).values()]
     spare = spare_router_rows(part_of(context.config, first.scope))
-    allowed = {experts + rows for experts in (stored, count or stored, *by_module) for rows in spare}
+    counts = (stored, count or stored, first.mixture.experts or stored, *by_module)
+    allowed = {experts + rows for experts in counts for rows in spare}
     for role in ("router", "router_bias", "selection_bias"):
         weight = first.mixture.weights.get(role)
-        if not weight or allowed.intersection(_row_counts(weight, first.hidden_size)):
+        if not weight or allowed.intersection(_row_counts(weight, first.hidden_size if role == "router" else None)):
             continue
         # Without a count from the config, rows to spare are reported as missing experts.
         if count or min(weight.shape[:1], default=0) < stored:

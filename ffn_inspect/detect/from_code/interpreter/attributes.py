@@ -54,6 +54,7 @@ def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
     if name == "__class__":
         return instance.kind
     if name == "__dict__":
+        _refuse_if_shared(machine, instance)
         machine.outside_writes += 1
         return instance.names
     value = _inherited(machine, instance, instance.kind, name)
@@ -65,6 +66,8 @@ def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
 
 def _mapped(instance: Instance, name: str) -> str:
     """A config can give its keys second names."""
+    if "PreTrainedConfig" not in instance.kind.stand_ins:
+        return name
     aliases = instance.kind.find("attribute_map")
     alias = aliases.get(name) if isinstance(aliases, dict) else None
     return alias if isinstance(alias, str) else name
@@ -119,16 +122,21 @@ def _is_behaviour(value: Value) -> bool:
 
 
 def _set_on_instance(machine: Machine, instance: Instance, name: str, value: Value) -> None:
-    complete(machine, instance)
+    if instance.pending:
+        complete(machine, instance)
     declared = instance.kind.find(name)
     if isinstance(declared, Descriptor) and declared.kind == "property":
         if declared.setter:
             machine.call_with(declared.setter, instance, value)
         return
-    if instance.is_shared and machine.trace is None:
-        raise SharedModuleChangedError
+    _refuse_if_shared(machine, instance)
     if not is_module(instance):
-        machine.outside_writes += 1
+        machine.outside_writes += instance not in machine.unseen
         if isinstance(value, (list, dict)):
             machine.held[id(value)] = value
     machine.write(instance, name, value)
+
+
+def _refuse_if_shared(machine: Machine, instance: Instance) -> None:
+    if instance.is_shared and machine.trace is None:
+        raise SharedModuleChangedError
