@@ -106,8 +106,7 @@ class _Side:
         by_part = [self.sketch(role) for role in ("gate", "up", "down") if role in self._parts]
         biases = (self._parts[part].values() for part in ("gate_bias", "up_bias") if part in self._parts)
         by_part += [bias for bias in biases if len(bias) == len(by_part[0])]
-        is_finite: Mask = np.isfinite(np.hstack(by_part)).all(axis=1)
-        return is_finite
+        return np.asarray(np.isfinite(np.hstack(by_part)).all(axis=1))
 
     def _has_a_zero(self) -> Mask:
         form, inert = self._ffn.form, self._is_zero("down")

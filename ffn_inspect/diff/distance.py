@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from ffn_inspect.checkpoint.matrices import Matrix
-from ffn_inspect.diff.group_scales import SMALLEST_GROUP, WrongScale, wrong_scales
+from ffn_inspect.diff.group_scales import WrongScale, groups_of, wrong_scales
 from ffn_inspect.diff.mapped import Mapped
 from ffn_inspect.layouts.dtypes import Floats
 
@@ -90,7 +90,8 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_roundin
     input_columns = [np.ascontiguousarray(x.T, np.float32) for x in inputs]
     non_finite, non_finite_differ, shift = np.zeros(2, int), False, 0.0
     peaks: tuple[list[Floats], ...] = [], []
-    group, suspects = _group_size(a, b), []
+    groups = groups_of(a, b) if with_rounding else None
+    suspects: list[WrongScale] = []
     for slab in a.slabs():
         one, other = a.values(slab), b.values(slab)
         for product, values, x in zip(products, (one, other), input_columns, strict=False):
@@ -108,8 +109,8 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_roundin
         columns += [np.einsum("ij,ij->j", values, values) for values in (one, other, delta)]
         if with_rounding:
             shift += float(np.einsum("ij->", delta))
-            if group >= SMALLEST_GROUP:
-                suspects += wrong_scales(one, delta, group, slab.start)
+            if groups:
+                suspects += wrong_scales(one, delta, groups, slab.start)
             for found, matrix, values in zip(peaks, (a, b), (one, other), strict=True):
                 if matrix.weight.block:
                     rounded = (
@@ -126,12 +127,6 @@ def distance(a: Matrix, b: Matrix, inputs: tuple[Floats, ...] = (), with_roundin
         non_finite=(int(non_finite[0]), int(non_finite[1])),
         non_finite_differ=non_finite_differ,
     )
-
-
-def _group_size(a: Matrix, b: Matrix) -> int:
-    """How many values of a row share a scale. Where that is too few to tell, the row stands in."""
-    block, width = b.weight.block or a.weight.block, a.shape[1]
-    return min(block[1], width) if block and block[1] >= SMALLEST_GROUP else width
 
 
 def _row_squares(*slabs: Floats) -> list[Floats]:
@@ -159,7 +154,7 @@ def unit_rows(values: Floats) -> Floats:
     """Those that are zero or not finite become zero."""
     sizes = np.sqrt(np.vecdot(values, values))
     is_usable = np.isfinite(sizes) & (sizes > 0)
-    units: Floats = values / np.where(is_usable, sizes, 1)[:, None]
+    units: Floats = np.divide(values, np.where(is_usable, sizes, 1)[:, None])
     units[~is_usable] = 0
     return units
 

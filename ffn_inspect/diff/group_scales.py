@@ -6,9 +6,11 @@ Calibration moves the values of a group every which way. A wrong scale multiplie
 import numpy as np
 from msgspec import Struct
 
-from ffn_inspect.layouts.dtypes import Floats
+from ffn_inspect.checkpoint.matrices import Matrix
+from ffn_inspect.diff.mapped import Order
+from ffn_inspect.layouts.dtypes import Floats, array
 
-SMALLEST_GROUP = 8  # fewer values can share a factor by chance
+_SMALLEST_GROUP = 8  # fewer values can share a factor by chance
 _LEAST_OFF = 0.3  # of a factor, from 1
 _SUSPECTS = 16  # groups of one slab that are looked at value by value
 _LEAST_EXPLAINED = 0.75  # the share of a group's squared error that its factor has to make up
@@ -21,9 +23,30 @@ class WrongScale(Struct, frozen=True):
     mean_square: float  # of the error that the factor gives each value of the group
 
 
-def wrong_scales(ours: Floats, delta: Floats, size: int, first_row: int) -> list[WrongScale]:
-    """The worst few among the runs of `size` values in some rows of A, to which B adds `delta`."""
-    ours, delta = _groups(ours, size), _groups(delta, size)
+class Groups(Struct, frozen=True):
+    size: int
+    columns: Order | None = None  # under activation order, the columns group by group
+
+
+def groups_of(a: Matrix, b: Matrix) -> Groups | None:
+    """The values of a row that share a scale. Where those are too few to tell, the row stands in."""
+    block, width = b.weight.block or a.weight.block, a.shape[1]
+    if width < _SMALLEST_GROUP:
+        return None
+    if not block or not _SMALLEST_GROUP <= block[1] < width:
+        return Groups(width)
+    if "group_index" in b.weight.roles:
+        stored = b.stored.raw().companions["group_index"]
+        index = array(stored, stored.dtype).reshape(-1)
+        if len(index) == width and (np.diff(index) < 0).any():
+            return Groups(block[1], np.argsort(index, kind="stable"))
+    return Groups(block[1])
+
+
+def wrong_scales(ours: Floats, delta: Floats, groups: Groups, first_row: int) -> list[WrongScale]:
+    """The worst few in some rows of A, to which B adds `delta`."""
+    size = groups.size
+    ours, delta = _grouped(ours, groups), _grouped(delta, groups)
     groups_per_row = ours.shape[1]
     ours, delta = ours.reshape(-1, size), delta.reshape(-1, size)
     squares, overlaps = np.vecdot(ours, ours), np.abs(np.vecdot(ours, delta))
@@ -45,11 +68,13 @@ def wrong_scales(ours: Floats, delta: Floats, size: int, first_row: int) -> list
     ]
 
 
-def _groups(values: Floats, size: int) -> Floats:
+def _grouped(values: Floats, groups: Groups) -> Floats:
     """Zeros fill up a ragged last group."""
-    if ragged := values.shape[1] % size:
-        values = np.pad(values, ((0, 0), (0, size - ragged)))
-    return values.reshape(len(values), -1, size)
+    if groups.columns is not None:
+        values = values.take(groups.columns, axis=1)
+    if ragged := values.shape[1] % groups.size:
+        values = np.pad(values, ((0, 0), (0, groups.size - ragged)))
+    return values.reshape(len(values), -1, groups.size)
 
 
 def _centred(groups: Floats) -> Floats:

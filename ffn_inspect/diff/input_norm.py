@@ -15,7 +15,7 @@ from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.diff.basis import Basis, ratio
 from ffn_inspect.diff.channel_scales import own_factors
 from ffn_inspect.diff.classify_change import classify
-from ffn_inspect.diff.distance import agreement, relative_error
+from ffn_inspect.diff.distance import agreement, relative_error, unit_rows
 from ffn_inspect.diff.job import Job
 from ffn_inspect.diff.mapped import mapped, scaled_rows
 from ffn_inspect.diff.merges import judge_merge
@@ -125,20 +125,22 @@ class NormComparison:
 
     def _readers_prefer(self, rival: Basis, basis: Basis) -> bool:
         """Whether none of them fits the rival worse, and one fits it far better."""
-        gains = []
+        is_far_better = False
         for one, other in self._readers:
             if one.shape != other.shape:
                 return False
             rows = slice(0, min(one.shape[0], _GLANCE))
             try:
-                found = other.values(rows)
-                after, before = (relative_error(each.reader(one).values(rows), found) for each in (rival, basis))
+                sides = [matrix.values(rows) for matrix in (other, rival.reader(one), basis.reader(one))]
             except UndecodableError:
                 return False
+            if not self._pair.a.form.gated:  # the rows of up may have scales of their own, and no gate tells
+                sides = [unit_rows(side) for side in sides]
+            after, before = (relative_error(side, sides[0]) for side in sides[1:])
             if after > before:
                 return False
-            gains.append(after < before / 2)
-        return any(gains)
+            is_far_better |= after < before / 2
+        return is_far_better
 
     @property
     def _name(self) -> str:

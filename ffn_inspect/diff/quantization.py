@@ -171,7 +171,8 @@ def _is_moved_on_purpose(lines: Lines, most_shrunk: float) -> np.ndarray:
 def _are_replaced(lines: Lines) -> np.ndarray:
     """Those in which B has other values, and nothing of A's. GPTQ does that to one or two, and zeroes others."""
     is_replaced = (lines.b > lines.a / 4) & (np.abs(lines.factors) + 6 * lines.uncertainties < 0.6)
-    return is_replaced & (is_replaced.sum() > max(4, _MOST_MOVED / 2 * len(is_replaced)))
+    are_many = np.count_nonzero(is_replaced) > max(4, _MOST_MOVED / 2 * len(is_replaced))
+    return is_replaced if are_many else np.zeros_like(is_replaced)
 
 
 class Scaled(Struct, frozen=True):

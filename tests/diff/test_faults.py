@@ -203,7 +203,8 @@ def test_a_fault_within_what_gptq_may_cost_is_still_named(diff, save, tmp_path):
 
 @pytest.mark.parametrize("factor", [0, 0.5, 2, -1])
 @pytest.mark.parametrize(
-    ("name", "ending"), [("gptqmodel-symmetric", "scales"), ("llmcompressor-w4a16", "weight_scale")]
+    ("name", "ending"),
+    [("gptqmodel-symmetric", "scales"), ("gptqmodel-actorder", "scales"), ("llmcompressor-w4a16", "weight_scale")],
 )
 def test_one_wrong_scale_in_a_real_quantizers_output(diff, name, ending, factor):
     config, tensors = stored(FOLDER / name)

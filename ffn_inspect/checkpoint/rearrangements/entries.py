@@ -124,4 +124,5 @@ def read_with(reader: Reader, matrix: Matrix) -> Floats:
     if stored.transposed or stored.weight.shape[-1:] != (stored.inputs,):
         return matrix.view_of(reader(stored.raw(), 0, None))
     first, last = min(matrix.rows), max(matrix.rows)
-    return matrix.own_columns(reader(stored.raw(), first, last + 1)[np.asarray(matrix.rows) - first])
+    rows: Floats = reader(stored.raw(), first, last + 1)[np.asarray(matrix.rows) - first]
+    return matrix.own_columns(rows)

@@ -128,7 +128,8 @@ def _along_wrong_axis(count: int, is_inverse: bool, flat: Positions, role: str, 
     if is_inverse:
         outer, inner = inner, outer
     first, second = np.divmod(flat // run, outer)
-    return (second * inner + first) * run + flat % run
+    sources: Positions = (second * inner + first) * run + flat % run
+    return sources
 
 
 def unpackings() -> Iterator[Reshape]:
