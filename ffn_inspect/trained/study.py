@@ -147,7 +147,8 @@ def _router_of(checkpoint: Checkpoint, ffn: LayerFfn, members: list[Member]) -> 
     shape = ffn.experts, ffn.up.inputs
     if weight.shape not in (shape, shape[::-1]) or len({len(lean) for lean in leans}) > 1:
         return None
-    router = open_weight(checkpoint, weight, transposed=bool(ffn.mixture and ffn.mixture.is_router_turned)).values()
+    is_turned = weight.shape != shape or bool(ffn.mixture and ffn.mixture.is_router_turned)  # a square one may be
+    router = open_weight(checkpoint, weight, transposed=is_turned).values()
     reading = read_router(router[:, : len(leans[0])], np.array(leans))
     is_settled = reading.is_confirmed and not (reading.has_strays or reading.misrouting)
     if is_settled or 2 * sum(member.has_signal for member in members) < len(members):
