@@ -1,5 +1,6 @@
 """How the inputs and outputs of B's FFN follow from A's: through other gains in the norm, or a rotation."""
 
+from collections.abc import Callable
 from functools import cache
 
 import numpy as np
@@ -20,13 +21,14 @@ class Basis(Struct, frozen=True):
     slack: Floats | float = 0.0  # the relative error of their ratio
     is_followed: bool = True  # false if the norm changed alone, so that its readers are compared as they are
     rotation: Floats | None = None  # B's residual stream is A's times this
+    rotation_error: float = 0.0
     shift: Floats | None = None  # the part of the bias of A's norm that B has in the biases of its readers
 
     @classmethod
-    def of_rotation(cls, rotation: Floats) -> "Basis":
+    def of_rotation(cls, rotation: Floats, error: float) -> "Basis":
         """For an FFN that reads no norm with a weight."""
         ones = np.ones(len(rotation), np.float32)
-        return cls((ones, ones), rotation=rotation)
+        return cls((ones, ones), rotation=rotation, rotation_error=error)
 
     @property
     def is_same(self) -> bool:
@@ -43,7 +45,7 @@ class Basis(Struct, frozen=True):
         def read(slab: slice) -> Floats:
             return (matrix.values(slab) * ours) @ rotation * ratio(np.ones_like(theirs), theirs)
 
-        return mapped(matrix, read, relation="rotated", step=_ROTATED, arithmetic="sums")
+        return self._rotated(matrix, read)
 
     def writer(self, matrix: Matrix) -> Matrix:
         """Likewise a matrix or bias that adds to the residual stream."""
@@ -51,9 +53,11 @@ class Basis(Struct, frozen=True):
         if rotation is None or matrix.shape[0] != len(rotation):
             return matrix
         whole = cache(matrix.values)
-        return mapped(
-            matrix, lambda slab: rotation[:, slab].T @ whole(), relation="rotated", step=_ROTATED, arithmetic="sums"
-        )
+        return self._rotated(matrix, lambda slab: rotation[:, slab].T @ whole())
+
+    def _rotated(self, matrix: Matrix, read: Callable[[slice], Floats]) -> Matrix:
+        rotated = mapped(matrix, read, relation="rotated", step=_ROTATED, arithmetic="sums")
+        return replace(rotated, slack=self.rotation_error)
 
     def bias(self, bias: Matrix, of: Matrix) -> Matrix:
         """Likewise the bias of a matrix that reads the norm."""

@@ -14,6 +14,7 @@ from ffn_inspect.layouts.dtypes import Floats
 
 _IN_THE_WAY = {"norm": "the norm within the FFN", "clipping": "the clipping", "convolution": "the convolution"}
 _STEP = "between up and down"
+_SUSPECTS = 64  # columns that are read again
 
 
 def obstacle(ffn: LayerFfn, scales: Floats, rounding: float) -> str | None:
@@ -65,7 +66,7 @@ def with_scales(parts: Mapping[str, Matrix], scales: Floats, ffn: LayerFfn) -> d
     return moved | {"down": scaled_columns(parts["down"], scales ** -_degree(ffn), _STEP)}
 
 
-def not_undone(columns: Lines) -> list[int]:
+def not_undone(expected: Matrix, b: Matrix, columns: Lines) -> list[int]:
     """The columns that are still multiples of what they should be.
 
     Clipping shrinks the largest columns by up to a half, and calibration shrinks a few others, but nothing grows them.
@@ -75,5 +76,16 @@ def not_undone(columns: Lines) -> list[int]:
     # Where all columns are somewhat off, they are judged as a whole.
     is_off &= np.abs(columns.factors - 1) > 6 * np.median(np.abs(columns.factors - 1))
     is_sure = (np.abs(columns.cosines) > 0.8) & (np.abs(columns.factors - 1) > 8 * columns.uncertainties)
-    channels: list[int] = np.flatnonzero(is_off & is_sure).tolist()
-    return channels
+    suspects = np.flatnonzero(is_off & is_sure)[:_SUSPECTS]
+    if not len(suspects):
+        return []
+    ours, theirs = (np.concatenate([m.values(slab)[:, suspects] for slab in m.slabs()]).T for m in (expected, b))
+    found = zip(suspects.tolist(), ours, theirs, strict=True)
+    return [column for column, one, other in found if _is_shared(one, other, columns.factors[column])]
+
+
+def _is_shared(ours: Floats, theirs: Floats, factor: float) -> bool:
+    """The rounding of one huge value gives its column a factor too, but the others do not share it."""
+    rest = np.argsort(np.abs(ours))[: len(ours) - len(ours) // 16]
+    own = float(ours[rest] @ theirs[rest] / (ours[rest] @ ours[rest]))
+    return abs(own - factor) < abs(factor - 1) / 3

@@ -85,7 +85,7 @@ class FfnComparer:
                 readers += [(ours[role], theirs[role]) for role in ("gate", "up") if role in ours and role in theirs]
             return NormComparison(job, pair, a, b, readers).run()
         rotation = job.rotations.get(pair.a.stack)
-        return Basis() if rotation is None else Basis.of_rotation(rotation), {}
+        return Basis() if rotation is None else Basis.of_rotation(rotation, job.rotation_errors[pair.a.stack]), {}
 
     @property
     def _has_latent_experts(self) -> bool:

@@ -64,7 +64,7 @@ def wrong_scales(ours: Floats, delta: Floats, groups: Groups, first_row: int) ->
     return [
         WrongScale(first_row + int(suspects[at]) // groups_per_row, 1 + float(excess[at]), float(explained[at]) / size)
         for at in np.flatnonzero(is_wrong)
-        if _is_shared(ours[at], delta[at], excess[at])
+        if _is_shared(ours[at], delta[at], excess[at]) and not _is_clipped(ours[at] + delta[at], 1 + excess[at])
     ]
 
 
@@ -78,14 +78,22 @@ def _grouped(values: Floats, groups: Groups) -> Floats:
 
 
 def _centred(groups: Floats) -> Floats:
-    centred: Floats = groups - groups.mean(axis=1, keepdims=True)
+    centred: Floats = groups - groups.mean(axis=-1, keepdims=True)
     return centred
+
+
+def _is_clipped(theirs: Floats, factor: float) -> bool:
+    """AutoRound may narrow the range of a group so far that it shrinks, with many values at either end."""
+    near = np.ptp(theirs) / 1000
+    at_the_ends = np.count_nonzero((theirs < theirs.min() + near) | (theirs > theirs.max() - near))
+    return 0.1 < factor < 1 and at_the_ends > 3 + len(theirs) / 8
 
 
 def _is_shared(ours: Floats, delta: Floats, excess: float) -> bool:
     """A clipped outlier gives its group a factor too, but the values between the extremes do not share it."""
-    order = np.argsort(ours)
-    eighth = len(order) // 8
-    lower, upper = np.array_split(order[eighth:-eighth], 2)
-    spread = ours[upper].mean() - ours[lower].mean()
-    return bool(abs(delta[upper].mean() - delta[lower].mean() - excess * spread) < 0.4 * abs(excess) * spread)
+    eighth = len(ours) // 8
+    inner = np.argsort(ours)[eighth:-eighth]
+    ours, delta = _centred(ours[inner]), _centred(delta[inner])
+    own = ours @ delta / (ours @ ours)
+    uncertainty = np.linalg.norm(delta - own * ours) / np.sqrt(len(inner) * (ours @ ours))
+    return bool(abs(own - excess) < 0.4 * abs(excess) and abs(own) > 6 * uncertainty)

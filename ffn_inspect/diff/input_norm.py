@@ -95,7 +95,12 @@ class NormComparison:
         ours, theirs = self._a.gain, self._b.gain
         if not (np.isfinite(ours).all() and np.isfinite(theirs).all()):
             return Basis(), plain
-        basis = Basis((ours, theirs), slack=self._a.slack + self._b.slack, rotation=self._rotation)
+        basis = Basis(
+            (ours, theirs),
+            slack=self._a.slack + self._b.slack,
+            rotation=self._rotation,
+            rotation_error=self._job.rotation_errors.get(self._pair.a.stack, 0.0),
+        )
         if plain.is_same:
             return basis, plain
         error = relative_error(theirs, ours)

@@ -17,6 +17,7 @@ class Job(Struct, dict=True):
     ledger: Ledger
     last_permutation: dict[int, int] | None = None  # `None` until a sampled layer has been searched in full
     rotations: dict[str, Floats] = {}  # by A's stack: B's residual stream is A's times this
+    rotation_errors: dict[str, float] = {}  # the relative error of each, as it was fitted to rounded values
 
     @cached_property
     def neighbours(self) -> tuple[Neighbours, Neighbours]:

@@ -225,8 +225,11 @@ class MemberComparison:
         elif not self._pair.b.form.is_known:
             self._job.ledger.skip("whether the unknown form allows the scales between up and down", self._pair.place)
 
+    def _not_undone(self, part: str) -> list[int]:
+        return not_undone(self._expected[part], self._b[part], self._distances[part].columns)
+
     def _fault_of_scales(self, scales: Floats, rounding: float) -> str | None:
-        channels = not_undone(self._distances["down"].columns)
+        channels = self._not_undone("down")
         if channels and self._job.tolerance is None:
             return f"down does not undo the scale that up has in channel {ranges(channels, most=3)}"
         if in_the_way := obstacle(self._pair.b, scales, rounding):
@@ -257,6 +260,8 @@ class MemberComparison:
         """Under AWQ, a fault in up or down hides the scales between them. The other one is not to blame for that."""
         if not all(part in self._distances and not verdicts[part].is_same for part in ("up", "down")):
             return {}
+        if self._a["up"].stored.update or self._b["up"].stored.update:  # DoRA scales rows too, and `merges` tells
+            return {}
         errors = {part: self._error_under_own_scales(part) for part in ("up", "down")}
         for part, partner in (("up", "down"), ("down", "up")):
             if verdicts[part].relation == "changed" and errors[part] is not None and errors[partner] is None:
@@ -279,7 +284,7 @@ class MemberComparison:
     def _hidden_by_rounding(self, part: str) -> Verdict | None:
         """GPTQ is allowed errors as large as those of a lost shard, or of one wrong value in a rescaled norm."""
         found = self._distances[part]
-        if part in ("gate", "up") and self._basis.gains is not None and (inputs := not_undone(found.columns)):
+        if part in ("gate", "up") and self._basis.gains is not None and (inputs := self._not_undone(part)):
             detail = f"it does not undo the scale that the norm before it has in input {ranges(inputs, most=3)}"
             return Verdict("changed", found.error, detail)
         if part in ROLES and self._strange_channels(part).mean() > _SMALLEST_SHARD:

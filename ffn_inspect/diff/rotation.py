@@ -4,6 +4,7 @@ No checkpoint stores it, so it is fitted to a few layers. Every matrix of every 
 and so are the embeddings, which keeps the fit from absorbing a fault.
 """
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -94,7 +95,8 @@ def find_rotations(job: Job, pairs: Sequence[Counterparts], chosen: Sequence[lis
         with suppress(UndecodableError):
             ends = {0: own[0], len(own) - 1: own[-1]}.values()
             if any(_is_rotated(up) for member in ends for up in _vectors(job, member, ("up",))):
-                job.rotations[stack] = rotation = _fit(job, own)
+                rotation, job.rotation_errors[stack] = _fit(job, own)
+                job.rotations[stack] = rotation
                 _judge_surroundings(job, [pair for pair in pairs if pair.a.stack == stack], rotation)
 
 
@@ -114,8 +116,11 @@ def _vectors(job: Job, member: Member, parts: Sequence[str]) -> Iterator[_Vector
             yield _Vectors(a[part], b[part], (1.0, 1.0) if is_down else gains, are_columns=is_down)
 
 
-def _fit(job: Job, members: list[Member]) -> Floats:
-    """The orthogonal matrix that fits best, and then best without the matrices that were rotated by another."""
+def _fit(job: Job, members: list[Member]) -> tuple[Floats, float]:
+    """The orthogonal matrix that fits best, and then best without the matrices that were rotated by another.
+
+    Its error is that of the vectors, which averages out over as many of them as there are for each dimension.
+    """
     size = members[0][0].a.hidden_size or 0
     width = members[0][0].a.intermediate_size or 1
     # At least three layers, so that two can outvote the third.
@@ -123,19 +128,20 @@ def _fit(job: Job, members: list[Member]) -> Floats:
     spread = [members[at] for at in np.linspace(0, len(members) - 1, count).round().astype(int)]
     left_out: set[int] = set()
     while True:
-        total, glances = np.zeros((size, size), np.float32), {}
+        total, glances, used = np.zeros((size, size), np.float32), {}, 0
         every = (each for member in spread for each in _vectors(job, member, ("gate", "up", "down")))
         for at, vectors in enumerate(every):
             if at not in left_out and _is_rotated(vectors):
                 ours, theirs = vectors.first(min(vectors.count, 4 * size))
                 total += ours.T @ theirs
+                used += len(ours)
                 glances[at] = ours[:_GLANCE].copy(), theirs[:_GLANCE].copy()
         left, _, right = np.linalg.svd(total)
         rotation: Floats = left @ right
         errors = {at: relative_error(theirs, ours @ rotation) for at, (ours, theirs) in glances.items()}
         misfits = {at for at, error in errors.items() if error > max(0.7, 1.5 * min(errors.values()))}
         if left_out or not misfits:
-            return rotation
+            return rotation, (float(np.median([*errors.values()])) * math.sqrt(size / used) if used else 0.0)
         left_out = misfits
 
 

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from ffn_inspect import inspect_model
 from ffn_inspect.checkpoint.rearrangements import rearrangements
+from ffn_inspect.diff.group_scales import Groups, wrong_scales
 from fixtures.pairs import dense_name, llama
 from fixtures.quantized import quantize_checkpoint
 from fixtures.written import FOLDER, UNREAD, names
@@ -221,3 +222,9 @@ def test_one_wrong_scale_does_not_hide_in_a_long_row(diff, save, tmp_path):
     quantize_checkpoint(save(config, tensors | {DOWN: wrong}), tmp_path / "int4", "packed_ct")
     [finding] = diff((config, tensors), tmp_path / "int4").findings
     assert finding["detail"].startswith("row 7: a scale is 1.")
+
+
+def test_a_group_whose_range_was_narrowed_has_no_wrong_scale():
+    ours = np.random.default_rng(0).standard_normal((200, 64), np.float32)
+    assert not wrong_scales(ours, ours.clip(-0.7, 0.7) - ours, Groups(64), first_row=0)
+    assert [round(group.factor, 2) for group in wrong_scales(ours[:1], -ours[:1] / 2, Groups(64), 0)] == [0.5]

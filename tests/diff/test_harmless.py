@@ -278,3 +278,22 @@ def test_scales_so_uneven_that_rounding_ruins_the_matrix(load, save, diff, tmp_p
     quantize_checkpoint(save(config, tensors | changes), tmp_path / "int4", "packed_ct")
     report = diff((config, tensors), tmp_path / "int4")
     assert (report.code, "so uneven" in report.text) == (1, True)
+
+
+def test_the_rounding_of_a_huge_value_is_no_scale_of_its_channel(load, save, diff, tmp_path):
+    config, tensors = load("llama", hidden_size=256, intermediate_size=128)
+    down = "model.layers.0.mlp.down_proj.weight"
+    s = scales(128)
+    # One step of this group is 1/6.5 of its largest value, so 0.55 steps round up to nearly twice as much.
+    tensors[down][3, :2] = torch.tensor([6.5, 0.55]) * s[:2] * 60 * tensors[down].std()
+    quantize_checkpoint(
+        save(config, tensors | moved_scales(tensors, "up_proj", "down_proj")), tmp_path / "q", "packed_ct"
+    )
+    assert diff((config, tensors), tmp_path / "q").code == 0
+
+
+def test_an_unquantized_matrix_is_not_blamed_for_the_error_of_the_fitted_rotation(load, diff):
+    config, tensors = load("llama", num_hidden_layers=3, tie_word_embeddings=False)
+    sound = rotated(tensors, torch.linalg.qr(random(config["hidden_size"], config["hidden_size"])).Q)
+    coarse = {name: t.bfloat16() for name, t in named(sound, "gate_proj", "down_proj").items()}
+    assert diff((config, tensors), (config, sound | coarse)).code == 0
