@@ -651,3 +651,17 @@ def test_scalar_formulas_agree_with_those_for_arrays_and_are_told_apart(form, ga
     assert math.isclose(scalars.hidden(form, gate, up), for_arrays(gate, up), rel_tol=1e-7, abs_tol=1e-7)
     constants = [value for value in form.constants.values() if isinstance(value, float)]
     assert identify(for_arrays, form.gated, tuple(constants)) == form
+
+
+@pytest.mark.parametrize(
+    ("init", "after"),
+    [
+        ("self.bends = layer_idx == 2", "y.tanh() if self.bends else y"),
+        ("self.layer_idx = layer_idx + 0", "y.tanh() if self.layer_idx == 2 else y"),
+        ("self.last = nn.Tanh() if layer_idx == 2 else nn.Identity()", "self.last(y)"),
+    ],
+)
+def test_a_layer_that_bends_its_ffn_is_not_taken_for_the_one_before(tmp_path, init, after):
+    text = source(TWO, "return self.b(F.relu(self.a(x)))").replace("Ffn(config, layer_idx)", f"Ffn(config, 0); {init}")
+    build(tmp_path, text.replace("return x + self.mlp(x)", f"y = self.mlp(x); return x + ({after})"))
+    assert [ffn.basis == "code" for ffn in inspect_model(tmp_path).layer_ffns] == [True, True, False]

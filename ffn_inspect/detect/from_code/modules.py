@@ -1,7 +1,8 @@
 """Walk the modules of a built model, and follow the forward of each that may hold an FFN."""
 
 import re
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from os.path import commonprefix
 
 from msgspec import Struct
@@ -11,13 +12,15 @@ from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddOrderError, formula_of
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
 from ffn_inspect.detect.from_code.functions import functions_by_members
-from ffn_inspect.detect.from_code.interpreter.building import complete
+from ffn_inspect.detect.from_code.interpreter.building import LAYER_NUMBER, complete
 from ffn_inspect.detect.from_code.interpreter.machine import ATTENTION, Machine
 from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import (
+    CONSTANTS,
     MISSING,
     Arguments,
     Either,
+    External,
     Function,
     Instance,
     SharedModuleChangedError,
@@ -73,6 +76,7 @@ class Walker:
         self.obstacle: str | None = None  # the first module that is named like an FFN or lies in one, and is unknown
         self._known: dict[tuple[Instance, bool, bool], Contents] = {}
         self._without_news: set[tuple[object, ...]] = set()  # the likenesses of modules whose forward told nothing
+        self._needing_numbers: set[tuple[object, ...]] = set()  # those for which that depends on the layer's number
         self._functions: dict[frozenset[str], list[tuple[Function, str]]] | None = None
 
     def contents(self, module: Instance, name: str = "", in_layer: bool = False) -> Contents:
@@ -92,11 +96,10 @@ class Walker:
         contents = self._gathered(module, name, in_layer)
         if in_layer and module.kind.find("forward") is not MISSING:
             if self._is_worth_following(module, contents):
-                forward = self._machine.attribute(module, "forward")
-                self._follow(module, contents, forward, Arguments(is_open=True), name)
+                contents = self._with_forward_followed(module, contents, name)
         elif in_layer and sounds_like_ffn(f"#.{name}") and not contents.ffns and len(contents.matrices) in (2, 3):
             self._follow_functions(module, contents)
-        if is_put_off and not any(held.ffn.shape for held in contents.ffns):
+        if is_put_off and not any(_may_be_an_ffn(held.ffn, name) for held in contents.ffns):
             self._machine.without_ffn.add(module.kind)
             return Contents()
         return contents
@@ -159,7 +162,7 @@ class Walker:
         candidates = self._functions.get(members, [])
         if len(candidates) == 1:
             function, parameter = candidates[0]
-            self._follow(module, contents, function, Arguments([], {parameter: module}), name="")
+            self._follow(contents, partial(self._machine.call, function, Arguments([], {parameter: module})), name="")
             doubts = (f"{function.frame.file}:{function.node.lineno} is taken to compute it, as it uses these names",)
             contents.ffns = [replace(held, ffn=held.ffn.doubted(doubts), is_settled=True) for held in contents.ffns]
 
@@ -172,12 +175,33 @@ class Walker:
             return False
         return True
 
-    def _follow(self, module: Instance, contents: Contents, forward: Value, arguments: Arguments, name: str) -> None:
-        """An owner may pass arguments to its FFN, or bypass its forward, so what the owner does counts."""
+    def _with_forward_followed(self, module: Instance, contents: Contents, name: str) -> Contents:
+        """A forward that tells nothing new, whatever its layer's number, is not followed again for alike modules."""
+        machine, likeness = self._machine, _likeness(module, contents)
+        forward, numbers = machine.attribute(module, "forward"), _layer_numbers(module)
+
+        def run(unknown: list[str]) -> Value:
+            for attribute in unknown:
+                machine.write(module, attribute, machine.term("the layer's number"))
+            return machine.call(forward, Arguments(is_open=True))
+
+        has_experts = any(map(_is_routed, _unsettled(contents)))  # it is like no other
+        if numbers and not has_experts and likeness not in self._needing_numbers:
+            trial = replace(contents, not_downs=list(contents.not_downs))
+            if not self._follow(trial, partial(run, numbers), name):
+                self._without_news.add(likeness)
+                return trial
+            self._needing_numbers.add(likeness)
+        if not self._follow(contents, partial(run, []), name) and not numbers:
+            self._without_news.add(likeness)
+        return contents
+
+    def _follow(self, contents: Contents, run: Callable[[], Value], name: str) -> bool:
+        """Whether it tells anything new. An owner may pass arguments to its FFN, or bypass its forward."""
         machine = self._machine
         trace: list[Term] = []
         machine.trace = trace
-        result = machine.tried(lambda: machine.call(forward, arguments))
+        result = machine.tried(run)
         machine.trace = None
         unsettled = _unsettled(contents)
         known = {held.parameters[0] for held in contents.ffns}
@@ -196,8 +220,6 @@ class Walker:
         again = [self._surrounded(held, uses, trace, result, False, is_mixture) for held in again]
         new = [self._surrounded(held, uses, trace, result, is_only_ffn, False) for held in new]
         is_unchanged = all(old.ffn == now.ffn for old, now in zip(unsettled, again, strict=True))
-        if is_unchanged and not new:
-            self._without_news.add(_likeness(module, contents))
         contents.ffns = [held for held in contents.ffns if held.parameters[0] in settled]
         contents.ffns += _with_rule([*again, *new], trace, result, is_layer)
         claimed = {contents.matrices[p] for held in (*again, *new) if held.ffn.shape for p in held.parameters}
@@ -205,6 +227,7 @@ class Walker:
         if is_mixture:
             others = [matrix for matrix in _unclaimed(contents) if matrix in uses]
             contents.not_downs += [contents.matrices[m] for m in others if _is_no_down(uses[m], routed)]
+        return bool(new) or not is_unchanged
 
     def _surrounded(
         self,
@@ -279,6 +302,13 @@ def _distinct(children: dict[str, Value], are_experts: bool) -> dict[str, tuple[
     return {keys[0]: (children[keys[0]], len(keys)) for keys in alike.values()}
 
 
+def _may_be_an_ffn(ffn: CodeFfn, owner: str) -> bool:
+    """Attention can hold low-rank pairs of matrices, which do not widen."""
+    if ffn.shape is None:
+        return False
+    return ffn.shape.width.value > ffn.shape.hidden_size.value or sounds_like_ffn(f"#.{owner}.{ffn.path}")
+
+
 def _stands_for_a_sibling(child: Value, inner: Contents, siblings: Contents) -> bool:
     """Gate and up may be modules of several matrices that were built alike, and would then be taken for one."""
     return is_module(child) and child.is_shared and any(matrix in siblings.matrices for matrix in _unclaimed(inner))
@@ -332,7 +362,25 @@ def _likeness(module: Instance, contents: Contents) -> tuple[object, ...]:
     unsettled = _unsettled(contents)
     has_experts = any(map(_is_routed, unsettled))
     others = (contents.matrices[matrix] for matrix in _unclaimed(contents))
-    return module if has_experts else module.kind, *(held.parameters for held in unsettled), *others
+    numbers = _layer_numbers(module)
+    settings = ((name, _setting(value)) for name, value in module.names.items() if name not in numbers)
+    return module if has_experts else module.kind, *(held.parameters for held in unsettled), *others, *settings
+
+
+def _layer_numbers(module: Instance) -> list[str]:
+    return [name for name, value in module.names.items() if isinstance(value, int) and LAYER_NUMBER.fullmatch(name)]
+
+
+def _setting(value: Value) -> object:
+    """What a forward can tell of an attribute. Modules are told apart by their classes."""
+    if is_module(value):
+        members = value.children.values() if value.kind.stands_in_for("Sequential") else ()
+        return value.kind, *(member.kind for member in members if is_module(member))
+    if isinstance(value, Either):
+        return tuple(map(_setting, value.options))
+    if isinstance(value, Term):
+        return value.op
+    return value if type(value) in CONSTANTS or isinstance(value, External) else id(value)
 
 
 def _with_rule(ffns: list[Held], trace: list[Term], result: Value, is_layer: bool) -> list[Held]:

@@ -25,7 +25,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 )
 
 _PLAIN_NORMS = ("RMSNorm", "LayerNorm")
-_LAYER_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|num|number)")
+LAYER_NUMBER = re.compile(r"(layer|block)_?(id|idx|index|num|number)")
 
 
 def instantiate(machine: Machine, kind: Class, arguments: Arguments) -> Value:
@@ -59,7 +59,7 @@ def _without_layer_number(machine: Machine, kind: Class, arguments: Arguments) -
         return None
     names = [parameter.arg for parameter in constructor.node.args.args[1:]]
     for name, value in (*zip(names, arguments.positional, strict=False), *arguments.named.items()):
-        if isinstance(value, int) and _LAYER_NUMBER.fullmatch(name):
+        if isinstance(value, int) and LAYER_NUMBER.fullmatch(name):
             if name in arguments.named:
                 return replace(arguments, named=arguments.named | {name: machine.layer_number})
             positional = list(arguments.positional)

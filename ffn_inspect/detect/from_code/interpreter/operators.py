@@ -15,6 +15,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Instance,
     KeyedFloat,
     KeyedInt,
+    KeyedStr,
     RaisedError,
     Term,
     Value,
@@ -212,9 +213,9 @@ def subscript(machine: Machine, owner: Value, index: Value) -> Value:
 
 
 def _is_one_for_all(machine: Machine, values: Value) -> bool:
-    """Whether it is a list with the same number for each layer."""
+    """Whether it is a list with the same number or word for each layer."""
     machine.spend(len(values) if isinstance(values, list) else 0)
-    if not isinstance(values, list) or set(map(type, values)) not in ({KeyedInt}, {KeyedFloat}):
+    if not isinstance(values, list) or set(map(type, values)) not in ({KeyedInt}, {KeyedFloat}, {KeyedStr}):
         return False
     return len(set(values)) == 1 and len({value.keys for value in values}) == 1
 
