@@ -26,7 +26,7 @@ def faults(diff):
     return {change.part for change in diff.changes if change.relation not in ("identical", "close")}
 
 
-@pytest.mark.parametrize(("up", "status"), [(1, "unconfirmed"), (2, "different")])
+@pytest.mark.parametrize(("up", "status"), [(1, "unconfirmed"), (0, "different")])
 def test_folded_multipliers_are_no_difference(tiny, tmp_path, up, status):
     source = tiny("falcon_h1", mlp_multipliers=[0.5, 0.25])
     factors = {"gate_proj": 0.5, "down_proj": 0.25, "up_proj": up}

@@ -75,13 +75,17 @@ def noise(tokens: int, width: int, seed: int = 0) -> Tensor:
 
 
 def probes_for(matrices: Matrices, ruler: Ruler) -> Tensor:
-    return probes_for_each(matrices, [ruler])[0]
+    directions = noise(TOKENS, matrices.up.shape[-1] // ruler.kernel)
+    return castable(ruler.spread(directions)).to(matrices.up.device)
 
 
-def probes_for_each(matrices: Matrices, rulers: list[Ruler]) -> Tensor:
-    """[experts, tokens, hidden]"""
-    directions = noise(TOKENS, matrices.up.shape[-1] // rulers[0].kernel)
-    return castable(torch.stack([ruler.spread(directions) for ruler in rulers])).to(matrices.up.device)
+def one_probe_a_scale(matrices: Matrices, rulers: list[Ruler]) -> Tensor:
+    """[experts, scales, hidden]. Each points against the one before, so that no channel is shut for all of them."""
+    per_scale = TOKENS // len(SCALES)
+    signs = torch.tensor([(-1.0) ** (token // per_scale) for token in range(TOKENS)])
+    directions = signs[:, None] * noise(1, matrices.up.shape[-1] // rulers[0].kernel)
+    probes = torch.stack([ruler.spread(directions)[::per_scale] for ruler in rulers])
+    return castable(probes).to(matrices.up.device)
 
 
 def castable(x: Tensor) -> Tensor:

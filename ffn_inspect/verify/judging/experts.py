@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from ffn_inspect.compute.forward import forward
-from ffn_inspect.compute.probing.probes import TOKENS, errors_of_each, probes_for_each, rulers_for
+from ffn_inspect.compute.probing.probes import errors_of_each, one_probe_a_scale, rulers_for
 from ffn_inspect.verify.loaded_case import Batch, LoadedCase, Operands
 from ffn_inspect.verify.references import Runnable
 from ffn_inspect.verify.references.containment import contained
@@ -24,7 +24,7 @@ def agreements(loaded: LoadedCase, batch: Batch, theirs_of: Callable[[Operands],
         return {}
     rulers = rulers_for(batch.matrices, first.extras, [form])
     scales = list(rulers[0].scales)
-    x = probes_for_each(batch.matrices, rulers)[:, :: TOKENS // len(scales)].contiguous()
+    x = one_probe_a_scale(batch.matrices, rulers)
     ours = forward(batch.matrices, form, x, first.extras)
     outputs = []
     try:
