@@ -86,7 +86,7 @@ def _is_clipped(theirs: Floats, factor: float) -> bool:
     """AutoRound may narrow the range of a group so far that it shrinks, with many values at either end."""
     near = np.ptp(theirs) / 1000
     at_the_ends = np.count_nonzero((theirs < theirs.min() + near) | (theirs > theirs.max() - near))
-    return 0.1 < factor < 1 and at_the_ends > 3 + len(theirs) / 8
+    return bool(0.1 < factor < 1 and at_the_ends > 3 + len(theirs) / 8)
 
 
 def _is_shared(ours: Floats, delta: Floats, excess: float) -> bool:
