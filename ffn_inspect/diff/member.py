@@ -141,6 +141,8 @@ class MemberComparison:
             self._verdicts[part] = judged[0]
 
     def _explain_by_channels(self) -> None:
+        if any(extra.kind == "convolution" and not extra.weights for extra in self._pair.a.extras):
+            return  # the projections are wide or grouped convolutions, so down's columns are not the channels
         roles = [role for role in ROLES if role in self._expected]
         if not any(self._has_strange_channels(role) for role in roles):
             self._try_scales()

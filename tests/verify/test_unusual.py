@@ -300,7 +300,7 @@ def test_experts_are_joined_by_name_only_for_mlx(model, tmp_path, format, status
 def test_convolutions_can_be_compared(model, altered, cli, model_type):
     def spoil(tensors):
         name = next(name for name in tensors if re.search(r"(conv_1|intermediate\.conv1d)\.weight", name))
-        tensors[name] = tensors[name] * 1.5
+        tensors[name] = tensors[name].flip(1)
 
     folder = model(model_type)
     assert cli("diff", folder, folder).code == 0
