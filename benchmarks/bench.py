@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils import disable_progress_bars
 
 from benchmarks import gguf_inputs, inputs
 from benchmarks.timing import Command, time_commands
@@ -91,6 +92,7 @@ def script(code: str, *words: object, **options: object) -> Command:
 
 
 def downloaded(model: str) -> Path:
+    disable_progress_bars()
     return Path(snapshot_download(model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
 
 

@@ -22,7 +22,8 @@ def quantizers(bench: Bench) -> Iterator[str]:
     }
     for title, (model, recipe) in pairs.items():
         words = ("diff", downloaded(model), bench.quantized(model, recipe))
-        release = bench.released(*words, exits_with=1)  # it takes moved scales, rotations and dead rows for changes
+        # The release takes moved scales and rotations for changes, and does no more about them.
+        release = bench.released(*words, exits_with=0 if recipe == "rounding" else 1)
         yield bench.row(f"`diff`, {title}", ours(*words), RELEASE, release, "0.5", runs=2)
 
 
