@@ -21,7 +21,7 @@ from ffn_inspect.layouts.dtypes import NUMPY_DTYPES, Floats, widened
 from ffn_inspect.layouts.values import effective, effective_bias
 from ffn_inspect.progress import Progress, no_progress
 
-SLAB = 1 << 18  # values at a time: few enough to stay in the processor's cache
+SLAB = 1 << 19  # values at a time: few enough for the processor's cache, and enough that threads seldom wait
 HUB_WINDOW = 64 << 20  # bytes a request, as the Hub limits the number of requests
 _KEPT = 1 << 25  # values of a matrix that may stay in memory beside the others of its FFN
 

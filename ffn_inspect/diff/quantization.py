@@ -238,7 +238,7 @@ def _peak_noise(matrix: Matrix, peaks: Floats) -> tuple[Sums, Sums]:
     if tall > 1:
         peaks = largest(np.ascontiguousarray(peaks.T), tall).T
     rounding = rounding_of(matrix.weight)
-    errors = np.nan_to_num(peaks, nan=0, posinf=0).astype(np.float64) * rounding.of_peak
+    errors = np.where(np.isfinite(peaks), peaks, 0).astype(np.float64) * rounding.of_peak
     variance = np.square(np.maximum(errors, rounding.floor))
     by_row = np.repeat(variance.mean(1) * width, tall)[:height]
     by_column = np.repeat(variance.mean(0) * height, wide)[:width]
