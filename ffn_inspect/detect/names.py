@@ -1,7 +1,9 @@
 """What the name of a tensor says: its place in a stack, its tower, and its part in an FFN."""
 
 import re
+from collections.abc import Iterator
 from functools import cache
+from itertools import accumulate
 
 from msgspec import Struct
 
@@ -79,6 +81,11 @@ def bias_name(weight_name: str) -> str:
 
 def pattern_of(name: str) -> str:
     return _NUMBERED.sub(NUMBER, name)
+
+
+def outer_paths(path: str) -> Iterator[str]:
+    """`a.` and `a.b.` for `a.b.c`."""
+    return accumulate(f"{word}." for word in path.split(".")[:-1])
 
 
 def without_expert(path: str) -> str:

@@ -544,6 +544,89 @@ def test_an_ffn_within_a_mixture_is_a_shared_expert_whatever_its_name(tmp_path):
         assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts", "shared_experts"}
 
 
+BESIDE = f"""{EXPERTS}
+class Moe(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        {MIXTURE}
+    def forward(self, x):
+        {CHOOSING}{textwrap.indent(MIXING, " " * 8)}
+        return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("result", "role", "basis"),
+    [
+        ("x + self.moe(x) + self.mlp(x)", "shared_experts", "code"),
+        ("self.moe(self.other(x)) + self.mlp(self.norm(x))", "dense", "code"),
+        ("self.moe(self.norm(x + self.mlp(x)))", "dense", "code"),
+        ("self.mlp(self.norm(x + self.moe(x)))", "dense", "code"),
+        ("self.moe(x) + self.attend(x + self.mlp(x))", "dense", "code"),
+        ("self.moe(x) + self.mlp(x) / 2", "dense", "inferred"),
+        ("self.moe(x) * self.mlp(x)", "dense", "inferred"),
+        ("self.moe(x.flip(0)) + self.mlp(x)", "dense", "inferred"),
+        ("self.mlp(x)", "dense", "inferred"),
+    ],
+)
+def test_the_role_of_an_ffn_beside_a_mixture_is_read_from_the_layer(tmp_path, result, role, basis):
+    members = (
+        "self.moe, self.mlp, self.attend = Moe(config), Ffn(config, 0), nn.Linear(8, 8)\n"
+        "        self.norm, self.other = nn.LayerNorm(8), nn.LayerNorm(8)"
+    )
+    text = source(TWO, "return self.b(F.relu(self.a(x)))", BESIDE)
+    text = text.replace("self.mlp = Ffn(config, layer_idx)", members)
+    for make in (write, build):
+        make(tmp_path, text.replace("return x + self.mlp(x)", f"return {result}"))
+        beside = [(ffn.role, ffn.basis) for ffn in inspect_model(tmp_path).layer_ffns if ffn.module == "mlp"]
+        assert beside == [(role, basis)] * 3
+
+
+ADAPTER = """
+class Adapter(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.adapter_down, self.adapter_up = nn.Linear(c.size, 3, False), nn.Linear(3, c.size, False)
+    def forward(self, x):
+        return self.adapter_up(F.gelu(self.adapter_down(x)))
+"""
+
+
+def test_adapters_that_are_routed_experts_under_keys(tmp_path):
+    init = """
+    self.gate, self.adapter = nn.Linear(c.size, 6, bias=False), nn.Module()
+    self.adapter.experts = nn.ModuleDict({f"expert_{n}": Adapter(c) for n in range(6)})
+    """
+    mixing = MIXING.replace("self.experts", "self.adapter.experts.values()")
+    build(tmp_path, source(init, f"{CHOOSING}{mixing}return y", ADAPTER), hidden_act="silu")
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert (ffn.form.spec, ffn.experts, ffn.up.transposed) == ("plain:gelu", 6, False)
+    assert ffn.up.weight.name.endswith("adapter_down.weight")
+
+
+def test_an_adapter_is_not_read_backwards_as_an_ffn(tmp_path):
+    init = f"{TWO}; self.adapter = Adapter(c)"
+    build(tmp_path, source(init, "return self.adapter(self.b(F.relu(self.a(x))))", ADAPTER), hidden_act="silu")
+    assert {ffn.module for ffn in inspect_model(tmp_path).layer_ffns} == {"mlp"}
+
+
+def test_a_part_whose_config_is_looked_up_by_a_registered_type(tmp_path):
+    outer = """
+from transformers import AutoConfig, AutoModel
+from transformers.models.auto import CONFIG_MAPPING
+AutoConfig.register("part", Settings)
+AutoModel.register(Settings, Model)
+
+class Whole(PreTrainedModel):
+    def __init__(self, config):
+        super().__init__(config)
+        self.tower = AutoModel.from_config(CONFIG_MAPPING["part"](depth=2))
+"""
+    text = source(TWO, "return self.b(F.mish(self.a(x)))") + outer
+    write(tmp_path, text, auto_map=AUTO_MAP | {"AutoModel": "modeling.Whole"})
+    assert [(ffn.form.spec, ffn.basis) for ffn in inspect_model(tmp_path).layer_ffns] == [("plain:mish", "code")] * 2
+
+
 @pytest.mark.parametrize(("router", "codes"), [("self.gate = nn.Linear(c.size, 6)", []), ("", ["FFN224"])])
 def test_a_router_further_out_is_not_missing(tmp_path, router, codes):
     init = f"self.inner = nn.ModuleDict(dict(experts=nn.ModuleList([Expert(c) for _ in range(6)])))\n{router}"

@@ -154,6 +154,19 @@ def test_an_unknown_form_is_identified_from_the_reference(tiny, altered, monkeyp
     assert (verdict.status, verdict.origin, verdict.form) == ("verified", "identified", "gated:mish")
 
 
+def test_a_form_is_not_identified_where_any_would_fit(tiny, altered, monkeypatch):
+    monkeypatch.setitem(modeling_llama.ACT2FN, "novel", torch.nn.Mish)
+
+    def only_a_bias(tensors):
+        for name, tensor in tensors.items():
+            if ".mlp." in name:
+                tensor.fill_(1 if name.endswith("c_proj.bias") else 0)
+
+    (verdict,) = verify_model(altered(tiny("gpt2"), only_a_bias, activation_function="novel")).blocks
+    assert (verdict.status, verdict.origin, verdict.tested.is_known) == ("unconfirmed", "detected", False)
+    assert "most formulas give the same output" in verdict.reason
+
+
 @pytest.mark.parametrize("architectures", [None, ["LLaMAForCausalLM"], ["BertModel"], ["pipeline"], ["LlamaModel"]])
 def test_odd_head_classes(tiny, altered, architectures):
     assert verify_model(altered(tiny("llama"), architectures=architectures)).status == "verified"

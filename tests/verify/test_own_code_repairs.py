@@ -22,6 +22,8 @@ from fixtures.own_repository import (
         {"top": "try:\n    import absent\nexcept ImportError:\n    raise ImportError('install it')"},
         {"top": "from .left_out import quantize\nimport torch.dropped\ntorch.set_default_dtype(torch.bfloat16)"},
         {"model": "self.tokenizer = __import__('transformers').AutoTokenizer.from_pretrained('org/tokenizer')"},
+        {"model": "self.tokenizer = config.dropped\n        if self.tokenizer is not None: self.add_pad_token()"},
+        {"top": "import transformers", "mlp": "if transformers.modeling_utils._init_weights: self.act = F.relu"},
         {"model": "self.layers_are_decoders = config.is_decoder; assert config.pad_token_id is None"},
         {"mlp": "self.act = act if torch.linspace(0, 1, 2)[1].item() == 1 else None"},
         {"top": "import sys\nif not torch.cuda.is_available(): sys.exit('no GPU')"},

@@ -1,6 +1,7 @@
 """Put what the code says in the place of what the catalog and the usual keys would."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from ffn_inspect.detect.names import (
     Names,
     layer_position,
     matrix_name,
+    outer_paths,
     pattern_of,
     serves_something_else,
     sounds_like_ffn,
@@ -28,6 +30,7 @@ from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 
 _SIDES: tuple[Literal["up", "down"], ...] = ("up", "down")
+_LAYER = re.compile(r".*\.\d+\.")
 
 
 def with_sites_from_code(architecture: Architecture, code: Code) -> Architecture:
@@ -52,7 +55,7 @@ def _ffns(code: Code) -> Iterator[tuple[CodeFfn, Shape]]:
         # BERT's descendants may keep the FFN of a cross-attention layer in the module of that attention.
         is_elsewhere = serves_something_else(pattern) and not pattern.endswith((".mlp", ".ffn"))
         widens = shape.width.value > shape.hidden_size.value and not is_elsewhere
-        is_named_so = sounds_like_ffn(pattern) and "adapter" not in pattern
+        is_named_so = sounds_like_ffn(pattern) and ("adapter" not in pattern or ffn.is_routed)
         is_linear = form == Form(False, "linear")  # as a low-rank pair of matrices is
         if (widens and is_named_so) or (not is_linear and (widens or is_named_so)):
             yield ffn, shape
@@ -84,10 +87,33 @@ def _scope(config: Config, ffn: CodeFfn, shape: Shape) -> Scope:
 
 def with_forms_from_code(ffns: Sequence[LayerFfn], code: Code) -> list[LayerFfn]:
     """Without those that only look like FFNs in their shapes."""
-    downs = ((ffn, matrix_name(ffn.down.weight.name)) for ffn in ffns)
+    code = _with_open_roles_doubted(code, (ffn.path for ffn in ffns if ffn.role == "routed_experts"))
+    downs = ((ffn, matrix_name(ffn.down.weight.name)) for ffn in ffns if not _is_backwards(ffn, code))
     kept = [_with_form(ffn, code.ffns.get(down)) for ffn, down in downs if down not in code.not_downs]
-    shared = {ffn.path for ffn in code.ffns.values() if ffn.is_in_mixture}
+    shared = {ffn.path for ffn in code.ffns.values() if ffn.is_shared}
     return [replace(ffn, role="shared_experts") if ffn.role == "dense" and ffn.path in shared else ffn for ffn in kept]
+
+
+def _is_backwards(ffn: LayerFfn, code: Code) -> bool:
+    """An adapter's `down` comes before its `up`, and the two look like the transposed matrices of an FFN."""
+    read = code.ffns.get(matrix_name(ffn.up.weight.name))
+    if read is None or read.shape is None:
+        return False
+    return f"{read.path}.{read.names.up}" == matrix_name(ffn.down.weight.name)
+
+
+def _with_open_roles_doubted(code: Code, experts: Iterable[str]) -> Code:
+    """In a layer with routed experts, whose paths these are, only the code can tell dense from shared."""
+    layers = {layer[0] for layer in map(_LAYER.match, experts) if layer} if code.ffns else set()
+
+    def checked(ffn: CodeFfn) -> CodeFfn:
+        if ffn.is_routed or ffn.is_shared or not ffn.shape or layers.isdisjoint(outer_paths(ffn.down)):
+            return ffn
+        if ffn.joining and role_of(f"{ffn.path}.{ffn.names.up}", None) == "dense":
+            return ffn
+        return ffn.doubted(("the code does not show whether it is a dense FFN or a shared expert",))
+
+    return replace(code, ffns={down: checked(ffn) for down, ffn in code.ffns.items()}) if layers else code
 
 
 def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
@@ -129,6 +155,7 @@ def with_declared_by_code(
     declared: Sequence[Declared], code: Code, architecture: Architecture, weights: Sequence[Weight]
 ) -> tuple[Declared, ...]:
     """The code's own account of each stack that it was followed through. The usual keys speak for the other towers."""
+    code = _with_open_roles_doubted(code, (ffn.path for ffn in code.ffns.values() if ffn.is_routed))
     sites = {(known.site.at, known.site.names): known.site for known in architecture.from_code}
     stored = {pattern_of(matrix_name(weight.name)) for weight in weights} if code.ffns else set()
     gaps = list(_gaps(code))
@@ -173,7 +200,7 @@ def _declared(
             shape,
             ffn.decision,
             ffn.output_scale,
-            ffn.is_in_mixture,
+            ffn.is_shared,
         )
 
     for alike in by_key(ffns, likeness).values():
@@ -196,7 +223,7 @@ def _declared(
             tower=tower_of(config, site.scope, stack),
             scope=site.scope,
             layers=tuple(int(each.path.split(".")[position]) for each, _ in alike),
-            role="shared_experts" if ffn.is_in_mixture else role_of(f"{module}.{ffn.names.up}", experts),
+            role="shared_experts" if ffn.is_shared else role_of(f"{module}.{ffn.names.up}", experts),
             mtp=sounds_like_mtp(ffn.path),
             hidden_size=shape.hidden_size.value,
             intermediate_size=shape.width.value,

@@ -1,5 +1,7 @@
 """What reading a repository's code gives."""
 
+from typing import Literal
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -9,6 +11,9 @@ from ffn_inspect.detect.names import Names, without_expert
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.fusion import Fused
+
+Joining = Literal["added", "apart", "in series"]
+"""An FFN takes the routed experts' input and is added to them, has an input of its own, or precedes or follows."""
 
 
 class UnreadableCodeError(Exception):
@@ -43,6 +48,7 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     norm: Norm | None = None
     output_scale: float = 1.0
     is_in_mixture: bool = False  # it is no routed expert, and lies in the module of a layer that holds those
+    joining: Joining | None = None  # if a forward that uses it and routed experts was followed
     has_odd_order: bool = False  # of gate and up in a fused matrix, so that any order that has a name would be wrong
     unread_router: str | None = None  # the file and line at which experts are chosen by a rule that is not followed
     rule: Decision[Routing] | None = None
@@ -50,6 +56,14 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     @property
     def down(self) -> str:
         return f"{self.path}.{self.names.down}".lstrip(".")
+
+    @property
+    def is_routed(self) -> bool:
+        return "*" in self.path or bool(self.shape and self.shape.experts)
+
+    @property
+    def is_shared(self) -> bool:
+        return self.joining == "added" or (self.is_in_mixture and self.joining != "in series")
 
     def doubted(self, doubts: tuple[str, ...]) -> "CodeFfn":
         decision = replace(self.decision, doubts=(*self.decision.doubts, *doubts))

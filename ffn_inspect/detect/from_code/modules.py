@@ -4,11 +4,13 @@ import re
 from collections.abc import Callable
 from functools import lru_cache, partial
 from os.path import commonprefix
+from string import digits
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision, Evidence
+from ffn_inspect.detect.from_code.beside_experts import Uses, joining_of
 from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddOrderError, formula_of
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
 from ffn_inspect.detect.from_code.functions import functions_by_members
@@ -50,6 +52,7 @@ from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
 _NAME = re.compile(r"[\w-]{1,100}", re.ASCII)
+_EXPERT_KEY = re.compile(r"(expert_)?\d+")
 
 
 class Held(Struct, frozen=True):
@@ -110,9 +113,9 @@ class Walker:
         self._machine.spend(len(children))
         if not isinstance(self._machine.current(module.names.get("_modules", {})), dict):
             return Contents(loose=["0.?"])
-        is_list = module.kind.stands_in_for("ModuleList")
+        is_list = module.kind.stands_in_for("ModuleList") or (_holds_experts(name) and _has_numbered_keys(module))
         for key, (child, count) in _distinct(children, _holds_experts(name) and is_list).items():
-            word = "*" if count else key
+            word = key.rstrip(digits) + "*" if count else key
             if is_term(child, "parameter") and len(child.args[0]) > 1:
                 contents.matrices[child] = key
                 contents.loose.append(key)
@@ -222,12 +225,33 @@ class Walker:
         is_unchanged = all(old.ffn == now.ffn for old, now in zip(unsettled, again, strict=True))
         contents.ffns = [held for held in contents.ffns if held.parameters[0] in settled]
         contents.ffns += _with_rule([*again, *new], trace, result, is_layer)
+        joined = self._with_joinings(contents.ffns, uses, trace, result)
+        is_unchanged &= joined == contents.ffns
+        contents.ffns = joined
         claimed = {contents.matrices[p] for held in (*again, *new) if held.ffn.shape for p in held.parameters}
         contents.loose = [path for path in contents.loose if path not in claimed]
         if is_mixture:
             others = [matrix for matrix in _unclaimed(contents) if matrix in uses]
             contents.not_downs += [contents.matrices[m] for m in others if _is_no_down(uses[m], routed)]
         return bool(new) or not is_unchanged
+
+    def _with_joinings(
+        self, ffns: list[Held], uses: dict[Term, list[Term]], trace: list[Term], result: Value
+    ) -> list[Held]:
+        """The innermost forward that shows how an FFN is joined to routed experts decides."""
+        experts = _uses_of(list(filter(_is_routed, ffns)), uses)
+        if not experts.downs:
+            return ffns
+        projections = [term for term in trace if term.op == "project"]
+
+        def with_joining(held: Held) -> Held:
+            if _is_routed(held) or held.ffn.joining or not held.ffn.shape:
+                return held
+            self._machine.spend_on(trace)
+            joining = joining_of(_uses_of([held], uses), experts, projections, result)
+            return replace(held, ffn=replace(held.ffn, joining=joining))
+
+        return list(map(with_joining, ffns))
 
     def _surrounded(
         self,
@@ -242,8 +266,8 @@ class Walker:
         if held.around or not held.ffn.shape:
             return held
         self._machine.spend_on(trace)
-        downs = uses.get(held.parameters[0], [])
-        ups = [use for parameter in held.parameters[1:] for use in uses.get(parameter, [])]
+        own = _uses_of([held], uses)
+        ups, downs = own.ups, own.downs
         doubts = list(doubts_in_any_forward(ups, downs, trace))
         if is_only_ffn:
             doubts += doubts_in_own_forward(ups, downs, result, held.ffn.output_scale)
@@ -293,12 +317,22 @@ def _holds_experts(name: str) -> bool:
     return "*" in fold(f"layer.{name}.0.weight")
 
 
+def _has_numbered_keys(module: Instance) -> bool:
+    """Whether it is a `ModuleDict` that serves as a list of experts."""
+    members = module.names.get("_modules")
+    return module.kind.stands_in_for("ModuleDict") and isinstance(members, dict) and all(map(_is_expert_key, members))
+
+
+def _is_expert_key(key: Value) -> bool:
+    return isinstance(key, str) and _EXPERT_KEY.fullmatch(key) is not None
+
+
 def _distinct(children: dict[str, Value], are_experts: bool) -> dict[str, tuple[Value, int]]:
     """Each child with 0, or each kind of expert with how many there are of it."""
     if not are_experts:
         members = ((key, child) for key, child in children.items() if isinstance(child, (Instance, Term, Either)))
         return {key: (child, 0) for key, child in members if isinstance(key, str) and _NAME.fullmatch(key)}
-    alike = by_key((key for key in children if isinstance(key, str) and key.isdecimal()), lambda key: id(children[key]))
+    alike = by_key(filter(_is_expert_key, children), lambda key: id(children[key]))
     return {keys[0]: (children[keys[0]], len(keys)) for keys in alike.values()}
 
 
@@ -333,7 +367,7 @@ def _in_place_of(earlier: Held, held: Held | None) -> Held:
         return replace(earlier, ffn=earlier.ffn.doubted(held.ffn.decision.doubts), is_settled=True)
     # A module that stands for several has the name of only one of them in the owner.
     path = earlier.ffn.path if earlier.ffn.names.down == held.ffn.names.down else held.ffn.path
-    ffn = replace(held.ffn, path=path, output_scale=earlier.ffn.output_scale)
+    ffn = replace(held.ffn, path=path, output_scale=earlier.ffn.output_scale, joining=earlier.ffn.joining)
     if ffn.shape and earlier.ffn.shape:
         ffn = replace(ffn, shape=replace(ffn.shape, experts=earlier.ffn.shape.experts))
     return replace(held, ffn=ffn.doubted(earlier.around), is_settled=True, around=earlier.around)
@@ -341,6 +375,11 @@ def _in_place_of(earlier: Held, held: Held | None) -> Held:
 
 def _is_routed(held: Held) -> bool:
     return bool(held.ffn.shape and held.ffn.shape.experts)
+
+
+def _uses_of(ffns: list[Held], uses: dict[Term, list[Term]]) -> Uses:
+    ups = [use for held in ffns for parameter in held.parameters[1:] for use in uses.get(parameter, [])]
+    return Uses(ups, [use for held in ffns for use in uses.get(held.parameters[0], [])])
 
 
 def _is_no_down(uses: list[Term], routed: set[Term]) -> bool:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from itertools import accumulate
 
 from msgspec.structs import replace
 
@@ -32,7 +31,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 from ffn_inspect.detect.from_code.loaders import ANYTHING, written_by_loaders
 from ffn_inspect.detect.from_code.modules import Contents, Walker
 from ffn_inspect.detect.from_config import MOST_FFNS
-from ffn_inspect.detect.names import is_numbered, matrix_name, pattern_of, sounds_like_ffn
+from ffn_inspect.detect.names import is_numbered, matrix_name, outer_paths, pattern_of, sounds_like_ffn
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import fold
 from ffn_inspect.forms import Form
@@ -203,12 +202,11 @@ def _code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
 
 def _with_shared_marked(ffns: list[CodeFfn]) -> list[CodeFfn]:
     """Whatever they are called."""
-    routed = {ffn.path for ffn in ffns if "*" in ffn.path or (ffn.shape and ffn.shape.experts)}
+    routed = {ffn.path for ffn in ffns if ffn.is_routed}
     mixtures = {module[0] for module in map(_MODULE_OF_A_LAYER.match, routed) if module}
 
     def is_in_mixture(ffn: CodeFfn) -> bool:
-        outer = accumulate(f"{word}." for word in ffn.path.split(".")[:-1])
-        return bool(ffn.shape) and ffn.path not in routed and not mixtures.isdisjoint(outer)
+        return bool(ffn.shape) and ffn.path not in routed and not mixtures.isdisjoint(outer_paths(ffn.path))
 
     return [replace(ffn, is_in_mixture=True) if mixtures and is_in_mixture(ffn) else ffn for ffn in ffns]
 

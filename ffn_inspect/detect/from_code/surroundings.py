@@ -57,7 +57,7 @@ def doubts_in_own_forward(ups: list[Term], downs: list[Term], result: Value, out
     """For a module that is only an FFN. It may have a norm, a residual and weights for its output, and nothing else."""
     inputs = [term for up in ups for term in origins(up.args[0], PICKS)]
     yield from (_before(term) for term in inputs if not is_argument(term) and term.op != "norm")
-    after = _resting_on(downs, result)
+    after = resting_on(downs, result)
     for term in after:
         if term in downs or term.op == "norm":
             continue
@@ -83,7 +83,7 @@ def doubts_in_any_forward(ups: list[Term], downs: list[Term], trace: list[Term])
 
 def doubts_beside_experts(ups: list[Term], downs: list[Term], result: Value, output_scale: float) -> Iterator[str]:
     """A shared expert is taken to be added as it is, or by a gate."""
-    after = _resting_on(downs, result)
+    after = resting_on(downs, result)
     # If it is built as the routed experts are, its uses include theirs, which take only some of the tokens.
     if not after or all(term.op in PICKS for up in ups for term in origins(up.args[0], MOVES)):
         yield "the forward of the mixture around it does not use it"
@@ -103,7 +103,7 @@ def ends_a_way(term: Term) -> bool:
     return term.op in ("project", *BLANKS) and not is_data
 
 
-def _resting_on(downs: list[Term], result: Value) -> dict[Term, None]:
+def resting_on(downs: list[Term], result: Value) -> dict[Term, None]:
     """The terms on the ways from the down projections to the result, in their order."""
     found: dict[Term, None] = {}
     known: dict[int, bool] = {}

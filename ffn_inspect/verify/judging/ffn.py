@@ -14,6 +14,8 @@ from ffn_inspect.verify.references import Runnable
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, unconfirmed, worst
 from ffn_inspect.wording import ranges
 
+_ANY_FITS = "the form is unknown, and most formulas give the same output here"
+
 
 def judge_ffn(
     loaded: LoadedCase, operands: Operands, build: Callable[[], Runnable], with_rivals: bool = True
@@ -39,8 +41,11 @@ def judge_ffn(
             return Verdict(status="mismatch", against=against, fits=fit.spec if fit else None)
         if fit is None:
             return Verdict(status="unconfirmed", against=against, reason="the form is unknown, and no known form fits")
-        form = fit
-        loaded.adopt(ffn, form)
+        verdict = replace(judge_form(observed, trial, fit, rivals_of(ffn, fit)), against=against)
+        if verdict.status != "verified":  # so the fit is only the first of many
+            return Verdict(status="unconfirmed", against=against, reason=_ANY_FITS)
+        loaded.adopt(ffn, fit)
+        return verdict
     rivals = rivals_of(ffn, form) if with_rivals else {}
     # A claim that the probes cannot tell from another detected form has not been shown to be the right one.
     detected = ffn.form

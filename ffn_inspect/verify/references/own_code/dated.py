@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from copy import copy
 from typing import Any
+from unittest.mock import patch
 
 import torch
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, configuration_utils
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, configuration_utils, modeling_utils
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from ffn_inspect.compute.model_code.process import replaced
@@ -78,6 +79,8 @@ def as_it_expects() -> Iterator[None]:
         patches.enter_context(replaced(PreTrainedConfig, "convert_rope_params_to_dict", convert))
         make = _unless_it_has_a_constructor(configuration_utils.dataclass)
         patches.enter_context(replaced(configuration_utils, "dataclass", make))
+        # transformers 4 cleared this while it built a model whose weights it was about to load.
+        patches.enter_context(patch.object(modeling_utils, "_init_weights", False, create=True))
         # Compiling changes no formula, takes long, and hides operations from the guard.
         for owner, name in ((torch, "compile"), (torch.jit, "script")):
             patches.enter_context(replaced(owner, name, _uncompiled))

@@ -25,7 +25,8 @@ _CONSTRUCTOR = re.compile(r"__init__|_*post_init_*|_*(build|create|make|setup|in
 # What a statement without a result may do or check, and still be no concern of an FFN whose weights are loaded.
 _OTHER_BUSINESS = re.compile(
     r"(?<![a-z])(init(?!__)|reset_param|tie_|attn|attention|flash|heads|rope|rotary|alibi|mask|pos_|embed|tokenizer|cache"
-    r"|checkpointing|freeze|requires_grad|cuda|logg|print|warn)|\.(data|weight|bias)\.\w+_\(",
+    r"|(pad|bos|eos|special)_token|checkpointing|freeze|requires_grad|cuda|logg|print|warn)"
+    r"|\.(data|weight|bias)\.\w+_\(",
     re.IGNORECASE,
 )
 _OF_AN_FFN = re.compile(r"mlp|ffn|feed_?forward|expert|moe|glu|(?<![a-z])act(ivation)?(?![a-z])", re.IGNORECASE)
