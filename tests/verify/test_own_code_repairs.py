@@ -72,6 +72,13 @@ def test_a_failure_that_may_concern_the_ffn_leaves_it_unconfirmed(repository, in
     assert reason in said
 
 
+def test_a_part_whose_config_skips_the_constructor_of_its_parent(repository):
+    code = code_with(top="class Bare(PretrainedConfig):\n    def __init__(self, size=16):\n        self.size = size")
+    code = code.replace("class Layer(nn.Module)", "class Layer(PreTrainedModel)")
+    code = code.replace("super().__init__()\n        # before", "super().__init__(Bare())")
+    assert verified(repository(code), claim="swiglu") == ("verified", "")
+
+
 def test_an_ffn_whose_base_class_is_missing_is_unconfirmed(repository):
     status, said = verified(repository(code_with(top="import absent").replace("MLP(nn.Module)", "MLP(absent.Base)")))
     assert (status, "absent.Base" in said) == ("unconfirmed", True)

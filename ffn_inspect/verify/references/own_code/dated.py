@@ -81,6 +81,9 @@ def as_it_expects() -> Iterator[None]:
         patches.enter_context(replaced(configuration_utils, "dataclass", make))
         # transformers 4 cleared this while it built a model whose weights it was about to load.
         patches.enter_context(patch.object(modeling_utils, "_init_weights", False, create=True))
+        # It also took a config whose constructor skips the parent's, and so never sets these.
+        for name in ("_attn_implementation_internal", "_experts_implementation_internal"):
+            patches.enter_context(patch.object(PreTrainedConfig, name, None, create=True))
         # Compiling changes no formula, takes long, and hides operations from the guard.
         for owner, name in ((torch, "compile"), (torch.jit, "script")):
             patches.enter_context(replaced(owner, name, _uncompiled))
