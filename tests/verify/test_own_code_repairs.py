@@ -22,6 +22,8 @@ from fixtures.own_repository import (
         {"top": "try:\n    import absent\nexcept ImportError:\n    raise ImportError('install it')"},
         {"top": "from .left_out import quantize\nimport torch.dropped\ntorch.set_default_dtype(torch.bfloat16)"},
         {"model": "self.tokenizer = __import__('transformers').AutoTokenizer.from_pretrained('org/tokenizer')"},
+        {"model": "self.tokenizer = config.dropped\n        if self.tokenizer is not None: self.add_pad_token()"},
+        {"top": "import transformers", "mlp": "if transformers.modeling_utils._init_weights: self.act = F.relu"},
         {"model": "self.layers_are_decoders = config.is_decoder; assert config.pad_token_id is None"},
         {"mlp": "self.act = act if torch.linspace(0, 1, 2)[1].item() == 1 else None"},
         {"top": "import sys\nif not torch.cuda.is_available(): sys.exit('no GPU')"},
@@ -68,6 +70,13 @@ def test_a_failure_that_may_concern_the_ffn_leaves_it_unconfirmed(repository, in
     status, said = verified(repository(code_with(**{"top": "import absent"} | insertions)))
     assert status == "unconfirmed"
     assert reason in said
+
+
+def test_a_part_whose_config_skips_the_constructor_of_its_parent(repository):
+    code = code_with(top="class Bare(PretrainedConfig):\n    def __init__(self, size=16):\n        self.size = size")
+    code = code.replace("class Layer(nn.Module)", "class Layer(PreTrainedModel)")
+    code = code.replace("super().__init__()\n        # before", "super().__init__(Bare())")
+    assert verified(repository(code), claim="swiglu") == ("verified", "")
 
 
 def test_an_ffn_whose_base_class_is_missing_is_unconfirmed(repository):
