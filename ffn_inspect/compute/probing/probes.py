@@ -34,11 +34,11 @@ class Ruler(Struct, frozen=True):
     def spread(self, directions: Tensor) -> Tensor:
         """`TOKENS` directions on the CPU, stretched so that equally many lie at each scale."""
         sizes = torch.tensor(self.scales_of_probes) / self.gain
-        return directions / _rms(directions)[:, None] * sizes[:, None]
+        return directions / rms(directions)[:, None] * sizes[:, None]
 
     def scales_of(self, x: Tensor) -> list[float]:
         """The scale that each token is nearest to."""
-        distances = (self.gain * _rms(x.double()).cpu()[:, None] / torch.tensor(self.scales)).log().abs()
+        distances = (self.gain * rms(x.double()).cpu()[:, None] / torch.tensor(self.scales)).log().abs()
         return [self.scales[nearest] for nearest in distances.argmin(-1).tolist()]
 
 
@@ -116,5 +116,5 @@ def _pooled(misses: list[float], sizes: list[float], scales: list[float]) -> dic
     return errors
 
 
-def _rms(x: Tensor) -> Tensor:
+def rms(x: Tensor) -> Tensor:
     return x.square().mean(-1).sqrt()

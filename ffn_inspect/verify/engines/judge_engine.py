@@ -9,7 +9,7 @@ from torch import Tensor
 from ffn_inspect.checkpoint.matrices import open_weight
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
 from ffn_inspect.compute.probing.mixture_probes import Tokens, routing_errors
-from ffn_inspect.compute.probing.probes import TOKENS, gain_of
+from ffn_inspect.compute.probing.probes import TOKENS, gain_of, rms
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.errors import InspectError
 from ffn_inspect.layouts.grids import ceil_div
@@ -209,7 +209,7 @@ def _logit_errors(loaded: LoadedCase, tokens: Tokens, precision: Precision) -> T
     """[tokens], if each weight of the router errs by a unit in its last place."""
     router = loaded.parts["router"]
     gain = gain_of(router if router.shape[1] == loaded.width else router.T)
-    return torch.finfo(getattr(torch, precision)).eps * gain * tokens.x.square().mean(-1).sqrt()
+    return torch.finfo(getattr(torch, precision)).eps * gain * rms(tokens.x)
 
 
 def _of_branch(evidence: Evidence, answers: Answers) -> Verdict:

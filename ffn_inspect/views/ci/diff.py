@@ -1,6 +1,5 @@
 """A comparison as JUnit cases and as GitHub's annotations."""
 
-import math
 from collections.abc import Iterator
 
 from ffn_inspect.checks.places import where
@@ -9,7 +8,7 @@ from ffn_inspect.diff.results import Change, Gap, Place
 from ffn_inspect.groups import by_key
 from ffn_inspect.views.ci.github import Annotation, as_github
 from ffn_inspect.views.ci.junit import Case, Suite, as_junit
-from ffn_inspect.views.diff.summary import percent, summary
+from ffn_inspect.views.diff.summary import percent, summary, worst_of
 from ffn_inspect.wording import ranges
 
 _MOST_EXAMPLES = 10
@@ -34,7 +33,7 @@ def _case(name: str, changes: list[Change], gaps: list[Gap]) -> Case:
     lines = [*map(_line, changes), *(f"not compared: {gap.reason}" for gap in gaps)]
     findings = [change for change in changes if not change.is_same]
     if findings:
-        worst = _worst(findings)
+        worst = worst_of(findings)
         return Case(name, "failure", _line(worst), kind=worst.relation, lines=lines)
     if gaps:
         return Case(name, "error", f"not compared: {gaps[0].reason}", lines=lines)
@@ -50,7 +49,7 @@ def _annotations(diff: Diff) -> Iterator[Annotation]:
     for relation, changes in by_key(findings, lambda change: change.relation).items():
         paths = dict.fromkeys(_path(change.place) or change.place.role for change in changes)
         causes = by_key(changes, lambda change: (change.part, change.detail))
-        examples = [_worst(alike) for alike in causes.values()]
+        examples = [worst_of(alike) for alike in causes.values()]
         lines = [f"{subject}: {where(list(paths))}"]
         lines += [f"{_name(example.place)}: {_line(example)}" for example in examples[:_MOST_EXAMPLES]]
         if len(examples) > _MOST_EXAMPLES:
@@ -76,11 +75,6 @@ def _path(place: Place) -> str:
 def _name(place: Place) -> str:
     path = _path(place)
     return f"{path} ({place.role})" if path else place.role
-
-
-def _worst(changes: list[Change]) -> Change:
-    """One that names a cause, if there is any."""
-    return max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
 
 
 def _line(change: Change) -> str:

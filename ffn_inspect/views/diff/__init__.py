@@ -12,7 +12,7 @@ from ffn_inspect.groups import by_key
 from ffn_inspect.views.diff.on_text import text_sections
 from ffn_inspect.views.diff.pictures import diff_pictures
 from ffn_inspect.views.diff.places import Namer, layers, moves_text
-from ffn_inspect.views.diff.summary import percent, summary
+from ffn_inspect.views.diff.summary import percent, summary, worst_of
 from ffn_inspect.views.document import (
     Bar,
     Block,
@@ -100,7 +100,7 @@ def _one_for_each_cause(groups: list[list[Change]]) -> Iterator[list[Change]]:
         at, changes = numbered
         if changes[0].relation != "changed" or len({change.detail for change in changes}) == 1:
             return at
-        return re.sub(r"[-+\d.,]*\d", "", _worst(changes).detail or "")
+        return re.sub(r"[-+\d.,]*\d", "", worst_of(changes).detail or "")
 
     for alike in by_key(enumerate(groups), cause).values():
         changes = [change for _, group in alike for change in group]
@@ -182,7 +182,7 @@ def _remarks(changes: Sequence[Change]) -> Iterator[str]:
     if changes[0].relation == "moved":
         yield moves_text(changes)
         return
-    worst = _worst(changes)
+    worst = worst_of(changes)
     if worst.detail and worst.detail != TOO_MUCH:  # which the columns say
         is_general = all(change.detail == worst.detail for change in changes)
         yield worst.detail if is_general else f"{worst.part} of layer {worst.place.layer}: {worst.detail}"
@@ -190,10 +190,6 @@ def _remarks(changes: Sequence[Change]) -> Iterator[str]:
         moves = [f"{number}←{source}" for number, source in zip(worst.experts, worst.permutation, strict=True)]
         rest = f" and {len(moves) - _MOST_MOVES:,} more (see --json)" if len(moves) > _MOST_MOVES else ""
         yield f"{_ROUTER[worst.router_followed]}B←A: {' '.join(moves[:_MOST_MOVES])}{rest}"
-
-
-def _worst(changes: Sequence[Change]) -> Change:
-    return max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
 
 
 def _distinguishing_place(changes: list[Change], groups: list[list[Change]], namer: Namer) -> str:

@@ -102,6 +102,11 @@ def _qualifier(diff: Diff) -> str | None:
     return f"the largest error, {percent(max(errors))}, is within {bound}"
 
 
+def worst_of(changes: Sequence[Change]) -> Change:
+    """One that names a cause, if there is any."""
+    return max(changes, key=lambda change: (bool(change.detail), math.inf if change.error is None else change.error))
+
+
 def percent(error: float) -> str:
     if error >= 10:
         return "∞" if math.isinf(error) else f"{error:.3g}×"
