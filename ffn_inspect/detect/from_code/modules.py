@@ -3,20 +3,18 @@
 import re
 from collections.abc import Callable
 from functools import lru_cache, partial
-from os.path import commonprefix
 from string import digits
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from ffn_inspect.detect.evidence import Decision, Evidence
+from ffn_inspect.detect.evidence import Decision
 from ffn_inspect.detect.from_code.beside_experts import Uses, joining_of
-from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddOrderError, formula_of
-from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
+from ffn_inspect.detect.from_code.contents import Contents, Held
+from ffn_inspect.detect.from_code.describe import ffn_ending_in
+from ffn_inspect.detect.from_code.found import CodeFfn, Size
 from ffn_inspect.detect.from_code.functions import functions_by_members
 from ffn_inspect.detect.from_code.interpreter.building import LAYER_NUMBER, complete
 from ffn_inspect.detect.from_code.interpreter.machine import ATTENTION, Machine
-from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import (
     CONSTANTS,
     MISSING,
@@ -30,7 +28,6 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Value,
     is_module,
     is_term,
-    keys_of,
     options_of,
     terms_in,
 )
@@ -44,32 +41,14 @@ from ffn_inspect.detect.from_code.surroundings import (
     is_argument,
     origins,
 )
-from ffn_inspect.detect.names import Names, matrix_name, sounds_like_ffn
+from ffn_inspect.detect.names import sounds_like_ffn
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.formats.folding import fold
-from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
 _NAME = re.compile(r"[\w-]{1,100}", re.ASCII)
 _EXPERT_KEY = re.compile(r"(expert_)?\d+")
-
-
-class Held(Struct, frozen=True):
-    """An FFN within a module, by its parameters."""
-
-    ffn: CodeFfn  # with its path from that module
-    parameters: tuple[Term, ...]  # down is the first
-    is_settled: bool = False  # the module around its own has been followed too
-    around: tuple[str, ...] = ()  # the doubts about what is done to its input and output, which its `ffn` has too
-
-
-class Contents(Struct):
-    ffns: list[Held] = []
-    matrices: dict[Term, str] = {}  # the names of those that are near enough to be used by the module's owner
-    loose: list[str] = []  # the matrices in no FFN, and the modules that could not be built
-    not_downs: list[str] = []  # the matrices of a mixture that take its input, or its experts' output
-    biased: dict[Term, bool | None] = {}  # `None` if it is not known
 
 
 class Walker:
@@ -211,7 +190,7 @@ class Walker:
         settled = known - {held.parameters[0] for held in unsettled}
         projections = [term for term in trace if term.op == "project" and term.args[1].parameter in contents.matrices]
         uses = by_key(projections, lambda term: term.args[1].parameter)
-        read = {down: self._read(uses[down], contents, result) for down in uses if down not in settled}
+        read = {down: ffn_ending_in(machine, uses[down], contents, result) for down in uses if down not in settled}
         again = [_in_place_of(held, read.get(held.parameters[0])) for held in unsettled]
         new = [held for down, held in read.items() if held and down not in known]
         is_layer = name.isdecimal()
@@ -275,41 +254,6 @@ class Walker:
             doubts += doubts_beside_experts(ups, downs, result, held.ffn.output_scale)
         around = tuple(map(printable, doubts[:1]))
         return replace(held, ffn=held.ffn.doubted(around), around=around)
-
-    def _read(self, uses: list[Term], contents: Contents, result: Value) -> Held | None:
-        down: Matrix = uses[0].args[1]
-        upstream = list(terms_in([use.args[0] for use in uses], stop=ends_a_way))
-        self._machine.spend_on(upstream)
-        feeding = [term.args[1] for term in upstream if term.op == "project"]
-        ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
-        # What follows a choice among experts, and is no expert, leads back from their latent space.
-        is_expert = down.experts or "*" in contents.matrices[down.parameter]
-        has_experts = any("*" in path for path in contents.matrices.values())
-        follows_experts = any(matrix.experts for matrix in feeding) or (
-            has_experts and any(term.op == "topk" for term in upstream)
-        )
-        if not ups or (follows_experts and not is_expert):
-            return None
-        try:
-            formula = formula_of(self._machine, uses)
-            if not all(m.parameter in contents.matrices and _chains(m, down) for m in (formula.gate, formula.up) if m):
-                raise NotFollowedError(f"at {uses[0].place}, the projections do not fit one another")
-        except NotFollowedError as error:
-            path, names = _named(contents, None, ups[0], down)
-            unread = Decision(Form(None, None), doubts=(printable(str(error)),))
-            is_odd = isinstance(error, OddOrderError)
-            ffn = CodeFfn(path=path, names=names, shape=None, decision=unread, has_odd_order=is_odd)
-            return Held(ffn, (down.parameter, *(up.parameter for up in ups)))
-        path, names = _named(contents, formula.gate, formula.up, down)
-        ffn = CodeFfn(
-            path=path,
-            names=names,
-            shape=_shape(formula, down, contents),
-            decision=_decision(formula, names),
-            norm=formula.norm,
-            output_scale=_output_scale(result, uses),
-        )
-        return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
 
 
 @lru_cache(maxsize=1024)
@@ -455,64 +399,3 @@ def _may_widen(parameters: list[Term]) -> bool:
         return _may_chain(parameters)
     oblongs = {(rows, columns) for rows, columns in sides if rows != columns}
     return any(oblongs & {(columns, rows), (2 * columns, rows), (columns, 2 * rows)} for rows, columns in oblongs)
-
-
-def _chains(up: Matrix, down: Matrix) -> bool:
-    return up.inputs == down.outputs and up.outputs in (down.inputs, 2 * down.inputs)
-
-
-def _named(contents: Contents, gate: Matrix | None, up: Matrix, down: Matrix) -> tuple[str, Names]:
-    """The path that the matrices have in common, and their names within it."""
-    names = [matrix_name(f".{contents.matrices[m.parameter]}")[1:].split(".") for m in (gate, up, down) if m]
-    shared = commonprefix([words[:-1] for words in names])  # noqa: RUF071 - of words, not letters
-    *gate_name, up_name, down_name = (".".join(words[len(shared) :]) for words in names)
-    return ".".join(shared), Names(next(iter(gate_name), None), up_name, down_name)
-
-
-def _size(value: int) -> Size:
-    return Size(int(value), keys_of(value))
-
-
-def _shape(formula: Formula, down: Matrix, contents: Contents) -> Shape:
-    roles = {"gate": formula.gate, "up": formula.up, "down": down}
-    biased = {role: contents.biased[matrix.parameter] for role, matrix in roles.items() if matrix}
-    return Shape(
-        hidden_size=_size(down.outputs),
-        width=_size(down.inputs),
-        experts=_size(down.experts) if down.experts else None,
-        fused=formula.fused,
-        transposed=(formula.up.transposed, down.transposed),
-        is_end_to_end=down.is_end_to_end,
-        biases=None if None in biased.values() else tuple(role for role in biased if biased[role]),
-        built_at=str(down.parameter.place),
-    )
-
-
-def _decision(formula: Formula, names: Names) -> Decision[Form]:
-    form = formula.form
-    if not form.is_known:
-        return Decision(form, doubts=(f"the activation is unknown: {formula.place} computes none of the known ones",))
-    text = f"{formula.place} computes {form.formula}"
-    if names.gate:
-        text += f", with g from {names.gate}"
-    elif formula.fused:
-        text += f", with {names.up} split {formula.fused}"
-    keys = dict.fromkeys(filter(None, (formula.activation_key, *formula.keys)))
-    evidence = Evidence("code", printable(text)), *(Evidence("key", "", key) for key in keys)
-    doubts = [printable(formula.doubt)] if formula.doubt else []
-    if formula.norm and formula.norm.type == "other":
-        doubts.append("what the norm before the down projection does is not followed")
-    return Decision(form, evidence, tuple(doubts), formula.activation_key)
-
-
-def _output_scale(result: Value, uses: list[Term]) -> float:
-    """The constant by which a module multiplies its down projection, if that is all that it returns."""
-    scale = 1.0
-    while is_term(result, "mul", "div", *RESHAPES) and result.args:
-        constants = [arg for arg in result.args[:2] if isinstance(arg, int | float) and arg]
-        if result.op in ("mul", "div"):
-            if len(constants) != 1 or (result.op == "div" and constants[0] is result.args[0]):
-                return 1.0
-            scale *= constants[0] if result.op == "mul" else 1 / constants[0]
-        result = next((arg for arg in result.args if isinstance(arg, Term)), None)
-    return scale if any(result is use for use in uses) else 1.0

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.evidence import Decision, Evidence, key_evidence
+from ffn_inspect.detect.from_code.contents import Contents
 from ffn_inspect.detect.from_code.files import OWN, Files
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Size, UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import Interpreter
@@ -29,7 +30,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     keyed,
 )
 from ffn_inspect.detect.from_code.loaders import ANYTHING, written_by_loaders
-from ffn_inspect.detect.from_code.modules import Contents, Walker
+from ffn_inspect.detect.from_code.modules import Walker
 from ffn_inspect.detect.from_config import MOST_FFNS
 from ffn_inspect.detect.names import is_numbered, matrix_name, outer_paths, pattern_of, sounds_like_ffn
 from ffn_inspect.errors import InspectError

@@ -1,0 +1,121 @@
+"""Describe one FFN from the projections that a forward made: its names, shape, form and evidence."""
+
+from os.path import commonprefix
+
+from ffn_inspect.detect.evidence import Decision, Evidence
+from ffn_inspect.detect.from_code.contents import Contents, Held
+from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddOrderError, formula_of
+from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.tensors import RESHAPES, Matrix
+from ffn_inspect.detect.from_code.interpreter.values import (
+    Term,
+    Value,
+    is_term,
+    keys_of,
+    terms_in,
+)
+from ffn_inspect.detect.from_code.surroundings import (
+    ends_a_way,
+)
+from ffn_inspect.detect.names import Names, matrix_name
+from ffn_inspect.forms import Form
+from ffn_inspect.wording import printable
+
+
+def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result: Value) -> Held | None:
+    """`uses` are the projections by one matrix. `None` if that matrix is no down projection."""
+    down: Matrix = uses[0].args[1]
+    upstream = list(terms_in([use.args[0] for use in uses], stop=ends_a_way))
+    machine.spend_on(upstream)
+    feeding = [term.args[1] for term in upstream if term.op == "project"]
+    ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
+    # What follows a choice among experts, and is no expert, leads back from their latent space.
+    is_expert = down.experts or "*" in contents.matrices[down.parameter]
+    has_experts = any("*" in path for path in contents.matrices.values())
+    follows_experts = any(matrix.experts for matrix in feeding) or (
+        has_experts and any(term.op == "topk" for term in upstream)
+    )
+    if not ups or (follows_experts and not is_expert):
+        return None
+    try:
+        formula = formula_of(machine, uses)
+        if not all(m.parameter in contents.matrices and _chains(m, down) for m in (formula.gate, formula.up) if m):
+            raise NotFollowedError(f"at {uses[0].place}, the projections do not fit one another")
+    except NotFollowedError as error:
+        path, names = _named(contents, None, ups[0], down)
+        unread = Decision(Form(None, None), doubts=(printable(str(error)),))
+        is_odd = isinstance(error, OddOrderError)
+        ffn = CodeFfn(path=path, names=names, shape=None, decision=unread, has_odd_order=is_odd)
+        return Held(ffn, (down.parameter, *(up.parameter for up in ups)))
+    path, names = _named(contents, formula.gate, formula.up, down)
+    ffn = CodeFfn(
+        path=path,
+        names=names,
+        shape=_shape(formula, down, contents),
+        decision=_decision(formula, names),
+        norm=formula.norm,
+        output_scale=_output_scale(result, uses),
+    )
+    return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
+
+
+def _chains(up: Matrix, down: Matrix) -> bool:
+    return up.inputs == down.outputs and up.outputs in (down.inputs, 2 * down.inputs)
+
+
+def _named(contents: Contents, gate: Matrix | None, up: Matrix, down: Matrix) -> tuple[str, Names]:
+    """The path that the matrices have in common, and their names within it."""
+    names = [matrix_name(f".{contents.matrices[m.parameter]}")[1:].split(".") for m in (gate, up, down) if m]
+    shared = commonprefix([words[:-1] for words in names])  # noqa: RUF071 - of words, not letters
+    *gate_name, up_name, down_name = (".".join(words[len(shared) :]) for words in names)
+    return ".".join(shared), Names(next(iter(gate_name), None), up_name, down_name)
+
+
+def _size(value: int) -> Size:
+    return Size(int(value), keys_of(value))
+
+
+def _shape(formula: Formula, down: Matrix, contents: Contents) -> Shape:
+    roles = {"gate": formula.gate, "up": formula.up, "down": down}
+    biased = {role: contents.biased[matrix.parameter] for role, matrix in roles.items() if matrix}
+    return Shape(
+        hidden_size=_size(down.outputs),
+        width=_size(down.inputs),
+        experts=_size(down.experts) if down.experts else None,
+        fused=formula.fused,
+        transposed=(formula.up.transposed, down.transposed),
+        is_end_to_end=down.is_end_to_end,
+        biases=None if None in biased.values() else tuple(role for role in biased if biased[role]),
+        built_at=str(down.parameter.place),
+    )
+
+
+def _decision(formula: Formula, names: Names) -> Decision[Form]:
+    form = formula.form
+    if not form.is_known:
+        return Decision(form, doubts=(f"the activation is unknown: {formula.place} computes none of the known ones",))
+    text = f"{formula.place} computes {form.formula}"
+    if names.gate:
+        text += f", with g from {names.gate}"
+    elif formula.fused:
+        text += f", with {names.up} split {formula.fused}"
+    keys = dict.fromkeys(filter(None, (formula.activation_key, *formula.keys)))
+    evidence = Evidence("code", printable(text)), *(Evidence("key", "", key) for key in keys)
+    doubts = [printable(formula.doubt)] if formula.doubt else []
+    if formula.norm and formula.norm.type == "other":
+        doubts.append("what the norm before the down projection does is not followed")
+    return Decision(form, evidence, tuple(doubts), formula.activation_key)
+
+
+def _output_scale(result: Value, uses: list[Term]) -> float:
+    """The constant by which a module multiplies its down projection, if that is all that it returns."""
+    scale = 1.0
+    while is_term(result, "mul", "div", *RESHAPES) and result.args:
+        constants = [arg for arg in result.args[:2] if isinstance(arg, int | float) and arg]
+        if result.op in ("mul", "div"):
+            if len(constants) != 1 or (result.op == "div" and constants[0] is result.args[0]):
+                return 1.0
+            scale *= constants[0] if result.op == "mul" else 1 / constants[0]
+        result = next((arg for arg in result.args if isinstance(arg, Term)), None)
+    return scale if any(result is use for use in uses) else 1.0

@@ -1,0 +1,157 @@
+"""Routers, routed experts and the FFNs beside them, as the reader finds them in source."""
+
+import textwrap
+
+import pytest
+
+from ffn_inspect import check_model, inspect_model
+from fixtures.own_source import TWO, build, source, write
+
+EXPERTS = """
+class Expert(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.a, self.b = nn.Linear(c.size, c.wide), nn.Linear(c.wide, c.size)
+    def forward(self, x):
+        return self.b(F.relu(self.a(x)))
+"""
+MIXTURE = "self.experts = nn.ModuleList([Expert(c) for _ in range(6)]); self.gate = nn.Linear(c.size, 6, bias=False)"
+MIXING = """
+y = torch.zeros_like(x)
+for n, expert in enumerate(self.experts):
+    token, slot = torch.where(chosen == n)
+    y.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+"""
+
+
+@pytest.mark.parametrize(
+    ("choosing", "result", "expected"),
+    [
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)", "y", "softmax, top 2"),
+        ("top, chosen = self.gate(x).topk(3)\nweights = top.softmax(-1)", "y", "softmax, top 3, renormalised"),
+        (
+            "weights, chosen = self.gate(x).sigmoid().topk(2)\nweights /= weights.sum(-1, keepdim=True)",
+            "y * 2.5",
+            "sigmoid, top 2, renormalised, × 2.5",
+        ),
+        ("weights, chosen = (self.gate(x) / 2).softmax(-1).topk(2)", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nweights = weights.sqrt()", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)", "y.tanh()", None),
+        ("weights, chosen = self.gate(x * 0.1).softmax(-1).topk(2)", "y", None),
+        ("weights, chosen = self.gate(F.normalize(x)).softmax(-1).topk(2)", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nchosen = (chosen + 1) % 6", "y", None),
+        ("weights, chosen = self.gate(x).softmax(-1).topk(2)\nchosen = chosen.flip(-1)", "y", None),
+        ("weights, _ = self.gate(x).softmax(-1).topk(2)\nchosen = x[:, :2].long()", "y", None),
+    ],
+)
+def test_routers(tmp_path, choosing, result, expected):
+    build(tmp_path, source(MIXTURE, f"{choosing}{MIXING}return {result}", EXPERTS))
+    inspection = inspect_model(tmp_path)
+    ffn = inspection.layer_ffns[0]
+    assert any("the router's rule at modeling.py:" in doubt for doubt in ffn.mixture.doubts) == (expected is None)
+    assert (ffn.basis, ffn.experts) == ("code", 6)
+    assert (ffn.mixture.routing.text if ffn.mixture.basis == "code" else None) == expected
+
+
+CHOOSING = "weights, chosen = self.gate(x).softmax(-1).topk(2)"
+
+
+def test_experts_that_are_scaled_before_they_are_weighted(tmp_path):
+    mixing = MIXING.replace("expert(x[token])", "(2 * expert(x[token]))")
+    build(tmp_path, source(MIXTURE, f"{CHOOSING}{mixing}return y", EXPERTS))
+    assert inspect_model(tmp_path).layer_ffns[0].mixture.basis != "code"
+
+
+@pytest.mark.parametrize(
+    ("result", "basis"), [("y + self.shared(x)", "code"), ("y + self.shared(x) / 2", "inferred"), ("y", "inferred")]
+)
+def test_a_shared_expert_is_added_as_it_is(tmp_path, result, basis):
+    build(tmp_path, source(f"{MIXTURE}; self.shared = Expert(c)", f"{CHOOSING}{MIXING}return {result}", EXPERTS))
+    assert {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns if not ffn.experts} == {basis}
+
+
+def test_further_routers_are_not_paired_into_an_ffn(tmp_path):
+    init = f"{MIXTURE}; self.audio, self.image = (nn.Linear(c.size, 6, bias=False) for _ in range(2))"
+    choosing = CHOOSING.replace("self.gate(x)", "(self.gate(x) + self.audio(x) + self.image(x))")
+    build(tmp_path, source(init, f"{choosing}{MIXING}return y", EXPERTS))
+    assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts"}
+
+
+def test_an_ffn_within_a_mixture_is_a_shared_expert_whatever_its_name(tmp_path):
+    text = source(f"{MIXTURE}; self.fixed = Expert(c)", f"{CHOOSING}{MIXING}return y + self.fixed(x)", EXPERTS)
+    for make in (write, build):
+        make(tmp_path, text)
+        assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts", "shared_experts"}
+
+
+BESIDE = f"""{EXPERTS}
+class Moe(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        {MIXTURE}
+    def forward(self, x):
+        {CHOOSING}{textwrap.indent(MIXING, " " * 8)}
+        return y
+"""
+
+
+@pytest.mark.parametrize(
+    ("result", "role", "basis"),
+    [
+        ("x + self.moe(x) + self.mlp(x)", "shared_experts", "code"),
+        ("self.moe(self.other(x)) + self.mlp(self.norm(x))", "dense", "code"),
+        ("self.moe(self.norm(x + self.mlp(x)))", "dense", "code"),
+        ("self.mlp(self.norm(x + self.moe(x)))", "dense", "code"),
+        ("self.moe(x) + self.attend(x + self.mlp(x))", "dense", "code"),
+        ("self.moe(x) + self.mlp(x) / 2", "dense", "inferred"),
+        ("self.moe(x) * self.mlp(x)", "dense", "inferred"),
+        ("self.moe(x.flip(0)) + self.mlp(x)", "dense", "inferred"),
+        ("self.mlp(x)", "dense", "inferred"),
+    ],
+)
+def test_the_role_of_an_ffn_beside_a_mixture_is_read_from_the_layer(tmp_path, result, role, basis):
+    members = (
+        "self.moe, self.mlp, self.attend = Moe(config), Ffn(config, 0), nn.Linear(8, 8)\n"
+        "        self.norm, self.other = nn.LayerNorm(8), nn.LayerNorm(8)"
+    )
+    text = source(TWO, "return self.b(F.relu(self.a(x)))", BESIDE)
+    text = text.replace("self.mlp = Ffn(config, layer_idx)", members)
+    for make in (write, build):
+        make(tmp_path, text.replace("return x + self.mlp(x)", f"return {result}"))
+        beside = [(ffn.role, ffn.basis) for ffn in inspect_model(tmp_path).layer_ffns if ffn.module == "mlp"]
+        assert beside == [(role, basis)] * 3
+
+
+ADAPTER = """
+class Adapter(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.adapter_down, self.adapter_up = nn.Linear(c.size, 3, False), nn.Linear(3, c.size, False)
+    def forward(self, x):
+        return self.adapter_up(F.gelu(self.adapter_down(x)))
+"""
+
+
+def test_adapters_that_are_routed_experts_under_keys(tmp_path):
+    init = """
+    self.gate, self.adapter = nn.Linear(c.size, 6, bias=False), nn.Module()
+    self.adapter.experts = nn.ModuleDict({f"expert_{n}": Adapter(c) for n in range(6)})
+    """
+    mixing = MIXING.replace("self.experts", "self.adapter.experts.values()")
+    build(tmp_path, source(init, f"{CHOOSING}{mixing}return y", ADAPTER), hidden_act="silu")
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert (ffn.form.spec, ffn.experts, ffn.up.transposed) == ("plain:gelu", 6, False)
+    assert ffn.up.weight.name.endswith("adapter_down.weight")
+
+
+def test_an_adapter_is_not_read_backwards_as_an_ffn(tmp_path):
+    init = f"{TWO}; self.adapter = Adapter(c)"
+    build(tmp_path, source(init, "return self.adapter(self.b(F.relu(self.a(x))))", ADAPTER), hidden_act="silu")
+    assert {ffn.module for ffn in inspect_model(tmp_path).layer_ffns} == {"mlp"}
+
+
+@pytest.mark.parametrize(("router", "codes"), [("self.gate = nn.Linear(c.size, 6)", []), ("", ["FFN224"])])
+def test_a_router_further_out_is_not_missing(tmp_path, router, codes):
+    init = f"self.inner = nn.ModuleDict(dict(experts=nn.ModuleList([Expert(c) for _ in range(6)])))\n{router}"
+    build(tmp_path, source(init, "return self.inner.experts[0](x)", EXPERTS))
+    assert [finding.code for finding in check_model(tmp_path).findings] == codes
