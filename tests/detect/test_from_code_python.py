@@ -67,6 +67,7 @@ class D:
     words: list = dataclasses.field(default_factory=list, init=False)
     act: str = "relu"
 """
+CACHED = "@functools.lru_cache(maxsize=None)\ndef table(key):\n    return {'act': 'relu'}"
 # What is defined first, and statements that set `name` to "silu".
 CHOICES = {
     "dict with attributes": (DOT_DICT, "d = Dots(act='relu'); d.act = 'silu'; name = d.absent or d.get('act', 'tanh')"),
@@ -103,6 +104,12 @@ CHOICES = {
     "type": ("", "name = 'silu' if type(c.size) in (int, float) and type(True) is not int else 'relu'"),
     "issubclass": ("", "name = 'silu' if issubclass(nn.GELU, nn.Module) else 'relu'"),
     "function of torch": ("", "name = 'relu' if isinstance(F.gelu, str) or F.gelu in (F.relu, F.silu) else 'silu'"),
+    "late generator": ("", "w = 'relu'; xs = [1]; g = (w for _ in xs); w = 'silu'; xs = []; name = list(g)[0]"),
+    "late map": ("", "w = 'relu'; g = map(lambda _: w, [1]); w = 'silu'; name = list(g)[0]"),
+    "lru_cache": (CACHED, "table('a')['act'] = 'silu'; table('b')['act'] = 'tanh'; name = table('a')['act']"),
+    "assert": ("", "words = ['silu', 'relu']; assert words.pop() and (name := words[-1])"),
+    "method of torch": ("", "name = 'silu' if hasattr(self, 'parameters') and hasattr(self.a, 'reset_parameters') "
+                        "and not hasattr(self, 'reset_parameters') else 'relu'"),
     "array": ("", "a = np.linspace(0, 1, 3); middles = (a[:-1] + a[1:]) / 2; name = 'silu'"),
 }  # fmt: skip
 FORWARD = "return self.b(self.f(self.a(x)))"
@@ -140,11 +147,15 @@ def test_a_choice_of_activation_is_followed(tmp_path, case):
         "def words():\n    yield 1\nname = 'relu' if words() is None else 'silu'",
         "class M(type):\n    def __init__(cls, *a): cls.x = 'silu'\nclass B(metaclass=M): x = 'relu'\nname = B.x",
         "class A:\n    __x = 'silu'\n    def x(s): return s.__x\nclass B(A): __x = 'relu'\nname = B().x()",
+        "d = {'a': 'relu'}; words = d.values(); d['a'] = 'silu'; name = list(words)[0]",
+        "g = (word for word in ['relu']); list(g); name = [*g, 'silu'][0]",
+        "globals()['CHOICE'] = 'silu'; name = CHOICE",
+        "globals().update(CHOICE='silu'); name = CHOICE",
         "name = '{0.real}'.format(1).replace('1', 'silu')",
     ],
 )
 def test_what_is_not_followed_is_no_answer(tmp_path, init):
-    text = source(f"{TWO}\n{init}\nself.f = ACT2FN[name]", FORWARD, IMPORTS + DOT_DICT)
+    text = source(f"{TWO}\n{init}\nself.f = ACT2FN[name]", FORWARD, f"{IMPORTS}{DOT_DICT}CHOICE = 'relu'")
     assert read_and_run(tmp_path, text).basis != "code"
 
 

@@ -33,6 +33,8 @@ _OF_PYTHON = {
     "collections.namedtuple": "namedtuple",
     "dataclasses.asdict": "asdict",
     "dataclasses.replace": "replace",
+    "functools.cache": "cache",
+    "functools.lru_cache": "lru_cache",
     "functools.partialmethod": "partialmethod",
     "functools.reduce": "reduce",
     "inspect.signature": "signature",

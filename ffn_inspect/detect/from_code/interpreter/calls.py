@@ -5,6 +5,7 @@ import ast
 from ffn_inspect.detect.from_code.interpreter import tensors
 from ffn_inspect.detect.from_code.interpreter.building import complete, instantiate
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.operators import GLOBALS
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     UNKNOWNS,
@@ -95,6 +96,8 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
         machine.unknown_calls.add(name)
         if name in _CHANGING_MODULES and is_among_modules(owner):
             machine.note_unseen_change(positional[0] if positional and isinstance(positional[0], str) else "")
+        if name in ("update", "setdefault", "pop") and is_term(owner, GLOBALS):
+            machine.note_unseen_change()
         return tensors.operation(machine, name, [owner, *positional], named)
     if isinstance(callee, External):
         machine.unknown_calls.add(callee.package)

@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ffn_inspect.detect.from_code.interpreter import natives, operators, sharing, tensors
@@ -18,6 +18,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     External,
     Frame,
     Import,
+    Lazy,
     RaisedError,
     Super,
     Term,
@@ -29,7 +30,7 @@ _LONGEST_TABLE = 256  # a longer list of numbers is by position and not by layer
 _LONGEST_EVAL = 1000  # characters
 _SHORT = 64  # characters or bits of a constant
 _CHANGEABLE = frozenset({list, dict, set, Array})
-_UNRESOLVED = frozenset({Import, Either})
+_UNRESOLVED = frozenset({Import, Either, Lazy})
 _NOT_AT_HAND = _CHANGEABLE | _UNRESOLVED | {type(MISSING)}
 
 Comprehension = ast.ListComp | ast.SetComp | ast.GeneratorExp | ast.DictComp
@@ -44,6 +45,18 @@ def evaluate(machine: Machine, node: ast.expr, frame: Frame) -> Value:
             return value
     value = _HANDLERS.get(kind, _unknown)(machine, node, frame)
     return machine.current(value) if type(value) in _CHANGEABLE else value
+
+
+def for_variable(machine: Machine, node: ast.expr, frame: Frame) -> Value:
+    """Like `evaluate`, but an iterator does its work only when the variable is read, as in Python."""
+    match node:
+        case ast.GeneratorExp(_, [first_loop, *_]):
+            source = evaluate(machine, first_loop.iter, frame)
+            return Lazy(partial(_comprehension_over, machine, node, source, frame))
+        case ast.Call(ast.Name("map" | "filter"), [_, items], []) if not isinstance(items, ast.Starred):
+            callee, *given = (evaluate(machine, part, frame) for part in (node.func, *node.args))
+            return Lazy(partial(machine.call_with, callee, *given))
+    return evaluate(machine, node, frame)
 
 
 def _unknown(machine: Machine, node: ast.expr, frame: Frame) -> Value:
@@ -73,7 +86,10 @@ def _usable(machine: Machine, value: Value) -> Value:
     """With imports resolved, and without the options in which there is no such name, as those would raise."""
     if type(value) is Import:
         return machine.imported(value.path)
-    if isinstance(value, Either) and any(o is MISSING or isinstance(o, (Import, Either)) for o in value.options):
+    if type(value) is Lazy:
+        was_read, value.is_read = value.is_read, True
+        return machine.term("an iterator that is read again") if was_read else value.compute()
+    if isinstance(value, Either) and any(o is MISSING or type(o) in _UNRESOLVED for o in value.options):
         present = [_usable(machine, option) for option in value.options if option is not MISSING]
         if len(present) < len(value.options):
             return machine.either(present)
@@ -180,6 +196,10 @@ class _UnknownItemsError(Exception):
 
 
 def _comprehension(machine: Machine, node: Comprehension, frame: Frame) -> Value:
+    return _comprehension_over(machine, node, evaluate(machine, node.generators[0].iter, frame), frame)
+
+
+def _comprehension_over(machine: Machine, node: Comprehension, source: Value, frame: Frame) -> Value:
     inner = Frame(
         born=machine.branch,
         names=dict(frame.names) if frame.is_class_body else {},
@@ -190,7 +210,7 @@ def _comprehension(machine: Machine, node: Comprehension, frame: Frame) -> Value
         receiver=frame.receiver,
     )
     try:
-        return _collected(machine, type(node), list(_generated(machine, node, 0, inner)))
+        return _collected(machine, type(node), list(_looped(machine, node, 0, source, inner)))
     except _UnknownItemsError as error:
         return machine.term("a sequence of unknown length", *error.args)
 
@@ -201,9 +221,12 @@ def _generated(machine: Machine, node: Comprehension, depth: int, frame: Frame) 
             yield evaluate(machine, node.key, frame), evaluate(machine, node.value, frame)
         else:
             yield evaluate(machine, node.elt, frame)
-        return
+    else:
+        yield from _looped(machine, node, depth, evaluate(machine, node.generators[depth].iter, frame), frame)
+
+
+def _looped(machine: Machine, node: Comprehension, depth: int, source: Value, frame: Frame) -> Iterator[Value]:
     loop = node.generators[depth]
-    source = evaluate(machine, loop.iter, frame)
     items = items_of(machine, source)
     if items is None:
         machine.assign(loop.target, machine.term("getitem", source, machine.term("an index")), frame)

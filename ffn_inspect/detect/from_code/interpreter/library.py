@@ -58,6 +58,22 @@ def _partial(machine: Machine, callee: Value, /, *args: Value, **named: Value) -
     return Partial(callee, Arguments(list(args), named))
 
 
+def _cached_call(machine: Machine, function: Value, args: Value, named: Value) -> Value:
+    """Calls with the same constants and objects share one result, so a change to it shows in the later ones."""
+    if not isinstance(args, tuple) or not isinstance(named, dict):
+        return MISSING
+    arguments = Arguments(list(args), named)
+    if not all(type(value) in CONSTANTS or isinstance(value, Instance) for value in (*args, *named.values())):
+        return machine.call(function, arguments)
+    key = function, args, tuple(named.items())
+    if key not in machine.cached_results:
+        result = machine.call(function, arguments)
+        if machine.branch:  # the call may not have been made
+            return result
+        machine.cached_results[key] = machine.held[id(result)] = result
+    return machine.cached_results[key]
+
+
 def _copy(is_deep: bool, machine: Machine, value: Value) -> Value:
     machine.spend(len(value) if isinstance(value, (list, dict)) else 0)
 
@@ -243,6 +259,7 @@ _LIBRARY: dict[str, Value] = {
     "_reader.fields": native("fields", _fields),
     "_reader.is_dataclass": native("is_dataclass", _is_dataclass),
     "_reader.parameters_of": native("parameters_of", _parameters_of),
+    "_reader.cached_call": native("cached_call", _cached_call),
     "_reader.entries": native("entries", _entries),
     "_reader.set_entry": native("set_entry", _set_entry),
     "_reader.parameter": native("parameter", _parameter),

@@ -83,6 +83,8 @@ class Machine(ABC):
         self.first_equal: dict[object, Value] = {}  # the first list or copy that a constructor got, by its contents
         self.taken_as_equal: set[int] = set()  # the ids of those that stand for one another
         self.in_shared: dict[int, Value] = {}  # the containers of modules that stand for several
+        self.views: dict[int, list[tuple[Value, Value]]] = {}  # by a dict's id: it, and a list of its keys or values
+        self.cached_results: dict[object, Value] = {}  # of `functools.cache`, by the function and its arguments
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run
@@ -233,6 +235,8 @@ class Machine(ABC):
         if id(container) in self.taken_as_equal or (id(container) in self.in_shared and self.trace is None):
             raise SharedModuleChangedError
         self.outside_writes += id(container) in self.held
+        for _, view in self.views.pop(id(container), ()):
+            self.spoil(view)  # Python's would show the change
 
     def spoil(self, container: Value) -> None:
         self.note_change(container)

@@ -118,6 +118,12 @@ def _container_method(owner: Value, name: str, machine: Machine, /, *args: Value
     result = computed(machine, getattr(owner, name), *args, **named)
     if len(owner) > LONGEST:
         raise too_large(machine)
-    if name in ("items", "keys", "values", "copy"):
-        return machine.fresh(result if name == "copy" else list(result))
-    return result
+    if name in ("items", "keys", "values"):
+        return _view(machine, owner, list(result))
+    return machine.fresh(result) if name == "copy" else result
+
+
+def _view(machine: Machine, owner: Value, items: list[Value]) -> Value:
+    if machine.frames[-1].file:  # a stand-in takes it for a copy
+        machine.views.setdefault(id(owner), []).append((owner, items))
+    return machine.fresh(items)

@@ -39,6 +39,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Super,
     Term,
     Value,
+    is_module,
     is_term,
     is_unknown,
     options_of,
@@ -55,6 +56,19 @@ _ABSTRACT_TYPES: dict[str, type | tuple[type, ...]] = {
     "List": list,
 }
 _IN_TORCH_2 = {"torch.nn": ("SiLU", "GELU", "Mish"), "torch.nn.functional": ("silu", "gelu", "mish")}
+# What torch's modules have and their stand-ins lack, of the names that code asks for.
+_OF_EVERY_MODULE = frozenset(
+    {"buffers", "children", "compile", "double", "extra_repr", "forward", "get_submodule", "load_state_dict", "modules"}
+    | {"named_buffers", "named_children", "named_modules", "named_parameters", "parameters", "state_dict", "zero_grad"}
+)
+_OF_MODULES = {
+    "Linear": ("reset_parameters",),
+    "Conv1d": ("reset_parameters", "in_channels", "out_channels", "kernel_size", "stride", "padding", "groups"),
+    "LayerNorm": ("reset_parameters", "normalized_shape", "elementwise_affine"),
+    "PReLU": ("reset_parameters", "weight"),
+    "LeakyReLU": ("inplace",),
+    "ELU": ("inplace",),
+}
 _NONE_TYPE = Class(born=0, name="NoneType")
 
 
@@ -186,10 +200,18 @@ def _hasattr(machine: Machine, owner: Value, name: Value) -> Value:
 
 
 def _attribute_if_any(machine: Machine, owner: Value, name: str) -> Value:
+    if _is_inherited_from_torch(owner, name):
+        return machine.term(f"the attribute {name}")
     try:
         return machine.attribute(owner, name)
     except RaisedError:
         return MISSING
+
+
+def _is_inherited_from_torch(owner: Value, name: str) -> bool:
+    if not is_module(owner) or name in owner.names or owner.kind.find(name) is not MISSING:
+        return False
+    return name in _OF_EVERY_MODULE or any(name in _OF_MODULES.get(kind, ()) for kind in owner.kind.stand_ins)
 
 
 def set_by_name(machine: Machine, owner: Value, name: Value, value: Value = MISSING) -> Value:

@@ -66,6 +66,7 @@ _COMPARISONS: dict[type, Operator] = {
 }
 CONTAINERS = (list, tuple, dict, set, range, str)
 TENSOR = External("torch.Tensor")
+GLOBALS = "builtins.globals"
 _OPERANDS = (int, float, *CONTAINERS)
 
 
@@ -296,6 +297,8 @@ def set_item(machine: Machine, owner: Value, index: Value, value: Value) -> None
             computed(machine, operator.setitem, owner, index, machine.term(_UNCERTAIN_ENTRY))
         elif machine.may_change(owner):
             computed(machine, operator.setitem, owner, index, value)
+    elif is_term(owner, GLOBALS):
+        machine.note_unseen_change()
     elif is_term(owner, "attribute") and owner.args[1] == "data":
         tensors.overwrite(machine, owner.args[0], machine.term("setitem", owner.args[0], index, value))
     elif isinstance(owner, Either) and not isinstance(owner.options[0], Term):

@@ -2,12 +2,15 @@
 
 import ast
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import definitions, imports, operators, tensors
+from ffn_inspect.detect.from_code.interpreter.expressions import for_variable
 from ffn_inspect.detect.from_code.interpreter.machine import PERHAPS, Machine
+from ffn_inspect.detect.from_code.interpreter.natives import BUILTINS
 from ffn_inspect.detect.from_code.interpreter.operators import items_of, truth
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
@@ -93,7 +96,8 @@ def _unpacked(machine: Machine, targets: list[ast.expr], value: Value) -> list[V
 
 
 def _assign(machine: Machine, node: ast.Assign, frame: Frame) -> None:
-    value = machine.evaluate(node.value, frame)
+    is_local = len(node.targets) == 1 and type(node.targets[0]) is ast.Name and frame.function is not None
+    value = for_variable(machine, node.value, frame) if is_local else machine.evaluate(node.value, frame)
     for target in node.targets:
         assign(machine, target, value, frame)
 
@@ -298,7 +302,22 @@ def _with(machine: Machine, node: ast.With, frame: Frame) -> None:
 
 
 def _assert(machine: Machine, node: ast.Assert, frame: Frame) -> None:
+    """It is taken to hold, and is followed only for what it changes."""
     machine.possible_errors += 1
+    if _may_have_effects(node.test):
+        with suppress(RaisedError):
+            machine.evaluate(node.test, frame)
+
+
+@lru_cache(maxsize=256)
+def _may_have_effects(test: ast.expr) -> bool:
+    for part in ast.walk(test):
+        match part:
+            case ast.Call(ast.Name(name)) if name in BUILTINS and name not in ("next", "setattr", "delattr"):
+                pass
+            case ast.Call() | ast.NamedExpr():
+                return True
+    return False
 
 
 def _return(machine: Machine, node: ast.Return, frame: Frame) -> None:

@@ -73,6 +73,13 @@ class Import(Struct, frozen=True):
     path: str
 
 
+class Lazy(Struct, eq=False):
+    """An iterator in a variable. Its items are computed when it is read, which can be done once."""
+
+    compute: Callable[[], Value]
+    is_read: bool = False
+
+
 class Arguments(Struct):
     positional: list[Value] = []
     named: dict[str, Value] = {}
