@@ -14,6 +14,7 @@ ffn-inspect, by running the model's FFNs against candidate formulas. Fields othe
         "up": "model.layers.*.mlp.experts.*.up_proj.weight",       # * stands for a number
         "down": "model.layers.*.mlp.experts.*.down_proj.weight",
         "order": null,                             # if fused: "gate_first", "up_first", "gate_even" or "gate_odd"
+        "multipliers": {"gate": 0.125},            # optional: constant factors on "gate", "up" and "down"
         "hidden_size": 64,
         "width": 40,                               # of one branch of one expert
         "experts": 16,                             # null unless routed
@@ -62,6 +63,7 @@ class TrueFfn(msgspec.Struct):
     width: int
     experts: int | None = None
     router: dict[str, Any] | None = None
+    multipliers: dict[str, float] = {}
 
 
 class Truth(msgspec.Struct):
@@ -93,6 +95,10 @@ def _is_form(spec: str, form: Form) -> bool:
         return False
 
 
+def _rounded(factors: dict[str, float]) -> dict[str, str]:
+    return {role: f"{factor:.5g}" for role, factor in factors.items() if factor != 1}
+
+
 def _judge_ffn(true: TrueFfn, instance: str, ffn: LayerFfn) -> Outcome:
     sizes = {"hidden size": (ffn.hidden_size, true.hidden_size), "width": (ffn.intermediate_size, true.width)}
     claims: dict[str, tuple[object, object]] = {name: pair for name, pair in sizes.items() if pair[0] is not None}
@@ -103,6 +109,11 @@ def _judge_ffn(true: TrueFfn, instance: str, ffn: LayerFfn) -> Outcome:
         claims["order"] = ffn.fused, _ORDERS.get(true.order or "", true.order)
     if ffn.gate and ffn.form.is_known:
         claims["gate"] = ffn.gate.weight.values.name, true.gate and _tensor_at(instance, true.gate)
+    if ffn.form.is_known:
+        extra = ffn.extra("multiplier")
+        said = {role: float(factor) for role, factor in extra.values.items()} if extra and not extra.weights else {}
+        if true.multipliers or said.keys() - {"down"}:  # a truth may count a factor on the output as the layer's
+            claims["multipliers"] = _rounded(said), _rounded(true.multipliers)
     faults = [f"{name} {said}, not {actual}" for name, (said, actual) in claims.items() if said != actual]
     if ffn.form.is_known and not _is_form(true.form, ffn.form):
         faults.insert(0, f"{ffn.form.spec}, not {true.form}")

@@ -30,6 +30,7 @@ from ffn_inspect.forms import LEARNED_ACTIVATIONS, Form
 from ffn_inspect.groups import by_key
 
 _SIDES: tuple[Literal["up", "down"], ...] = ("up", "down")
+_OUTPUTS = {"gate": "g", "up": "u", "down": "output"}  # what a formula calls that of each projection
 _LAYER = re.compile(r".*\.\d+\.")
 
 
@@ -159,6 +160,10 @@ def _is_as_built(ffn: LayerFfn, read: CodeFfn, shape: Shape) -> bool:
 
 
 def extras_of(read: CodeFfn) -> tuple[Extra, ...]:
-    if read.output_scale == 1:
+    by_role = zip(_OUTPUTS, (*read.factors, read.output_scale), strict=True)
+    factors: dict[str, float | str] = {role: factor for role, factor in by_role if factor != 1}
+    if not factors:
         return ()
-    return (Extra("multiplier", f"multiplier: output × {read.output_scale:g}", {"down": read.output_scale}),)
+    title = "multiplier" if len(factors) == 1 else "multipliers"
+    text = ", ".join(f"{_OUTPUTS[role]} × {factor:g}" for role, factor in factors.items())
+    return (Extra("multiplier", f"{title}: {text}", factors),)

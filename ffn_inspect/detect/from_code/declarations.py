@@ -134,6 +134,7 @@ def _declared(
             ffn.names,
             shape,
             ffn.decision,
+            ffn.factors,
             ffn.output_scale,
             ffn.is_shared,
             is_mtp(ffn),

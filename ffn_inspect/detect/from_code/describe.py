@@ -4,6 +4,7 @@ from os.path import commonprefix
 
 from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.contents import Contents, Held
+from ffn_inspect.detect.from_code.factors import factor_in
 from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddFormError, formula_of
 from ffn_inspect.detect.from_code.found import CodeFfn, Shape, Size
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
@@ -56,6 +57,7 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
         decision=_decision(formula, names),
         norm=formula.norm,
         has_side_step=formula.has_side_step,
+        factors=formula.factors,
         output_scale=_output_scale(result, uses),
     )
     return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
@@ -120,10 +122,9 @@ def _output_scale(result: Value, uses: list[Term]) -> float:
     """The constant by which a module multiplies its down projection, if that is all that it returns."""
     scale = 1.0
     while is_term(result, "mul", "div", *RESHAPES) and result.args:
-        constants = [arg for arg in result.args[:2] if isinstance(arg, int | float) and arg]
-        if result.op in ("mul", "div"):
-            if len(constants) != 1 or (result.op == "div" and constants[0] is result.args[0]):
-                return 1.0
-            scale *= constants[0] if result.op == "mul" else 1 / constants[0]
+        factor = 1.0 if result.op in RESHAPES else factor_in(result)
+        if factor is None:
+            return 1.0
+        scale *= factor
         result = next((arg for arg in result.args if isinstance(arg, Term)), None)
     return scale if any(result is use for use in uses) else 1.0

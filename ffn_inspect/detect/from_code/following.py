@@ -11,6 +11,7 @@ from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import MISSING, Term, Value
 from ffn_inspect.detect.from_code.mixtures import Forward, is_no_down, is_routed, with_router
 from ffn_inspect.detect.from_code.surroundings import (
+    doubts_about_a_factor,
     doubts_about_bias,
     doubts_beside_experts,
     doubts_in_any_forward,
@@ -93,6 +94,8 @@ class Following:
         doubts = list(doubts_in_any_forward(own.ups, own.downs, self._trace))
         if is_only_ffn:
             doubts += doubts_in_own_forward(own.ups, own.downs, self._result, held.ffn.output_scale)
+        elif is_new and held.ffn.factors != (1, 1) and held.ffn.output_scale == 1:
+            doubts += doubts_about_a_factor(own.downs, self._trace)
         if is_in_mixture and not is_routed(held):
             doubts += doubts_beside_experts(own.ups, own.downs, self._result, held.ffn.output_scale)
         if is_new:

@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Norm, Setting
+from ffn_inspect.detect.from_code.factors import Scaled, with_factors
 from ffn_inspect.detect.from_code.identify import MOST_CONSTANTS, identify
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.projections import (
@@ -48,10 +49,11 @@ class Formula(Struct, frozen=True):
     activation_key: str | None = None
     doubt: str | None = None  # about a step that was passed over, or a branch that could not be followed
     has_side_step: bool = False
+    factors: tuple[float, float] = (1.0, 1.0)  # on the outputs of gate and of up
 
     @property
     def essence(self) -> tuple[object, ...]:
-        return self.form, self.gate and self.gate.parameter, self.up.parameter, self.fused, self.norm
+        return self.form, self.gate and self.gate.parameter, self.up.parameter, self.fused, self.norm, self.factors
 
 
 class _UndecidedError(Exception):
@@ -115,10 +117,12 @@ class _Way:
             raise NotFollowedError(f"at {down.place}, the projections do not fit one another")
         # Each constant adds points at which to evaluate each step, and forms to try.
         self._machine.spend_on(range((len(self._steps) + len(set(self._constants)) ** 2) * 40))
-        form, gate, up = self._identified(top, last.place)
+        form, scaled_gate, scaled_up = self._identified(top, last.place)
+        gate, up = scaled_gate and scaled_gate.input, scaled_up.input
         keys = keys_of(*self._constants)
         formula = Formula(form, None, up.matrix, None, last.place, norm, keys, next(iter(self._keys), None))
         formula = replace(formula, doubt=next(self._doubts(matrices), None), has_side_step=bool(self._passed))
+        formula = replace(formula, factors=(scaled_gate.factor if scaled_gate else 1.0, scaled_up.factor))
         if gate and gate.matrix.parameter is up.matrix.parameter:
             return replace(formula, fused=_order(gate, up, last.place))
         if any(each.channels != range(each.matrix.outputs) for each in self._inputs):
@@ -131,21 +135,23 @@ class _Way:
             if matrix.altered_at:
                 yield f"{matrix.altered_at} alters the weights before they are used, which is not followed"
 
-    def _identified(self, top: Value, place: Place) -> tuple[Form, Input | None, Input]:
+    def _identified(self, top: Value, place: Place) -> tuple[Form, Scaled | None, Scaled]:
+        """A constant that a form has of its own is no factor, so the projections are first taken as they are."""
         if len(self._inputs) == 1:
             is_named = isinstance(top, Step) and top.op == "activation" and top.args[0] is self._inputs[0]
             if is_named and top.args[1] in LEARNED_ACTIVATIONS:
-                return Form(False, str(top.args[1])), None, self._inputs[0]
-            orders: list[tuple[Input | None, Input]] = [(None, self._inputs[0])]
-        else:
-            first, second = self._inputs
-            orders = [(first, second), (second, first)]
+                return Form(False, str(top.args[1])), None, Scaled(self._inputs[0], self._inputs[0])
+        orders = _orders([Scaled(each, each) for each in self._inputs])
+        scaled = with_factors(top, self._inputs)
+        scaled_orders = _orders(scaled) if any(each.factor != 1 for each in scaled) else []
         try:
-            for gate, up in orders:
-                constants = tuple(map(float, self._constants))
-                if form := identify(ChannelFunction(top, gate, up), gate is not None, constants):
+            constants = tuple(map(float, self._constants))
+            for gate, up in (*orders, *scaled_orders):
+                if form := identify(ChannelFunction(top, gate and gate.value, up.value), gate is not None, constants):
                     return form, gate, up
-            linear = [order for order in orders if order[0] is None or ChannelFunction(top, *order).is_linear_in_up()]
+            linear = [
+                (g, u) for g, u in orders if g is None or ChannelFunction(top, g.value, u.value).is_linear_in_up()
+            ]
         except (ArithmeticError, LookupError, TypeError, ValueError):
             raise NotFollowedError(f"what {place} computes cannot be evaluated") from None
         if len(linear) != 1:
@@ -231,6 +237,11 @@ class _Way:
                 if is_term(product, "project") and is_bias(bias, product.args[1]):
                     return product  # type: ignore[no-any-return]
         return term if term.op == "project" else None
+
+
+def _orders(inputs: list[Scaled]) -> list[tuple[Scaled | None, Scaled]]:
+    """Each way to take them for gate and up."""
+    return [(None, inputs[0])] if len(inputs) == 1 else [(inputs[0], inputs[1]), (inputs[1], inputs[0])]
 
 
 def is_bias(value: Value, matrix: Matrix) -> bool:

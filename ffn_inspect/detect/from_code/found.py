@@ -64,6 +64,7 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     shape: Shape | None
     decision: Decision[Form]
     norm: Norm | None = None
+    factors: tuple[float, float] = (1.0, 1.0)  # on the outputs of gate and of up
     output_scale: float = 1.0
     is_in_mixture: bool = False  # it is no routed expert, and lies in the module of a layer that holds those
     joining: Joining | None = None  # if a forward that uses it and routed experts was followed
@@ -84,7 +85,7 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     def outline(self) -> tuple[object, ...]:
         """Equal for FFNs that differ only in the lines that build them."""
         sizes = (self.shape.hidden_size, self.shape.width, self.shape.experts) if self.shape else ()
-        return self.path, self.names, self.decision.value, *(size and size.value for size in sizes)
+        return self.path, self.names, self.decision.value, self.factors, *(size and size.value for size in sizes)
 
     @property
     def is_routed(self) -> bool:

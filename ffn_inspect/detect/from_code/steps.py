@@ -24,7 +24,7 @@ class Step(Struct, frozen=True, eq=False):
 class ChannelFunction:
     """The steps in their order. Layers that compute the same have equal ones, and are identified once."""
 
-    def __init__(self, top: Value, gate: Input | None, up: Input) -> None:
+    def __init__(self, top: Value, gate: Input | Step | None, up: Input | Step) -> None:
         self._constants: list[Value] = []
         self._steps: list[tuple[str, tuple[int, ...], tuple[tuple[str, int], ...]]] = []
         self._slots = {id(gate): 0, id(up): 1} if gate else {id(up): 1}  # a constant's counts from the end

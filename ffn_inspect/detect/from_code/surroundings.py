@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from ffn_inspect.detect.from_code.factors import factor_in
 from ffn_inspect.detect.from_code.interpreter.machine import MANY
 from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, TRANSPOSES, is_argument
 from ffn_inspect.detect.from_code.interpreter.tensors import ELEMENTWISE
@@ -92,6 +93,13 @@ def doubts_beside_experts(ups: list[Term], downs: list[Term], result: Value, out
             last = term
     if scale not in (1, output_scale):
         yield _after(last)
+
+
+def doubts_about_a_factor(downs: list[Term], trace: list[Term]) -> Iterator[str]:
+    """For an FFN that is written into its layer, and whose widening projections have factors."""
+    for term in trace:
+        if factor_in(term) and any(each in downs for arg in term.args for each in origins(arg, MOVES)):
+            yield f"{term.place} has a factor on the output, which may be the down projection's or the layer's"
 
 
 def doubts_about_bias(bias: Term, uses: list[Term], trace: list[Term], result: Value) -> Iterator[str]:
