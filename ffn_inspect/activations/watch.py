@@ -29,11 +29,12 @@ from ffn_inspect.trained.stored_scales import ScaleReader
 def ffns_in_memory(model: nn.Module, checkpoint: Checkpoint) -> tuple[LayerFfn, ...]:
     """Detection on the model's own parameters, whose names and layouts often differ from those on disk."""
     counts: dict[tuple[str, tuple[int, ...]], int] = defaultdict(int)
-    lists = checkpoint.store.expert_lists
     # The model in memory may have a head that the checkpoint lacks, and with it one more word in its names.
-    lists |= {f"{child}.{path}" for child, _ in model.named_children() for path in lists}
+    prefixes = ["", *(f"{child}." for child, _ in model.named_children())]
+    lists = {prefix + path for prefix in prefixes for path in checkpoint.store.expert_lists}
+    networks = {prefix + path for prefix in prefixes for path in checkpoint.store.networks}
     for name, parameter in model.named_parameters():
-        counts[fold_lists(name, lists), tuple(parameter.shape)] += 1
+        counts[fold_lists(name, lists, networks), tuple(parameter.shape)] += 1
     weights = tuple(Weight(name, shape, Stored(name, "F32", shape, 0, n)) for (name, shape), n in counts.items())
     return detect(replace(checkpoint, weights=weights, quantization=None)).layer_ffns
 
@@ -90,7 +91,8 @@ class Follower(ABC):
         expert_lists = lists_in(name for name, _ in by_weight)
         self.places: dict[str, _Place] = {}
         for name, parameter in self.parameters.items():
-            key = fold_lists(name, expert_lists), tuple(parameter.shape)
+            shape = tuple(parameter.shape)
+            key = (name if (name, shape) in by_weight else fold_lists(name, expert_lists)), shape
             if key not in by_weight:
                 continue
             self.places[name] = _Place(*by_weight[key], expert_number(name, key[0]))

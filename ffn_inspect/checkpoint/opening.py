@@ -16,6 +16,7 @@ from ffn_inspect.formats.other_files import adapter_text, other_weights
 from ffn_inspect.formats.problems import Problem
 from ffn_inspect.formats.registry import read_model
 from ffn_inspect.formats.store import Store
+from ffn_inspect.formats.tensors import EXPERT
 from ffn_inspect.layouts.families import is_packed
 from ffn_inspect.layouts.recognition import logical_weights
 from ffn_inspect.layouts.scheme import Quantization, read_quantization
@@ -98,11 +99,14 @@ def _open_model(location: Location, tolerant: bool, progress: Progress, notes_ad
     )
 
 
-def with_expert_lists(checkpoint: Checkpoint, expert_lists: frozenset[str]) -> Checkpoint:
-    """Only a model's code can tell that a list with a name of its own holds experts."""
-    if not expert_lists or checkpoint.store.expert_lists:
+def with_expert_lists(checkpoint: Checkpoint, expert_lists: frozenset[str], networks: frozenset[str]) -> Checkpoint:
+    """Only a model's code can tell that a list with a name of its own holds experts. It may show networks too."""
+    store = checkpoint.store
+    names = (weight.name for weight in checkpoint.weights)
+    has_folded_networks = bool(networks) and any(name.partition(EXPERT)[0] in networks for name in names)
+    if not has_folded_networks and (not expert_lists or store.expert_lists):
         return checkpoint
-    store = checkpoint.store.with_expert_lists(expert_lists)
+    store = store.with_expert_lists(expert_lists, networks)
     return replace(checkpoint, store=store, weights=logical_weights(store, checkpoint.quantization)[0])
 
 

@@ -15,6 +15,7 @@ from ffn_inspect.detect.from_tensors import stored_ffns
 from ffn_inspect.detect.inspection import Inspection, entries_of, in_reading_order, stacks_of
 from ffn_inspect.detect.library_model import library_model
 from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.detect.networks import notes_on_networks
 from ffn_inspect.detect.ownership import Ownership, with_shared_experts, with_unexplained_scheme
 from ffn_inspect.detect.reconcile import from_config_alone, in_unknown_packing, with_declarations
 from ffn_inspect.detect.routing.mixtures import with_mixtures
@@ -39,7 +40,7 @@ def detect(checkpoint: Checkpoint) -> Inspection:
 
         return detect_gguf(checkpoint)
     code = read_code(checkpoint)
-    checkpoint = with_expert_lists(checkpoint, code.expert_lists)
+    checkpoint = with_expert_lists(checkpoint, code.expert_lists, code.networks)
     architecture = with_sites_from_code(architecture_of(checkpoint.config), code)
     neighbours = Neighbours(checkpoint.weights)
     library = library_model(checkpoint.config)
@@ -61,6 +62,9 @@ def detect(checkpoint: Checkpoint) -> Inspection:
 
         checkpoint, ffns = with_adapter_applied(checkpoint, checkpoint.adapter, ffns)
     layer_ffns = in_reading_order(with_shared_experts(ffns))
+    notes = [*checkpoint.notes, *code.notes, *notes_on_networks(layer_ffns, checkpoint.weights)]
+    if not checkpoint.weights:
+        notes += notes_on_unread_parts(code, declared)
     return Inspection(
         checkpoint=checkpoint,
         model_type=model_type_of(checkpoint.config),
@@ -72,5 +76,5 @@ def detect(checkpoint: Checkpoint) -> Inspection:
         unrecognised=of_library.unrecognised(ownership.unrecognised, layer_ffns),
         library=library,
         misfits=of_library.misfits,
-        notes=(*checkpoint.notes, *code.notes, *(() if checkpoint.weights else notes_on_unread_parts(code, declared))),
+        notes=tuple(notes),
     )

@@ -50,8 +50,9 @@ _WEIGHT_ENDINGS = (".parametrizations.weight.original", ".linear.weight", ".base
 _LINEAR_OF_AN_FFN = re.compile(r"\.(\*|mlp|ffn|feed_forward|moe\.\d+)\.linear\.weight$")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
 _OTHER_PART = re.compile(
-    r"#.*(attn\.|attention\.|(attn|attention)$|router|\.gate$|norm\.|\.se$|squeeze|token_mixer)|merger|patch_embed|_embed\.#"
+    r"#.*(attn\.|attention\.|(attn|attention)$|router|\.gate$|norm\.|\.se$|squeeze|token_mixer)|merger|_embed\.#"
 )
+_UP_TO_A_NETWORK = re.compile(r".*experts\.(expert_)?#")  # which keeps its number, as it is no FFN
 _NORM = re.compile(r"norm|(^|[._])(ln|bn|grn)($|[._\d])", re.IGNORECASE)
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
 _SHARED = re.compile(r"share\w*_(expert|mlp|up|w1)")
@@ -112,7 +113,8 @@ def is_numbered(name: str) -> bool:
 @cache
 def sounds_like_ffn(pattern: str) -> bool:
     """Whether the part of a pattern that lies within a layer names an FFN."""
-    return _FFN_WORD.search(pattern.partition(NUMBER)[2]) is not None and not serves_something_else(pattern)
+    within = _UP_TO_A_NETWORK.sub(NUMBER, pattern).partition(NUMBER)[2]
+    return _FFN_WORD.search(within) is not None and not serves_something_else(pattern)
 
 
 def is_unnumbered_ffn(pattern: str) -> bool:
@@ -123,6 +125,10 @@ def is_unnumbered_ffn(pattern: str) -> bool:
 def serves_something_else(pattern: str) -> bool:
     """Attention, routers, norms and prediction heads can have small MLPs of their own."""
     return _OTHER_PART.search(pattern) is not None
+
+
+def names_layers(word: str) -> bool:
+    return _LAYER_WORD.search(word) is not None
 
 
 def sounds_like_norm(name: str) -> bool:
@@ -154,6 +160,6 @@ def layer_position(paths: list[str]) -> int:
     """
     words = pattern_of(paths[0]).split(".")
     numbers = [at for at, word in enumerate(words) if word == NUMBER]
-    of_layers = [at for at in numbers if at and _LAYER_WORD.search(words[at - 1])]
+    of_layers = [at for at in numbers if at and names_layers(words[at - 1])]
     varying = [at for at in of_layers if len({path.split(".")[at] for path in paths}) > 1]
     return varying[-1] if varying else (of_layers or numbers)[0]

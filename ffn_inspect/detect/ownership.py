@@ -12,6 +12,7 @@ from ffn_inspect.detect.inspection import projection_patterns
 from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
 from ffn_inspect.detect.names import bias_name, is_unnumbered_ffn, pattern_of, sounds_like_ffn, sounds_like_norm
 from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.detect.networks import holders_of_layers, is_beside_layers
 from ffn_inspect.detect.surroundings import find_surroundings, own_paths
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
@@ -127,6 +128,7 @@ def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Seq
     """Matrices that are named like part of an FFN, or like a projection of another layer's, but belong to none."""
     claimed = set(map(id, understood))
     siblings = projection_patterns(ffns)
+    holders = holders_of_layers({f"{ffn.stack}.0" for ffn in ffns})
     for weight in weights:
         is_matrix = holds_a_matrix(weight.shape) or weight.shape == (0,) or weight.has_unknown_packing
         if id(weight) in claimed or not is_matrix:
@@ -135,7 +137,8 @@ def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Seq
         module = pattern.removesuffix(".weight").rpartition(".")[0]
         # Beside real FFNs, one without a layer number is a projector or a head.
         is_named_so = sounds_like_ffn(module) or (not ffns and is_unnumbered_ffn(module))
-        if pattern in siblings or (is_named_so and _may_be_projection(pattern.split("#", 1)[-1])):
+        may_be_one = is_named_so and _may_be_projection(pattern.split("#", 1)[-1])
+        if pattern in siblings or (may_be_one and not is_beside_layers(module, holders)):
             yield weight
 
 

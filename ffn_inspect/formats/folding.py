@@ -23,9 +23,15 @@ def fold(text: str) -> str:
     return text
 
 
-def fold_lists(name: str, lists: Collection[str]) -> str:
-    """As `fold`, and for the members of the lists at these paths too, such as `layers.3.moe`."""
-    name = fold(name)
+def fold_lists(name: str, lists: Collection[str], networks: Collection[str] = ()) -> str:
+    """As `fold`, and for the members of the lists at these paths too, such as `layers.3.moe`.
+
+    The number that follows one of `networks`, such as `experts.`, stays.
+    """
+    folded = fold(name)
+    if networks and (before := folded.partition(EXPERT)[0]) in networks:
+        folded = before + fold(name[len(before) :])
+    name = folded
     if lists and EXPERT not in name:
         for path, member in numbered_members(name):
             if path in lists:

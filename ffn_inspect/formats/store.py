@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from threading import Lock
 from typing import Any
 
@@ -11,6 +11,7 @@ from msgspec import Struct
 from ffn_inspect.errors import InspectError
 from ffn_inspect.formats.folding import expert_number, expert_numbers, fold_lists
 from ffn_inspect.formats.interface import TensorFile
+from ffn_inspect.formats.networks import networks_among
 from ffn_inspect.formats.tensors import EXPERT, Pattern, Stored, Tensor
 from ffn_inspect.sources.source import Advance, Source
 
@@ -28,16 +29,26 @@ class _Members(Struct, frozen=True):
 class Store:
     """Each header is parsed at most once more, however the tensors are spread over the files."""
 
-    def __init__(self, source: Source, files: Sequence[TensorFile], expert_lists: frozenset[str] = frozenset()) -> None:
-        """`expert_lists` are the paths of lists of experts that have no usual name, such as `layers.3.moe`."""
+    def __init__(
+        self,
+        source: Source,
+        files: Sequence[TensorFile],
+        expert_lists: frozenset[str] = frozenset(),
+        networks: frozenset[str] = frozenset(),
+    ) -> None:
+        """`expert_lists` are the paths of lists of experts that have no usual name, such as `layers.3.moe`.
+
+        `networks` begin the names of members that are no FFNs, whatever their list is called. Most show in the tensors.
+        """
         self.source = source
         self.expert_lists = expert_lists
+        tensors = ((name, shape) for summary in files for name, _, shape, _ in summary.patterns)
+        self.networks = networks | networks_among(tensors)
         self._files = {summary.file: summary for summary in files}
         self._holders: dict[Pattern, list[str]] = defaultdict(list)
         counts: dict[Pattern, int] = defaultdict(int)
         for summary in files:
-            for pattern, count in summary.patterns.items():
-                pattern = self._refolded(pattern)
+            for pattern, count in self._patterns_of(summary):
                 counts[pattern] += count
                 if summary.file not in self._holders[pattern][-1:]:
                     self._holders[pattern].append(summary.file)
@@ -50,13 +61,29 @@ class Store:
         self._lock = Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.source, list(self._files.values()), self.expert_lists)
+        return Store, (self.source, list(self._files.values()), self.expert_lists, self.networks)
 
-    def with_expert_lists(self, expert_lists: frozenset[str]) -> "Store":
-        return Store(self.source, list(self._files.values()), expert_lists)
+    def with_expert_lists(self, expert_lists: frozenset[str], networks: frozenset[str]) -> "Store":
+        return Store(self.source, list(self._files.values()), expert_lists, networks)
 
     def fold(self, name: str) -> str:
-        return fold_lists(name, self.expert_lists)
+        return fold_lists(name, self.expert_lists, self.networks)
+
+    def _patterns_of(self, summary: TensorFile) -> Iterable[tuple[Pattern, int]]:
+        """With their counts. The summary has lost the numbers of networks, which only the header can give back."""
+        if self.networks:
+            return [(pattern, len(own)) for pattern, own in self._regrouped(summary.starts(self.source)).items()]
+        return [(self._refolded(pattern), count) for pattern, count in summary.patterns.items()]
+
+    def _regrouped(self, starts: dict[Pattern, dict[str, int]]) -> dict[Pattern, dict[str, int]]:
+        joined: dict[Pattern, dict[str, int]] = defaultdict(dict)
+        for pattern, own in starts.items():
+            if pattern[0].partition(EXPERT)[0] in self.networks:
+                for name, start in own.items():
+                    joined[self.fold(name), *pattern[1:]][name] = start
+            else:
+                joined[self._refolded(pattern)].update(own)
+        return joined
 
     def _refolded(self, pattern: Pattern) -> Pattern:
         return (self.fold(pattern[0]), *pattern[1:]) if self.expert_lists else pattern
@@ -113,9 +140,7 @@ class Store:
             starts = self._files[file].starts(self.source)
             if starts.keys() != self._files[file].patterns.keys():
                 raise InspectError(f"{file} changed while it was being read", "run the command again")
-            joined: dict[Pattern, dict[str, int]] = defaultdict(dict)
-            for pattern, own in starts.items():
-                joined[self._refolded(pattern)].update(own)
+            joined = self._regrouped(starts)
             self._members[file] = {pattern: _compact(pattern[0], own) for pattern, own in joined.items()}
         return self._members[file]
 

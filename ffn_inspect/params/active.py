@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
+from ffn_inspect.detect.networks import expert_networks
 from ffn_inspect.groups import by_key
 from ffn_inspect.params.ffn_sizes import matrix_size
 from ffn_inspect.params.parts import Placed
@@ -14,11 +15,14 @@ from ffn_inspect.wording import short_count
 
 # Besides the token embeddings, some models keep tables far larger than all that a token computes with.
 _MEMORY_TABLE = re.compile(r"(engram|ngram)\w*\.(.*\.)?embed\w*(\.#)?\.weight$|embed_tokens_per_layer\.weight$")
+_OF_EXPERTS = re.compile(r"[._](moe|experts)[._]")
 _HEAD = re.compile(r"(^|\.)(lm_head|head|output|embed_out|proj_out)\.weight$")
 
 
 def active_steps(counted: Sequence[Placed], inspection: Inspection) -> tuple[Step, ...] | None:
     """What a token leaves idle, or `None` if that is not known for some experts."""
+    if _has_other_experts(inspection):
+        return None
     choices = _choices(inspection.layer_ffns)
     routed: Counter[tuple[int, int]] = Counter()
     for placed in counted:
@@ -51,6 +55,8 @@ def text_only(counted: Sequence[Placed], inspection: Inspection) -> int | None:
 
 def ffn_flops(inspection: Inspection) -> int | None:
     """Two operations for each weight of the matrices that a token meets in the main tower, each stored layer once."""
+    if _has_other_experts(inspection):
+        return None
     ffns = [ffn for ffn in inspection.ffns if not ffn.mtp and ffn.tower == inspection.ffns[0].tower]
     choices = _choices(inspection.layer_ffns)
     weights = 0
@@ -69,6 +75,13 @@ def ffn_flops(inspection: Inspection) -> int | None:
         if (mixture.stack, mixture.layer) in layers:
             weights += sum(w.elements for role, w in mixture.weights.items() if role in ("latent_down", "latent_up"))
     return 2 * weights or None
+
+
+def _has_other_experts(inspection: Inspection) -> bool:
+    """Whether there are experts that are no routed FFNs: whole networks, or matrices that make up none."""
+    if expert_networks(inspection.layer_ffns, inspection.checkpoint.weights):
+        return True
+    return not inspection.mixtures and any(_OF_EXPERTS.search(weight.name) for weight in inspection.unrecognised)
 
 
 def _choices(ffns: Sequence[LayerFfn]) -> dict[tuple[str, str, int], tuple[int, int]]:

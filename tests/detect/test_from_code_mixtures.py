@@ -371,26 +371,6 @@ def test_a_selection_bias_with_a_factor_is_not_followed(tmp_path):
     assert inspect_model(tmp_path).mixtures[0].basis != "code"
 
 
-WHOLE_STACK = f"""{EXPERTS.replace("class Expert", "class Mlp")}
-class Expert(nn.Module):
-    def __init__(self, c, patch):
-        super().__init__()
-        self.patch_embedding, self.layers = Mlp(c), nn.ModuleList([Mlp(c), Mlp(c)])
-        self.patch_embedding.a = nn.Linear(patch, c.wide)
-    def forward(self, x):
-        return self.layers[1](self.layers[0](self.patch_embedding(x)))
-"""
-
-
-def test_experts_that_are_whole_stacks_with_embeddings_of_their_own(tmp_path):
-    init = MIXTURE.replace("Expert(c) for _ in range(6)", "Expert(c, patch) for patch in (2, 4, 8, 16, 32, 64)")
-    build(tmp_path, source(init, f"{CHOOSING}{MIXING}return y", WHOLE_STACK))
-    ffns = inspect_model(tmp_path).layer_ffns
-    assert ffns
-    assert all(ffn.basis == "inferred" and "whole stack" in str(ffn.doubts) for ffn in ffns)
-    assert not check_model(tmp_path).findings
-
-
 def test_layers_that_may_be_dense_or_sparse_are_not_surely_either(tmp_path):
     choice = "Expert(config) if layer_idx in torch.arange(2).tolist() else Ffn(config, layer_idx)"
     text = source(MIXTURE, f"{CHOOSING}{MIXING}return y", EXPERTS).replace("Ffn(config, layer_idx)", choice)

@@ -138,6 +138,7 @@ class Code(Struct, frozen=True):
     not_downs: frozenset[str] = frozenset()  # matrices that the code uses in a way in which no down projection is used
     notes: tuple[str, ...] = ()
     expert_lists: frozenset[str] = frozenset()  # the paths of stored lists of experts that have no usual name
+    networks: frozenset[str] = frozenset()  # what precedes the numbers of experts that are whole networks
     towers: tuple[Tower, ...] = ()
     has_tied_ffns: bool = False  # several layers use one, which a checkpoint may hold only once
     uses_peft: bool = False  # the constructor adds adapters, which changes the names of tensors

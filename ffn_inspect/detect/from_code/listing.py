@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from string import digits
 
 from msgspec.structs import replace
 
@@ -15,19 +16,21 @@ from ffn_inspect.detect.from_code.interpreter.values import Instance
 from ffn_inspect.detect.from_code.modules import walk
 from ffn_inspect.detect.from_config import MOST_FFNS
 from ffn_inspect.detect.names import is_numbered, matrix_name, outer_paths, pattern_of
-from ffn_inspect.formats.folding import fold, lists_in, numbered_members
+from ffn_inspect.detect.networks import holders_of_layers, is_beside_layers
+from ffn_inspect.formats.folding import fold, fold_lists, lists_in, numbered_members
 from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 
 _MOST_TOWERS = 16
 _TOWER_LAYERS = ".encoder.layers."
-_WITHIN_AN_EXPERT = re.compile(r"\*\.(.+\.)?[A-Za-z_]\w*\.\d+(\.|$)")
 _MODULE_OF_A_LAYER = re.compile(r".*\.\d+\.[^.]+\.")
 
 
 def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
     walker, contents = walk(machine, model)
-    ffns = [held.ffn for held in contents.ffns if is_numbered(held.ffn.path)]
+    numbered = [held for held in contents.ffns if is_numbered(held.ffn.path)]
+    holders = holders_of_layers(held.ffn.path for held in numbered)
+    ffns = [held.ffn for held in numbered if held.is_beside_attention or not is_beside_layers(held.ffn.path, holders)]
     if len(ffns) > MOST_FFNS:
         raise UnreadableCodeError(f"it builds more than {MOST_FFNS:,} FFNs")
     ffns = [ffn.doubted(tuple(_doubts_by_place(machine, ffn))) for ffn in ffns]
@@ -43,8 +46,6 @@ def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
 
 
 def _doubts_by_place(machine: Machine, ffn: CodeFfn) -> Iterator[str]:
-    if _WITHIN_AN_EXPERT.search(ffn.path):
-        yield "each expert is a whole stack of layers, of which this is a part"
     if place := machine.unseen_change_to(ffn.down):
         yield f"{place} changes modules in a way that is not followed"
 
@@ -74,9 +75,15 @@ def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Cod
     shifts = [(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
     towers = {name.partition(_TOWER_LAYERS)[0] for name in stored if _TOWER_LAYERS in name}
 
+    lists = {member.rstrip(digits) for member in contents.networks}
+
+    def moved_by(path: str, shift: tuple[int, str]) -> str:
+        return _with_inner_tower(shift[1] + path.split(".", shift[0])[-1], towers)
+
+    networks = {shift: frozenset(moved_by(path, shift) for path in lists) for shift in shifts}
+
     def shifted(path: str, shift: tuple[int, str]) -> str:
-        path = _with_inner_tower(shift[1] + path.split(".", shift[0])[-1], towers)
-        return fold(f"{path}.weight").removesuffix(".weight")
+        return fold_lists(f"{moved_by(path, shift)}.weight", (), networks[shift]).removesuffix(".weight")
 
     some = ffns[:: len(ffns) // 16 + 1]
     shift = max(shifts, key=lambda shift: sum(_is_stored(shifted(ffn.down, shift), stored) for ffn in some))
@@ -87,12 +94,12 @@ def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Cod
     gaps = tuple(shifted(path, shift) for path in contents.loose)
     not_downs = frozenset(shifted(matrix_name(path), shift) for path in contents.not_downs)
     by_down = {down: _as_one(alike) for down, alike in moved.items()}
-    return Code(by_down, gaps, not_downs, expert_lists=_expert_lists(by_down, stored))
+    return Code(by_down, gaps, not_downs, expert_lists=_expert_lists(by_down, stored), networks=networks[shift])
 
 
 def _is_stored(name: str, stored: set[str]) -> bool:
     """Only lists with a usual name are folded so far. Either of the first two experts stands for any other list."""
-    return name in stored or any(name.replace(EXPERT, number) in stored for number in "01")
+    return name in stored or fold(name) in stored or any(name.replace(EXPERT, number) in stored for number in "01")
 
 
 def _expert_lists(downs: Collection[str], stored: set[str]) -> frozenset[str]:

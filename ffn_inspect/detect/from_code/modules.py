@@ -7,9 +7,9 @@ from string import digits
 
 from msgspec.structs import replace
 
-from ffn_inspect.detect.from_code.contents import Contents, Held
+from ffn_inspect.detect.from_code.contents import Contents
 from ffn_inspect.detect.from_code.following import Following
-from ffn_inspect.detect.from_code.found import CodeFfn, Size
+from ffn_inspect.detect.from_code.found import CodeFfn
 from ffn_inspect.detect.from_code.functions import functions_by_members
 from ffn_inspect.detect.from_code.interpreter.building import LAYER_NUMBER, complete
 from ffn_inspect.detect.from_code.interpreter.machine import ATTENTION, Machine
@@ -99,9 +99,10 @@ class Walker:
         if is_put_off and not any(_may_be_an_ffn(held.ffn, name) for held in contents.ffns):
             self._machine.without_ffn.add(module.kind)
             return Contents()
-        parts = (part.kind.name for part in module.names.values() if is_module(part))
-        if "Attention" in module.kind.name and not contents.ffns and any(map(ATTENTION.search, parts)):
+        if "Attention" in module.kind.name and not contents.ffns and _has_attention(module):
             self._machine.opaque.add(module)
+        if in_layer and contents.ffns and _has_attention(module):
+            contents.ffns = [replace(held, is_beside_attention=True) for held in contents.ffns]
         return contents
 
     def _gathered(self, module: Instance, name: str, in_layer: bool) -> Contents:
@@ -128,10 +129,10 @@ class Walker:
                 self._machine.spend_on([*inner.ffns, *inner.matrices, *inner.loose])
                 if in_layer and not is_list and _stands_for_a_sibling(self._machine, child, inner, contents):
                     raise SharedModuleChangedError
-                contents.ffns += [_under(word, held, count) for held in inner.ffns]
-                contents.loose += [f"{word}.{path}" for path in inner.loose]
-                contents.not_downs += [f"{word}.{path}" for path in inner.not_downs]
-                contents.towers += [replace(tower, path=f"{word}.{tower.path}") for tower in inner.towers]
+                if count and inner.is_network:
+                    self._include_networks(contents, inner, [key for key in children if children[key] is child])
+                    continue
+                contents.include(inner, word, count)
                 if not is_list or count or len(inner.matrices) == 1 or in_layer:
                     contents.matrices.update({matrix: f"{word}.{path}" for matrix, path in inner.matrices.items()})
                     contents.biased |= inner.biased
@@ -143,6 +144,12 @@ class Walker:
                 if isinstance(child, Term) and not self.obstacle and sounds_like_ffn(f"#.{name}.{key}"):
                     self.obstacle = f"{child.place} makes {key} with {child.op[:120]}, which is not followed"
         return contents
+
+    def _include_networks(self, contents: Contents, inner: Contents, keys: list[str]) -> None:
+        for key in keys:
+            self._machine.spend_on([*inner.ffns, *inner.loose])
+            contents.include(inner, key)
+            contents.networks.append(key)
 
     def _contents_of_any(self, child: Value, name: str, in_layer: bool) -> Contents:
         """Which module is built can depend on the libraries that are installed."""
@@ -218,6 +225,10 @@ class Walker:
         return is_news
 
 
+def _has_attention(module: Instance) -> bool:
+    return any(is_module(part) and ATTENTION.search(part.kind.name) for part in module.names.values())
+
+
 def _modules_at(module: Instance, words: list[str]) -> list[Instance]:
     """Several, if a branch that is not decided builds them."""
     found = [module]
@@ -262,13 +273,6 @@ def _stands_for_a_sibling(machine: Machine, child: Value, inner: Contents, sibli
     """Gate and up may be modules of several matrices that were built alike, and would then be taken for one."""
     is_met_again = is_module(child) and any(matrix in siblings.matrices for matrix in inner.unclaimed)
     return is_met_again and has_part_that_stands_for_several(machine, child)
-
-
-def _under(word: str, held: Held, experts: int) -> Held:
-    ffn = replace(held.ffn, path=f"{word}.{held.ffn.path}".rstrip("."))
-    if experts and ffn.shape:
-        ffn = replace(ffn, shape=replace(ffn.shape, experts=Size(experts, ())))
-    return replace(held, ffn=ffn, is_settled=held.is_settled and not experts)
 
 
 def _likeness(module: Instance, contents: Contents) -> tuple[object, ...]:

@@ -27,7 +27,7 @@ def alike_dense_ffns(ffns: list[Held]) -> list[list[Held]]:
         path = held.ffn.path
         return held.ffn.names, pattern_of(path) if is_numbered(path) else None
 
-    groups = by_key((held for held in ffns if not held.ffn.is_routed), likeness)
+    groups = by_key((held for held in ffns if not (held.ffn.is_routed or held.is_beside_attention)), likeness)
     return [alike for alike in groups.values() if len(alike) > 1]
 
 

@@ -23,6 +23,7 @@ from ffn_inspect.detect.from_tensors.geometry import (
 )
 from ffn_inspect.detect.names import (
     CONVENTIONS,
+    NUMBER,
     Names,
     is_bias,
     is_numbered,
@@ -31,6 +32,7 @@ from ffn_inspect.detect.names import (
     serves_something_else,
     sounds_like_ffn,
 )
+from ffn_inspect.detect.networks import holders_of_layers, is_beside_layers
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts import layouts_written_by
 
@@ -110,7 +112,17 @@ def find_blocks(weights: Iterable[Weight], scheme: Quantization | None, architec
     # The codes and codebooks of an unknown quantizer can chain up like two matrices.
     if not scheme or layouts_written_by(scheme.method):
         found += _by_shape(matrices)
-    return found
+    patterns = {block.pattern for block in found}
+    holders = holders_of_layers(patterns)
+    strays = {pattern for pattern in patterns if is_beside_layers(pattern, holders)}
+    strays -= {pattern for pattern in strays if _is_known(architecture, pattern)}
+    return [block for block in found if block.pattern not in strays]
+
+
+def _is_known(architecture: Architecture, pattern: str) -> bool:
+    """Whether the catalog or the code has an FFN in a module of this name."""
+    ending = pattern.rpartition(NUMBER)[2]
+    return any(known.site.at.endswith(ending) for known in (*architecture.from_code, *architecture.known))
 
 
 def _by_name(matrices: _Matrices, architecture: Architecture) -> Iterator[Found]:
