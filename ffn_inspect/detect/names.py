@@ -52,7 +52,7 @@ _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|
 _OTHER_PART = re.compile(
     r"#.*(attn\.|attention\.|(attn|attention)$|router|\.gate$|norm\.|\.se$|squeeze|token_mixer)|merger|_embed\.#"
 )
-_UP_TO_A_NETWORK = re.compile(r".*experts\.(expert_)?#")  # which keeps its number, as it is no FFN
+_UP_TO_A_NETWORK = re.compile(r".*experts\.(expert_)?#(?=\.)")  # which keeps its number, as it is no FFN
 _NORM = re.compile(r"norm|(^|[._])(ln|bn|grn)($|[._\d])", re.IGNORECASE)
 _LAYER_WORD = re.compile(r"layer|block|stage|^h$|^mtp$|^#$")
 _SHARED = re.compile(r"share\w*_(expert|mlp|up|w1)")

@@ -1,13 +1,13 @@
 """Stacks of layers that are themselves the experts of a mixture. Their FFNs are dense, and a token meets only some."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ffn_inspect.checkpoint import EXPERT, Weight
 from ffn_inspect.detect.layer_ffn import LayerFfn
-from ffn_inspect.detect.names import NUMBER, names_layers, outer_paths, pattern_of, sounds_like_ffn, without_expert
+from ffn_inspect.detect.names import NUMBER, names_layers, outer_paths, pattern_of, sounds_like_ffn
 from ffn_inspect.formats.folding import fold, numbered_members
-from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
 _ROUTER = re.compile(r"(^|[._])(router|gate|gating)[._]")
@@ -15,25 +15,26 @@ _ROUTER = re.compile(r"(^|[._])(router|gate|gating)[._]")
 
 def expert_networks(ffns: Iterable[LayerFfn], weights: Sequence[Weight]) -> list[str]:
     """The patterns of the lists that hold them."""
-    layers = {ffn.path: f"{ffn.stack}.{ffn.layer}" for ffn in ffns if ffn.role == "dense"}
-    folded = (fold(path).partition(EXPERT)[:2] for path in layers if EXPERT not in path)
-    named = (without_expert(before + expert) for before, expert in folded if expert)
-    stacks = {layer.rpartition(".")[0] for layer in layers.values()}
-    return sorted({pattern_of(path) for path in (*named, *_lists_beside_a_router(stacks, weights))})
+    dense = [ffn for ffn in ffns if ffn.role == "dense"]
+    paths = (ffn.path.replace(".expert_", ".") for ffn in dense if "experts" in ffn.path)
+    named = [path for path in _lists_around(paths) if EXPERT in fold(f"{path}.0")]
+    return sorted(set(map(pattern_of, (*named, *_lists_beside_a_router({ffn.stack for ffn in dense}, weights)))))
+
+
+def _lists_around(paths: Iterable[str]) -> dict[str, int]:
+    """Those with several members, and how many."""
+    members = {(around, member[0]) for path in paths for around, member in numbered_members(path)}
+    return {around: count for around, count in Counter(around for around, _ in members).items() if count > 1}
 
 
 def _lists_beside_a_router(stacks: set[str], weights: Sequence[Weight]) -> Iterator[str]:
     """A router has a row for each member. The stages of a vision model are lists of stacks too, and have none."""
-    members = {(path, member[0]) for stack in stacks for path, member in numbered_members(stack)}
-    routers = (
-        [weight for weight in weights if len(weight.shape) == 2 and _ROUTER.search(weight.name)] if members else []
-    )
-    for path, own in by_key(members, lambda member: member[0]).items():
+    lists = _lists_around(stacks)
+    routers = [weight for weight in weights if len(weight.shape) == 2 and _ROUTER.search(weight.name)] if lists else []
+    for path, members in lists.items():
         owner = path[: path.rfind(".") + 1]
-        beside = (
-            router for router in routers if router.name.startswith(owner) and not router.name.startswith(f"{path}.")
-        )
-        if len(own) > 1 and any(router.shape[0] == len(own) for router in beside):
+        fitting = (router.name for router in routers if router.shape[0] == members)
+        if any(name.startswith(owner) and not name.startswith(f"{path}.") for name in fitting):
             yield path
 
 

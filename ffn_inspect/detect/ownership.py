@@ -138,7 +138,7 @@ def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Seq
         # Beside real FFNs, one without a layer number is a projector or a head.
         is_named_so = sounds_like_ffn(module) or (not ffns and is_unnumbered_ffn(module))
         may_be_one = is_named_so and _may_be_projection(pattern.split("#", 1)[-1])
-        if pattern in siblings or (may_be_one and not is_beside_layers(module, holders)):
+        if pattern in siblings or (may_be_one and not is_beside_layers(pattern, holders)):
             yield weight
 
 

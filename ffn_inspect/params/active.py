@@ -62,7 +62,7 @@ def ffn_flops(inspection: Inspection) -> int | None:
     weights = 0
     for ffn in ffns:
         size = matrix_size(ffn)
-        if size is None:
+        if size is None or ffn.form.gated is None:
             return None
         for layer in ffn.layers:
             choice = choices.get((ffn.stack, ffn.module, layer)) if ffn.role == "routed_experts" else (1, 1)

@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from ffn_inspect import check_model, count_params, diff_models, inspect_model, verify_model
 from ffn_inspect.activations.watch import Watcher
-from fixtures.own_source import HEAD, build
+from fixtures.own_source import HEAD, build, source
 
 PARTS = f"""{HEAD}
 class Attention(nn.Module):
@@ -121,3 +121,26 @@ def test_an_expert_with_numbered_parts_is_no_network(tmp_path, member):
     save_file(tensors, tmp_path / "model.safetensors")
     (tmp_path / "config.json").write_text("{}")
     assert {weight.count for weight in inspect_model(tmp_path).checkpoint.weights} == {3}
+
+
+LONE = """
+class Expert(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.a, self.b = nn.Linear(c.size, c.wide), nn.Linear(c.wide, c.size)
+    def forward(self, x):
+        return self.b(F.relu(self.a(x)))
+"""
+
+
+def test_the_only_member_of_a_list_is_dense_if_no_router_weighs_it(tmp_path):
+    init = "self.experts = nn.ModuleList([Expert(c)])"
+    model = build(tmp_path, source(init, "return self.experts[0](x)", LONE))
+    ffns = inspect_model(tmp_path).layer_ffns
+    assert [(ffn.role, ffn.basis, ffn.mixture) for ffn in ffns] == [("dense", "code", None)] * 3
+    assert count_params(tmp_path).active == model.num_parameters()
+    assert verify_model(tmp_path, trust_remote_code=True).status == "verified"
+
+    weighed = "return self.experts[0](x) * self.gate(x).sigmoid()"
+    build(tmp_path, source(f"{init}; self.gate = nn.Linear(c.size, 1)", weighed, LONE))
+    assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts"}

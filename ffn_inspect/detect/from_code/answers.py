@@ -40,10 +40,10 @@ def with_sites_from_code(architecture: Architecture, code: Code) -> Architecture
         Known(_site(architecture.config, ffn, shape), "the model's code", shape.built_at, overridden=True)
         for (ffn, shape), *_ in by_key(built_ffns(code), lambda pair: _kind_of(*pair)).values()
     ]
-    # Mixers and gated attention chain matrices too, so here the name has to speak for an FFN.
+    # Mixers and gated attention chain matrices too, so where channels are mixed, the name has to speak for an FFN.
     followed = {ffn.path for ffn in code.ffns.values() if ffn.shape}
-    unread = (ffn for ffn in code.ffns.values() if ffn.path not in followed and sounds_like_ffn(pattern_of(ffn.path)))
-    outlined = tuple((ffn.path, ffn.names) for ffn in unread)
+    unread = (ffn for ffn in code.ffns.values() if ffn.path not in followed)
+    outlined = tuple((f.path, f.names) for f in unread if f.is_channelwise or sounds_like_ffn(pattern_of(f.path)))
     return replace(
         architecture,
         from_code=tuple(known),
@@ -143,6 +143,8 @@ def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
             extras=(*ffn.extras, *extras_of(read)),
             fused=read.shape.fused,
         )
+    if read.has_odd_structure:
+        return replace(ffn, **form_fields(read.decision), evidence=())
     if read.has_odd_form and ffn.form.activation not in LEARNED_ACTIVATIONS:
         return replace(ffn, **form_fields(Decision(Form(ffn.has_gate, None), doubts=doubts)))
     if read.shape:

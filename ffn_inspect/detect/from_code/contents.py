@@ -24,7 +24,7 @@ class Contents(Struct):
     matrices: dict[Term, str] = {}  # the names of those that are near enough to be used by the module's owner
     loose: list[str] = []  # the matrices in no FFN, and the modules that could not be built
     not_downs: list[str] = []  # the matrices of a mixture that take its input, or its experts' output
-    networks: list[str] = []  # the paths of members of lists of experts that are whole networks
+    networks: list[str] = []  # the paths of members of lists of experts that are whole networks, or alone
     towers: list[Tower] = []
     biased: dict[Term, bool | None] = {}  # `None` if it is not known
     biases: dict[Term, Term] = {}  # of those that surely have one
@@ -36,6 +36,18 @@ class Contents(Struct):
         self.not_downs += [f"{word}.{path}" for path in inner.not_downs]
         self.networks += [f"{word}.{path}" for path in inner.networks]
         self.towers += [replace(tower, path=f"{word}.{tower.path}") for tower in inner.towers]
+
+    def unlist_lone_experts(self) -> None:
+        """Once a whole layer is followed: the only member of a list is a dense FFN if no router weighs it."""
+        for at, held in enumerate(self.ffns):
+            ffn, router = held.ffn, held.ffn.router
+            if not (ffn.shape and ffn.shape.experts and ffn.shape.experts.value == 1 and ffn.path.count("*") == 1):
+                continue
+            has_one_score = any(matrix.args[0][0] == 1 for matrix in self.unclaimed)
+            if not (has_one_score or router.path or router.rule or router.unread or router.rows):
+                self.networks.append(ffn.path.partition("*")[0] + "0")
+                dense = replace(ffn, path=ffn.path.replace("*", "0"), shape=replace(ffn.shape, experts=None))
+                self.ffns[at] = replace(held, ffn=dense, is_settled=True)
 
     @property
     def is_network(self) -> bool:

@@ -66,7 +66,17 @@ def with_declared_by_code(
     entries = [replace(entry, layers=()) if entry.site and entry.site.at in undecided else entry for entry in entries]
     covered = {(part, entry.mtp) for entry in entries for part in (entry.tower, entry.scope) if part}
     others = (d for d in declared if (d.tower, d.mtp) not in covered and (d.scope, d.mtp) not in covered)
+    others = (_with_odd_structure(entry, code) for entry in others)
     return (*entries, *(entry for entry in others if not entries or not _is_guessed_connector(entry)))
+
+
+def _with_odd_structure(entry: Declared, code: Code) -> Declared:
+    """Keys that usually count an FFN's experts, or name its form, mean something else if no FFN is built as usual."""
+    named = [] if entry.site else [ffn for ffn in code.ffns.values() if sounds_like_ffn(pattern_of(ffn.path))]
+    if not named or not all(ffn.has_odd_structure for ffn in named):
+        return entry
+    decision = named[0].decision
+    return replace(entry, **form_fields(decision), role="dense", experts=None, experts_per_token=None, evidence=())
 
 
 def _is_guessed_connector(entry: Declared) -> bool:

@@ -19,6 +19,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
 from ffn_inspect.detect.from_code.surroundings import (
     ends_a_way,
 )
+from ffn_inspect.detect.from_code.unread import is_channelwise, is_part_of_a_projection, odd_structure
 from ffn_inspect.detect.names import Names, matrix_name
 from ffn_inspect.forms import Form
 from ffn_inspect.wording import printable
@@ -31,23 +32,34 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
     machine.spend_on(upstream)
     feeding = [term.args[1] for term in upstream if term.op == "project"]
     ups = [up for up in feeding if up.parameter in contents.matrices and _chains(up, down)]
-    # What follows a choice among experts, and is no expert, leads back from their latent space.
+    # What follows a choice among experts, and is no expert, widens as it leads back from their latent space.
     is_expert = down.experts or "*" in contents.matrices[down.parameter]
     has_experts = any("*" in path for path in contents.matrices.values())
     follows_experts = any(matrix.experts for matrix in feeding) or (
         has_experts and any(term.op == "topk" for term in upstream)
     )
-    if not ups or (follows_experts and not is_expert):
+    if not ups or (follows_experts and not is_expert and down.inputs <= down.outputs):
         return None
     try:
         formula = formula_of(machine, uses)
         if not all(m.parameter in contents.matrices and _chains(m, down) for m in (formula.gate, formula.up) if m):
             raise NotFollowedError(f"at {uses[0].place}, the projections do not fit one another")
     except NotFollowedError as error:
-        path, names = _named(contents, *_by_name(contents, ups), down)
-        unread = Decision(Form(None, None), doubts=(printable(str(error)),))
-        is_odd = isinstance(error, OddFormError)
-        ffn = CodeFfn(path=path, names=names, shape=None, decision=unread, has_odd_form=is_odd)
+        if is_part_of_a_projection(down, ups, feeding, contents):
+            return None
+        path, names = _named(contents, *_by_name(contents, ups, down), down)
+        structure = odd_structure(down, feeding, upstream, contents)
+        doubt = f"no form names what {uses[0].place} takes: {structure}" if structure else str(error)
+        is_odd = structure is not None or isinstance(error, OddFormError)
+        ffn = CodeFfn(
+            path=path,
+            names=names,
+            shape=None,
+            decision=Decision(Form(None, None), doubts=(printable(doubt),)),
+            has_odd_form=is_odd,
+            has_odd_structure=structure is not None,
+            is_channelwise=is_odd and down.inputs > down.outputs and is_channelwise(upstream),
+        )
         return Held(ffn, (down.parameter, *(up.parameter for up in ups)))
     path, names = _named(contents, formula.gate, formula.up, down)
     ffn = CodeFfn(
@@ -63,9 +75,12 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
     return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
 
 
-def _by_name(contents: Contents, ups: list[Matrix]) -> tuple[Matrix | None, Matrix]:
-    """Gate and up, where the flow of data could not tell them."""
+def _by_name(contents: Contents, ups: list[Matrix], down: Matrix) -> tuple[Matrix | None, Matrix]:
+    """Gate and up, where the flow of data could not tell them. Those two have one size, and are listed as down is."""
     names = {contents.matrices[up.parameter]: up for up in ups}
+    narrowest, is_listed = min(up.outputs for up in ups), "*" in contents.matrices[down.parameter]
+    names = {name: up for name, up in names.items() if up.outputs == narrowest}
+    names = {name: up for name, up in names.items() if ("*" in name) == is_listed} or names
     first, *others = (names[name] for name in sorted(names, key=lambda name: ("gate" not in name, name)))
     return (first, others[0]) if len(others) == 1 else (None, first)
 

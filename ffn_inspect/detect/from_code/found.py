@@ -72,6 +72,8 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     may_be_absent: bool = False  # a branch that is not decided may build an FFN of another kind in its place
     has_side_step: bool = False  # such as a convolution, which blocks that are no FFN have between projections too
     has_odd_form: bool = False  # or an odd fused order, so that whatever a key names would be wrong
+    has_odd_structure: bool = False  # it has other parts than gate, up and down, so their shapes say nothing of a gate
+    is_channelwise: bool = False  # its odd form treats each channel alone, which makes it an FFN whatever its name
     unread_router: Decision[Routing] | None = None  # what is seen of a rule that is not followed to its end
     rule: Decision[Routing] | None = None
     mixture: CodeMixture | None = None
@@ -138,7 +140,7 @@ class Code(Struct, frozen=True):
     not_downs: frozenset[str] = frozenset()  # matrices that the code uses in a way in which no down projection is used
     notes: tuple[str, ...] = ()
     expert_lists: frozenset[str] = frozenset()  # the paths of stored lists of experts that have no usual name
-    networks: frozenset[str] = frozenset()  # what precedes the numbers of experts that are whole networks
+    networks: frozenset[str] = frozenset()  # what precedes the numbers of experts that are whole networks, or alone
     towers: tuple[Tower, ...] = ()
     has_tied_ffns: bool = False  # several layers use one, which a checkpoint may hold only once
     uses_peft: bool = False  # the constructor adds adapters, which changes the names of tensors

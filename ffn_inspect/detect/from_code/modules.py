@@ -96,6 +96,8 @@ class Walker:
                 contents = self._with_forward_followed(module, contents, name)
         elif in_layer and sounds_like_ffn(f"#.{name}") and not contents.ffns and len(contents.matrices) in (2, 3):
             self._follow_functions(module, contents)
+        if name.isdecimal():
+            contents.unlist_lone_experts()
         if is_put_off and not any(_may_be_an_ffn(held.ffn, name) for held in contents.ffns):
             self._machine.without_ffn.add(module.kind)
             return Contents()

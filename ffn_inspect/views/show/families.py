@@ -80,7 +80,7 @@ def _table(
     for stages in by_key(family, lambda ffn: (pattern_of(ffn.stack), ffn.module, ffn.role, ffn.mtp)).values():
         by_stack = by_key(stages, _place).values()
         if len(by_stack) > _MOST_STAGES:
-            rows.append(_row(stages, pattern_of(places[_place(stages[0])]), varying))
+            rows.append(_row(stages, _any_stage(places[_place(stages[0])]), varying))
             continue
         for members in by_stack:
             alike = list(by_key(members, _form_and_sizes).values())
@@ -90,6 +90,10 @@ def _table(
             rows += [_row(group, places[_place(members[0])], varying) for group in alike]
     titles = ("role", "in", "layers", "hidden", "width", "experts", "constants", "parameters")
     return Table(rows, titles, right=(3, 4, 5, 7)), lists
+
+
+def _any_stage(place: str) -> str:
+    return " ".join(map(pattern_of, place.split(" ")))
 
 
 def _form_and_sizes(ffn: Ffn) -> Hashable:
