@@ -1,7 +1,7 @@
 """What the name of a tensor says: its place in a stack, its tower, and its part in an FFN."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from itertools import accumulate
 
@@ -45,9 +45,8 @@ CONVENTIONS = (
 SPLIT_EXPERT = re.compile(r"(?P<mixture>.+)\.(experts\.(\d+|\*)|switch_mlp)\.(?P<role>gate|up|down)_proj\.weight")
 
 _NUMBERED = re.compile(r"(?<![^.])\d{1,9}(?![^.])")
-_WEIGHT_ENDINGS = (".parametrizations.weight.original", ".linear.weight", ".base_layer.weight", ".weight")
-# Elsewhere `linear` is the layer within a wrapper, but Grok calls its gate so.
-_LINEAR_OF_AN_FFN = re.compile(r"\.(\*|mlp|ffn|feed_forward|moe\.\d+)\.linear\.weight$")
+_WRAPPED = ".linear.weight"
+_WEIGHT_ENDINGS = (".parametrizations.weight.original", _WRAPPED, ".base_layer.weight", ".weight")
 _FFN_WORD = re.compile(r"mlp|ffn|ffw|feed_?forward|densereludense|expert|moe|(^|[._])ff\d?($|[._])", re.IGNORECASE)
 _OTHER_PART = re.compile(
     r"#.*(attn\.|attention\.|(attn|attention)$|router|\.gate$|norm\.|\.se$|squeeze|token_mixer)|merger|_embed\.#"
@@ -67,9 +66,18 @@ _TOWERS = {
 def matrix_name(weight_name: str) -> str:
     """The name of a matrix whether it is a module's `weight` or a bare parameter."""
     for ending in _WEIGHT_ENDINGS:
-        if weight_name.endswith(ending) and not (ending == ".linear.weight" and _LINEAR_OF_AN_FFN.search(weight_name)):
+        if weight_name.endswith(ending):
             return weight_name.removesuffix(ending)
     return weight_name
+
+
+def matrix_names(weight_names: Sequence[str]) -> list[str]:
+    """Of projections. `linear` is the layer within a wrapper, unless another of them lies in the same module."""
+    modules = {matrix_name(name).rpartition(".")[0] for name in weight_names}
+    return [
+        name.removesuffix(".weight") if name.endswith(_WRAPPED) and matrix_name(name) in modules else matrix_name(name)
+        for name in weight_names
+    ]
 
 
 def module_around(weight_name: str) -> str:

@@ -18,7 +18,7 @@ from ffn_inspect.detect.config import dotted, lookup, part_of, quoted
 from ffn_inspect.detect.evidence import SURE, Origin
 from ffn_inspect.detect.from_config.usual_keys import WIDTH_KEYS, gate_key
 from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn
-from ffn_inspect.detect.names import SPLIT_EXPERT, matrix_name
+from ffn_inspect.detect.names import SPLIT_EXPERT, matrix_name, matrix_names
 from ffn_inspect.detect.reconcile import may_have_zero_biases
 from ffn_inspect.groups import by_key
 
@@ -143,7 +143,8 @@ def _has_site_of_its_code(ffn: LayerFfn) -> bool:
 
 
 def _names(ffn: LayerFfn) -> str:
-    return ", ".join(matrix_name(p.weight.name).rpartition(".")[2] for p in ffn.projections.values())
+    names = matrix_names([projection.weight.name for projection in ffn.projections.values()])
+    return ", ".join(name.rpartition(".")[2] for name in names)
 
 
 def _names_at(site: Site) -> str:
@@ -151,7 +152,7 @@ def _names_at(site: Site) -> str:
 
 
 def _has_names_of(ffn: LayerFfn, site: Site) -> bool:
-    names = [matrix_name(projection.weight.name) for projection in ffn.projections.values()]
+    names = matrix_names([projection.weight.name for projection in ffn.projections.values()])
     expected = [f".{name}" for name in (site.gate, site.up, site.down) if name]
     return len(names) == len(expected) and all(map(str.endswith, names, expected))
 

@@ -19,7 +19,7 @@ from ffn_inspect.detect.evidence import Decision
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Shape
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
 from ffn_inspect.detect.names import (
-    matrix_name,
+    matrix_names,
     outer_paths,
     pattern_of,
     serves_something_else,
@@ -99,21 +99,27 @@ def _scope(config: Config, ffn: CodeFfn, shape: Shape) -> Scope:
 def with_forms_from_code(ffns: Sequence[LayerFfn], code: Code) -> list[LayerFfn]:
     """Without those that only look like FFNs in their shapes."""
     code = with_open_roles_doubted(code, (ffn.path for ffn in ffns if ffn.role == "routed_experts"))
-    downs = ((ffn, matrix_name(ffn.down.weight.name)) for ffn in ffns if not _is_backwards(ffn, code))
+    named = [(ffn, _stored_names(ffn)) for ffn in ffns]
+    downs = ((ffn, names["down"]) for ffn, names in named if not _is_backwards(names, code))
     # Embeddings or tables in the module of an FFN that was followed can chain up like a second one.
-    followed = {ffn.path for ffn in ffns if ffn.module and matrix_name(ffn.down.weight.name) in code.ffns}
+    followed = {ffn.path for ffn, names in named if ffn.module and names["down"] in code.ffns}
     downs = ((ffn, down) for ffn, down in downs if down in code.ffns or ffn.path not in followed)
     kept = [_with_form(ffn, code.ffns.get(down)) for ffn, down in downs if down not in code.not_downs]
     shared = {ffn.path for ffn in code.ffns.values() if ffn.is_shared}
     return [replace(ffn, role="shared_experts") if ffn.role == "dense" and ffn.path in shared else ffn for ffn in kept]
 
 
-def _is_backwards(ffn: LayerFfn, code: Code) -> bool:
+def _stored_names(ffn: LayerFfn) -> dict[str, str]:
+    """Those of its matrices, by their roles."""
+    return dict(zip(ffn.projections, matrix_names([p.weight.name for p in ffn.projections.values()]), strict=True))
+
+
+def _is_backwards(names: dict[str, str], code: Code) -> bool:
     """An adapter's `down` comes before its `up`, and the two look like the transposed matrices of an FFN."""
-    read = code.ffns.get(matrix_name(ffn.up.weight.name))
+    read = code.ffns.get(names["up"])
     if read is None or read.shape is None:
         return False
-    return f"{read.path}.{read.names.up}" == matrix_name(ffn.down.weight.name)
+    return f"{read.path}.{read.names.up}" == names["down"]
 
 
 def with_open_roles_doubted(code: Code, experts: Iterable[str]) -> Code:
@@ -154,7 +160,7 @@ def _with_form(ffn: LayerFfn, read: CodeFfn | None) -> LayerFfn:
 
 def _is_as_built(ffn: LayerFfn, read: CodeFfn, shape: Shape) -> bool:
     """Sizes may differ, which is for `check` to report."""
-    stored = [projection and matrix_name(projection.weight.name) for projection in (ffn.gate, ffn.up)]
+    stored = [_stored_names(ffn).get(role) for role in ("gate", "up")]
     built = [name and f"{read.path}.{name}" for name in (read.names.gate, read.names.up)]
     is_quantized = ffn.down.weight.layout is not None  # quantizers turn GPT-2's matrices round
     is_oriented = is_quantized or (ffn.up.transposed, ffn.down.transposed) == shape.transposed

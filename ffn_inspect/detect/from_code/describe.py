@@ -20,7 +20,7 @@ from ffn_inspect.detect.from_code.surroundings import (
     ends_a_way,
 )
 from ffn_inspect.detect.from_code.unread import is_channelwise, is_part_of_a_projection, odd_structure
-from ffn_inspect.detect.names import Names, matrix_name
+from ffn_inspect.detect.names import Names, matrix_names
 from ffn_inspect.forms import Form
 from ffn_inspect.wording import printable
 
@@ -91,7 +91,8 @@ def _chains(up: Matrix, down: Matrix) -> bool:
 
 def _named(contents: Contents, gate: Matrix | None, up: Matrix, down: Matrix) -> tuple[str, Names]:
     """The path that the matrices have in common, and their names within it."""
-    names = [matrix_name(f".{contents.matrices[m.parameter]}")[1:].split(".") for m in (gate, up, down) if m]
+    weights = [f"module.{contents.matrices[matrix.parameter]}" for matrix in (gate, up, down) if matrix]
+    names = [name.partition(".")[2].split(".") for name in matrix_names(weights)]
     shared = commonprefix([words[:-1] for words in names])  # noqa: RUF071 - of words, not letters
     *gate_name, up_name, down_name = (".".join(words[len(shared) :]) for words in names)
     return ".".join(shared), Names(next(iter(gate_name), None), up_name, down_name)

@@ -99,6 +99,7 @@ def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Cod
 
 def _is_stored(name: str, stored: set[str]) -> bool:
     """Only lists with a usual name are folded so far. Either of the first two experts stands for any other list."""
+    name = matrix_name(f"{name}.weight")
     return name in stored or fold(name) in stored or any(name.replace(EXPERT, number) in stored for number in "01")
 
 

@@ -28,6 +28,7 @@ from ffn_inspect.detect.names import (
     is_bias,
     is_numbered,
     matrix_name,
+    matrix_names,
     pattern_of,
     serves_something_else,
     sounds_like_ffn,
@@ -39,7 +40,7 @@ from ffn_inspect.layouts import layouts_written_by
 # Matrices that live beside an FFN's without being among them.
 _BYSTANDER = re.compile(
     r"^((image_|audio_|shared_expert_)?gate|router\w*|wg|receptance)$"
-    r"|conv$|_embed$|norm|attn|attention|lora|latent|expert_|_mix_"
+    r"|conv$|norm|attn|attention|lora|latent|expert_|_mix_"
 )
 
 
@@ -58,13 +59,17 @@ class _Matrices:
         self.biases: Biases = defaultdict(dict)
         self.free: dict[str, dict[Shape, Variants]] = defaultdict(dict)
         self.packed: set[str] = set()  # in a way that is not known, so that their shapes say nothing
+        matrices = []
         for weight in weights:
             if weight.has_unknown_packing:
                 self.packed.add(matrix_name(weight.name))
             elif is_bias(weight.name):
                 _add_variant(self.biases[weight.name].setdefault(weight.shape[-1:], []), weight)
             elif holds_a_matrix(weight.shape) and is_numbered(weight.name):
-                _add_variant(self.free[matrix_name(weight.name)].setdefault(weight.shape, []), weight)
+                matrices.append(weight)
+        names = _names_of(matrices)
+        for weight in matrices:
+            _add_variant(self.free[names[weight.name]].setdefault(weight.shape, []), weight)
         self.in_module: dict[str, set[str]] = defaultdict(set)
         for name in (*self.free, *self.packed):
             path, _, last = name.rpartition(".")
@@ -96,6 +101,17 @@ class _Matrices:
         return found
 
 
+def _names_of(matrices: list[Weight]) -> dict[str, str]:
+    """By weight. Only matrices that are about as large may be an FFN's together; a wrapper's adapters are smaller."""
+    names = {weight.name: matrix_name(weight.name) for weight in matrices}
+    by_module = by_key(matrices, lambda weight: names[weight.name].rpartition(".")[0])
+    for weight in matrices:
+        if others := by_module.get(names[weight.name]):
+            peers = [other.name for other in others if 2 * other.elements >= weight.elements]
+            names[weight.name] = matrix_names([weight.name, *peers])[0]
+    return names
+
+
 def _add_variant(variants: Variants, weight: Weight) -> None:
     is_commonest = bool(variants) and weight.count > variants[0].count
     variants.insert(0 if is_commonest else len(variants), weight)
@@ -111,7 +127,7 @@ def find_blocks(weights: Iterable[Weight], scheme: Quantization | None, architec
     found += _as_outlined(matrices, architecture.outlined, taken={block.path for block in found})
     # The codes and codebooks of an unknown quantizer can chain up like two matrices.
     if not scheme or layouts_written_by(scheme.method):
-        found += _by_shape(matrices)
+        found += _by_shape(matrices, taken={block.path for block in found})
     patterns = {block.pattern for block in found}
     holders = holders_of_layers(patterns)
     strays = {pattern for pattern in patterns if is_beside_layers(pattern, holders)}
@@ -186,7 +202,7 @@ def _is_plausible(found: Found) -> bool:
     return found.readings[0].width > found.readings[0].hidden_size and not serves_something_else(found.pattern)
 
 
-def _by_shape(matrices: _Matrices) -> Iterator[Found]:
+def _by_shape(matrices: _Matrices, taken: set[str]) -> Iterator[Found]:
     """Modules that are called an FFN and hold two or three matrices with names of their own."""
     for path, inside in matrices.in_module.items():
         members = [name for name in inside if f"{path}.{name}" in matrices.free and not _BYSTANDER.search(name)]
@@ -198,6 +214,9 @@ def _by_shape(matrices: _Matrices) -> Iterator[Found]:
         if any(f"{path}.{name}" in matrices.packed and not _BYSTANDER.search(name) for name in inside):
             continue
         if len(members) == 2 and _are_gate_and_up(matrices, path, members):
+            continue
+        # Beside an FFN, matrices of one shape are tables, such as keys and values.
+        if path in taken and len({shape for name in members for shape in matrices.free[f"{path}.{name}"]}) == 1:
             continue
         members.sort(key=_reading_order)
         orders = [Names(None, *members)] if len(members) == 2 else [Names(*order) for order in permutations(members)]
