@@ -38,7 +38,7 @@ def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
         ffns = [replace(ffn, shape=ffn.shape and replace(ffn.shape, biases=None)) for ffn in ffns]
     towers = tuple(_towers_as_stored(contents.towers, stored))
     if not ffns:
-        cause = walker.obstacle or f"no forward in {model.kind.name} leads from one matrix to another"
+        cause = walker.obstacle or f"no forward in {model.kind.name} has an up and a down matrix that fit together"
         return Code(gaps=tuple(contents.loose), notes=(cause,), towers=towers)
     code = replace(_as_stored(_with_shared_marked(ffns), contents, stored), towers=towers)
     uses_peft = "peft" in machine.unknown_calls
