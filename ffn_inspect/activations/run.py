@@ -138,6 +138,8 @@ def _not_reached(tallies: list[Tally]) -> Iterator[Unexamined]:
             ffn = tally.ffn
             what = f"the {ffn.tower} tower" if ffn.tower in ("vision", "audio") else "them"
             reason = "they are convolutions" if is_convolutional(ffn) else f"text does not reach {what}"
+            if unusual := ffn.extra("factors") or ffn.extra("rounding"):
+                reason = f"their products cannot be watched ({unusual.text})"
             layers[ffn.stack, ffn.module, ffn.role, reason].add(ffn.layer)
     for (stack, module, role, reason), numbers in layers.items():
         yield Unexamined(stack, module, tuple(sorted(numbers)), role, reason)

@@ -1,6 +1,6 @@
 """The one way to read a matrix: rows of `[outputs, inputs]` in float32, a few at a time where its storage allows.
 
-Layout, fusion, stacking, orientation, a scheme's run-time transforms and an adapter all end here.
+Layout, fusion, stacking, orientation, factors, a scheme's run-time transforms and an adapter all end here.
 """
 
 import math
@@ -61,7 +61,9 @@ class StoredMatrix:
         self._transformed_by = bias_of if bias_of and bias_of.unadapted.is_transformed else None
         self.update: Update | None = None
         self._unadapted: StoredMatrix | None = None
-        if checkpoint.adapter and (terms := checkpoint.adapter.terms_of(weight.name, self.expert)):
+        parts = weight.parts if weight.factors else ()
+        self.factors = [StoredMatrix(checkpoint, part, outputs=part.shape[0], expert=self.expert) for part in parts]
+        if checkpoint.adapter and not self.factors and (terms := checkpoint.adapter.terms_of(weight.name, self.expert)):
             self.update = Update(checkpoint.adapter, terms)
             self._unadapted = StoredMatrix(
                 replace(checkpoint, adapter=None),
@@ -73,7 +75,9 @@ class StoredMatrix:
                 bias_of=bias_of,
             )
         # Whether its values are other than its bytes decode to.
-        self.is_transformed: bool = bool(weight.transforms or weight.unexplained or self._transformed_by or self.update)
+        self.is_transformed: bool = bool(
+            weight.transforms or weight.unexplained or weight.factors or self._transformed_by or self.update
+        )
         is_plain = not (weight.layout or weight.fault or self.is_transformed)
         # The bytes of each value, or 0 if the values do not lie in the file one by one.
         self.item_size = DTYPE_BITS.get(weight.values.dtype, 0) // 8 if is_plain else 0
@@ -98,7 +102,10 @@ class StoredMatrix:
         return other
 
     def raw(self, progress: Progress = no_progress) -> RawWeight:
-        """The bytes, which know nothing of an adapter."""
+        """The bytes, which know nothing of an adapter. Of a product, all factors are read and the first is given."""
+        if self.factors:
+            first, *_ = (factor.raw(progress) for factor in self.factors)
+            return first
         if self._unadapted:
             return self._unadapted.raw(progress)
         if self._raw is None:
@@ -110,6 +117,8 @@ class StoredMatrix:
         if self._whole is None and self.update:
             self._whole = self.update.apply_to_whole(self.unadapted.whole(), self.expert)
             self.unadapted.forget_values()
+        if self._whole is None and self.factors:
+            self._whole = self._product()
         if self._whole is None:
             self._whole = self._decoded()
             if self._transformed_by:
@@ -153,6 +162,8 @@ class StoredMatrix:
 
     def forget_values(self) -> None:
         self._whole = None
+        for factor in self.factors:
+            factor.forget_values()
 
     def release(self) -> None:
         """Forget all of a large matrix, so that only one at a time is in memory."""
@@ -162,6 +173,15 @@ class StoredMatrix:
             self._window = range(0), np.empty(0)
             if self._unadapted:
                 self._unadapted.release()
+
+    def _product(self) -> Floats:
+        pairs = zip(self.factors, self.weight.factors, strict=True)
+        product, *others = (_as_matrix(stored.whole(), factor.transposed) for stored, factor in pairs)
+        with np.errstate(all="ignore"):  # NaNs and infinities are for the caller to judge
+            for matrix in others:
+                product = matrix @ product
+        self.forget_values()
+        return product
 
     def _decoded(self, start: int = 0, stop: int | None = None) -> Floats:
         raw = self.raw()
@@ -185,6 +205,19 @@ class StoredMatrix:
             tensor = tensor.of_expert(self.expert or 0, self.slices)
         content = self.checkpoint.read(tensor, start * row_size, stop * row_size)
         return range(start, stop), np.frombuffer(content, dtype).reshape(stop - start, self.inputs)
+
+
+def _as_matrix(factor: Floats, transposed: bool) -> Floats:
+    """`[outputs, inputs]`, also of a diagonal or of its blocks."""
+    if factor.ndim == 1:
+        return np.diag(factor)
+    oriented = factor.swapaxes(-1, -2) if transposed else factor
+    if factor.ndim == 2:
+        return oriented
+    count, outputs, inputs = oriented.shape
+    matrix = np.zeros((count, outputs, count, inputs), np.float32)
+    matrix[range(count), :, range(count)] = oriented
+    return matrix.reshape(count * outputs, count * inputs)
 
 
 class Matrix(Struct, frozen=True):

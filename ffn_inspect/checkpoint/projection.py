@@ -35,6 +35,12 @@ class Projection(Struct, frozen=True):
 
     @property
     def matrices(self) -> list[Weight]:
+        """As the checkpoint has them, so a product is given as its factors."""
+        return [part for weight in self.wholes for part in weight.parts]
+
+    @property
+    def wholes(self) -> list[Weight]:
+        """The matrix, and its variants."""
         return [self.weight, *(variant for variant in self.variants if variant.name == self.weight.name)]
 
     @property
@@ -45,7 +51,7 @@ class Projection(Struct, frozen=True):
 
     def expert_numbers(self, checkpoint: Checkpoint) -> list[int]:
         """Of the experts that have this matrix as a tensor of their own."""
-        return sorted(number for weight in self.matrices for number in checkpoint.expert_ids(weight))
+        return sorted(number for weight in self.wholes for number in checkpoint.expert_ids(weight))
 
     def of_expert(self, checkpoint: Checkpoint, expert: int | None) -> "Projection":
         """With the variants that hold this expert."""
@@ -59,4 +65,4 @@ class Projection(Struct, frozen=True):
                     return weight
             return weights[0]
 
-        return replace(self, weight=holder(self.matrices), bias=holder(self.biases) if self.bias else None)
+        return replace(self, weight=holder(self.wholes), bias=holder(self.biases) if self.bias else None)

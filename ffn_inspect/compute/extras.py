@@ -46,12 +46,18 @@ class Extras(Struct, frozen=True):
     convolution: tuple[Array, Array] | None = None  # a depthwise kernel and its bias, over a square of tokens
     kernel: int = 1  # how many neighbouring tokens each projection reads
     steps: dict[str, list[Callable[[Array], Array]]] = {}  # on `gate`, `up`, `hidden` and `down`, in their order
+    input_norms: dict[str, Norm] = {}  # within the projections' own modules
+    roundings: dict[str, Callable[[Array], Array]] = {}  # of each projection's inputs
 
     def before(self, role: str, x: Array) -> Array:
         if role == "down" and self.norm:
             x = self.norm(x)
         for step in self.steps.get("hidden", ()) if role == "down" else ():
             x = step(x)
+        if role in self.input_norms:
+            x = self.input_norms[role](x)
+        if role in self.roundings:
+            x = self.roundings[role](x)
         x = self._clipped(x, f"{role}.input")
         return x if self.kernel == 1 else _with_neighbours(x, self.kernel)
 
@@ -103,6 +109,7 @@ def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array], *
     """Any extra within the FFN that cannot be computed raises. With `after_down`, known steps on the output count."""
     fields: dict[str, Any] = {}
     steps: dict[str, list[Callable[[Array], Array]]] = {}
+    input_norms: dict[str, Norm] = {}
     for extra in extras:
         if extra.kind in _AROUND_THE_FFN or extra.is_left_out or (extra.kind == "after_down" and not after_down):
             continue
@@ -111,12 +118,19 @@ def load_extras(extras: Iterable[Extra], values_of: Callable[[Weight], Array], *
         if any(weight.per_expert for weight in extra.weights.values()):
             raise _unsupported(extra)
         weights = {name: values_of(weight) for name, weight in extra.weights.items()}
-        if "step" not in extra.values:
+        if extra.kind == "norm" and extra.projections:
+            input_norms |= {role: _input_norm(role, extra, weights) for role in extra.projections}
+        elif "step" not in extra.values:
             fields |= _fields(extra, weights)
-            continue
-        for operand, step in _steps(extra, weights).items():
-            steps.setdefault(operand, []).append(step)
-    return Extras(steps=steps, **fields)
+        else:
+            for operand, step in _steps(extra, weights).items():
+                steps.setdefault(operand, []).append(step)
+    return Extras(steps=steps, input_norms=input_norms, **fields)
+
+
+def _input_norm(role: str, extra: Extra, weights: dict[str, Array]) -> Norm:
+    kind, eps = str(extra.values["type"]), float(extra.values["eps"])
+    return Norm(kind, eps, weights.get(f"{role}.weight"), weights.get(f"{role}.bias"))
 
 
 def _steps(extra: Extra, weights: dict[str, Array]) -> dict[str, Callable[[Array], Array]]:

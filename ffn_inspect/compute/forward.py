@@ -41,8 +41,21 @@ class Matrices(Struct, frozen=True):
 def to_device(parts: Mapping[str, Matrix], device: torch.device | str = "cpu") -> tuple[Matrices, dict[str, Tensor]]:
     """The matrices, and by name the float32 tensors of which they are views, shaped as they are stored."""
     tensors = {stored.name: torch.from_numpy(stored.whole()).to(device) for stored in stored_of(parts.values())}
-    views = {part: matrix.view_of(tensors[matrix.stored.name]) for part, matrix in parts.items()}
-    return matrices_of(views), tensors
+    return matrices_in(parts, tensors), tensors
+
+
+def matrices_in(parts: Mapping[str, Matrix], tensors: Mapping[str, Tensor]) -> Matrices:
+    return matrices_of({part: matrix.view_of(tensors[matrix.stored.name]) for part, matrix in parts.items()})
+
+
+def with_factors(parts: Mapping[str, Matrix], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors as a model's code has them: in the place of a product, its factors."""
+    found = dict(tensors)
+    for stored in stored_of(parts.values()):
+        if stored.factors:
+            device = found.pop(stored.name).device
+            found |= {factor.name: torch.from_numpy(factor.whole()).to(device) for factor in stored.factors}
+    return found
 
 
 def matrices_of(views: Mapping[str, Tensor]) -> Matrices:

@@ -151,8 +151,11 @@ def _adapters(tensors: Tensors, config: Config, layer: int) -> Iterator[Extra]:
 def _inner_norm(tensors: Tensors, site: Site | None, config: Config) -> Iterator[Extra]:
     is_rms = site and site.norm and site.norm.type == "rms"
     ending = r"\.(weight|gamma|scale)$" if is_rms else r"\.(weight|gamma|scale|bias|beta)$"
-    norms = _by_last_word({n: w for n, w in _named(tensors.inner, ending).items() if sounds_like_norm(n)})
+    named = {name: weight for name, weight in _named(tensors.inner, ending).items() if sounds_like_norm(name)}
+    norms = _by_last_word(named)
     if site and site.norm:
+        # A norm within the down projection's own module is a second one.
+        norms = _by_last_word({name: weight for name, weight in named.items() if not name.startswith(f"{site.down}.")})
         values: dict[str, float | str] = {"type": site.norm.type}
         eps = site.norm.eps and setting_value(config, site.norm.eps)
         if eps and is_number(eps):

@@ -34,6 +34,8 @@ ExtraKind = Literal[
     "resizing",
     "transform",
     "zero_biases",
+    "factors",
+    "rounding",
 ]
 
 
@@ -43,6 +45,8 @@ class Extra(Struct, frozen=True):
     | `kind` | `values` | `weights` |
     |---|---|---|
     | `norm`, of `h` | `type` (`rms`, `layer` or `l2`) and `eps`, where known | `weight`, `bias`, where it has them |
+    | `norm`, of inputs | the same, and the `projections` that have it | `gate.weight`, `up.bias` and so on |
+    | `rounding` | those of a `Rounding`, the `projections`, and what it is `of`: `inputs` or `weights` | |
     | `multiplier` | factors on `gate`, `up`, `down` | per-channel factors on `gate`, `up` |
     | `sparsity` | `share` of the gate that a Gaussian cut-off zeroes | |
     | `clipping` | | bounds such as `up.input_min` and `down.output_max` |
@@ -52,7 +56,7 @@ class Extra(Struct, frozen=True):
     | `after_down` | those of a step, if it is known | all of them, by their names in the FFN |
     | `latent`, `modality` | | none: they are the mixture's |
     | `resizing`, where the output has another width than the input | | |
-    | `transform`, `zero_biases` | | none: they are the projections', and `LayerFfn.zero_biases` |
+    | `transform`, `factors`, `zero_biases` | | none: they are the projections', and `LayerFfn.zero_biases` |
 
     A step of the catalog has its type as `step`, its operand as `on`, its `eps`, and `fused` if it acts on both halves
     or `by_expert` if each expert has a row of its weight. Such extras come in their order.
@@ -65,8 +69,13 @@ class Extra(Struct, frozen=True):
 
     @property
     def is_of_storage(self) -> bool:
-        """Whether a quantizer added it, so that it is no part of the architecture."""
-        return self.kind in ("transform", "zero_biases")
+        """Whether it only says how the matrices are stored, so that it is no part of what the FFN computes."""
+        return self.kind in ("transform", "factors", "zero_biases")
+
+    @property
+    def projections(self) -> list[str]:
+        """The roles of those whose own modules take this step before they multiply."""
+        return str(self.values.get("projections", "")).split()
 
     @property
     def is_left_out(self) -> bool:

@@ -12,7 +12,12 @@ from ffn_inspect.diff.mapped import Mapped, scaled_columns, scaled_rows
 from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS, activate
 from ffn_inspect.layouts.dtypes import Floats
 
-_IN_THE_WAY = {"norm": "the norm within the FFN", "clipping": "the clipping", "convolution": "the convolution"}
+_IN_THE_WAY = {
+    "norm": "the norm within the FFN",
+    "clipping": "the clipping",
+    "convolution": "the convolution",
+    "rounding": "the rounding",
+}
 _STEP = "between up and down"
 _SUSPECTS = 64  # columns that are read again
 

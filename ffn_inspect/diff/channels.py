@@ -176,7 +176,7 @@ def ties_channels(ffn: LayerFfn) -> bool:
     """Whether something between the projections has a value for each channel, or looks at all of them."""
     inner = (extra for extra in ffn.extras if not extra.is_of_storage and extra.kind not in ("after_down", "latent"))
     return any(
-        extra.kind in ("norm", "sparsity")
+        extra.kind in ("norm", "sparsity", "rounding")
         or "step" in extra.values
         or any(weight.elements > 1 for weight in extra.weights.values())
         for extra in inner

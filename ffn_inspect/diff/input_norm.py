@@ -204,7 +204,9 @@ class NormComparison:
         readers = self._a.kind.readers or self._b.kind.readers
         if readers == "residual":
             return "its output is also the residual stream, where nothing can make up for that"
-        has_more_readers = any(extra.kind in ("adapter", "clipping") for extra in self._pair.a.extras)
+        has_more_readers = any(
+            extra.kind in ("adapter", "clipping") or extra.projections for extra in self._pair.a.extras
+        )
         if readers == "ffn" and not has_more_readers:
             return None
         if readers == "attention" and basis.shift is None and self._attention:

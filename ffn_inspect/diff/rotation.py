@@ -177,4 +177,5 @@ def _has_more_norms(job: Job, pair: Counterparts) -> bool:
     weights = job.neighbours[0].under(f"{pair.a.stack}.{pair.a.layer}")
     modules = {weight.name.rpartition(".")[0] for weight in weights if weight.shape == (pair.a.hidden_size,)}
     names = (module.rpartition(".")[2] for module in modules)
-    return bool(pair.a.outside) or sum(sounds_like_norm(name) for name in names) > 2
+    has_own_steps = any(extra.projections for extra in pair.a.extras)
+    return bool(pair.a.outside) or has_own_steps or sum(sounds_like_norm(name) for name in names) > 2

@@ -31,6 +31,26 @@ class Transform(Struct, frozen=True, kw_only=True):
         return (self.tensor, self.permutation) if self.permutation else (self.tensor,)
 
 
+class Factor(Struct, frozen=True):
+    """A stored weight as one factor of a matrix. With one axis it is a diagonal, and with three a diagonal's blocks."""
+
+    weight: "Weight"
+    transposed: bool = False  # it, or each block, is stored [inputs, outputs]
+    bias: "Weight | None" = None  # the whole matrix's, with its last factor
+
+    @property
+    def inputs(self) -> int:
+        return self._side(-2 if self.transposed else -1)
+
+    @property
+    def outputs(self) -> int:
+        return self._side(-1 if self.transposed else -2)
+
+    def _side(self, axis: int) -> int:
+        shape = self.weight.shape
+        return shape[0] if len(shape) == 1 else math.prod(shape[:-2]) * shape[axis]
+
+
 class Weight(Struct, frozen=True):
     """A tensor as the unquantized model would store it, with the expert number folded out of its name.
 
@@ -51,6 +71,14 @@ class Weight(Struct, frozen=True):
     packing: str | None = None  # with the layout `unknown`, its name if that is known: `ParoQuant`, `llm-awq`
     transforms: tuple[Transform, ...] = ()  # on each side, in the order in which they are applied
     unexplained: str | None = None  # a transform or companion that cannot be applied, to follow its name in a sentence
+    # If it is their product, in the order in which the input meets them. It is then not among the checkpoint's
+    # weights, and its `values` are the first factor's.
+    factors: tuple[Factor, ...] = ()
+
+    @property
+    def parts(self) -> tuple["Weight", ...]:
+        """The checkpoint's own weights that it stands for."""
+        return tuple(factor.weight for factor in self.factors) or (self,)
 
     def with_companion(self, stored: Stored, role: str) -> "Weight":
         return replace(self, companions=(*self.companions, stored), roles=(*self.roles, role))

@@ -26,10 +26,11 @@ def equal_budget_width(hidden_size: int, *, gated: bool = True, multiple_of: int
 
 
 def matrix_size(ffn: Ffn) -> int | None:
-    """The weights in the matrices of one layer's FFN, or of one expert."""
+    """The weights in the matrices of one layer's FFN, or of one expert. It is their mean where ranks differ."""
     if ffn.blocks:
-        projections = ffn.blocks[0].projections.values()
-        return sum(w.elements - p.shared_elements(w) for p in projections for w in p.matrices) // (ffn.experts or 1)
+        projections = (projection for block in ffn.blocks for projection in block.projections.values())
+        total = sum(w.elements - p.shared_elements(w) for p in projections for w in p.matrices)
+        return total // len(ffn.blocks) // (ffn.experts or 1)
     if not ffn.is_countable or ffn.form.gated is None or ffn.hidden_size is None or ffn.intermediate_size is None:
         return None
     return (3 if ffn.form.gated else 2) * ffn.hidden_size * ffn.intermediate_size

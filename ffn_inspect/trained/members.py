@@ -124,6 +124,8 @@ def is_too_small(ffn: LayerFfn) -> bool:
 def sampler_of(checkpoint: Checkpoint, ffn: LayerFfn, expert: int | None) -> Sampler:
     if is_too_small(ffn):
         raise InspectError(TOO_SMALL)
+    if unusual := ffn.extra("factors") or ffn.extra("rounding"):
+        raise InspectError(f"what training leaves in such weights has not been measured ({unusual.text})")
     matrices = ffn.matrices(checkpoint, expert)
     width, hidden = matrices["up"].shape
     if ("gate" in matrices and matrices["gate"].shape != (width, hidden)) or matrices["down"].shape[1] != width:

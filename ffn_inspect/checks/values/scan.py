@@ -171,7 +171,7 @@ def _roles(inspection: Inspection) -> dict[str, str]:
     """A `matrix` can never rightly be zero, unlike a bias, a norm or an adapter. A `zero_bias` must be."""
     roles: dict[str, str] = {}
     for ffn in inspection.layer_ffns:
-        roles |= {projection.weight.name: "matrix" for projection in ffn.projections.values()}
+        roles |= {weight.name: "matrix" for projection in ffn.projections.values() for weight in projection.matrices}
         roles |= {bias.name: "zero_bias" for bias in ffn.zero_biases}
         if ffn.mixture:
             roles |= {w.name: "matrix" for role, w in ffn.mixture.weights.items() if role in _MIXTURE_MATRICES}

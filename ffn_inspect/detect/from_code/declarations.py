@@ -20,6 +20,7 @@ from ffn_inspect.detect.evidence import Evidence, Origin, Origins
 from ffn_inspect.detect.extras import Tensors, find_extras
 from ffn_inspect.detect.from_code.answers import built_ffns, extras_of, with_open_roles_doubted
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Shape, Size
+from ffn_inspect.detect.from_code.projection_extras import projection_extras
 from ffn_inspect.detect.layer_ffn import Declared
 from ffn_inspect.detect.names import (
     Names,
@@ -146,6 +147,8 @@ def _declared(
             ffn.decision,
             ffn.factors,
             ffn.output_scale,
+            ffn.compositions,
+            ffn.preparations,
             ffn.is_shared,
             is_mtp(ffn),
         )
@@ -178,7 +181,12 @@ def _declared(
             experts=experts,
             fused=shape.fused,
             biases=shape.biases or (),
-            extras=(*find_extras(Tensors(), ffn.decision.value, site, config, layers[0]), *extras_of(ffn)),
+            is_countable=not ffn.compositions,
+            extras=(
+                *find_extras(Tensors(), ffn.decision.value, site, config, layers[0]),
+                *extras_of(ffn),
+                *projection_extras(ffn, {}),
+            ),
             evidence=(*ffn.decision.evidence, Evidence("code", f"width: {origins.intermediate_size.text}")),
             depth=None,
             site=site,

@@ -3,6 +3,7 @@
 from os.path import commonprefix
 
 from ffn_inspect.detect.evidence import Decision, Evidence
+from ffn_inspect.detect.from_code.compositions import logical_name
 from ffn_inspect.detect.from_code.contents import Contents, Held
 from ffn_inspect.detect.from_code.factors import factor_in
 from ffn_inspect.detect.from_code.formula import Formula, NotFollowedError, OddFormError, formula_of
@@ -20,6 +21,7 @@ from ffn_inspect.detect.from_code.surroundings import (
     ends_a_way,
 )
 from ffn_inspect.detect.from_code.unread import is_channelwise, is_part_of_a_projection, odd_structure
+from ffn_inspect.detect.from_code.unusual_projections import with_unusual_projections
 from ffn_inspect.detect.names import Names, matrix_names
 from ffn_inspect.forms import Form
 from ffn_inspect.wording import printable
@@ -47,7 +49,8 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
     except NotFollowedError as error:
         if is_part_of_a_projection(down, ups, feeding, contents):
             return None
-        path, names = _named(contents, *_by_name(contents, ups, down), down)
+        gate, up = _by_name(contents, ups, down)
+        path, names = _named(contents, gate, up, down)
         structure = odd_structure(down, feeding, upstream, contents)
         doubt = f"no form names what {uses[0].place} takes: {structure}" if structure else str(error)
         is_odd = structure is not None or isinstance(error, OddFormError)
@@ -60,7 +63,8 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
             has_odd_structure=structure is not None,
             is_channelwise=is_odd and down.inputs > down.outputs and is_channelwise(upstream),
         )
-        return Held(ffn, (down.parameter, *(up.parameter for up in ups)))
+        held = Held(ffn, (down.parameter, *(each.parameter for each in ups)))
+        return with_unusual_projections(held, {"gate": gate, "up": up, "down": down}, contents)
     path, names = _named(contents, formula.gate, formula.up, down)
     ffn = CodeFfn(
         path=path,
@@ -72,7 +76,8 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
         factors=formula.factors,
         output_scale=_output_scale(result, uses),
     )
-    return Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
+    held = Held(ffn, tuple(matrix.parameter for matrix in (down, formula.up, formula.gate) if matrix))
+    return with_unusual_projections(held, {"gate": formula.gate, "up": formula.up, "down": down}, contents)
 
 
 def _by_name(contents: Contents, ups: list[Matrix], down: Matrix) -> tuple[Matrix | None, Matrix]:
@@ -91,7 +96,7 @@ def _chains(up: Matrix, down: Matrix) -> bool:
 
 def _named(contents: Contents, gate: Matrix | None, up: Matrix, down: Matrix) -> tuple[str, Names]:
     """The path that the matrices have in common, and their names within it."""
-    weights = [f"module.{contents.matrices[matrix.parameter]}" for matrix in (gate, up, down) if matrix]
+    weights = [f"module.{logical_name(matrix, contents)}" for matrix in (gate, up, down) if matrix]
     names = [name.partition(".")[2].split(".") for name in matrix_names(weights)]
     shared = commonprefix([words[:-1] for words in names])  # noqa: RUF071 - of words, not letters
     *gate_name, up_name, down_name = (".".join(words[len(shared) :]) for words in names)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.catalog import Norm
 from ffn_inspect.detect.evidence import Decision
+from ffn_inspect.detect.from_code.projection_kinds import Composition, Preparation
 from ffn_inspect.detect.names import Names, sounds_shared, without_expert
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.forms import Form
@@ -66,6 +67,8 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     norm: Norm | None = None
     factors: tuple[float, float] = (1.0, 1.0)  # on the outputs of gate and of up
     output_scale: float = 1.0
+    compositions: tuple[Composition, ...] = ()
+    preparations: tuple[tuple[str, Preparation], ...] = ()  # each with its projection's role
     is_in_mixture: bool = False  # it is no routed expert, and lies in the module of a layer that holds those
     joining: Joining | None = None  # if a forward that uses it and routed experts was followed
     is_matched_by_names: bool = False  # its class was found from stored tensors, so its sizes declare nothing
@@ -87,7 +90,8 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     def outline(self) -> tuple[object, ...]:
         """Equal for FFNs that differ only in the lines that build them."""
         sizes = (self.shape.hidden_size, self.shape.width, self.shape.experts) if self.shape else ()
-        return self.path, self.names, self.decision.value, self.factors, *(size and size.value for size in sizes)
+        steps = self.factors, self.compositions, self.preparations
+        return self.path, self.names, self.decision.value, steps, *(size and size.value for size in sizes)
 
     @property
     def is_routed(self) -> bool:

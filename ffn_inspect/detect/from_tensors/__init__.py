@@ -85,7 +85,7 @@ def _describe(
     scope = site.scope if site else scope_for(config, found.path, reading.hidden_size, reading.width)
     experts = reading.stacked
     if not experts and reading.down.weight.per_expert:
-        experts = sum(weight.count for weight in reading.down.matrices)
+        experts = sum(weight.count for weight in reading.down.wholes)
     role = role_of(f"{module}.{found.names.up}", experts)
     is_as_known = site is not None and site.names == found.names
     fused = None
@@ -106,7 +106,7 @@ def _describe(
         doubt = f"the activation is unknown: the config describes {described}"
         decision = Decision(Form(question.gated, None), doubts=(doubt, *question.departures))
     projections = reading.projections
-    own = {weight.name for p in projections.values() for weight in (p.weight, p.bias) if weight}
+    own = {weight.name for p in projections.values() for weight in (*p.weight.parts, p.bias) if weight}
     beside = {w.name[len(found.path) + 1 :]: w for w in neighbours.under(found.path) if w.name not in own}
     seen_type = known.model_type if known and not known.overridden else None
     tensors = Tensors(projections, beside, kernel=reading.kernel, groups=reading.groups, seen_type=seen_type)

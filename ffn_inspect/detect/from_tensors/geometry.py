@@ -127,6 +127,8 @@ def _projection(matrix: Variants, biases: Biases, inputs: int, outputs: int, tra
     by_length = biases.get(bias_name(matrix[0].name), {})
     # A bias of another length is kept, so that it can be reported as a misfit.
     bias = by_length.get((outputs,)) or next(iter(by_length.values()), [])
+    if factors := matrix[0].factors:
+        bias = [factors[-1].bias] if factors[-1].bias else []
     return Projection(
         weight=matrix[0],
         bias=bias[0] if bias else None,

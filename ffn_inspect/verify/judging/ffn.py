@@ -12,6 +12,7 @@ from ffn_inspect.verify.judging.outputs import ALL_ZERO, Observed, form_behind, 
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Runnable
 from ffn_inspect.verify.results import UnconfirmedError, Verdict, unconfirmed, worst
+from ffn_inspect.verify.rounded import probes_far_from_ties
 from ffn_inspect.wording import ranges
 
 NO_FORM_FITS = "the form is unknown, and no known form fits"
@@ -23,8 +24,11 @@ def judge_ffn(
 ) -> Verdict:
     """`build` gives the reference's version of it."""
     ffn, ruler = operands.ffn, loaded.ruler(operands)
-    x = probes_for(operands.matrices, ruler)
-    trial, scales, form = operands.on(x), ruler.scales_of(x), loaded.form(ffn)
+    x, form = probes_for(operands.matrices, ruler), loaded.form(ffn)
+    if operands.extras.roundings:
+        computable = form if operands.can_compute(form) else None
+        x = probes_far_from_ties(ffn, operands.matrices, operands.extras, ruler, computable)
+    trial, scales = operands.on(x), ruler.scales_of(x)
     try:
         theirs = build()
         against, output = theirs.title, theirs(x)

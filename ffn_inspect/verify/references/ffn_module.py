@@ -35,7 +35,8 @@ class FfnModule:
 
         def modules_of(*roles: str) -> list[nn.Module]:
             """Loading a projection again shows where it went. One that clips is a module around its matrix."""
-            matrices = [projection.weight for role, projection in ffn.projections.items() if role in roles]
+            outermost = -1 if "down" in roles else 0  # of a product's factors
+            matrices = [p.weight.parts[outermost] for role, p in ffn.projections.items() if role in roles]
             own_bounds = [weight for key, weight in bounds.items() if key.partition(".")[0] in roles]
             placed = model.load({w.name: tensors[w.name] for w in matrices + own_bounds}, beside=self.placed)
             return [module for module in placed.holders if not any(module in o.children() for o in placed.holders)]

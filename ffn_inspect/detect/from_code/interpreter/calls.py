@@ -3,6 +3,7 @@
 import ast
 
 from ffn_inspect.detect.from_code.interpreter import tensors
+from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
 from ffn_inspect.detect.from_code.interpreter.building import complete, instantiate
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.operators import GLOBALS
@@ -107,8 +108,8 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
             return positional[0] if positional else callee
         if callee.path == "einops.rearrange" and positional:
             rearranged = Term(callee.path, tuple(positional), machine.place, named)
-            if parts := tensors.rearranged_parts(machine, rearranged):
-                return parts
+            if result := tensors.rearranged_parts(machine, rearranged) or joined_blocks(machine, rearranged):
+                return result
         if callee.path.rpartition(".")[0] in _TENSOR_FUNCTIONS:
             return tensors.operation(machine, callee.name, positional, named)
     machine.foreign_uses += 1

@@ -4,7 +4,17 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.values import Place, Term, Value, is_term, options_of, terms_in
+from ffn_inspect.detect.from_code.interpreter.values import (
+    Instance,
+    Place,
+    Term,
+    Value,
+    is_module,
+    is_term,
+    options_of,
+    terms_in,
+)
+from ffn_inspect.detect.from_code.projection_kinds import Preparation
 from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
@@ -24,7 +34,22 @@ class Matrix(Struct, frozen=True):
     experts: int | None  # if it holds several
     is_end_to_end: bool
     is_convolution: bool
-    altered_at: Place | None = None  # where its values are scaled, rounded or the like before they are used
+    altered: Term | None = None  # what is used in its place, if its values are scaled, rounded or the like
+    holder: Instance | None = None  # the module that has the parameter, if the product is in one of its methods
+    entry: Value = None  # what that module was called with, if it multiplies something else
+    stack_axis: int | None = None  # of the input, if each index along it meets its own matrix of the stack
+    made_of: tuple["Matrix", ...] = ()  # its two factors, of which `parameter` is the last; or the stack of its blocks
+    diagonal: Term | None = None  # between the factors
+    biases: tuple[Term, ...] = ()  # what is added to a matrix that is `made_of` others
+    preparation: Preparation | None = None
+
+    @property
+    def altered_at(self) -> Place | None:
+        return self.altered.place if self.altered else None
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.experts or self.is_convolution or self.altered or self.made_of or self.preparation)
 
 
 def projection(machine: Machine, term: Term) -> Value:
@@ -39,6 +64,8 @@ def projection(machine: Machine, term: Term) -> Value:
         x, weight, turned = term.args[1], term.args[2], turn
     else:
         return None
+    if term.op == "linear" and is_term(weight, "project") and is_term(weight.args[0], "parameter"):
+        return _by_factors(machine, x, weight, term.argument(2, "bias"))
     if term.op == "linear" and (in_pieces := _by_pieces(machine, x, weight)):
         return in_pieces
     matrices = [matrix for option in options_of(weight) if (matrix := _matrix(option, turned))]
@@ -47,7 +74,34 @@ def projection(machine: Machine, term: Term) -> Value:
     bias = term.args[0] if term.op.endswith("mm") and len(term.args) == 3 else None
     if term.op.startswith(("linear", "conv")):
         bias = term.argument(2, "bias")
-    return machine.either([_project(machine, x, matrix, bias) for matrix in matrices])
+    placed = [_with_holder(machine, matrix, x) for matrix in matrices]
+    if placed[0].experts:
+        placed = [replace(matrix, stack_axis=_stack_axis(term, weight)) for matrix in placed]
+    return machine.either([_project(machine, x, matrix, bias) for matrix in placed])
+
+
+def _with_holder(machine: Machine, matrix: Matrix, x: Value) -> Matrix:
+    frames = [frame for frame in machine.frames if is_module(frame.receiver)]
+    holder = frames[-1].receiver if frames else None
+    if holder is None or not any(member is matrix.parameter for member in holder.names.values()):
+        return matrix
+    # The first frame is that of `Module.__call__`, whose arguments no forward assigns to.
+    call = next(frame for frame in frames if frame.receiver is holder)
+    given = call.names.get("args") if call.file is None else None
+    entry = given[0] if isinstance(given, tuple) and given else None
+    return replace(matrix, holder=holder, entry=None if entry is x else entry)
+
+
+def _stack_axis(product: Term, weight: Value) -> int | None:
+    if is_term(weight, "mT") or (is_term(weight, "transpose") and set(weight.args[1:]) in ({-1, -2}, {1, 2})):
+        weight = weight.args[0]
+    if not is_term(weight, "parameter"):
+        return None
+    if product.op != "einsum":
+        return 0 if product.op in ("bmm", "matmul") else None
+    operands, _, result = product.args[0].replace(" ", "").partition("->")
+    x, _, matrix = operands.partition(",")
+    return -2 if x[:-1] == result[:-1] and x[-2:-1] == matrix[0] else None
 
 
 def _by_pieces(machine: Machine, x: Value, weight: Value) -> Term | None:
@@ -65,6 +119,17 @@ def _by_pieces(machine: Machine, x: Value, weight: Value) -> Term | None:
         if matrix and not matrix.experts and (rows := _rows(matrix.outputs, index, is_halved)):
             return machine.term("part", _project(machine, x, matrix), rows, width=len(rows))
     return None
+
+
+def _by_factors(machine: Machine, x: Value, product: Term, bias: Value) -> Term | None:
+    """`linear(x, a @ b)` multiplies by `b` and then by `a`."""
+    last, right = _matrix(product.args[0], turned=False), product.args[1]
+    if last is None or product.named or not (last.is_plain and right.is_plain):
+        return None
+    if machine.trace and product in machine.trace:
+        machine.trace.remove(product)
+    first = replace(right, inputs=right.outputs, outputs=right.inputs, transposed=not right.transposed, entry=None)
+    return _project(machine, _project(machine, x, first), replace(last, holder=right.holder), bias)
 
 
 def _rows(count: int, index: Value, is_halved: bool) -> range | None:
@@ -133,17 +198,15 @@ def _matrix(weight: Value, turned: bool) -> Matrix | None:
     while is_term(weight, *_VIEWS) and weight.args:
         steps.append(weight)
         weight = weight.args[0]
-    altered_at = None
+    altered = None
     if not is_term(weight, "parameter") and (original := _altered_parameter(weight)):
-        weight, altered_at = original, weight.place
+        weight, altered = original, weight
     shape: tuple[int, ...] = weight.args[0] if is_term(weight, "parameter") else ()
     if len(shape) < 2 or not all(isinstance(size, int) and 0 < size < LARGEST_SIZE for size in shape):
         return None
     if weight.named.get("is_convolution"):
-        return None if steps else Matrix(weight, shape[1], shape[0], False, None, False, True, altered_at)
-    matrix = Matrix(
-        weight, shape[-1], shape[-2], turned, shape[0] if len(shape) == 3 else None, False, False, altered_at
-    )
+        return None if steps else Matrix(weight, shape[1], shape[0], False, None, False, True, altered)
+    matrix = Matrix(weight, shape[-1], shape[-2], turned, shape[0] if len(shape) == 3 else None, False, False, altered)
     for step in reversed(steps):
         if step.op in TRANSPOSES:
             if step.op == "permute" or set(step.args[1:]) not in (set(), {-1, -2}, {0, 1}, {1, 2}):

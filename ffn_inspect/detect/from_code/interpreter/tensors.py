@@ -2,6 +2,7 @@
 
 import types
 
+from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.pairs import halves_along, halves_of_rearrangement
 from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, TRANSPOSES, projection, regrouped
@@ -43,6 +44,8 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
         return overwrite(machine, args[0], operation(machine, name[:-1], args, named))
     if named.get("inplace") is True and args:
         return overwrite(machine, args[0], operation(machine, name, args, named | {"inplace": False}))
+    if name == "bmm" and named.keys() == {"out"}:
+        return overwrite(machine, named["out"], operation(machine, name, args, {}))
     if "out" in named:
         return overwrite(machine, named["out"], machine.term(f"{name} with out=", *args))
     if name in _FACTORIES or name == "full":
@@ -57,6 +60,7 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
     if name in _DROPOUTS and (term.argument(2, "training", True) is False or term.argument(1, "p") == 0):
         return args[0]
     result = projection(machine, term) or regrouped(machine, term) or _parts(machine, term)
+    result = result or joined_blocks(machine, term)
     if not result and name == "unbind":
         result = _pair(machine, args[0], term.argument(1, "dim"))
     if result:
