@@ -53,6 +53,8 @@ def test_a_product_of_three_projections_whatever_its_name(tmp_path):
     text = source(f"{FUSED}; self.c = nn.Linear(c.size, c.wide)", forward)
     build(tmp_path, text.replace("self.mlp", "self.transition"), **KEYS)
     assert_unknown(tmp_path, "more than two projections")
+    (tmp_path / "model.safetensors").unlink()
+    assert_unknown(tmp_path, "more than two projections")
 
 
 def test_halves_of_experts_that_pair_freely(tmp_path):

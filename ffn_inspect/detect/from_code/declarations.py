@@ -1,6 +1,7 @@
 """The FFNs that the code builds from a config, as declarations. Tensors are held against those, or they stand alone."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
@@ -13,6 +14,7 @@ from ffn_inspect.detect.config import (
     is_past_the_last_layer,
     part_of,
     quoted,
+    scope_for,
     tower_of,
 )
 from ffn_inspect.detect.decide_form import form_fields
@@ -60,6 +62,7 @@ def with_declared_by_code(
         if is_stored or not (weights or any(gap.startswith(stack) for gap in gaps)):
             position = layer_position([ffn.path for ffn, _ in alike])
             entries += _declared(architecture.config, alike, position, sites, code.has_tied_ffns)
+    entries += [] if weights else _of_odd_forms(architecture.config, code, gaps)
     stacks = by_key(entries, lambda entry: (entry.stack, entry.mtp))
     depths = {stack: 1 + max(max(entry.layers) for entry in own) for stack, own in stacks.items()}
     entries = [replace(entry, depth=depths[entry.stack, entry.mtp]) for entry in with_lone_shared_as_dense(entries)]
@@ -69,6 +72,38 @@ def with_declared_by_code(
     others = (d for d in declared if (d.tower, d.mtp) not in covered and (d.scope, d.mtp) not in covered)
     others = (_with_odd_structure(entry, code) for entry in others)
     return (*entries, *(entry for entry in others if not entries or not _is_guessed_connector(entry)))
+
+
+def _of_odd_forms(config: Config, code: Code, gaps: list[str]) -> Iterator[Declared]:
+    """Dense FFNs that no form names. If their names do not show them to be FFNs, the usual keys would miss them."""
+    odd = (ffn for ffn in code.ffns.values() if ffn.is_channelwise and not ffn.is_routed)
+    for pattern, ffns in by_key(odd, lambda ffn: pattern_of(ffn.path)).items():
+        if any(gap.startswith(pattern.partition("#")[0]) for gap in gaps):
+            continue
+        position = layer_position([ffn.path for ffn in ffns])
+        layers = defaultdict(list)
+        for ffn in ffns:
+            words = ffn.path.split(".")
+            stack, module = ".".join(words[:position]), ".".join(words[position + 1 :])
+            if ffn.down_sizes:
+                layers[stack, module, ffn.down_sizes, ffn.decision].append(int(words[position]))
+        for (stack, module, (hidden_size, width), decision), numbers in layers.items():
+            scope, built = scope_for(config, stack, hidden_size, width), Origin("as the code builds it")
+            yield Declared(
+                **form_fields(decision),
+                stack=stack,
+                module=module,
+                tower=tower_of(config, scope, stack),
+                scope=scope,
+                layers=tuple(numbers),
+                role="dense",
+                hidden_size=hidden_size,
+                intermediate_size=width,
+                is_countable=False,
+                depth=None,
+                site=None,
+                origins=Origins(hidden_size=built, intermediate_size=built, layers=built, biases=Origin()),
+            )
 
 
 def _with_odd_structure(entry: Declared, code: Code) -> Declared:

@@ -62,6 +62,7 @@ def ffn_ending_in(machine: Machine, uses: list[Term], contents: Contents, result
             has_odd_form=is_odd,
             has_odd_structure=structure is not None,
             is_channelwise=is_odd and down.inputs > down.outputs and is_channelwise(upstream),
+            down_sizes=(int(down.outputs), int(down.inputs)),
         )
         held = Held(ffn, (down.parameter, *(each.parameter for each in ups)))
         return with_unusual_projections(held, {"gate": gate, "up": up, "down": down}, contents)

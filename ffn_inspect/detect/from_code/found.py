@@ -77,6 +77,7 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     has_odd_form: bool = False  # or an odd fused order, so that whatever a key names would be wrong
     has_odd_structure: bool = False  # it has other parts than gate, up and down, so their shapes say nothing of a gate
     is_channelwise: bool = False  # its odd form treats each channel alone, which makes it an FFN whatever its name
+    down_sizes: tuple[int, int] | None = None  # its outputs and inputs, if there is no `shape`
     unread_router: Decision[Routing] | None = None  # what is seen of a rule that is not followed to its end
     rule: Decision[Routing] | None = None
     mixture: CodeMixture | None = None
