@@ -57,8 +57,10 @@ def dotted(scope: Scope, key: str) -> str:
 
 
 def quoted(config: Config, path: str) -> str:
-    """`hidden_act = "silu"`, as the file has it."""
-    value = lookup(config, path)
+    """`hidden_act = "silu"`, as the file has it. A key of the members of a list has no one value."""
+    value, words = lookup(config, path), tuple(path.split("."))
+    if value is None and any(isinstance(lookup(config, words[:end]), list) for end in range(1, len(words))):
+        return printable(path)
     # Encoded piece by piece, as only the beginning of a value of any size is shown.
     pieces = _ENCODER.iterencode(value[:_SHOWN] if isinstance(value, str) else value)
     text = "".join(islice(pieces, _SHOWN + 1))

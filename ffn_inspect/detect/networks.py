@@ -17,7 +17,7 @@ def expert_networks(ffns: Iterable[LayerFfn], weights: Sequence[Weight]) -> list
     """The patterns of the lists that hold them."""
     dense = [ffn for ffn in ffns if ffn.role == "dense"]
     paths = (ffn.path.replace(".expert_", ".") for ffn in dense if "experts" in ffn.path)
-    named = [path for path in _lists_around(paths) if EXPERT in fold(f"{path}.0")]
+    named = [path for path in _lists_around(paths) if fold(f"{path}.0").endswith(EXPERT)]
     return sorted(set(map(pattern_of, (*named, *_lists_beside_a_router({ffn.stack for ffn in dense}, weights)))))
 
 

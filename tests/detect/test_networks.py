@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from ffn_inspect import check_model, count_params, diff_models, inspect_model, verify_model
 from ffn_inspect.activations.watch import Watcher
-from fixtures.own_source import HEAD, build, source
+from fixtures.own_source import HEAD, build, source, write
 
 PARTS = f"""{HEAD}
 class Attention(nn.Module):
@@ -84,7 +84,8 @@ def test_the_ffns_of_networks_are_dense_and_the_active_count_is_unknown(tmp_path
     if without != "model.safetensors":
         assert counts.total == model.num_parameters()
         assert counts.ffn_flops is None
-        assert any(f"levels.#.{name} are whole networks" in note for note in inspection.notes)
+        (note,) = [note for note in inspection.notes if "whole networks" in note]
+        assert f"levels.#.{name} are whole networks" in note
 
 
 def test_members_that_are_single_blocks(tmp_path):
@@ -144,3 +145,11 @@ def test_the_only_member_of_a_list_is_dense_if_no_router_weighs_it(tmp_path):
     weighed = "return self.experts[0](x) * self.gate(x).sigmoid()"
     build(tmp_path, source(f"{init}; self.gate = nn.Linear(c.size, 1)", weighed, LONE))
     assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"routed_experts"}
+
+
+def test_a_key_within_a_list_of_configs_is_cited_without_a_value(tmp_path):
+    init = 'wide = c.members[0]["wide"]\nself.a, self.b = nn.Linear(c.size, wide), nn.Linear(wide, c.size)'
+    write(tmp_path, source(init, "return self.b(F.relu(self.a(x)))"), members=[{"wide": 20}])
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert ffn.intermediate_size == 20
+    assert ffn.evidence[-1].text.endswith("builds it from members.wide")
