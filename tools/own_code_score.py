@@ -128,6 +128,7 @@ def _judge_router(rule: dict[str, Any], instance: str, mixture: Mixture | None) 
     if not mixture.routing.is_known:
         return Outcome("unknown", detail=instance)
     said = replace(mixture.routing, zeroes_dropped=rule.get("zeroes_dropped", False))  # probes rarely tell it
+    said = replace(said, guard=said.guard if "guard" in rule else 0.0)
     actual = msgspec.convert({name: rule[name] for name in Routing.__struct_fields__ if name in rule}, Routing)
     if said.simplified() == actual.simplified():
         return Outcome("right", mixture.basis)

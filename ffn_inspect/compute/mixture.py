@@ -11,13 +11,28 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.functional import gelu, linear, pad
+from torch.nn.functional import linear, normalize, pad
 
 from ffn_inspect.compute.extras import Extras, Norm
-from ffn_inspect.compute.routing import Choice, route, shared_weights
-from ffn_inspect.detect.routing.rule import Mixture
+from ffn_inspect.compute.routing import Choice, route, shared_weights, winners_of
+from ffn_inspect.detect.routing.rule import MATRIX_STEPS, NORM_STEPS, Mixture
+from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 
 Parts = Mapping[str, Tensor]
+
+_IDLE = 2**31  # for a slot that is not taken, so that it sorts after all experts
+_WITH_STORED_VALUES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "plus": torch.add,
+    "times": torch.mul,
+    "times_exp": lambda x, stored: x * stored.exp(),
+    "over": torch.div,
+}
+_ACROSS_CHANNELS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda x: x.softmax(-1),
+    "l2_norm": lambda x: normalize(x, dim=-1),
+    "over_sum": lambda x: x / x.sum(-1, keepdim=True),
+    "over_std": lambda x: x / x.std(-1, keepdim=True),
+}
 
 
 def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
@@ -26,8 +41,12 @@ def prepared(mixture: Mixture, stored: Parts) -> dict[str, Tensor]:
     A router that takes a state from the layer before gets a fixed one, as `carried_state`.
     """
     parts, routing = dict(stored), mixture.routing
-    if "router_0" in parts:
-        parts["router"] = parts.pop("router_0")
+    for role in parts.keys() & mixture.turned:
+        parts[role] = parts[role].T
+    for role in parts.keys() & mixture.bounds:
+        parts[role] = parts[role].clamp(*mixture.bounds[role])
+    if routing.matrix_roles[0] in parts:
+        parts["router"] = parts.pop(routing.matrix_roles[0])
     if mixture.modality and "image_router" in parts:
         is_image = mixture.modality == "image"
         if is_image:
@@ -53,20 +72,34 @@ def logits_of(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
     return linear(x, router if router.shape[1] == x.shape[-1] else router.T, parts.get("router_bias"))
 
 
-def _by_network(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+def router_input(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+    """What the first matrix of a network reads."""
     for position, step in enumerate(mixture.routing.network):
-        role = f"router_{position}"
-        if step == "linear":
-            x = linear(x, parts[role if position else "router"], parts.get(f"{role}_bias"))
-        elif step == "rms_norm":
-            x = _norm(mixture, parts[role])(x)
-        elif step == "gelu":
-            x = gelu(x)
-        elif step == "tanh":
-            x = x.tanh()
-        elif role in parts:  # the first layer has no state to carry
-            x = x + parts[role] * parts["carried_state"]
+        if step in MATRIX_STEPS:
+            break
+        x = _after_step(mixture, parts, position, x)
+    return x
+
+
+def _by_network(mixture: Mixture, parts: Parts, x: Tensor) -> Tensor:
+    for position in range(len(mixture.routing.network)):
+        x = _after_step(mixture, parts, position, x)
     return x + parts["router_bias"] if "router_bias" in parts else x
+
+
+def _after_step(mixture: Mixture, parts: Parts, position: int, x: Tensor) -> Tensor:
+    step, role = mixture.routing.network[position], f"router_{position}"
+    bias = parts.get(f"{role}_bias")
+    if step in MATRIX_STEPS:
+        matrix = parts["router" if role == mixture.routing.matrix_roles[0] else role]
+        return linear(x, normalize(matrix, dim=-1) if step == "cosine" else matrix, bias)
+    if step in NORM_STEPS:
+        return Norm(step.removesuffix("_norm"), mixture.norm_eps, parts.get(role), bias)(x)
+    if step == "carried":  # the first layer has no state to carry
+        return x + parts[role] * parts["carried_state"] if role in parts else x
+    if step in _WITH_STORED_VALUES:
+        return _WITH_STORED_VALUES[step](x, parts[role].flatten())
+    return _ACROSS_CHANNELS[step](x) if step in _ACROSS_CHANNELS else FIXED_ACTIVATIONS[step](x)
 
 
 def choose(mixture: Mixture, parts: Parts, x: Tensor, token_ids: Tensor | None = None) -> Choice:
@@ -88,11 +121,11 @@ def with_expert_scale(parts: Parts, choice: Choice) -> Choice:
 
 def is_stored(mixture: Mixture, number: int) -> bool:
     """Whether this choice of the router is an expert with weights."""
-    return not mixture.routing.spare_choices or number < mixture.experts
+    return 0 <= number < (mixture.experts if mixture.routing.spare_choices else _IDLE)
 
 
 def experts_to_run(mixture: Mixture, choice: Choice) -> list[int]:
-    return [number for number in choice.experts.unique().tolist() if is_stored(mixture, number)]
+    return [number for number in winners_of(mixture.routing, choice).unique().tolist() if is_stored(mixture, number)]
 
 
 class Groups(NamedTuple):
@@ -123,13 +156,14 @@ def routed_in_groups(
     if "latent_input_norm" in parts:
         x = _norm(mixture, 1 + parts["latent_input_norm"])(x)
     # Sorted by expert once, so that a GPU is waited for once and not for each expert.
-    numbers, order = choice.experts.flatten().sort(stable=True)
+    slots = choice.experts.masked_fill(choice.weights == 0, _IDLE) if mixture.routing.is_variable else choice.experts
+    numbers, order = slots.flatten().sort(stable=True)
     counts = Counter(number for number in numbers.tolist() if is_stored(mixture, number))
     tokens, weights = order // choice.experts.shape[1], choice.weights.flatten()[order, None].to(x.dtype)
     inputs = weights * x[tokens] if mixture.routing.weighs_input else x[tokens]
     stored = counts.total()
     outputs = experts(Groups(counts, tokens[:stored], inputs[:stored])) if stored else inputs[:0]
-    if stored < len(inputs):  # a zero expert returns its input, and a skip has a weight of 0
+    if stored < len(inputs):  # a zero expert returns its input, and a skip or an idle slot has a weight of 0
         outputs = torch.cat([outputs, inputs[stored:]])
     y = torch.zeros_like(x).index_add_(0, tokens, outputs if mixture.routing.weighs_input else weights * outputs)
     if "latent_norm" in parts:

@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import normalize, pad, softplus
 
 from ffn_inspect.detect.routing.rule import Routing
 from ffn_inspect.errors import InspectError
@@ -14,7 +15,7 @@ from ffn_inspect.forms.formulas import FIXED_ACTIVATIONS
 
 class Choice(NamedTuple):
     experts: Tensor  # [tokens, k]
-    weights: Tensor  # [tokens, k]
+    weights: Tensor  # [tokens, k]; where the number of experts varies, a slot that is not taken has 0
 
     def by_expert(self) -> "Choice":
         """In the order of the experts' numbers, as routers return them in any order."""
@@ -26,8 +27,11 @@ def route(
     routing: Routing, logits: Tensor, selection_bias: Tensor | None = None, hashed_experts: Tensor | None = None
 ) -> Choice:
     """`logits` are [tokens, experts]. `hashed_experts` are the hash table's rows for the tokens' ids."""
+    if routing.fixed_experts:
+        return _with_fixed_experts(routing, logits)
     if not routing.hashed:
-        experts = _eligible(routing, _merits(routing, logits, selection_bias)).topk(_top_k(routing)).indices
+        merits = _eligible(routing, _merits(routing, logits, selection_bias))
+        experts = merits.topk(_slots(routing, logits)).indices
     elif hashed_experts is None:
         raise InspectError("a hash-routed layer needs the experts of each token id")
     else:
@@ -39,17 +43,26 @@ def route(
     return weigh(routing, scores_of(routing, logits), experts)
 
 
+def winners_of(routing: Routing, choice: Choice) -> Tensor:
+    """[tokens, k]: the chosen experts in rising order, after a -1 for each slot that is not taken."""
+    experts = choice.experts.masked_fill(choice.weights == 0, -1) if routing.is_variable else choice.experts
+    return experts.sort().values
+
+
 def scores_of(routing: Routing, logits: Tensor) -> Tensor:
     if routing.score is None:
         raise InspectError("the router's rule is not known")
     logits = _adjusted(routing, logits)
     if routing.score in ("softmax", "sparsemixer"):
         return logits.softmax(-1)
+    if routing.score == "softplus":
+        return softplus(logits)
     return FIXED_ACTIVATIONS[routing.score.replace("_", "")](logits)
 
 
 def weigh(routing: Routing, scores: Tensor, experts: Tensor) -> Choice:
-    weights = scores.gather(-1, experts) * _factors(routing, scores, experts)
+    weights = _weighted(routing, scores, experts)
+    weights = weights * _factors(routing, scores, weights)
     if routing.skips:
         weights = weights.masked_fill(experts >= scores.shape[-1] - routing.skips, 0)
     return Choice(experts, weights)
@@ -58,17 +71,55 @@ def weigh(routing: Routing, scores: Tensor, experts: Tensor) -> Choice:
 def shared_weights(routing: Routing, logits: Tensor, experts: Tensor) -> Tensor:
     """[tokens, shared experts], for a rule that scores those too. `experts` are the winners."""
     scores = scores_of(routing, logits)
-    return scores[:, -routing.scored_shared :] * _factors(routing, scores, experts)
+    return scores[:, -routing.scored_shared :] * _factors(routing, scores, scores.gather(-1, experts))
 
 
-def _factors(routing: Routing, scores: Tensor, experts: Tensor) -> Tensor | float:
+def _weighted(routing: Routing, scores: Tensor, experts: Tensor) -> Tensor:
+    """The winners' weights before they are renormalised and scaled."""
+    weights = scores.gather(-1, experts)
+    is_idle = (_leeway(routing, weights) <= 0).any(-1)
+    if routing.weighting == "softmax":
+        weights = weights.masked_fill(is_idle, -math.inf).softmax(-1)
+    elif routing.weighting == "equal":
+        weights = torch.ones_like(weights)
+    weights = weights.masked_fill(is_idle, 0)
+    if routing.weighting == "rms_norm":
+        mean_square = weights.square().sum(-1, keepdim=True) / scores.shape[-1]
+        return weights * (mean_square + routing.guard + 1e-30).rsqrt()
+    return normalize(weights, dim=-1) if routing.weighting == "l2_norm" else weights
+
+
+def _leeway(routing: Routing, ranked: Tensor) -> Tensor:
+    """[tokens, k, 2]: how far each of these scores, the best first, lies within the top-p and the threshold."""
+    by_sum, by_size = torch.full_like(ranked, math.inf), torch.full_like(ranked, math.inf)
+    if routing.top_p is not None:
+        by_sum[:, 1:] = routing.top_p - ranked.cumsum(-1)[:, :-1]
+    if routing.threshold is not None:
+        first = int(routing.keeps_best)
+        by_size[:, first:] = ranked[:, first:] - routing.threshold
+    return torch.stack([by_sum, by_size], -1)
+
+
+def _with_fixed_experts(routing: Routing, logits: Tensor) -> Choice:
+    count = routing.fixed_experts
+    others = route(_without_fixed_experts(routing), logits[:, :-count])
+    fixed = torch.arange(logits.shape[-1] - count, logits.shape[-1], device=logits.device).expand(len(logits), count)
+    weights = routing.scale * scores_of(routing, logits[:, -count:])
+    return Choice(torch.cat([others.experts, fixed], -1), torch.cat([others.weights, weights], -1))
+
+
+def _without_fixed_experts(routing: Routing) -> Routing:
+    return replace(routing, top_k=routing.top_k and routing.top_k - routing.fixed_experts, fixed_experts=0)
+
+
+def _factors(routing: Routing, scores: Tensor, weights: Tensor) -> Tensor | float:
     """What each token's scores are multiplied by."""
     if not routing.renormalize:
         return routing.scale
-    total = scores.gather(-1, experts).sum(-1, keepdim=True)
+    total = weights.sum(-1, keepdim=True)
     if routing.scored_shared:
         total = total + scores[:, -routing.scored_shared :].sum(-1, keepdim=True)
-    return routing.scale / (total + 1e-20)
+    return routing.scale / (total + routing.guard + 1e-20)
 
 
 def margins(routing: Routing, logits: Tensor, selection_bias: Tensor | None = None) -> Tensor:
@@ -78,15 +129,30 @@ def margins(routing: Routing, logits: Tensor, selection_bias: Tensor | None = No
     """
     if routing.hashed:
         return torch.full_like(logits[:, 0], math.inf)
+    if routing.fixed_experts:
+        return margins(_without_fixed_experts(routing), logits[:, : -routing.fixed_experts])
     merits = _merits(routing, logits, selection_bias)
-    gaps = _gap(_eligible(routing, merits), _top_k(routing))
+    gaps = _gap(_eligible(routing, merits), _slots(routing, logits))
+    gaps = gaps.minimum(margins_of_count(routing, logits))
     if routing.score == "sparsemixer":  # an expert at the edge of a winner's window changes its weight
-        beyond = _beyond_window(routing, logits, logits.topk(_top_k(routing)).indices)
+        beyond = _beyond_window(routing, logits, logits.topk(_slots(routing, logits)).indices)
         gaps = gaps.minimum(beyond.abs().flatten(1).amin(-1)) if routing.jitter else gaps
     return gaps.minimum(_gap(_group_merits(routing, merits), routing.groups_kept))
 
 
-def _top_k(routing: Routing) -> int:
+def margins_of_count(routing: Routing, logits: Tensor) -> Tensor:
+    """[tokens]: how far the scores are from letting one expert more or one less pass the top-p or the threshold."""
+    if not routing.is_variable:
+        return torch.full_like(logits[:, 0], math.inf)
+    # ReLU gives all losers the score 0, which hides how far they are from winning.
+    is_cut_at_zero = routing.score == "relu" and routing.threshold == 0
+    scores = _adjusted(routing, logits) if is_cut_at_zero else scores_of(routing, logits)
+    return _leeway(routing, scores.topk(_slots(routing, logits)).values).abs().flatten(1).amin(-1)
+
+
+def _slots(routing: Routing, logits: Tensor) -> int:
+    if routing.top_k is None and routing.is_variable:
+        return logits.shape[-1]
     if routing.top_k is None:
         raise InspectError("the number of experts per token is not known")
     return routing.top_k

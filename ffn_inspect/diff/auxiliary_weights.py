@@ -98,6 +98,8 @@ def _auxiliary(pair: Counterparts, place: Place, part: str, a: Weight, b: Weight
 
 
 def _is_turned(part: str, ffn: LayerFfn) -> bool:
+    if ffn.mixture and part in ffn.mixture.turned:
+        return True
     return part in ("router", "image_router") and ffn.mixture is not None and ffn.mixture.is_router_turned
 
 

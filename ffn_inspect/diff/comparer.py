@@ -69,6 +69,9 @@ class FfnComparer:
         self.job = job
         self.pair = pair
         self._basis, self.norm = self._compare_norms(auxiliary)
+        network = pair.a.mixture.routing.network if pair.a.mixture else ()
+        if network and network[0] != "linear" and any(norm.relation == "rescaled" for norm in self.norm.values()):
+            job.ledger.skip("what the rescaled norm does to the router, which is not linear in its input", pair.place)
         self.beside = {both: verdict for both in auxiliary if (verdict := self._judge_beside(both))}
         own_weights_agree = all(
             verdict.relation == "identical" for both, verdict in self.beside.items() if both.place == pair.place
@@ -94,7 +97,9 @@ class FfnComparer:
     def _reads_the_norm(self, both: Auxiliary) -> bool:
         """A router with a scale of its own also has a norm of its own."""
         mixture = self.pair.a.mixture
-        return mixture is not None and both.part in _READ_THE_NORM and "router_scale" not in mixture.weights
+        if mixture is None or "router_scale" in mixture.weights:
+            return False
+        return both.part in (*_READ_THE_NORM, mixture.routing.matrix_roles[0])
 
     def open(self, both: Auxiliary) -> tuple[Matrix, Matrix]:
         """What B should hold by A, and what it holds."""

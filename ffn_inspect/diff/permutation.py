@@ -148,6 +148,11 @@ class Search:
         mixture, count = self._pair.a.mixture, self._pair.a.experts
         if not mixture or count is None or count != self._pair.b.experts or len(set(known.values())) < len(known):
             return False
+        first_fixed = count - mixture.routing.fixed_experts
+        if any((number < first_fixed) != (source < first_fixed) for number, source in known.items()):
+            return False
+        if mixture.routing.network:  # its rows are not followed
+            return False
         if not mixture.routing.is_known:
             self._job.ledger.skip("whether the unknown routing rule allows the experts' new order", self._pair.place)
         size = max(1, count // mixture.routing.simplified().groups)

@@ -135,7 +135,7 @@ def _compare_routing(
     """What keys leave open is assumed. Within one model type it is assumed alike, so a difference is a real one."""
     one, other = a.routing.simplified(), b.routing.simplified()
     is_comparable = one == other or is_one_type or (a.basis in SURE and b.basis in SURE)
-    if is_comparable and one.score and other.score and one.top_k and other.top_k:
+    if is_comparable and one.is_known and other.is_known:
         if one != other:
             ledger.differ(place, "routing", *_told_apart(one, other))
     elif one.top_k and other.top_k and one.top_k != other.top_k:

@@ -217,6 +217,8 @@ def _fate(
     others = set(mixture.weights) - _ONLY_CHOOSING - (set() if active else {"shared_gate"})
     if not rule.is_known or mixture.basis not in SURE or mixture.obstacle or rule.weighs_input or others:
         return None, "what the mixture makes of them is not known"
+    if not rule.has_usual_weights:
+        return None, "what the routing weights add up to depends on the token"
     if not all(_is_copy(share, width) and share.factor == routed[0].factor for share in routed):
         return None, "whether a token gets each channel once depends on the router"
     if not (rule.renormalize or (rule.score == "softmax" and rule.top_k == len(routed))):

@@ -224,7 +224,7 @@ class LoadedCase:
         if mixture is None or "router" not in self.parts:
             raise UnconfirmedError((mixture and mixture.obstacle) or "no router was found beside the experts")
         routing, router = mixture.routing, self.parts["router"]
-        if not (routing.score and routing.top_k):
+        if not routing.is_known:
             raise UnconfirmedError(mixture.obstacle or "the router's rule is not known")
         if (routing.network or routing.by_modality or routing.spare_logits) and mixture.obstacle:
             raise UnconfirmedError(mixture.obstacle)

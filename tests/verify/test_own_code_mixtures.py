@@ -203,7 +203,7 @@ def test_a_lone_expert_needs_no_router(repository, count, status):
     assert bool(check_model(folder).findings) == (count > 1)
 
 
-@pytest.mark.parametrize(("bend", "status"), [("Tanh", "verified"), ("Sigmoid", "mismatch")])
+@pytest.mark.parametrize(("bend", "status"), [("Tanh", "verified"), ("Softsign", "mismatch")])
 def test_llama_moes_router_is_an_mlp(repository, bend, status):
     gate = f"""self.gate = nn.Module()
         self.gate.gate_network = nn.Sequential(nn.Linear(16, 4, False), nn.{bend}(), nn.Linear(4, 4, False))
@@ -225,7 +225,9 @@ def test_llama_moes_router_is_an_mlp(repository, bend, status):
 
 def test_an_expert_that_reads_two_inputs_is_unconfirmed(repository):
     code = (code_with(after="self.mlp = Moe(config)") + MOE).replace("(self, x)", "(self, x, hidden_states)")
-    code = code.replace("up_proj(x)", "up_proj(hidden_states)").replace("(x[tokens])", "(x[tokens], x[tokens])")
+    code = code.replace("up_proj(x)", "up_proj(hidden_states)").replace(
+        "(x[tokens])", "(x[tokens], x[tokens].flip(-1))"
+    )
     status, reason = verified(repository(code, MIXTURE, CONFIG | ROUTED), claim="swiglu")
     assert (status, "more than one input" in reason) == ("unconfirmed", True)
 

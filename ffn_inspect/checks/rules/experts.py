@@ -164,10 +164,14 @@ def _fixed_parts(context: Context, ffn: LayerFfn) -> tuple[str, ...]:
     return loading.mixture_parts if loading else ()
 
 
+def _has_part(mixture: Mixture, role: str) -> bool:
+    return (mixture.routing.matrix_roles[-1] if role == "router" else role) in mixture.weights
+
+
 def _absent_parts(alike: list[Mixture], fixed: tuple[str, ...], is_known: bool) -> Outcomes:
     routing, hint = alike[0].routing, "convert the weights again"
     for role in ("router",) if routing.hashed else ("router", "router_bias", "selection_bias", "shared_gate"):
-        places = tuple(mixture.path for mixture in alike if role not in mixture.weights)
+        places = tuple(mixture.path for mixture in alike if not _has_part(mixture, role))
         if not places:
             continue
         message = f"{where(places)} has no {role.replace('_', ' ')}"

@@ -8,16 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of
+from ffn_inspect.compute.mixture import Parts, choose, hashed_experts, logits_of, router_input
 from ffn_inspect.compute.probing.probes import TOKENS, Ruler, castable, gain_of, noise
 from ffn_inspect.compute.probing.summing import logit_error
-from ffn_inspect.compute.routing import margins, route
+from ffn_inspect.compute.routing import margins, margins_of_count, route, winners_of
 from ffn_inspect.detect.routing.rule import Mixture
 
 ROUTER_TOKENS = 256
 _CANDIDATES = 1024
 _LOGIT_SCALES = (0.5, 2.0)  # standard deviations; beyond these, scores either tie or saturate
 _SHAKES = 8
+_CLEAR_OF_A_LIMIT = 2e-4
 
 
 class Tokens(NamedTuple):
@@ -37,6 +38,9 @@ def router_probes(mixture: Mixture, parts: Parts, width: int) -> Tokens:
     x = castable(noise(_CANDIDATES, width, seed=1) * sizes.repeat(_CANDIDATES // ROUTER_TOKENS)[:, None])
     # The best of each size, or the largest would win.
     best = _margins(mixture, parts, x).reshape(-1, ROUTER_TOKENS).argmax(0)
+    if mixture.routing.is_variable:  # only tokens close to a limit show where it lies
+        gaps = margins_of_count(mixture.routing, logits_of(mixture, parts, x))
+        best[::2] = gaps.masked_fill(gaps < _CLEAR_OF_A_LIMIT, torch.inf).reshape(-1, ROUTER_TOKENS).argmin(0)[::2]
     x = x[best * ROUTER_TOKENS + torch.arange(ROUTER_TOKENS)]
     if not mixture.routing.hashed:
         return Tokens(x)
@@ -50,6 +54,8 @@ def steadiest(mixture: Mixture, parts: Parts, tokens: Tokens) -> Tokens:
     if mixture.routing.spare_choices:  # it should reach a stored expert, and if possible a zero expert too
         is_spare = choose(mixture, parts, x).experts >= mixture.experts
         gaps = gaps.clamp(max=0.5) + 2 * ~is_spare.all(-1) + is_spare.any(-1)
+    elif mixture.routing.is_variable:  # it should reach two experts, as the sum of fewer shows little
+        gaps = gaps.clamp(max=0.5) + (choose(mixture, parts, x).weights != 0).sum(-1).clamp(max=2)
     return tokens.only(gaps.argmax()[None])
 
 
@@ -77,12 +83,13 @@ def decisive(mixture: Mixture, parts: Parts, x: Tensor, rounding: float) -> Tens
     holds = logits.isfinite().all(-1) & (margins(routing, logits, bias) > 1e-5)
     if routing.hashed:
         return holds
-    chosen = route(routing, logits, bias).experts.sort().values
-    against_the_winners = torch.ones_like(logits).scatter(-1, chosen, -1.0)
-    doubt = rounding * (1 + logits.abs()) + _summing_doubt(parts, x, logits)
+    chosen = winners_of(routing, route(routing, logits, bias))
+    is_winner = (chosen[..., None] == torch.arange(logits.shape[-1], device=logits.device)).any(1)
+    against_the_winners = torch.where(is_winner, -1.0, 1.0)
+    doubt = rounding * (1 + logits.abs()) + _summing_doubt(mixture, parts, x, logits)
     for signs in (against_the_winners, *_random_signs(logits)):
         shaken = logits + signs * doubt
-        holds &= (route(routing, shaken, bias).experts.sort().values == chosen).all(-1)
+        holds &= (winners_of(routing, route(routing, shaken, bias)) == chosen).all(-1)
     return holds
 
 
@@ -110,19 +117,24 @@ def routing_errors(mixture: Mixture, parts: Parts, tokens: Tokens) -> list[float
     def weights(logits: Tensor) -> Tensor:
         return route(mixture.routing, logits, parts.get("selection_bias"), hashed).by_expert().weights
 
-    exact, doubt = weights(logits), _summing_doubt(parts, tokens.x, logits)
+    exact, doubt = weights(logits), _summing_doubt(mixture, parts, tokens.x, logits)
     errors = [(weights(logits + signs * doubt) - exact).norm(dim=-1) for signs in _random_signs(logits)]
     return torch.div(torch.stack(errors).amax(0), exact.norm(dim=-1)).nan_to_num().tolist()
 
 
-def _summing_doubt(parts: Parts, x: Tensor, logits: Tensor) -> Tensor:
+def _summing_doubt(mixture: Mixture, parts: Parts, x: Tensor, logits: Tensor) -> Tensor:
     """[tokens, experts]. A large probe's logits are small only because large terms cancel, so the terms count too."""
     width = x.shape[1]
-    sizes = x.square().mean(-1, keepdim=True).sqrt()
+    sizes = router_input(mixture, parts, x).square().mean(-1, keepdim=True).sqrt()
     if "router_scale" in parts:  # its input is normalised
         sizes = torch.full_like(sizes, width**-0.5)
     # On their way, partial sums are about half as large as the terms' norm or the result.
-    return logit_error(width) * torch.hypot(logits, gain_of(_router(parts, width)) * sizes) / 2
+    doubt = logit_error(width) * torch.hypot(logits, gain_of(_router(parts, width)) * sizes) / 2
+    if not mixture.routing.network:
+        return doubt
+    # Later steps may magnify the error, which a run in float64 shows.
+    exact = logits_of(mixture, {role: values.double() for role, values in parts.items()}, x.double())
+    return doubt.maximum(2 * (logits - exact).abs().amax(-1, keepdim=True).to(doubt.dtype))
 
 
 def _random_signs(logits: Tensor) -> list[Tensor]:

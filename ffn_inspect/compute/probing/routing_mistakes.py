@@ -106,7 +106,13 @@ def _mistaken_rules(rule: Routing, experts: int) -> dict[str, Routing]:
         "hash table ignored": {"hashed": False},
         "logits not scaled": {"logit_scale": 1.0},
         "logits not capped": {"logit_cap": 0.0},
+        "the winners' scores used as they are": {"weighting": "score"},
+        "the last experts ranked with the others": {"fixed_experts": 0},
+        "the best expert held to the threshold too": {"keeps_best": False},
     }
+    if rule.is_variable:
+        fixed = {"top_p": None, "threshold": None, "keeps_best": False, "top_k": rule.top_k or experts}
+        changes["top-p ignored" if rule.top_p else "threshold ignored"] = dict(fixed)
     if experts >= 2 * rule.groups:
         changes["groups ranked by their two best scores"] = {"group_score": "top2_sum"}
     if rule.score != "sparsemixer":

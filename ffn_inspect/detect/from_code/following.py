@@ -8,7 +8,7 @@ from ffn_inspect.detect.from_code.beside_experts import Uses, joining_of
 from ffn_inspect.detect.from_code.contents import Contents, Held
 from ffn_inspect.detect.from_code.describe import ffn_ending_in
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.values import MISSING, Term, Value
+from ffn_inspect.detect.from_code.interpreter.values import MISSING, Instance, Term, Value
 from ffn_inspect.detect.from_code.mixtures import Forward, is_no_down, is_routed, with_router
 from ffn_inspect.detect.from_code.surroundings import (
     doubts_about_a_factor,
@@ -26,8 +26,10 @@ from ffn_inspect.wording import printable
 class Following:
     """`name` is the module's own. An owner may pass arguments to its FFN, or bypass its forward."""
 
-    def __init__(self, machine: Machine, contents: Contents, run: Callable[[], Value], name: str) -> None:
-        self._machine, self._contents, self._name = machine, contents, name
+    def __init__(
+        self, machine: Machine, module: Instance, contents: Contents, run: Callable[[], Value], name: str
+    ) -> None:
+        self._machine, self._module, self._contents, self._name = machine, module, contents, name
         self._is_layer = name.isdecimal()
         self._trace: list[Term] = []
         machine.trace = self._trace
@@ -54,7 +56,7 @@ class Following:
         contents.ffns = [*kept, *followed]
 
         others = {contents.matrices[each]: self._uses[each] for each in contents.unclaimed if each in self._uses}
-        forward = Forward(self._trace, self._result, others)
+        forward = Forward(self._trace, self._result, others, self._machine, self._module)
         with_routers = [*kept, *with_router(followed, forward, self._is_layer)]
         contents.ffns = self._with_joinings(self._with_unlisted_experts_doubted(with_routers, forward))
 

@@ -5,12 +5,18 @@ import re
 from msgspec import Struct
 from msgspec.structs import replace
 
+from ffn_inspect.detect.evidence import Decision
 from ffn_inspect.detect.from_code.contents import Held
 from ffn_inspect.detect.from_code.found import CodeMixture
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.projections import is_argument
-from ffn_inspect.detect.from_code.interpreter.values import Term, Value, terms_in
-from ffn_inspect.detect.from_code.router import CHOICES, rule_in, unread_rule
+from ffn_inspect.detect.from_code.interpreter.values import Instance, Term, Value, terms_in
+from ffn_inspect.detect.from_code.logits import Logits, LogitWays
+from ffn_inspect.detect.from_code.router import CHOICES, rule_in
 from ffn_inspect.detect.from_code.surroundings import MOVES, ends_a_way, origins
+from ffn_inspect.detect.from_code.unread_router import unread_rule
+from ffn_inspect.detect.from_code.wiring import wiring_of
+from ffn_inspect.detect.routing.rule import MATRIX_STEPS, Routing, WiredRule
 
 _CALLED_EXPERTS = re.compile(r"expert|moe", re.IGNORECASE)
 
@@ -19,6 +25,8 @@ class Forward(Struct, frozen=True):
     trace: list[Term]
     result: Value
     others: dict[str, list[Term]]  # the projections by matrices that are in no FFN, by the matrices' names
+    machine: Machine
+    module: Instance
 
     def logits_for(self, count: int | None, steps: tuple[str, ...]) -> list[str]:
         """The matrices that have so many outputs, or any number, and lead to one of these steps."""
@@ -40,13 +48,15 @@ def with_router(ffns: list[Held], forward: Forward, is_layer: bool) -> list[Held
         return ffns
     choices = [term for term in forward.trace if term.op == "topk"]
     experts = sum(held.ffn.shape.experts.value for held in routed if held.ffn.shape and held.ffn.shape.experts)
-    rule, mixture = None, None
-    if len({held.ffn.path for held in routed}) == 1:
-        mixture = _mixture(routed[0].ffn.path, experts, forward)
-        if choices or mixture:
-            parameters = {parameter for held in routed for parameter in held.parameters}
-            rule = rule_in(forward.trace, forward.result, experts, parameters, is_layer)
-    unread = unread_rule(forward.trace, choices, experts) if choices and not rule else None
+    parameters = {parameter for held in routed for parameter in held.parameters}
+    ways = LogitWays(forward.machine, forward.trace, parameters, experts)
+    is_one_set = len({held.ffn.path for held in routed}) == 1
+    read = rule_in(forward.trace, forward.result, ways, parameters, is_layer) if is_one_set else None
+    seen, logits = read or unread_rule(forward.trace, forward.result, ways)
+    if seen and logits and is_one_set:
+        seen = _wired(seen, logits, forward, routed[0].ffn.path, is_layer)
+    rule, unread = (seen, None) if read and seen and seen.evidence else (None, seen)
+    mixture = _mixture(routed[0].ffn.path, experts, forward, logits) if is_one_set else None
     routers = forward.logits_for(None, ("topk",))
     rows = int(forward.others[routers[0]][0].args[1].outputs) if len(routers) == 1 else None
 
@@ -56,17 +66,34 @@ def with_router(ffns: list[Held], forward: Forward, is_layer: bool) -> list[Held
             ffn = ffn.doubted((f"its router scores only {rows} of its {experts} experts, so others may be shared",))
         elif is_layer and not (choices or ffn.mixture or _CALLED_EXPERTS.search(ffn.path)):
             ffn = ffn.doubted(("its matrices are stacked as those of experts are, but no router was seen",))
-        return replace(held, ffn=ffn, is_settled=bool(choices or rule) or is_layer)
+        return replace(held, ffn=ffn, is_settled=bool(choices or seen) or is_layer)
 
-    return [completed(held) if _lacks_a_rule(held) else held for held in ffns]
+    # The layers of a router's MLP chain up as those of an FFN do.
+    of_router = logits.tensors if logits and logits.is_certain else set()
+    others = (held for held in ffns if not of_router.issuperset(held.parameters))
+    return [completed(held) if _lacks_a_rule(held) else held for held in others]
 
 
 def _lacks_a_rule(held: Held) -> bool:
     return is_routed(held) and not held.ffn.rule
 
 
-def _mixture(experts_at: str, experts: int, forward: Forward) -> CodeMixture | None:
+def _wired(
+    seen: Decision[Routing], logits: Logits, forward: Forward, experts_at: str, is_layer: bool
+) -> Decision[Routing]:
+    wiring = wiring_of(forward.module, forward.trace, forward.result, logits, experts_at)
+    if seen.value.network and not wiring.roles:
+        return Decision(Routing(top_k=seen.value.top_k), doubts=("the router's tensors could not be told apart",))
+    if is_layer:  # its other tensors may serve anything
+        wiring = replace(wiring, unused=())
+    return WiredRule(seen.value, seen.evidence, seen.doubts, wiring=wiring)
+
+
+def _mixture(experts_at: str, experts: int, forward: Forward, logits: Logits | None) -> CodeMixture | None:
     routers = forward.logits_for(experts, (*CHOICES, "softmax", "sigmoid"))
+    if logits and (logits.is_certain or len(routers) <= 1):
+        last = [step.weight for step in logits.steps if step.name in MATRIX_STEPS][-1]
+        routers = [name for name, uses in forward.others.items() if uses[0].args[1].parameter is last] or routers
     if len(routers) != 1:
         return None
     gates = forward.logits_for(1, ("sigmoid",)) if experts > 1 else []

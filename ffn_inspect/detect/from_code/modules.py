@@ -217,7 +217,7 @@ class Walker:
 
     def _follow(self, module: Instance, contents: Contents, run: Callable[[], Value], name: str) -> bool:
         """Whether it tells anything new."""
-        following = Following(self._machine, contents, run, name)
+        following = Following(self._machine, module, contents, run, name)
         is_news = following.update_contents()
         for path in following.expert_lists:
             for holder in _modules_at(module, path.split(".")):

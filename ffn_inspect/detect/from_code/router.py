@@ -1,12 +1,13 @@
 """The router's rule, from the terms of a mixture's forward. Any step that is not listed here leaves it unread."""
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision, Evidence
-from ffn_inspect.detect.from_code.formula import is_bias
 from ffn_inspect.detect.from_code.interpreter.machine import MANY
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of, terms_in
-from ffn_inspect.detect.from_code.surroundings import BLANKS, MOVES, PICKS, SUMS, constant_in, ends_a_way, origins
+from ffn_inspect.detect.from_code.logits import Logits, LogitWays, bare, constant_and_other, divisor_of
+from ffn_inspect.detect.from_code.surroundings import BLANKS, PICKS, SUMS, constant_in, ends_a_way, origins
 from ffn_inspect.detect.routing.rule import Routing, Score
 
 # What passes the numbers of the chosen experts on, and what finds each expert's tokens by them.
@@ -14,53 +15,46 @@ _KEEPS_NUMBERS = (*PICKS, "to", "type", "long", "int", "tolist", "numpy", "item"
 _DISPATCHES = ("one_hot", "eq", "argsort", "sort", "scatter", "scatter_add", "bincount", "histc", "unique", "setitem")
 _LOOKS = (*BLANKS, "size", "numel", "dim", "len()", "ones_like", "is", "isinstance()", "max", "ne", "ge", "lt")
 CHOICES = ("topk", "max", "argmax")
-_MOST_TERMS = 3000
-_TINY = 1e-5  # what guards a division
+MOST_TERMS = 3000
+_NEGLIGIBLE = 1e-6  # as the guard of a division by a sum of ordinary scores
+_SCORES: dict[str, Score] = {"sigmoid": "sigmoid", "relu": "relu", "tanh": "tanh", "sqrtsoftplus": "sqrt_softplus"}
+
+
+class Weights(Struct, frozen=True):
+    """Of the chosen experts: the rule that gives them, and the logits that it starts from."""
+
+    rule: Routing
+    logits: Logits
+
+    def changed(self, **fields: Value) -> "Weights":
+        return Weights(replace(self.rule, **fields), self.logits)
 
 
 def rule_in(
-    trace: list[Term], result: Value, experts: int, routed: set[Term], is_layer: bool
-) -> Decision[Routing] | None:
+    trace: list[Term], result: Value, ways: LogitWays, routed: set[Term], is_layer: bool
+) -> tuple[Decision[Routing], Logits] | None:
     """`routed` are the parameters of the routed experts. A whole layer may norm their sum."""
-    if len(trace) > _MOST_TERMS:
+    if len(trace) > MOST_TERMS:
         return None
-    weighings: dict[Term, Routing] = {}
+    weighings: dict[Term, Weights] = {}
     for term in trace:
-        is_product = term.op == "mul" and len(term.args) == 2 and _constant_and_other(term, "mul")[0] is None
-        for weights, outputs in (term.args, term.args[::-1]) if is_product else ():
-            if (rule := _weights(weights, experts)) and not _is_scaled(outputs):
-                weighings[term] = rule
+        is_product = term.op == "mul" and len(term.args) == 2 and constant_and_other(term, "mul")[0] is None
+        for factor, outputs in (term.args, term.args[::-1]) if is_product else ():
+            if (weights := weights_in(factor, ways)) and not _is_scaled(outputs):
+                weighings[term] = weights
     if not weighings.keys().isdisjoint(terms_in([term.args for term in weighings], ends_a_way)):  # it weighs twice
         return None
-    rules = _Outcomes(weighings, routed, experts, harmless=(*SUMS, "norm") if is_layer else SUMS).of(result)
+    all_logits = {weights.logits for weights in weighings.values()}
+    if len(all_logits) != 1 or not (logits := all_logits.pop()).is_certain or logits.count != ways.experts:
+        return None
+    known = {term: weights.rule for term, weights in weighings.items()}
+    rules = _Outcomes(known, routed | logits.tensors, ways.experts, (*SUMS, "norm") if is_layer else SUMS).of(result)
     if len(rules) != 1 or (rule := rules.pop()) is None:
         return None
-    choice = next(term for term in terms_in(list(weighings)) if term.op in ("topk", "max") and _k(term) == rule.top_k)
-    if not _share_their_input(choice, trace, routed) or not _is_obeyed(choice, trace):
+    choice = next(term for term in terms_in(list(weighings)) if term.op in ("topk", "max") and k_of(term) == rule.top_k)
+    if not _is_obeyed(choice, trace):
         return None
-    return Decision(rule, (Evidence("code", f"{choice.place} chooses the experts"),))
-
-
-def unread_rule(trace: list[Term], choices: list[Term], experts: int) -> Decision[Routing]:
-    """What is seen of a rule that is not followed to its end. `choices` are all the `topk` of the trace."""
-    rules = (_weights(term, experts) for term in reversed(trace[:_MOST_TERMS]))
-    is_alone = len({(choice.place, _k(choice)) for choice in choices}) == 1
-    seen = next(filter(None, rules), Routing(top_k=_k(choices[-1]) if is_alone else None))
-    divisors = [term.args[1:] for term in trace if term.op == "div"]
-    divides_by_a_sum = any(term.op == "sum" for term in terms_in(divisors, ends_a_way))
-    seen = replace(seen, renormalize=seen.renormalize or divides_by_a_sum)
-    return Decision(seen, doubts=(f"the router's rule at {choices[-1].place} is not followed",))
-
-
-def _share_their_input(choice: Term, trace: list[Term], routed: set[Term]) -> bool:
-    """Whether the router sees what the experts do, or what they see a projection of."""
-    routers = [term for term in terms_in(choice, lambda term: term.op == "project") if term.op == "project"]
-    seen = {term for router in routers for term in origins(router.args[0], MOVES)}
-    uses = [term for term in trace if term.op == "project" and term.args[1].parameter in routed]
-    widening = [use for use in uses if use.args[1].inputs == uses[0].args[1].inputs]
-    given = {term for use in widening for term in origins(use.args[0], PICKS)}
-    latent = {term for each in given if each.op == "project" for term in origins(each.args[0], PICKS)}
-    return seen <= given | latent
+    return Decision(rule, (Evidence("code", f"{choice.place} chooses the experts"),)), logits
 
 
 def _is_obeyed(choice: Term, trace: list[Term]) -> bool:
@@ -119,7 +113,7 @@ class _Outcomes:
         rules = {rule for part in parts for rule in self.of(part)}
         if not rules or not isinstance(value, Term) or (value.op in self._harmless and "alpha" not in value.named):
             return rules
-        factor, scaled = _constant_and_other(value, "mul")
+        factor, scaled = constant_and_other(value, "mul")
         if factor == 1:
             return rules
         if factor is None or not self._is_routed_alone(scaled):
@@ -133,23 +127,9 @@ class _Outcomes:
         return all(matrix.parameter in self._routed or matrix.outputs == self._experts for matrix in projections)
 
 
-def _constant_and_other(term: Value, op: str) -> tuple[float | None, Value]:
-    if is_term(term, op) and len(term.args) == 2:
-        for constant, other in (term.args, term.args[::-1]):
-            if isinstance(constant, int | float):
-                return float(constant), other
-    return None, term
-
-
-def _bare(value: Value) -> Value:
-    while is_term(value, *MOVES) and value.args:
-        value = value.args[0]
-    return value
-
-
 def _of_topk(value: Value, position: int) -> Term | None:
     """The `topk` or `max` whose values (0) or indices (1) this is."""
-    value = _bare(value)
+    value = bare(value)
     if not is_term(value, "getitem", "attribute") or not is_term(value.args[0], "topk", "max"):
         return None
     topk: Term = value.args[0]
@@ -157,44 +137,70 @@ def _of_topk(value: Value, position: int) -> Term | None:
         is_of_experts = topk.argument(1, "dim") in (-1, 1)
     else:
         is_of_experts = topk.argument(2, "dim", -1) in (-1, 1) and topk.argument(3, "largest", True) is True
-    return topk if is_of_experts and value.args[1] in (position, ("values", "indices")[position]) and _k(topk) else None
+    is_that_part = value.args[1] in (position, ("values", "indices")[position])
+    return topk if is_of_experts and is_that_part and k_of(topk) else None
 
 
-def _k(topk: Term) -> int | None:
+def k_of(topk: Term) -> int | None:
     k = 1 if topk.op == "max" else topk.argument(1, "k")
     return int(k) if isinstance(k, int) and k > 0 else None
 
 
-def _weights(value: Value, experts: int) -> Routing | None:
-    """The rule, if the value is the weights of the chosen experts."""
-    value = _bare(value)
+def weights_in(value: Value, ways: LogitWays) -> Weights | None:
+    """If the value is the weights of the chosen experts."""
+    value = bare(value)
     if not isinstance(value, Term) or not value.args:
         return None
     if topk := _of_topk(value, 0):
-        rule = _choice(topk, _ungrouped(topk.args[0]), experts)
-        return rule if rule and not rule.selection_bias else None
+        weights = _choice(topk, _ungrouped(topk.args[0]), ways)
+        return weights if weights and not weights.rule.selection_bias else None
     if value.op == "gather" and (topk := _of_topk(value.argument(2, "index"), 1)):
         ranked = _ungrouped(topk.args[0])
-        if is_term(ranked, "add") and ranked is _bare(value.args[0]):
-            rule = _choice(topk, ranked.args[0], experts)
-            return rule and replace(rule, weighs_bias=True)
-        return _choice(topk, value.args[0], experts)
+        is_biased = is_term(ranked, "add") and ranked is bare(value.args[0]) and score_of(ranked.args[0])[0]
+        if is_biased:
+            weights = _choice(topk, ranked.args[0], ways)
+            return weights and weights.changed(weighs_bias=True)
+        return _choice(topk, value.args[0], ways)
     if value.op == "getitem":  # the weights of one expert's tokens
-        return None if _takes_a_range_of_slots(value.args[1]) else _weights(value.args[0], experts)
+        return None if _takes_a_range_of_slots(value.args[1]) else weights_in(value.args[0], ways)
     if value.op == "scatter" and is_term(value.args[0], "zeros_like", "filled"):
-        return _weights(value.argument(3, "src"), experts)
-    if value.op == "div" and len(value.args) == 2 and _is_sum_of(value.args[1], value.args[0]):
-        rule = _weights(value.args[0], experts)
-        return rule and replace(rule, renormalize=True, scale=1.0)
-    factor, scaled = _constant_and_other(value, "mul")
+        return weights_in(value.argument(3, "src"), ways)
+    factor, scaled = constant_and_other(value, "mul")
     if factor is not None:
-        rule = _weights(scaled, experts)
-        return rule and replace(rule, scale=rule.scale * factor)
-    score, logits = _score(value)
-    topk = _of_topk(logits, 0)
-    if score and topk and _are_logits(topk.args[0], experts):
-        return Routing(score=score, top_k=_k(topk), renormalize=score == "softmax")
+        weights = weights_in(scaled, ways)
+        return weights and weights.changed(scale=weights.rule.scale * factor)
+    return _divided(value, ways) or _scored_after_the_choice(value, ways)
+
+
+def _divided(value: Term, ways: LogitWays) -> Weights | None:
+    divisor = divisor_of(value)
+    weights = divisor and weights_in(value.args[0], ways)
+    if not divisor or not weights or weights.rule.guard or weights.rule.scale <= 0:
+        return None
+    rule = weights.rule
+    guard = 0.0 if divisor.guard <= _NEGLIGIBLE and rule.has_usual_weights else divisor.guard / rule.scale
+    is_signed = rule.score in ("tanh", "linear") and rule.weighting != "softmax"
+    if divisor.kind == "sum" or (divisor.kind == "l1" and not is_signed):
+        return None if guard and rule.renormalize else weights.changed(renormalize=True, scale=1.0, guard=guard)
+    if divisor.kind == "l2" and rule.weighting == "score" and not guard:
+        return weights.changed(weighting="l2_norm", renormalize=False, scale=1.0)
     return None
+
+
+def _scored_after_the_choice(value: Term, ways: LogitWays) -> Weights | None:
+    score, operand = score_of(value)
+    topk = _of_topk(operand, 0)
+    if score == "softmax" and (weights := weights_in(operand, ways)) and weights.rule.score != "linear":
+        is_as_scored = weights.rule.weighting == "score" and not weights.rule.renormalize and weights.rule.scale == 1
+        return weights.changed(weighting="softmax") if is_as_scored and _is_whole(operand) else None
+    if score and topk and (logits := ways.of(topk.args[0])):
+        return Weights(logits.rule(score=score, top_k=k_of(topk), renormalize=score == "softmax"), logits)
+    return None
+
+
+def _is_whole(weights: Value) -> bool:
+    """Whether these are the weights of all winners and nothing else, as a softmax needs them."""
+    return _of_topk(weights, 0) is not None or is_term(bare(weights), "gather")
 
 
 def _takes_a_range_of_slots(index: Value) -> bool:
@@ -203,77 +209,67 @@ def _takes_a_range_of_slots(index: Value) -> bool:
     return any((axis.start is None) != (axis.stop is None) for axis in slices)
 
 
-def _is_sum_of(divisor: Value, weights: Value) -> bool:
-    guard, divisor = _constant_and_other(_bare(divisor), "add")
-    if is_term(divisor, "clamp", "clamp_min") and divisor.argument(2, "max") is None:
-        guard, divisor = divisor.argument(1, "min"), divisor.args[0]
-    divisor = _bare(divisor)
-    if isinstance(guard, int | float) and guard > _TINY:
-        return False
-    if is_term(divisor, "norm") and divisor.args and divisor.argument(1, "p") == 1:
-        return divisor.argument(2, "dim") in (-1, 1) and _bare(divisor.args[0]) is _bare(weights)
-    is_sum = is_term(divisor, "sum") and divisor.argument(1, "dim") in (-1, 1)
-    return is_sum and _bare(divisor.args[0]) is _bare(weights)
-
-
-def _score(value: Value) -> tuple[Score | None, Value]:
-    value = _bare(value)
-    if is_term(value, "sigmoid") and value.args:
-        return "sigmoid", value.args[0]
-    if is_term(value, "softmax") and value.argument(1, "dim") in (-1, 1):
+def score_of(value: Value) -> tuple[Score | None, Value]:
+    """With what it is taken of. The value itself, if it is no score."""
+    value = bare(value)
+    if not isinstance(value, Term) or not value.args:
+        return None, value
+    name = value.args[1] if value.op == "activation" else value.op
+    if name in _SCORES:
+        return _SCORES[name], value.args[0]
+    if name == "softmax" and value.argument(1, "dim") in (-1, 1, 2):
         return "softmax", value.args[0]
-    if is_term(value, "activation") and value.args[1] in ("sigmoid", "sqrtsoftplus"):
-        return "sigmoid" if value.args[1] == "sigmoid" else "sqrt_softplus", value.args[0]
-    if is_term(value, "sqrt") and value.args and is_term(value.args[0], "softplus") and len(value.args[0].args) == 1:
+    if _is_softplus(value):
+        return "softplus", value.args[0]
+    if name == "sqrt" and _is_softplus(value.args[0]):
         return "sqrt_softplus", value.args[0].args[0]
-    return None, None
+    return None, value
 
 
-def _are_logits(value: Value, experts: int) -> bool:
-    value = _bare(value)
-    if is_term(value, "add") and len(value.args) == 2 and not value.named and is_term(value.args[0], "project"):
-        return is_bias(value.args[1], value.args[0].args[1]) and _are_logits(value.args[0], experts)
-    return is_term(value, "project") and value.args[1].outputs == experts and not value.args[1].altered_at
+def _is_softplus(value: Value) -> bool:
+    return is_term(value, "softplus") and len(value.args) == 1 and not value.named
 
 
 def _ungrouped(ranked: Value) -> Value:
-    ranked = _bare(ranked)
-    return _bare(ranked.args[0]) if is_term(ranked, "masked_fill") else ranked
+    ranked = bare(ranked)
+    return bare(ranked.args[0]) if is_term(ranked, "masked_fill") else ranked
 
 
-def _choice(topk: Term, scores: Value, experts: int) -> Routing | None:
-    """The rule, if `topk` ranks these scores, perhaps with a bias and within the best groups."""
-    score, logits = _score(scores)
-    if not score or not _are_logits(logits, experts):
+def _choice(topk: Term, scores: Value, ways: LogitWays) -> Weights | None:
+    """If `topk` ranks these scores, perhaps with a bias and within the best groups."""
+    score, logits = score_of(scores)
+    way = ways.of(logits)
+    if way is None or (not score and way.ends_in_a_biased_score):
         return None
-    rule = Routing(score=score, top_k=_k(topk))
+    rule = way.rule(score=score or "linear", top_k=k_of(topk))
     ranked = _ungrouped(topk.args[0])
-    if ranked is not _bare(scores) and ranked is not _bare(logits):
+    if ranked is not bare(scores) and ranked is not bare(logits):
         if not is_term(ranked, "add") or len(ranked.args) != 2 or ranked.named:
             return None
-        unbiased, bias = map(_bare, ranked.args)
-        if not is_term(bias, "parameter", "buffer") or unbiased not in (_bare(scores), _bare(logits)):
+        unbiased, bias = map(bare, ranked.args)
+        if not is_term(bias, "parameter", "buffer") or unbiased not in (bare(scores), bare(logits)):
             return None
-        rule = replace(rule, selection_bias=True, biases_logits=unbiased is _bare(logits))
-    masking = _bare(topk.args[0])
+        rule = replace(rule, selection_bias=True, biases_logits=bool(score) and unbiased is bare(logits))
+    masking = bare(topk.args[0])
     if not is_term(masking, "masked_fill"):
-        return rule
-    return _with_groups(rule, masking, experts) if ranked is not _bare(logits) else None
+        return Weights(rule, way)
+    grouped = _with_groups(rule, masking, way.count) if ranked is not bare(logits) else None
+    return grouped and Weights(grouped, way)
 
 
 def _with_groups(rule: Routing, masking: Term, experts: int) -> Routing | None:
     mask, filling = masking.argument(1, "mask"), masking.argument(2, "value")
     if not is_term(mask, "bitwise_not") or filling not in (0, float("-inf")):
         return None
-    mask = _bare(mask.args[0])
-    mask = _bare(mask.args[0]) if is_term(mask, "bool") else mask
+    mask = bare(mask.args[0])
+    mask = bare(mask.args[0]) if is_term(mask, "bool") else mask
     if not is_term(mask, "scatter") or not is_term(mask.args[0], "zeros_like"):
         return None
     kept = _of_topk(mask.argument(2, "index"), 1)
     if kept is None:
         return None
     ranking = kept.args[0]
-    if is_term(ranking, "sum") and (best := _of_topk(ranking.args[0], 0)) and _k(best) == 2:
+    if is_term(ranking, "sum") and (best := _of_topk(ranking.args[0], 0)) and k_of(best) == 2:
         rule, grouped = replace(rule, group_score="top2_sum"), best.args[0]
     elif (
         is_term(ranking, "attribute", "getitem")
@@ -283,9 +279,9 @@ def _with_groups(rule: Routing, masking: Term, experts: int) -> Routing | None:
         grouped = ranking.args[0].args[0]
     else:
         return None
-    if not is_term(grouped, "view", "reshape") or len(grouped.args) < 3 or _bare(grouped) is not _bare(masking.args[0]):
+    if not is_term(grouped, "view", "reshape") or len(grouped.args) < 3 or bare(grouped) is not bare(masking.args[0]):
         return None
     groups, size = grouped.args[-2:]
     if not isinstance(groups, int) or groups < 1 or size not in (-1, experts // groups):
         return None
-    return replace(rule, groups=int(groups), groups_kept=_k(kept) or 1, zeroes_dropped=filling == 0)
+    return replace(rule, groups=int(groups), groups_kept=k_of(kept) or 1, zeroes_dropped=filling == 0)

@@ -1,7 +1,7 @@
 """Give routed experts the mixture around them: their router's rule, and the weights that serve it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from msgspec.structs import replace
 
@@ -23,9 +23,10 @@ from ffn_inspect.detect.routing.parts import (
     find_parts,
     module_of,
     with_biases_as_ruled,
+    with_unused_parts,
     without_role,
 )
-from ffn_inspect.detect.routing.rule import Mixture, Modality, Routing
+from ffn_inspect.detect.routing.rule import NORM_STEPS, Mixture, Modality, Routing, WiredRule, Wiring
 from ffn_inspect.groups import by_key
 
 _FEEDING_NORM = re.compile(r"((ff|ffn|mlp|pre|input)_?)?(layer_?)?norm\.(weight|bias)")
@@ -71,8 +72,13 @@ class _MixtureFinder:
             return [replace(ffn, experts_per_token=self._by_config.value.top_k) for ffn in in_layer]
         layer_path = f"{first.stack}.{first.layer}"
         path, parts = f"{layer_path}.{self._module}".rstrip("."), self._parts(layer_path)
+        row = self._by_config.row
+        if router and not router.rule and row and row.own_code:  # the catalog knows more of this very code
+            router = replace(router, unread=None)
+        seen = router and (router.rule or router.unread)
+        wiring = seen.wiring if isinstance(seen, WiredRule) else Wiring()
         if router and router.path:
-            path, parts = self._as_the_code_has_them(layer_path, path, parts, router)
+            path, parts = self._as_the_code_has_them(layer_path, path, parts, router, wiring)
         is_alone = len(in_layer) == 1 and first.declared and first.declared.experts == first.experts == 1
         has_no_router = not parts if first.is_stored else bool(router and not router.path)
         if is_alone and has_no_router:  # it needs no router, as there is nothing to choose
@@ -81,7 +87,7 @@ class _MixtureFinder:
             decision = RuleDecision(router.rule.value, router.rule.evidence, router.rule.doubts, is_from_code=True)
         else:
             decision = _with_hashing(self._decision(first, parts), first, self._part, parts)
-            if router and router.unread and not (decision.row and decision.row.own_code):
+            if router and router.unread:
                 decision = _with_what_is_seen(decision, router.unread)
         if decision.row and decision.row.output_norm:
             for norm in self._neighbours.under(f"{layer_path}.{OUTPUT_NORM_MODULE}")[:1]:
@@ -90,7 +96,9 @@ class _MixtureFinder:
             parts = {decision.row.roles.get(name, name): weight for name, weight in parts.items()}
         modalities = _modalities(in_layer, path, self._part) if decision.value.by_modality else None
         experts = first.experts if modalities else sum(ffn.experts or 0 for ffn in in_layer) or None
-        mixture = _mixture(first, experts, path, decision, self._part, parts)
+        if wiring.unused and router and path == router.path:
+            parts = with_unused_parts(parts, self._stored(path, wiring.unused), _roles_of(decision), experts or 0)
+        mixture = _mixture(first, experts, path, decision, self._part, parts, wiring)
         if router:
             mixture = replace(mixture, needs_router=router.path is not None, router_rows=router.rows)
         if not modalities:
@@ -110,13 +118,21 @@ class _MixtureFinder:
             parts["router_bias"] = parts.pop("selection_bias")
         return parts
 
+    def _stored(self, path: str, names: Collection[str]) -> dict[str, Weight]:
+        weights = {weight.name.removeprefix(f"{path}."): weight for weight in self._neighbours.under(path)}
+        return {name: weights[name] for name in names if name in weights}
+
     def _as_the_code_has_them(
-        self, layer_path: str, path: str, usual: dict[str, Weight], router: CodeRouter
+        self, layer_path: str, path: str, usual: dict[str, Weight], router: CodeRouter, wiring: Wiring
     ) -> tuple[str, dict[str, Weight]]:
         """The mixture's path and parts, where their names are not the usual ones."""
         module = str(router.path).removeprefix(layer_path).lstrip(".")
-        parts = find_parts(layer_path, module, self._neighbours, self._claimed, router.roles)
-        if not str(router.path).startswith(layer_path) or "router" not in parts:
+        parts = find_parts(layer_path, module, self._neighbours, self._claimed, router.roles | wiring.roles)
+        if not str(router.path).startswith(layer_path):
+            return path, usual
+        if wiring.roles:  # its bias or norm may have any name
+            return str(router.path), parts
+        if "router" not in parts:
             return path, usual
         if router.rule:
             # A rule is read only if nothing norms the experts' sum, so such a norm feeds the mixture.
@@ -137,11 +153,18 @@ class _MixtureFinder:
 def _with_what_is_seen(by_keys: RuleDecision, seen: Decision[Routing]) -> RuleDecision:
     """The code shows how a rule begins. The keys may tell of steps after those, such as a scale."""
     usual, rule = by_keys.value, seen.value
-    if rule.is_known:
+    if rule.is_known and not (rule.spare_choices and usual.spare_logits):
         scale = usual.scale if rule.scale == 1 else rule.scale
         return RuleDecision(replace(rule, scale=scale), doubts=seen.doubts, is_from_code=True)
-    rule = replace(usual, top_k=usual.top_k or rule.top_k)
-    return replace(by_keys, value=rule, doubts=(*seen.doubts, *by_keys.doubts))
+    usual = replace(usual, top_k=usual.top_k or rule.top_k, network=rule.network or usual.network)
+    if rule.logit_scale != 1:
+        usual = replace(usual, logit_scale=rule.logit_scale)
+    return replace(by_keys, value=usual, doubts=(*seen.doubts, *by_keys.doubts))
+
+
+def _roles_of(decision: RuleDecision) -> list[str]:
+    """Besides those that any mixture may have."""
+    return [*(decision.row.roles.values() if decision.row else ()), *decision.value.network_roles]
 
 
 def _modalities(in_layer: list[LayerFfn], path: str, part: Config) -> list[Modality] | None:
@@ -161,7 +184,7 @@ def _within(mixture: Mixture, ffn: LayerFfn) -> LayerFfn:
     extras = [*ffn.extras, *_latent_extra(ffn, mixture)]
     if mixture.modality:
         extras.append(Extra("modality", f"these experts take the {mixture.modality} tokens"))
-    return replace(ffn, mixture=mixture, experts_per_token=mixture.routing.top_k, extras=tuple(extras))
+    return replace(ffn, mixture=mixture, experts_per_token=mixture.routing.experts_per_token, extras=tuple(extras))
 
 
 def _latent_extra(ffn: LayerFfn, mixture: Mixture) -> Iterator[Extra]:
@@ -187,12 +210,20 @@ def _with_hashing(decision: RuleDecision, ffn: LayerFfn, part: Config, parts: di
 
 
 def _mixture(
-    ffn: LayerFfn, experts: int | None, path: str, decision: RuleDecision, part: Config, parts: dict[str, Weight]
+    ffn: LayerFfn,
+    experts: int | None,
+    path: str,
+    decision: RuleDecision,
+    part: Config,
+    parts: dict[str, Weight],
+    wiring: Wiring,
 ) -> Mixture:
     routing, row = decision.value.simplified(), decision.row
     is_bias_unused = decision.is_from_code and "selection_bias" in parts and not routing.selection_bias
     used = {role: weight for role, weight in parts.items() if not (is_bias_unused and role == "selection_bias")}
-    odd_router = fault_of_router(parts, experts) if ffn.is_stored and not row else None
+    odd_router = None
+    if ffn.is_stored and not row:
+        odd_router = fault_of_router(parts, experts, routing.spare_logits, routing.matrix_roles[-1])
     if odd_router:  # so it is none of the usual kind
         routing, obstacles = replace(routing, score=None).simplified(), [odd_router]
     elif not routing.is_known:
@@ -202,7 +233,10 @@ def _mixture(
         obstacles = list(faults_of_rule(routing, experts))
         if ffn.is_stored:
             obstacles += faults_of_parts(routing, used, experts, ffn.layer)
-    strays = without_role(parts, row.roles.values() if row else ())
+    strays = without_role(parts, _roles_of(decision))
+    if routing.spare_choices and strays and not row:  # the further choices were a guess, and these may serve them
+        routing = replace(routing, score=None).simplified()
+        obstacles.append(f"its router has {decision.value.spare_choices} further choices, whose effect is not known")
     doubts = [*decision.doubts, *obstacles]
     if is_bias_unused:
         doubts.append("a selection bias is stored, but the model's code chooses without it")
@@ -213,9 +247,11 @@ def _mixture(
     obstacles += [f"{extra.text} is not modelled" for extra in ffn.extras if extra.is_left_out]
     if experts != ffn.experts:
         obstacles.append("its experts differ in width")
-    eps = meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
-    if eps is None and (parts.keys() & _NORMED_PARTS or "rms_norm" in routing.network):
+    eps = wiring.norm_eps or meaning("eps", part.get("rms_norm_eps", row and row.norm_eps))
+    if eps is None and (parts.keys() & _NORMED_PARTS or set(NORM_STEPS) & set(routing.network)):
         obstacles.append("the config does not tell the epsilon of the layer's norm")
+    if wiring.norm_eps and parts.keys() & _NORMED_PARTS:
+        obstacles.append("the router's norm and the layer's may differ in their epsilon")
     return Mixture(
         stack=ffn.stack,
         layer=ffn.layer,
@@ -228,6 +264,9 @@ def _mixture(
         strays=tuple(parts[name] for name in strays),
         output_scale=row.output_scale if row else 1.0,
         norm_eps=eps or 0.0,
+        turned=wiring.turned,
+        bounds=wiring.bounds,
         obstacle=next(iter(obstacles), None),
+        lacks_only_top_k=len(obstacles) == 1 and routing.score is not None and not routing.is_known,
         experts=experts or 0,
     )

@@ -9,7 +9,7 @@ from ffn_inspect.detect.catalog.special_cases import DEEPSEEK_IMAGE_BIAS, KOLIBR
 from ffn_inspect.detect.layer_ffn import Description
 from ffn_inspect.detect.names import bias_name
 from ffn_inspect.detect.neighbours import Neighbours
-from ffn_inspect.detect.routing.rule import Routing
+from ffn_inspect.detect.routing.rule import NORM_STEPS, UNUSED, Routing
 
 ROUTER_MODULES = ("gate.", "router.")
 _ROLES = {
@@ -69,6 +69,19 @@ def with_biases_as_ruled(parts: dict[str, Weight], rule: Routing) -> dict[str, W
     return {renamed.get(role, role): weight for role, weight in parts.items()}
 
 
+def with_unused_parts(
+    parts: dict[str, Weight], unused: dict[str, Weight], has_a_role: Collection[str], experts: int
+) -> dict[str, Weight]:
+    """`unused` are by name. A router's noise and its statistics have a value or a row for each expert, or just one."""
+    explained = [parts[role] for role in parts.keys() - without_role(parts, has_a_role)]
+    idle = {
+        f"{UNUSED}{name}": weight
+        for name, weight in unused.items()
+        if weight not in explained and (experts in weight.shape or weight.elements == 1)
+    }
+    return {role: weight for role, weight in parts.items() if weight not in idle.values()} | idle
+
+
 @cache
 def _role(name: str, axes: int, in_own_module: bool) -> str | None:
     """`None` for what is no part of the mixture, and for stray matrices, which have to show as unrecognised."""
@@ -106,11 +119,11 @@ def fault_of_router(parts: dict[str, Weight], experts: int | None, spare: int = 
 def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | None, layer: int) -> Iterator[str]:
     """Where the tensors depart from what the rule needs."""
     for position, step in enumerate(routing.network):
-        has_weight = layer > 0 if step == "carried" else step not in ("gelu", "tanh")
-        if has_weight and f"router_{position}" not in parts:
+        role = f"router_{position}"
+        is_spared = step in NORM_STEPS or (step == "carried" and layer == 0)  # a norm need not have a weight
+        if role in routing.network_roles and role not in parts and not is_spared:
             yield f"step {position + 1} of the router's MLP has no stored weight"
-    last = f"router_{len(routing.network) - 1}" if routing.network else "router"
-    if fault := fault_of_router(parts, experts, routing.spare_logits, last):
+    if fault := fault_of_router(parts, experts, routing.spare_logits, routing.matrix_roles[-1]):
         yield fault
     for role, is_needed in (("selection_bias", routing.selection_bias), ("hash_table", routing.hashed)):
         name = role.replace("_", " ")
@@ -131,4 +144,5 @@ def faults_of_parts(routing: Routing, parts: dict[str, Weight], experts: int | N
 
 def without_role(parts: dict[str, Weight], catalogued: Collection[str]) -> list[str]:
     """`catalogued` are the further roles that the model's type has."""
-    return [name for name in parts if name not in _ROLES and name not in catalogued and name != DEEPSEEK_IMAGE_BIAS]
+    known = {*_ROLES, *catalogued, DEEPSEEK_IMAGE_BIAS}
+    return [name for name in parts if name not in known and not name.startswith(UNUSED)]

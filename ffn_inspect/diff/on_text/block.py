@@ -11,7 +11,7 @@ from ffn_inspect.compute.device import is_gpu_fault
 from ffn_inspect.compute.extras import load_extras
 from ffn_inspect.compute.forward import forward, to_device
 from ffn_inspect.compute.mixture import choose, combined, prepared, routed_output, shared_output
-from ffn_inspect.compute.routing import Choice
+from ffn_inspect.compute.routing import Choice, winners_of
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.neighbours import transformed_by_bias
 from ffn_inspect.detect.routing.rule import Mixture
@@ -86,4 +86,4 @@ def _mixture_output(checkpoint: Checkpoint, ffn: LayerFfn, mixture: Mixture, x: 
     if ffn.shared:
         outputs = torch.stack([_ffn_output(checkpoint, each, None, x) for each in ffn.shared])
         shared = shared_output(mixture, parts, x, outputs.sum(0))
-    return Output(combined(mixture, parts, routed, shared), routed, choice.experts.sort().values)
+    return Output(combined(mixture, parts, routed, shared), routed, winners_of(mixture.routing, choice))

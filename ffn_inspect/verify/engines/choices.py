@@ -29,7 +29,7 @@ def other_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistak
         found[_IGNORED[role]] = choose(mixture, {name: parts[name] for name in parts if name != role}, *tokens)
     if routing.top_k and not routing.hashed:
         for top_k in {1, 2, routing.top_k - 1, routing.top_k + 1} - {routing.top_k}:
-            if 0 < top_k <= count:
+            if routing.fixed_experts < top_k <= count:
                 fewer = replace(mixture, routing=replace(routing, top_k=top_k))
                 found[f"top {top_k} instead of top {routing.top_k}"] = choose(fewer, parts, *tokens)
     if routing.score not in ("softmax", "sparsemixer") and not routing.renormalize:

@@ -19,9 +19,11 @@ from ffn_inspect.verify.judging.experts import agreements
 from ffn_inspect.verify.judging.ffn import described, judge_ffn, of_all_experts
 from ffn_inspect.verify.judging.outputs import Observed, judge
 from ffn_inspect.verify.judging.router import ALL_TIED, ROUNDING, judge_router, spread
+from ffn_inspect.verify.judging.whole_mixture import WholeCase
 from ffn_inspect.verify.loaded_case import Batch, LoadedCase, Operands
 from ffn_inspect.verify.recompute import recompute
 from ffn_inspect.verify.references import Answer, MixtureReference, Reference, Runnable
+from ffn_inspect.verify.references.own_code.own_mixture import OwnMixture
 from ffn_inspect.verify.results import Part, UnconfirmedError, Verdict, unconfirmed
 
 _EXPERTS_WITHOUT_A_ROUTER = 2
@@ -82,7 +84,19 @@ class _MixtureCase:
             experts = of_all_experts(self.by_expert)
         except UnconfirmedError as error:
             experts = unconfirmed(error)
-        return [*router, described(experts, loaded, case.ffn), *shared, *sums]
+        apart = [*router, described(experts, loaded, case.ffn), *sums]
+        verdicts = apart if is_alone else self._as_a_whole(apart, all_experts)
+        return [*verdicts[: len(router) + 1], *shared, *verdicts[len(router) + 1 :]]
+
+    def _as_a_whole(self, apart: list[Verdict], all_experts: bool) -> list[Verdict]:
+        """In place of those verdicts, if the code failed to run part by part and runs with all its experts."""
+        could_not_run = any(
+            verdict.status == "unconfirmed" and verdict.against in (None, "float64") for verdict in apart
+        )
+        if isinstance(self._theirs, OwnMixture) and could_not_run and all(v.status != "mismatch" for v in apart):
+            with suppress(UnconfirmedError):
+                return WholeCase(self.loaded, self._theirs).verdicts(all_experts)
+        return apart
 
     def _attempt(self, verify: Callable[[], dict[Part, Verdict]], part: Part) -> list[Verdict]:
         try:
@@ -121,7 +135,7 @@ class _MixtureCase:
         observed = self._theirs.expert_weights(loaded.router_probes)
         # Some modules scale the weights, and others the experts' sum. The check of that sum settles the scale.
         ours = spread(choose(mixture, loaded.parts, *loaded.router_probes), observed.shape[1])
-        factors = ours.sum(-1) / observed.sum(-1)
+        factors = (ours.sum(-1) / observed.sum(-1))[ours.any(-1)]
         if torch.isclose(factors, factors.median(), rtol=1e-4).float().mean() > 0.9:
             observed = observed * factors.median()
         verdict = judge_router(mixture, loaded.parts, loaded.router_probes, observed)

@@ -1,16 +1,21 @@
 """Where the reader could not follow a model's own code, what it guessed gives way to what that code computes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from ffn_inspect.detect.routing.keys import USUAL_KEYS
+from ffn_inspect.detect.routing.rule import Mixture, Routing
 from ffn_inspect.trained.settling import gate_orders
 from ffn_inspect.verify.judging.ffn import NO_FORM_FITS
 from ffn_inspect.verify.judging.router import rule_behind
+from ffn_inspect.verify.judging.whole_mixture import WholeCase
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.references import Reference
+from ffn_inspect.verify.references.own_code.own_mixture import OwnMixture
 from ffn_inspect.verify.results import UnconfirmedError, Verdict
 
 _OF_THE_MIXTURE = ("router", "routed_sum", "sum")
@@ -23,6 +28,8 @@ def with_guesses_settled(loaded: LoadedCase, reference: Reference, verify: Verif
     verdicts, ffn = verify(), loaded.case.ffn
     if not loaded.case.is_routed and ffn.is_gate_assumed and not loaded.case.claim:
         verdicts = _with_the_gate_identified(loaded, verify, verdicts)
+    if ffn.mixture and ffn.mixture.lacks_only_top_k and not loaded.case.unexplained:
+        verdicts = _with_the_top_k_identified(loaded, reference, verify, verdicts)
     mismatched = {verdict.part for verdict in verdicts if verdict.status == "mismatch"}
     if ffn.mixture and ffn.mixture.basis == "inferred" and mismatched and mismatched.issubset(_OF_THE_MIXTURE):
         verdicts = _with_the_rule_identified(loaded, reference, verify, verdicts)
@@ -49,14 +56,49 @@ def _with_the_rule_identified(
     loaded: LoadedCase, reference: Reference, verify: Verify, verdicts: list[Verdict]
 ) -> list[Verdict]:
     inferred, observed = loaded.routable, _expert_weights(loaded, reference)
-    if observed is not None and int(torch.count_nonzero(observed, -1).max()) != inferred.routing.top_k:
-        return verdicts  # that is stated, and never guessed
-    tokens, tolerance = loaded.router_probes, loaded.tolerance()
-    rule = None if observed is None else rule_behind(inferred, loaded.parts, tokens, observed, tolerance)
-    if rule:
-        loaded.reinterpret(replace(loaded.case.ffn, mixture=replace(inferred, routing=rule)))
-        note = f"in the code the rule is ({rule.text}), so the rule that show infers ({inferred.routing.text}) is wrong"
-        verdicts = [_as_identified(verdict, note) if verdict.part == "router" else verdict for verdict in verify()]
+    if observed is not None and _has_another_top_k(inferred, observed):
+        return verdicts
+    verdicts = _by_the_rule_behind(loaded, verify, observed, inferred.routing) or verdicts
+    return _with_the_rule_refuted(verdicts)
+
+
+def _has_another_top_k(inferred: Mixture, observed: Tensor) -> bool:
+    """Than the config's, which is stated and never guessed."""
+    counts = torch.count_nonzero(observed, -1).unique().tolist()
+    is_stated = any(evidence.key in USUAL_KEYS["top_k"] for evidence in inferred.evidence)
+    return is_stated and len(counts) == 1 and counts[0] != inferred.routing.top_k
+
+
+def _with_the_top_k_identified(
+    loaded: LoadedCase, reference: Reference, verify: Verify, verdicts: list[Verdict]
+) -> list[Verdict]:
+    ffn = loaded.case.ffn
+    if ffn.mixture is None:
+        return verdicts
+    shown = ffn.mixture.routing
+    # Probes need some rule, and any will do.
+    loaded.reinterpret(replace(ffn, mixture=replace(ffn.mixture, routing=replace(shown, top_k=1), obstacle=None)))
+    if identified := _by_the_rule_behind(loaded, verify, _expert_weights(loaded, reference), shown):
+        return _with_the_rule_refuted(identified)
+    loaded.reinterpret(ffn)
+    return verdicts
+
+
+def _by_the_rule_behind(loaded: LoadedCase, verify: Verify, observed: Tensor | None, shown: Routing) -> list[Verdict]:
+    """No verdicts, unless some rule gives the observed weights."""
+    if observed is None:
+        return []
+    mixture = loaded.routable
+    open_rule = replace(mixture, routing=shown)
+    rule = rule_behind(open_rule, loaded.parts, loaded.router_probes, observed, loaded.tolerance())
+    if rule is None:
+        return []
+    loaded.reinterpret(replace(loaded.case.ffn, mixture=replace(mixture, routing=rule)))
+    note = f"in the code the rule is ({rule.text}), so the rule that show infers ({shown.text}) is wrong"
+    return [_as_identified(verdict, note) if verdict.part == "router" else verdict for verdict in verify()]
+
+
+def _with_the_rule_refuted(verdicts: list[Verdict]) -> list[Verdict]:
     reason = "the mixture's rule was only inferred, and its code follows another"
     return [
         _as_refuted(verdict, reason) if verdict.status == "mismatch" and verdict.part in _OF_THE_MIXTURE else verdict
@@ -68,7 +110,10 @@ def _expert_weights(loaded: LoadedCase, reference: Reference) -> Tensor | None:
     try:
         for shared in loaded.case.ffn.shared:  # the reference stands in only for those that it was asked for
             reference.ffn(loaded.ffn(shared))
-        return reference.mixture(loaded).expert_weights(loaded.router_probes)
+        theirs = reference.mixture(loaded)
+        with suppress(UnconfirmedError):
+            return theirs.expert_weights(loaded.router_probes)
+        return WholeCase(loaded, theirs).expert_weights() if isinstance(theirs, OwnMixture) else None
     except UnconfirmedError:
         return None
     finally:

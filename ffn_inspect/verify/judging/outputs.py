@@ -16,7 +16,7 @@ from ffn_inspect.forms import Form
 from ffn_inspect.verify.results import TOLERANCES, Rival, Verdict
 
 CHANNELS = 256  # of the output, on which rivals are tried
-_MOST_EXCUSED = 3e-3  # so that absurd weights cannot make any output pass
+MOST_EXCUSED = 3e-3  # so that absurd weights cannot make any output pass
 ALL_ZERO = "the output is zero, which any formula would give"
 
 Outputs = Mapping[Mistake, Callable[[], Tensor]]
@@ -36,7 +36,7 @@ class Observed(Struct, frozen=True):
         errors = errors_by_scale(self.output[:, : candidate.shape[1]], candidate, self.scales)
         slack = dict.fromkeys(errors, 1.0)
         for scale, error in zip(self.scales, self.unavoidable, strict=False):
-            slack[scale] = max(slack.get(scale, 1.0), min(error, _MOST_EXCUSED) / self.tolerance)
+            slack[scale] = max(slack.get(scale, 1.0), min(error, MOST_EXCUSED) / self.tolerance)
         return {scale: error / slack[scale] for scale, error in errors.items()}
 
     def distance(self, candidate: Tensor) -> float:

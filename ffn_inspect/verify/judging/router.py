@@ -1,6 +1,7 @@
 """Set a router's choices and weights against ours."""
 
 import math
+from collections.abc import Iterator
 
 import torch
 from msgspec.structs import replace
@@ -8,12 +9,13 @@ from torch import Tensor
 
 from ffn_inspect.compute.mixture import Parts, choose, experts_to_run, hashed_experts, logits_of, with_expert_scale
 from ffn_inspect.compute.probing.mistakes import Kind, Mistake
-from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive
+from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, routing_errors
 from ffn_inspect.compute.probing.routing_mistakes import identify_routing, routing_mistakes
+from ffn_inspect.compute.probing.rule_fitting import fit_rule, with_usual_weights
 from ffn_inspect.compute.probing.summing import logit_error
 from ffn_inspect.compute.routing import Choice
-from ffn_inspect.detect.routing.rule import Mixture, Routing
-from ffn_inspect.verify.judging.outputs import weigh_rivals
+from ffn_inspect.detect.routing.rule import UNUSED, Mixture, Routing
+from ffn_inspect.verify.judging.outputs import MOST_EXCUSED, weigh_rivals
 from ffn_inspect.verify.results import TOLERANCES, Precision, Verdict, unconfirmed
 
 # How far each precision may move a logit, relative to its size.
@@ -37,6 +39,10 @@ def judge_router(
         return unconfirmed("the recomputed weights are not finite")
     # A logit's absolute error, which grows with its size, becomes a weight's relative error.
     slack = (logits_of(mixture, parts, tokens.x).abs().amax(-1) / _ORDINARY_LOGIT).clamp(min=1)
+    rule = mixture.routing
+    if rule.network or rule.logit_scale != 1 or not rule.has_usual_weights:  # these can magnify it further
+        unavoidable = torch.tensor(routing_errors(mixture, parts, tokens), device=slack.device)
+        slack = slack.maximum(unavoidable.clamp(max=MOST_EXCUSED) / tolerance)
     errors = _errors(ours, observed, slack)
     distances = {}
     for mistake, choice in mistaken_choices(mixture, parts, tokens).items():
@@ -50,7 +56,7 @@ def judge_router(
         tolerance=tolerance,
         errors={1.0: float(errors.max())},
         experts=tuple(experts_to_run(mixture, ours)),
-        notes=_untried(mixture, ours),
+        notes=tuple(untried(mixture, ours)),
     )
     verdict = weigh_rivals(verdict, float(errors.max()), distances)
     if verdict.status == "unconfirmed" and any(rival.refuted for rival in verdict.rivals):
@@ -60,17 +66,18 @@ def judge_router(
     elsewhere = int(((spread(ours, observed.shape[1]) != 0) != (observed != 0)).any(-1).sum())
     reason = f"{elsewhere} of {len(errors)} tokens go to other experts" if elsewhere else "the weights differ"
     cause = verdict.cause
-    if not cause and (rule := rule_behind(mixture, parts, tokens, observed, tolerance)):
-        cause = Mistake(Kind.OTHER_RULE, rule.text)
+    if not cause and (other := rule_behind(mixture, parts, tokens, observed, tolerance)):
+        cause = Mistake(Kind.OTHER_RULE, other.text)
     if elsewhere and not cause:
         cause = Mistake(Kind.OTHER_EXPERTS)
     return replace(verdict, reason=reason, cause=cause)
 
 
-def _untried(mixture: Mixture, choice: Choice) -> tuple[str, ...]:
-    if not mixture.routing.spare_choices or (choice.experts >= mixture.experts).any():
-        return ()
-    return (f"not covered: {'skipping' if mixture.routing.skips else 'the zero experts'}, which no probe chose",)
+def untried(mixture: Mixture, choice: Choice) -> Iterator[str]:
+    if mixture.routing.spare_choices and not (choice.experts >= mixture.experts).any():
+        yield f"not covered: {'skipping' if mixture.routing.skips else 'the zero experts'}, which no probe chose"
+    if unused := [role.removeprefix(UNUSED) for role in mixture.weights if role.startswith(UNUSED)]:
+        yield f"the code computes the mixture's output without {', '.join(unused)}"
 
 
 def mistaken_choices(mixture: Mixture, parts: Parts, tokens: Tokens) -> dict[Mistake, Choice]:
@@ -101,5 +108,10 @@ def rule_behind(mixture: Mixture, parts: Parts, tokens: Tokens, observed: Tensor
         return None
     experts = observed.abs().topk(top_k).indices
     logits, choice = logits_of(mixture, parts, tokens.x), Choice(experts, observed.gather(-1, experts))
-    rule = identify_routing(mixture.routing, logits, parts.get("selection_bias"), choice, tolerance)
+    bias = parts.get("selection_bias")
+    is_fixed = bool(((observed != 0).sum(-1) == top_k).float().mean() > 0.5)
+    like = with_usual_weights(mixture.routing)
+    rule = identify_routing(like, logits, bias, choice, tolerance) if is_fixed else None
+    if rule is None and not mixture.routing.hashed:
+        rule = fit_rule(mixture.routing, logits, bias, observed / parts.get("expert_scale", 1.0), tolerance)
     return None if rule == mixture.routing.simplified() else rule

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ffn_inspect.checkpoint.mlx import is_for_mlx
+from ffn_inspect.compute.mixture import choose
 from ffn_inspect.compute.probing.mixture_probes import Tokens
 from ffn_inspect.detect.config import has_own_code
 from ffn_inspect.verify.loaded_case import LoadedCase, Operands
@@ -191,7 +192,7 @@ class MixtureModule:
 
     @property
     def _router(self) -> Placed:
-        return self._parts["router_0" if "router_0" in self._parts else "router"]
+        return self._parts[self._loaded.routable.routing.matrix_roles[0]]
 
     @cached_property
     def _is_loose(self) -> bool:
@@ -233,10 +234,14 @@ class MixtureModule:
         if routing.capacity:
             self._confirm_capacity(tokens, routing.capacity)
         if routing.zero_experts:
-            return self._weights_from_the_router(tokens, self._experts.count + routing.zero_experts)
+            try:
+                return self._weights_from_the_router(tokens, self._experts.count + routing.zero_experts)
+            except UnconfirmedError:  # the router's module returns something else than choices and weights
+                if not self._experts.is_modular:
+                    raise
+                return self._weights_with_zero_experts(tokens, routing.zero_experts)
         if self._experts.is_modular:
-            firsts = range(0, self._experts.count, self._width)
-            weights = torch.cat([self._weights_in_the_sum(tokens, first) for first in firsts], -1)
+            weights = torch.cat([self._weights_in_the_sum(tokens, first) for first in self._firsts], -1)
         else:
             positions = torch.arange(len(tokens.x), device=tokens.x.device).split(_TOKENS_AT_ONCE)
             weights = torch.cat([self._weights_on_arrival(tokens.only(some)) for some in positions])
@@ -250,6 +255,22 @@ class MixtureModule:
         if is_served != [position < capacity for position in range(length)]:
             found = f"an expert of {self.title} takes {sum(is_served)} of {length} tokens"
             raise UnconfirmedError(f"{found}, which a capacity of {capacity} does not explain")
+
+    @property
+    def _firsts(self) -> range:
+        """One output can spell out the weights of as many experts as it has channels."""
+        return range(0, self._experts.count, self._width)
+
+    def _weights_with_zero_experts(self, tokens: Tokens, zero_experts: int) -> Tensor:
+        """Only the sum of their weights has an effect. It is shared out among them as our rule has it."""
+        count, loaded = self._experts.count, self._loaded
+        passed = self.output(tokens, lambda _, x, __: torch.zeros_like(x), with_shared=False)
+        stored = [self._weights_in_the_sum(tokens, first) - passed[:, : count - first] for first in self._firsts]
+        total = (passed * tokens.x).sum(-1, keepdim=True) / tokens.x.square().sum(-1, keepdim=True)
+        choice = choose(loaded.routable, loaded.parts, *tokens)
+        ours = passed.new_zeros(len(passed), count + zero_experts).scatter_add(-1, *choice)[:, count:]
+        shares = (ours / ours.sum(-1, keepdim=True)).nan_to_num(1 / zero_experts)
+        return torch.cat([*stored, total * shares], -1)
 
     def _weights_from_the_router(self, tokens: Tokens, choices: int) -> Tensor:
         """The stored experts never hear of the zero experts' weights."""

@@ -1,0 +1,255 @@
+"""Routers that depart from the usual rule: what the reader makes of them, and whether their code then agrees."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from ffn_inspect import check_model, inspect_model, verify_model
+from fixtures.own_source import build, source
+
+EXPERT = """
+class Expert(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.a, self.b = nn.Linear(c.size, c.wide), nn.Linear(c.wide, c.size)
+    def forward(self, x):
+        return self.b(F.relu(self.a(x)))
+
+class OwnNorm(nn.Module):
+    def __init__(self, size, offset=0):
+        super().__init__()
+        self.weight, self.offset = nn.Parameter(torch.ones(size)), offset
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3) * (self.offset + self.weight)
+"""
+EXPERTS = "self.experts = nn.ModuleList([Expert(c) for _ in range(6)])"
+GATE = "self.gate = nn.Linear(c.size, 6, bias=False)"
+TOP_2 = "weights, chosen = logits.softmax(-1).topk(2)"
+BY_SLOT = """
+y = torch.zeros_like(x)
+for n, expert in enumerate(self.experts):
+    token, slot = torch.where(chosen == n)
+    y.index_add_(0, token, expert(x[token]) * weights[token, slot, None])
+"""
+BY_EXPERT = "\ny = sum(weights[:, n, None] * expert(x) for n, expert in enumerate(self.experts))\n"
+
+
+def mixture(folder, router, forward, experts=EXPERTS):
+    forward = f"shape = x.shape\nx = x.reshape(-1, shape[-1])\n{forward}return y.view(shape)"
+    model = build(folder, source(f"{experts}\n{router}", forward, EXPERT), size=16, depth=1)
+    tensors = {name: tensor + 0.1 * torch.randn(tensor.shape) for name, tensor in model.state_dict().items()}
+    save_file(tensors, folder / "model.safetensors")
+    return inspect_model(folder).mixtures[0]
+
+
+def verified_rule(folder):
+    verification = verify_model(folder, trust_remote_code=True)
+    assert verification.status == "verified", [(verdict.part, verdict.reason) for verdict in verification.blocks]
+    return next(verdict for verdict in verification.blocks if verdict.part == "router")
+
+
+MLP = "self.gate = nn.Sequential(nn.Linear(c.size, 32), nn.{}, nn.Dropout(), nn.Linear(32, 6))"
+COSINE = """self.down = nn.Linear(c.size, 8)
+self.keys, self.heat = nn.Parameter(torch.randn(8, 6)), nn.Parameter(torch.full([1], 2.0))"""
+READ = {
+    "temperature": (GATE, "logits = self.gate(x) / 4", TOP_2, "logits × 0.25, softmax, top 2"),
+    "cap": (GATE, "logits = 2 * (self.gate(x) / 2).tanh()", TOP_2, "logits capped at 2, softmax, top 2"),
+    "mlp": (
+        MLP.format("ReLU()"),
+        "logits = self.gate(x)",
+        TOP_2,
+        "logits by an MLP (linear → relu → linear), softmax, top 2",
+    ),
+    "norms": (
+        f"{GATE}; self.before, self.after = OwnNorm(c.size), nn.LayerNorm(6, 1e-3)",
+        "logits = self.after(self.gate(self.before(x)))",
+        TOP_2,
+        "logits by RMSNorm → linear → LayerNorm, softmax, top 2",
+    ),
+    "cosine": (
+        COSINE,
+        "logits = F.normalize(self.down(x), dim=1) @ F.normalize(self.keys, dim=0) * self.heat.clamp(max=1.5).exp()",
+        TOP_2,
+        "logits by an MLP (linear → L2 norm → linear with unit rows → × exp of a stored value), softmax, top 2",
+    ),
+    "stored bias and temperature": (
+        f"{GATE}; self.register_buffer('expert_bias', torch.zeros(6)); self.heat = nn.Parameter(torch.ones(1))",
+        "logits = (self.gate(x) + self.expert_bias) / self.heat",
+        TOP_2,
+        "logits by linear → + a stored bias → ÷ a stored temperature, softmax, top 2",
+    ),
+    "noise in training": (
+        f"{GATE}; self.noise = nn.Linear(c.size, 6); self.register_buffer('load', torch.zeros(6))",
+        "logits = self.gate(x)\nif self.training:\n    logits += self.noise(x) * torch.randn_like(logits)",
+        TOP_2,
+        "softmax, top 2",
+    ),
+    "second softmax": (
+        GATE,
+        "logits = self.gate(x)",
+        f"{TOP_2}\nweights = weights.softmax(-1)",
+        "softmax, top 2, a softmax of the winners' scores",
+    ),
+    "relu": (
+        GATE,
+        "logits = self.gate(x)",
+        "weights, chosen = logits.relu().topk(2)\nweights = weights / (weights.sum(-1, keepdim=True) + 1e-3)",
+        "relu, top 2, renormalised, with 0.001 added to the divisor",
+    ),
+    "logits as weights": (
+        GATE,
+        "logits = self.gate(x)",
+        "weights, chosen = logits.topk(3)\nweights = F.normalize(weights, dim=-1)",
+        "the logits as scores, top 3, divided by their L2 norm",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READ)
+def test_a_rule_that_is_read_is_the_one_that_runs(tmp_path, name):
+    router, logits, choosing, expected = READ[name]
+    read = mixture(tmp_path, router, f"{logits}\n{choosing}{BY_SLOT}")
+    assert (read.basis, read.routing.text) == ("code", expected)
+    assert [(ffn.role, ffn.basis) for ffn in inspect_model(tmp_path).layer_ffns] == [("routed_experts", "code")]
+    assert not check_model(tmp_path).findings
+    assert verified_rule(tmp_path).origin == "detected"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("temperature", "/ 4", "/ -4"),
+        ("temperature", "/ 4", "/ x.abs().max()"),
+        ("cap", ".tanh()", ".tanh().mul(2).tanh()"),
+        ("mlp", "ReLU()", "ELU()"),
+        ("mlp", "self.gate(x)", "self.gate(x * 2)"),
+        ("mlp", "self.gate(x)", "self.gate(x.flip(-1))"),
+        ("norms", "OwnNorm(c.size)", "OwnNorm(c.size, 1)"),
+        ("norms", "6, 1e-3", "6, 1e-5"),
+        ("cosine", "dim=0", "dim=1"),
+        ("cosine", "dim=1", "dim=0"),
+        ("cosine", "dim=0)", "dim=0).abs()"),
+        ("cosine", "dim=0", "p=1, dim=0"),
+        ("cosine", ".exp()", ".sigmoid()"),
+        ("stored bias and temperature", "+ self", "- self"),
+        ("noise in training", "self.training", "x.sum() > 0"),
+        ("second softmax", "weights.softmax", "(2 * weights).softmax"),
+        ("second softmax", "weights.softmax(-1)", "weights.softmax(0)"),
+        ("logits as weights", "dim=-1", "p=1, dim=-1"),
+    ],
+)
+def test_a_near_miss_is_not_read(tmp_path, name, old, new):
+    router, logits, choosing, _ = (text.replace(old, new) for text in READ[name])
+    assert (router, logits, choosing) != READ[name][:3]
+    assert mixture(tmp_path, router, f"{logits}\n{choosing}{BY_SLOT}").basis != "code"
+
+
+TOP_P = """weights, chosen = self.gate(x).softmax(-1).sort(descending=True)
+is_past = F.pad(weights.cumsum(-1) > 0.6, (1, 0))[:, :-1]
+chosen = torch.where(is_past, -1, chosen)"""
+SCORES = "scores = self.gate(x).sigmoid()\n"
+GUESSED = {
+    "all experts": (GATE, f"weights = self.gate(x).softmax(-1){BY_EXPERT}", "softmax, top 6"),
+    "all by an mlp": (
+        MLP.format("SiLU()"),
+        f"weights = self.gate(x).softmax(-1){BY_EXPERT}",
+        "logits by an MLP (linear → silu → linear), softmax, top 6",
+    ),
+    "top-p": (GATE, TOP_P + BY_SLOT, "softmax, top-p 0.6"),
+    "threshold": (GATE, f"{SCORES}weights = scores * (scores > 0.55){BY_EXPERT}", "sigmoid, scores above 0.55"),
+    "relu with a norm": (
+        f"{GATE}; self.even = OwnNorm(6)",
+        f"weights = self.even(self.gate(x).relu()){BY_EXPERT}",
+        "relu, scores above 0, RMSNorm over all experts, with 0.001 added to the divisor",
+    ),
+    "null experts": (
+        GATE.replace("6", "8"),
+        f"logits = self.gate(x)\n{TOP_2}{BY_SLOT}",
+        "softmax, top 2, among them 2 skips returning nothing",
+    ),
+    "copy expert": (
+        GATE.replace("6", "7"),
+        f"logits = self.gate(x)\n{TOP_2}{BY_SLOT}y += (weights * (chosen == 6)).sum(-1, keepdim=True) * x\n",
+        "softmax, top 2, among them 1 zero expert returning the input",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GUESSED)
+def test_a_rule_that_is_guessed_from_the_source_is_confirmed(tmp_path, name):
+    router, forward, expected = GUESSED[name]
+    guessed = mixture(tmp_path, router, forward)
+    assert (guessed.basis, guessed.routing.text) == ("inferred", expected)
+    assert not check_model(tmp_path).findings
+    assert verified_rule(tmp_path).origin == "detected"
+
+
+IDENTIFIED = {
+    "top-p a little higher": (TOP_P.replace("> 0.6", "> 0.6 + 0 * x.sum() + 0.01") + BY_SLOT, "softmax, top-p 0.61"),
+    "threshold that spares the best": (
+        f"{SCORES}weights = scores * ((scores > 0.7) | (scores == scores.amax(-1, keepdim=True))){BY_EXPERT}",
+        "sigmoid, scores above 0.7, at least 1",
+    ),
+    "temperature": (
+        f"logits = self.gate(x) / torch.tensor(0.4)\n{TOP_2}{BY_SLOT}",
+        "logits × 2.5, softmax, top 2",
+    ),
+    "average": (
+        f"chosen = self.gate(x).argsort(-1)[:, -2:]\nweights = torch.full_like(x[:, :2], 0.5){BY_SLOT}",
+        "softmax, top 2, weights of 1, × 0.5",
+    ),
+    "last expert apart": (
+        f"logits = self.gate(x)[:, :5]\n{TOP_2}{BY_SLOT}y += self.experts[5](x)\n",
+        "softmax, top 3, among them always the last 1 expert, scored apart",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", IDENTIFIED)
+def test_a_rule_is_identified_from_what_the_code_does(tmp_path, name):
+    forward, expected = IDENTIFIED[name]
+    assert mixture(tmp_path, GATE, forward).basis != "code"
+    verdict = verified_rule(tmp_path)
+    assert (verdict.origin, verdict.form) == ("identified", expected)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        f"{SCORES}weights = (scores - 0.55) * (scores > 0.55){BY_EXPERT}",
+        f"{SCORES}weights = scores * (scores > scores.mean(-1, keepdim=True)){BY_EXPERT}",
+        f"{TOP_P}\nweights = weights.square().clamp(max=0.2){BY_SLOT}",
+    ],
+)
+def test_a_rule_that_no_steps_give_is_unconfirmed(tmp_path, forward):
+    mixture(tmp_path, GATE, forward)
+    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+
+
+STACKS = f"""{GATE}
+self.up, self.down = nn.Parameter(torch.randn(6, c.wide, c.size)), nn.Parameter(torch.randn(6, c.size, c.wide))"""
+AT_ONCE = """
+h = F.silu(torch.matmul(x, self.up.transpose(1, 2)))
+y = (torch.matmul(h, self.down.transpose(1, 2)) * weights.T[..., None]).sum(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("weights", "claim", "status"),
+    [
+        ("self.gate(x).relu()", None, "verified"),
+        ("(self.gate(x) / torch.tensor(2.0)).softmax(-1)", None, "verified"),
+        ("self.gate(x).relu()", "plain:gelu", "mismatch"),
+        ("self.gate(x).relu().clamp(max=1)", None, "unconfirmed"),
+    ],
+)
+def test_experts_that_run_only_all_at_once(tmp_path, weights, claim, status):
+    mixture(tmp_path, STACKS, f"weights = {weights}{AT_ONCE}", experts="")
+    assert verify_model(tmp_path, trust_remote_code=True, claim=claim).status == status
+
+
+def test_a_tensor_that_may_decide_a_branch_is_not_taken_for_unused(tmp_path):
+    mixing = BY_SLOT.replace("    token,", "    if self.muted[n] > 9:\n        continue\n    token,")
+    router = f"{GATE}; self.register_buffer('muted', torch.zeros(6))"
+    mixture(tmp_path, router, f"logits = self.gate(x)\n{TOP_2}{mixing}")
+    assert [item.name for item in inspect_model(tmp_path).layer_ffns[0].unexplained] == ["mlp.muted"]
