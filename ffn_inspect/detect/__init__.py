@@ -7,7 +7,9 @@ from ffn_inspect.detect.architecture import architecture_of
 from ffn_inspect.detect.config import model_type_of
 from ffn_inspect.detect.from_code import read_code
 from ffn_inspect.detect.from_code.answers import with_forms_from_code, with_sites_from_code
+from ffn_inspect.detect.from_code.composed_weights import composed_weights, with_replaced_matrices
 from ffn_inspect.detect.from_code.declarations import notes_on_unread_parts, with_declared_by_code
+from ffn_inspect.detect.from_code.projection_extras import with_projection_extras
 from ffn_inspect.detect.from_config import declared_ffns
 from ffn_inspect.detect.from_library import library_declarations, library_ffns
 from ffn_inspect.detect.from_library.towers import with_defaults_of_transformers, with_timm_towers
@@ -41,15 +43,18 @@ def detect(checkpoint: Checkpoint) -> Inspection:
         return detect_gguf(checkpoint)
     code = read_code(checkpoint)
     checkpoint = with_expert_lists(checkpoint, code.expert_lists, code.networks)
-    architecture = with_sites_from_code(architecture_of(checkpoint.config), code)
     neighbours = Neighbours(checkpoint.weights)
+    code = with_replaced_matrices(code, neighbours)
+    architecture = with_sites_from_code(architecture_of(checkpoint.config), code)
     library = library_model(checkpoint.config)
     of_library = with_timm_towers(library_ffns(checkpoint, library, neighbours), code.towers, checkpoint, neighbours)
     declared = library_declarations(checkpoint, library, architecture) if library else declared_ffns(architecture)
     declared = with_declared_by_code(declared, code, architecture, checkpoint.weights)
     if checkpoint.weights:
-        ffns = of_library.ffns + stored_ffns(of_library.rest, checkpoint.quantization, neighbours, architecture)
+        weights = composed_weights(of_library.rest, code)
+        ffns = of_library.ffns + stored_ffns(weights, checkpoint.quantization, neighbours, architecture)
         ffns = with_defaults_of_transformers(with_forms_from_code(ffns, code), code.towers)
+        ffns = with_projection_extras(ffns, code, neighbours)
         ffns += in_unknown_packing(checkpoint, ffns, declared, architecture)
         ffns = with_declarations(ffns, declared)
     else:

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from functools import cached_property, partial
-from itertools import filterfalse, repeat
+from itertools import repeat
 
 import torch
 from msgspec import Struct
@@ -14,7 +14,7 @@ from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.checkpoint.matrices import stored_of
 from ffn_inspect.compute.batches import Expert, Stacked, in_batches, stacked
 from ffn_inspect.compute.extras import Extras, is_optional_adapter, load_extras
-from ffn_inspect.compute.forward import Matrices, to_device
+from ffn_inspect.compute.forward import Matrices, to_device, with_factors
 from ffn_inspect.compute.mixture import (
     choose,
     combined,
@@ -39,6 +39,7 @@ from ffn_inspect.verify.assembled import as_one_ffn, assembled, is_in_matrices
 from ffn_inspect.verify.masked_adapters import masked_adapters
 from ffn_inspect.verify.reading import Parts, RawCase, read_case, read_parts
 from ffn_inspect.verify.results import TOLERANCES, Precision, UnconfirmedError, or_unconfirmed
+from ffn_inspect.verify.rounded import refuse_rounding_in_mixture, with_rounded_inputs, with_rounded_weights
 
 _EXPERTS_AHEAD = 4
 _EXPERTS_KEPT = 16  # as bytes, so that a second use needs no second download
@@ -106,6 +107,8 @@ class LoadedCase:
         for extra in self.case.ffn.extras:
             if is_optional_adapter(extra) or extra in masked_adapters(self.case.ffn):
                 raise UnconfirmedError(f"test vectors would leave out {extra.text}")
+            if extra.kind == "rounding":
+                raise UnconfirmedError(f"an engine may round a value the other way, and be right ({extra.text})")
             if extra.kind == "resizing":
                 raise UnconfirmedError(f"test vectors keep their width, and here {extra.text}")
             mixes_tokens = extra.kind == "convolution" and "groups" not in extra.values
@@ -249,6 +252,7 @@ class LoadedCase:
             for extra in ffn.extras:
                 if extra.is_left_out:
                     raise UnconfirmedError(f"it has {extra.text}")
+            refuse_rounding_in_mixture(ffn)
         if mixture.routing.scored_shared not in (0, sum(ffn.experts or 1 for ffn in self.case.ffn.shared)):
             raise UnconfirmedError(
                 f"the router scores {mixture.routing.scored_shared} shared experts, not those stored"
@@ -320,6 +324,7 @@ class LoadedCase:
 
     def _on_device(self, stack: Stacked) -> Batch:
         ffn, numbers = self.case.ffn, [number for number, _ in stack.experts]
+        refuse_rounding_in_mixture(ffn)
         self.experts_read.update(self.first_expert + number for number in numbers)
         matrices, stacked_tensors = stack.to(self.device)
         extras, of_extras = self._extras(ffn, numbers[0])
@@ -327,6 +332,7 @@ class LoadedCase:
         for index, (number, parts) in enumerate(stack.experts):
             names = [stored.name for stored in stored_of(parts.values())]
             tensors = {name: tensor[index] for name, tensor in zip(names, stacked_tensors, strict=True)}
+            tensors = with_factors(parts, tensors)
             experts.append(Operands(ffn, matrices.of_expert(index), extras, tensors | of_extras, number))
         return Batch(numbers, matrices, experts)
 
@@ -334,6 +340,9 @@ class LoadedCase:
         with or_unconfirmed():
             self._refuse_odd_biases(ffn, None)
             matrices, tensors = to_device(parts, self.device)
+            if ffn.extra("rounding"):
+                matrices, tensors = with_rounded_weights(ffn, parts, tensors)
+            tensors = with_factors(parts, tensors)
         for stored in stored_of(parts.values()):
             stored.forget_values()
         extras, of_extras = self._extras(ffn)
@@ -361,7 +370,8 @@ class LoadedCase:
         with or_unconfirmed():
             for weight in (w for extra in filter(is_in_matrices, applied) for w in extra.weights.values()):
                 values_of(weight)
-            return load_extras(filterfalse(is_in_matrices, applied), values_of, after_down=True), tensors
+            exact = (extra for extra in applied if not is_in_matrices(extra) and extra.kind != "rounding")
+            return with_rounded_inputs(ffn, load_extras(exact, values_of, after_down=True)), tensors
 
     def _of_extra(self, ffn: LayerFfn, weight: Weight, expert: int | None) -> Tensor:
         values = self._other(weight)

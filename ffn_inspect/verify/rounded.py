@@ -16,6 +16,7 @@ from ffn_inspect.compute.rounding import margins, rounded, without_ties
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.forms import Form
 from ffn_inspect.forms.rounding import Rounding
+from ffn_inspect.verify.results import UnconfirmedError
 
 _DRAWS = 16  # of each probe. At a width of 10,000, the best is about 1e-4 of a step from a tie.
 
@@ -28,6 +29,12 @@ def roundings_of(ffn: LayerFfn, operand: str) -> dict[str, Rounding]:
             rounding = Rounding(**{name: extra.values[name] for name in Rounding.__struct_fields__})  # type: ignore[arg-type]
             roundings |= dict.fromkeys(extra.projections, rounding)
     return roundings
+
+
+def refuse_rounding_in_mixture(ffn: LayerFfn) -> None:
+    """A mixture's probes are chosen for its router, so they cannot be kept from the ties of each expert."""
+    if rounding := ffn.extra("rounding"):
+        raise UnconfirmedError(f"experts that round are not recomputed ({rounding.text})")
 
 
 def with_rounded_weights(

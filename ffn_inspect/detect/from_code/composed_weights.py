@@ -1,6 +1,5 @@
 """Put one weight in the place of the tensors that the code shows to be a matrix's factors or blocks."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -9,7 +8,6 @@ from msgspec.structs import replace
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Shape
 from ffn_inspect.detect.from_code.projection_kinds import Composition, NamedFactor
-from ffn_inspect.detect.names import module_around
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.groups import by_key
 from ffn_inspect.layouts.weight import Factor
@@ -37,16 +35,10 @@ def _composed(path: str, composition: Composition, by_name: dict[str, Weight]) -
     first, last = factors[0], factors[-1]
     if any(one.outputs != other.inputs for one, other in pairwise(factors)):
         return None
-    if len({factor.weight.count for factor in factors}) > 1 or (len(factors) == 1) != (len(last.weight.shape) == 3):
+    if (len(factors) == 1) != (len(last.weight.shape) == 3):
         return None
     factors[-1] = replace(last, bias=by_name.get(f"{path}.{composition.bias}") if composition.bias else None)
     return Weight(f"{path}.{composition.name}", (last.outputs, first.inputs), first.weight.values, factors=(*factors,))
-
-
-def modules_of_two_matrices(weights: Sequence[Weight]) -> set[str]:
-    """Each may hold the factors of one matrix, which then goes by the module's name."""
-    counts = Counter(module_around(weight.name) for weight in weights if len(weight.shape) == 2)
-    return {module for module, count in counts.items() if count == 2}
 
 
 def with_replaced_matrices(code: Code, neighbours: Neighbours) -> Code:

@@ -1,5 +1,6 @@
 """Projections that are a product of low-rank factors, or block-diagonal: finding them in a trace, and naming them."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from os.path import commonprefix
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.from_code.contents import Contents, Held
 from ffn_inspect.detect.from_code.formula import is_bias
+from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, Matrix
 from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_module, is_term, terms_in
 from ffn_inspect.detect.from_code.projection_kinds import Composition, NamedFactor
@@ -20,11 +22,12 @@ Uses = dict[Term, list[Term]]
 def with_products_joined(uses: Uses, contents: Contents, read: Callable[[list[Term]], Held | None]) -> Uses:
     """Two matrices in a row become one projection, where that makes an FFN. `read` gives the one that a down ends."""
     taken = {parameter for held in contents.ffns if not held.ffn.compositions for parameter in held.parameters}
-    products = {
-        last: product
-        for last, own in uses.items()
-        if last not in taken and (product := _product_of(own, uses)) and product.made_of[0].parameter not in taken
-    }
+    readers = Counter(id(_first_factor(use.args[0])[0]) for own in uses.values() for use in own)
+    products = {}
+    for last, own in uses.items():
+        product = _product_of(own, uses, readers)
+        if product and taken.isdisjoint(factor.parameter for factor in product.made_of):
+            products[last] = product
     if not products:
         return uses
     original = {use: use.args for last in products for use in uses[last]}
@@ -58,8 +61,11 @@ def without_first_halves(uses: Uses, contents: Contents, read: Callable[[list[Te
     return {parameter: own for parameter, own in uses.items() if parameter not in halves or not read(own)}
 
 
-def _product_of(own: list[Term], uses: Uses) -> Matrix | None:
-    """If each of these projections takes what one other matrix gave, and nothing else does."""
+def _product_of(own: list[Term], uses: Uses, readers: Counter[int]) -> Matrix | None:
+    """If each of these projections takes what one other matrix gave, and no other does.
+
+    `readers` has how many projections take a term, by its id.
+    """
     last: Matrix = own[0].args[1]
     inner, diagonal = _first_factor(own[0].args[0])
     if not is_term(inner, "project"):
@@ -72,8 +78,7 @@ def _product_of(own: list[Term], uses: Uses) -> Matrix | None:
     inners = [_first_factor(use.args[0]) for use in own]
     if inners != [(use, diagonal) for use in uses.get(first.parameter, ())] or any(use.named for use, _ in inners):
         return None
-    others = (use for parameter, each in uses.items() if parameter is not last.parameter for use in each)
-    if any(_first_factor(use.args[0])[0] is inner for use in others):
+    if any(readers[id(use)] > 1 for use, _ in inners):
         return None
     return replace(last, inputs=first.inputs, transposed=False, made_of=(first, last), diagonal=diagonal)
 
@@ -138,11 +143,12 @@ def composition_of(role: str, matrix: Matrix, contents: Contents, prefix: str) -
     return Composition(role=role, name=name, factors=tuple(factors), bias=own[-1] if matrix.biases else None)
 
 
-def take_in_biases(uses: list[Term], trace: list[Term]) -> None:
+def take_in_biases(machine: Machine, uses: list[Term], trace: list[Term]) -> None:
     """No name tells which vector is the bias of a matrix that is made of others. It is the one that is added."""
     if not uses[0].args[1].made_of:
         return
     for use in uses:
+        machine.spend_on(trace)
         x, matrix = use.args
         added = [*use.named.values(), *_added_to(use, trace)]
         terms = terms_in(added, stop=lambda term: term.op in ("project", "attribute"))

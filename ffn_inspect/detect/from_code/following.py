@@ -10,6 +10,7 @@ from ffn_inspect.detect.from_code.describe import ffn_ending_in
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import MISSING, Instance, Term, Value
 from ffn_inspect.detect.from_code.mixtures import Forward, is_no_down, is_routed, with_router
+from ffn_inspect.detect.from_code.projection_uses import projection_uses
 from ffn_inspect.detect.from_code.surroundings import (
     doubts_about_a_factor,
     doubts_about_bias,
@@ -19,7 +20,6 @@ from ffn_inspect.detect.from_code.surroundings import (
 )
 from ffn_inspect.detect.from_code.unlisted_experts import alike_dense_ffns, unlisted_experts
 from ffn_inspect.detect.names import sounds_like_ffn
-from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
 
@@ -35,9 +35,8 @@ class Following:
         machine.trace = self._trace
         self._result = machine.tried(run)
         machine.trace = None
+        self._uses = projection_uses(machine, contents, self._trace, self._result)
         self._projections = [term for term in self._trace if term.op == "project"]
-        own = (term for term in self._projections if term.args[1].parameter in contents.matrices)
-        self._uses = by_key(own, lambda term: term.args[1].parameter)
         self.expert_lists: list[str] = []  # the paths of those whose members were taken for dense FFNs
 
     def update_contents(self) -> bool:
@@ -107,10 +106,12 @@ class Following:
 
     def _doubts_about_biases(self, held: Held) -> Iterator[str]:
         for matrix in held.parameters:
-            if matrix in self._contents.biases and matrix in self._uses and not is_routed(held):
-                yield from doubts_about_bias(
-                    self._contents.biases[matrix], self._uses[matrix], self._trace, self._result
-                )
+            if matrix not in self._uses or is_routed(held):
+                continue
+            uses = self._uses[matrix]
+            bias = self._contents.biases.get(matrix) or next(iter(uses[0].args[1].biases), None)
+            if bias:
+                yield from doubts_about_bias(bias, uses, self._trace, self._result)
 
     def _with_unlisted_experts_doubted(self, ffns: list[Held], forward: Forward) -> list[Held]:
         doubts: dict[str, tuple[str, ...]] = {}

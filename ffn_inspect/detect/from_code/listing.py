@@ -85,11 +85,13 @@ def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Cod
     def shifted(path: str, shift: tuple[int, str]) -> str:
         return fold_lists(f"{moved_by(path, shift)}.weight", (), networks[shift]).removesuffix(".weight")
 
+    # A matrix that is stored as factors goes by the name of their module.
+    matrices = stored | {name.rpartition(".")[0] for name in stored}
     some = ffns[:: len(ffns) // 16 + 1]
-    shift = max(shifts, key=lambda shift: sum(_is_stored(shifted(ffn.down, shift), stored) for ffn in some))
+    shift = max(shifts, key=lambda shift: sum(_is_stored(shifted(ffn.down, shift), matrices) for ffn in some))
     ffns = _without_replaced_towers(ffns)
     moved = by_key((replace(ffn, path=shifted(ffn.path, shift)) for ffn in ffns), lambda ffn: ffn.down)
-    if stored and not any(_is_stored(down, stored) for down in moved):
+    if stored and not any(_is_stored(down, matrices) for down in moved):
         return Code(notes=(f"it builds {ffns[0].down}, and no tensor has such a name",))
     gaps = tuple(shifted(path, shift) for path in contents.loose)
     not_downs = frozenset(shifted(matrix_name(path), shift) for path in contents.not_downs)

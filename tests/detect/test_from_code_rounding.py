@@ -1,0 +1,123 @@
+"""Projections that norm and round their inputs, and round their weights, on each call."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from ffn_inspect import inspect_model, verify_model
+from ffn_inspect.compute.rounding import rounded, without_ties
+from ffn_inspect.verify.rounded import roundings_of
+from fixtures.own_source import FUSED, THREE, build, source
+
+BITS = """
+def of_inputs(x):
+    scale = 127 / x.abs().max(dim=-1, keepdim=True).values.clamp(min=1e-5)
+    return (x * scale).round().clamp(-128, 127) / scale
+
+def of_weights(w):
+    scale = 1 / w.abs().mean().clamp_(min=1e-5)
+    return (w * scale).round().clamp_(-1, 1) / scale
+
+class Bits(nn.Linear):
+    def __init__(self, inputs, outputs):
+        super().__init__(inputs, outputs)
+    def forward(self, x):
+        w = self.weight
+        return F.linear(x + (of_inputs(x) - x).detach(), w + (of_weights(w) - w).detach(), self.bias)
+"""
+GATED = "return self.b(F.silu(self.c(x)) * self.a(x))"
+MEMBERS = THREE.replace("nn.Linear", "Bits")
+CALL = "        w = self.weight\n"
+WITH_NORM = BITS.replace(CALL, CALL + "        x = self.pre(x)\n").replace(
+    "(inputs, outputs)\n",
+    "(inputs, outputs)\n        self.pre = nn.RMSNorm(inputs, 1e-3)\n        nn.init.normal_(self.pre.weight)\n",
+)
+SPELLED_OUT = BITS.replace(CALL, CALL + "        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-3)\n")
+FOLLOWED = {
+    "three matrices": (MEMBERS, GATED, BITS),
+    "fused": (
+        FUSED.replace("nn.Linear", "Bits"),
+        "g, u = self.a(x).chunk(2, -1)\nreturn self.b(F.silu(g) * u)",
+        WITH_NORM,
+    ),
+    "a norm in each projection, and one on h": (
+        MEMBERS + "; self.norm = nn.LayerNorm(c.wide); nn.init.normal_(self.norm.weight)",
+        "return self.b(self.norm(F.silu(self.c(x)) * self.a(x)))",
+        WITH_NORM,
+    ),
+    "a norm that is spelled out": (MEMBERS, GATED, SPELLED_OUT),
+    "a norm alone": (MEMBERS, GATED, WITH_NORM.replace("x + (of_inputs(x) - x).detach()", "x")),
+}
+NEAR_MISSES = {
+    "one scale for all tokens": ("max(dim=-1, keepdim=True).values", "max()"),
+    "a scale for each channel": ("dim=-1", "dim=0"),
+    "no magnitudes": ("x.abs().max", "x.max"),
+    "rounding down": ("(x * scale).round()", "(x * scale).floor()"),
+    "not scaled back": ("clamp_(-1, 1) / scale", "clamp_(-1, 1)"),
+    "half of the rounding": ("(of_inputs(x) - x).detach()", "(of_inputs(x) - x).detach() / 2"),
+    "centred weights": ("(w * scale)", "((w - w.mean()) * scale)"),
+    "only in some calls": (
+        "        return F.linear",
+        "        if x.sum() > 0: return F.linear(x, w, self.bias)\n        return F.linear",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_the_steps_are_read_and_recomputed(tmp_path, name):
+    build(tmp_path, source(*FOLLOWED[name]), depth=1)
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.basis, ffn.form.spec, ffn.doubts) == ("code", "swiglu", ())
+    assert verify_model(tmp_path, trust_remote_code=True).status == "verified"
+    (tmp_path / "model.safetensors").unlink()
+    assert inspect_model(tmp_path).ffns[0].extras == tuple(extra.text for extra in ffn.extras)
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_a_near_miss_is_not_read_as_code(tmp_path, name):
+    old, new = NEAR_MISSES[name]
+    assert old in BITS
+    build(tmp_path, source(MEMBERS, GATED, BITS.replace(old, new)), depth=1)
+    assert [ffn.basis == "code" for ffn in inspect_model(tmp_path).layer_ffns] == [False]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_the_rounding_that_is_read_is_the_codes(tmp_path, seed):
+    chance = random.Random(seed)
+    top, bound = chance.choice([1, 7, 2.5]), chance.choice([1, 3, 7])
+    size = "w.abs()." + chance.choice(["mean()", "max()", "mean(-1, keepdim=True)", "amax(dim=-1, keepdim=True)"])
+    size = chance.choice([f"({size} + 1e-6)", f"{size}.clamp(min=1e-4)"])
+    steps = f"w / {size} * {top}"
+    whole = chance.choice([f"({steps}).round().clamp(-{bound + 1}, {bound})", f"({steps}).clip(-1, {bound}).round()"])
+    formula = f"{whole} * {size} / {top}"
+    build(tmp_path, source(MEMBERS, GATED, BITS.replace("of_weights(w) - w", f"{formula} - w")), depth=1)
+    rounding = roundings_of(inspect_model(tmp_path).layer_ffns[0], "weights")["down"]
+    for scale in (1, 1e-5):
+        weights = without_ties(torch.randn(30, 40).double() ** 3 * scale, rounding)
+        torch.testing.assert_close(rounded(weights, rounding), eval(formula, {"w": weights}), rtol=1e-9, atol=0)
+
+
+def test_a_wide_ffn_verifies_although_some_values_lie_at_ties(tmp_path):
+    by_the_largest = BITS.replace("1 / w.abs().mean()", "7 / w.abs().max()").replace("clamp_(-1, 1)", "clamp_(-8, 7)")
+    build(tmp_path, source(MEMBERS, GATED, by_the_largest), size=128, factor=64, depth=1)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, tmp_path / "model.safetensors")
+    assert verify_model(tmp_path, trust_remote_code=True).status == "verified"
+
+
+def test_another_form_is_a_mismatch_and_no_vectors_are_exported(tmp_path):
+    build(tmp_path, source(MEMBERS, GATED, BITS), depth=1)
+    assert verify_model(tmp_path, trust_remote_code=True, claim="geglu:gelu").status == "mismatch"
+    engine = verify_model(tmp_path, against=lambda name, x: x)
+    assert engine.status == "unconfirmed"
+
+
+def test_a_norm_whose_weight_is_missing_leaves_a_doubt(tmp_path):
+    build(tmp_path, source(MEMBERS, GATED, WITH_NORM), depth=1)
+    tensors = load_file(tmp_path / "model.safetensors")
+    del tensors["layers.0.mlp.c.pre.weight"]
+    save_file(tensors, tmp_path / "model.safetensors")
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.basis, ffn.doubts[0]) == ("inferred", "c.pre.weight is not stored as the code builds it")
