@@ -10,7 +10,7 @@ from ffn_inspect.checkpoint import EXPERT, Problem, Weight
 from ffn_inspect.checks.places import layers_of, lies_in
 from ffn_inspect.detect.config import has_own_code
 from ffn_inspect.detect.inspection import Inspection, projection_patterns
-from ffn_inspect.detect.names import matrix_name, module_around, pattern_of
+from ffn_inspect.detect.names import matrix_name, module_around, pattern_of, projection_pattern
 from ffn_inspect.formats.folding import fold_all
 from ffn_inspect.formats.problems import UnreadableError
 from ffn_inspect.formats.sharded.index import names_by_file, read_index
@@ -95,7 +95,7 @@ class Gaps:
             if not lies_in(weight.name, excused)
             and (len(weight.shape) < 4 or "expert" in weight.name)  # convolutions may rightly change the size
             and (
-                pattern_of(weight.name) in siblings
+                projection_pattern(weight.name) in siblings
                 or (_PROJECTION.search(weight.name) and not _is_attached(weight.name, matrices))
                 or not lies_in(weight.name, with_ffn)
             )

@@ -8,7 +8,7 @@ from ffn_inspect.checkpoint import Checkpoint, Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.layer_ffn import Declared, Description, LayerFfn, Unexplained
 from ffn_inspect.detect.library_model import LibraryModel
-from ffn_inspect.detect.names import matrix_name, pattern_of
+from ffn_inspect.detect.names import matrix_name, pattern_of, projection_pattern
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.routing.rule import Mixture
 from ffn_inspect.groups import by_key
@@ -86,7 +86,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
             weight
             for weight in weights
             if weight.has_unknown_packing
-            or pattern_of(weight.name) in patterns
+            or projection_pattern(weight.name) in patterns
             or pattern_of(matrix_name(weight.name)) in catalogued
         ]
 
@@ -107,7 +107,7 @@ class Inspection(Struct, frozen=True, kw_only=True):
 
 def projection_patterns(ffns: Iterable[LayerFfn]) -> set[str]:
     one_of_each = {(ffn.stack, ffn.module, *ffn.projections): ffn for ffn in ffns}.values()
-    return {pattern_of(p.weight.name) for ffn in one_of_each for p in ffn.projections.values()}
+    return {projection_pattern(p.weight.name) for ffn in one_of_each for p in ffn.projections.values()}
 
 
 def in_reading_order(ffns: Iterable[LayerFfn]) -> tuple[LayerFfn, ...]:

@@ -100,6 +100,12 @@ def pattern_of(name: str) -> str:
     return _NUMBERED.sub(NUMBER, name)
 
 
+def projection_pattern(weight_name: str) -> str:
+    """Equal for one projection in all layers. Within a `Sequential`, its own number is its name."""
+    module = module_around(weight_name)
+    return pattern_of(module) + weight_name.removeprefix(module)
+
+
 def outer_paths(path: str) -> Iterator[str]:
     """`a.` and `a.b.` for `a.b.c`."""
     return accumulate(f"{word}." for word in path.split(".")[:-1])
@@ -169,5 +175,9 @@ def layer_position(paths: list[str]) -> int:
     words = pattern_of(paths[0]).split(".")
     numbers = [at for at, word in enumerate(words) if word == NUMBER]
     of_layers = [at for at in numbers if at and names_layers(words[at - 1])]
-    varying = [at for at in of_layers if len({path.split(".")[at] for path in paths}) > 1]
-    return varying[-1] if varying else (of_layers or numbers)[0]
+    varying = [at for at in numbers if len({path.split(".")[at] for path in paths}) > 1]
+    if varying_layers := [at for at in varying if at in of_layers]:
+        return varying_layers[-1]
+    # A number that follows another and never varies is the FFN's place in a layer that is a `Sequential`.
+    named = [at for at in of_layers if words[at - 1] != NUMBER]
+    return (named or varying or of_layers)[0] if of_layers else numbers[0]

@@ -10,7 +10,14 @@ from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.from_tensors.geometry import holds_a_matrix
 from ffn_inspect.detect.inspection import projection_patterns
 from ffn_inspect.detect.layer_ffn import LayerFfn, Unexplained
-from ffn_inspect.detect.names import bias_name, is_unnumbered_ffn, pattern_of, sounds_like_ffn, sounds_like_norm
+from ffn_inspect.detect.names import (
+    bias_name,
+    is_unnumbered_ffn,
+    pattern_of,
+    projection_pattern,
+    sounds_like_ffn,
+    sounds_like_norm,
+)
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.detect.networks import holders_of_layers, is_beside_layers
 from ffn_inspect.detect.surroundings import find_surroundings, own_paths
@@ -138,7 +145,7 @@ def _unrecognised(weights: Sequence[Weight], understood: list[Weight], ffns: Seq
         # Beside real FFNs, one without a layer number is a projector or a head.
         is_named_so = sounds_like_ffn(module) or (not ffns and is_unnumbered_ffn(module))
         may_be_one = is_named_so and _may_be_projection(pattern.split("#", 1)[-1])
-        if pattern in siblings or (may_be_one and not is_beside_layers(pattern, holders)):
+        if projection_pattern(weight.name) in siblings or (may_be_one and not is_beside_layers(pattern, holders)):
             yield weight
 
 

@@ -5,7 +5,27 @@ import torch
 from safetensors.torch import save_file
 
 from ffn_inspect import check_model, inspect_model, verify_model
-from fixtures.own_source import THREE, build, source
+from fixtures.own_source import HEAD, THREE, build, source
+
+SEQUENTIALS = f"""{HEAD}
+class Residual(nn.Module):
+    def __init__(self, *steps):
+        super().__init__()
+        self.fn = nn.Sequential(*steps)
+    def forward(self, x):
+        return x + self.fn(x)
+
+def stack(steps):
+    return nn.Sequential(*(nn.Sequential(nn.Identity(), Residual(*steps())) for _ in range(2)))
+
+class Model(PreTrainedModel):
+    config_class = Settings
+    def __init__(self, config):
+        super().__init__(config)
+        ffn = lambda: (nn.Linear(8, 24), nn.ReLU(), nn.Dropout(), nn.Linear(24, 8))
+        self.trunk = nn.Sequential(stack(lambda: (nn.GELU(), nn.Dropout(), nn.Conv1d(6, 6, 1))), stack(ffn))
+        self.body = stack(ffn)
+"""
 
 
 def stored(folder, shapes):
@@ -33,3 +53,15 @@ def test_tables_beside_an_ffn_are_no_second_one(tmp_path):
     shapes = {"gate_proj": (24, 8), "up_proj": (24, 8), "down_proj": (8, 24), "keys": (64, 8), "values": (64, 8)}
     (ffn,) = stored(tmp_path, {f"mlp.{name}.weight": shape for name, shape in shapes.items()})
     assert {item.name for item in ffn.unexplained} == {"mlp.keys.weight", "mlp.values.weight"}
+
+
+def test_layers_that_are_sequentials_beside_convolutions_with_numbers_for_names(tmp_path):
+    build(tmp_path, SEQUENTIALS)
+    places = {(ffn.stack, ffn.layer, ffn.module) for ffn in inspect_model(tmp_path).layer_ffns}
+    assert places == {(stack, layer, "1.fn") for stack in ("trunk.1", "body") for layer in range(2)}
+    assert not check_model(tmp_path).findings
+
+
+def test_two_convolutions_that_change_the_size_are_no_fused_ffn_turned_round(tmp_path):
+    shapes = {"fc1.weight": (8, 16, 1, 1), "fc1.bias": (8,), "fc2.weight": (8, 8, 1, 1), "fc2.bias": (8,)}
+    assert not stored(tmp_path, {f"mlp.{name}": shape for name, shape in shapes.items()})

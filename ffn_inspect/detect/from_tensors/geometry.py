@@ -17,6 +17,9 @@ Biases = dict[str, dict[Shape, Variants]]
 """By name, and by the length of their last axis."""
 
 
+_ORIENTATIONS = ((False, False), (True, True), (False, True), (True, False))  # whether up and down are transposed
+
+
 class Reading(Struct, frozen=True):
     gate: Projection | None
     up: Projection
@@ -70,8 +73,9 @@ def readings(
     # A square convolution has the shape of a stack of experts, whose bias would have two axes.
     up_biases = biases.get(bias_name(up[0].name), {}).get(up[0].shape[:1], [])
     may_be_stacked = not any(len(bias.shape) == 1 for bias in up_biases)
+    orientations = _ORIENTATIONS[:1] if _are_upright_convolutions([up[0], down[0]], biases) else _ORIENTATIONS
     for up_sides, down_sides, stacked, kernel in _matrices(up[0].shape, down[0].shape, end_to_end, may_be_stacked):
-        for up_transposed, down_transposed in ((False, False), (True, True), (False, True), (True, False)):
+        for up_transposed, down_transposed in orientations:
             outputs, hidden_size = up_sides[::-1] if up_transposed else up_sides
             down_outputs, width = down_sides[::-1] if down_transposed else down_sides
             if down_outputs == hidden_size and (outputs == width or (outputs == 2 * width and not gate)):
@@ -82,6 +86,11 @@ def readings(
                     stacked,
                     kernel,
                 )
+
+
+def _are_upright_convolutions(weights: list[Weight], biases: Biases) -> bool:
+    """Whether each has a bias for its first axis. Turned round, two that change the size can look like a fused FFN."""
+    return all(len(w.shape) > 3 and w.shape[:1] in biases.get(bias_name(w.name), {}) for w in weights)
 
 
 def resizing(up: Variants, down: Variants, biases: Biases) -> Iterator[Reading]:
