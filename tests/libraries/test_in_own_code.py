@@ -8,7 +8,7 @@ import torch
 from ffn_inspect import check_model, inspect_model
 from fixtures.checkpoints import write_checkpoint
 from fixtures.libraries import import_timm
-from fixtures.own_source import AUTO_MAP, HEAD, build, recomputed, source, write
+from fixtures.own_source import AUTO_MAP, HEAD, TWO, build, recomputed, source, write
 
 TIMM, VIT, DIFFUSERS = "timm.layers", "timm.models.vision_transformer", "diffusers.models.attention"
 FLASH = "flash_attn.modules.mlp"
@@ -152,6 +152,22 @@ def test_rearrange_as_a_layer(tmp_path):
     ffn = inspect_model(tmp_path).layer_ffns[0]
     assert ffn.basis == "code"
     torch.testing.assert_close(recomputed(ffn, model, x), model.layers[0].mlp(x))
+
+
+@pytest.mark.parametrize(
+    ("forward", "basis"),
+    [
+        ("return self.b(rearrange(self.a(rearrange(x, '(b s) d -> b s d', b=2)).relu(), 'b s d -> (b s) d'))", "code"),
+        ("return einsum(self.a(x).relu(), self.b.weight, 'token wide, size wide -> token size') + self.b.bias", "code"),
+        ("return self.b(rearrange(self.a(x).relu(), 't (a b) -> t (b a)', a=3))", "inferred"),
+    ],
+)
+def test_einops_is_followed_unless_it_moves_channels(tmp_path, forward, basis):
+    require("einops")
+    model, x = build(tmp_path, source(TWO, forward, "from einops import einsum, rearrange")), torch.randn(6, 8)
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert ffn.basis == basis
+    assert torch.allclose(recomputed(ffn, model, x), model.layers[0].mlp(x), atol=1e-5) == (basis == "code")
 
 
 def tower(name="vit_tiny_patch16_224", arguments=""):

@@ -28,6 +28,8 @@ def _weighs_tokens(machine: Machine, factor: Value, down: Matrix) -> bool:
         return False
     terms = list(terms_in(factor, lambda term: term.op == "project"))
     machine.spend_on(terms)
+    if any(term.op == "parameter" and not term.args[0] for term in terms):  # of unknown shape, so it may be the gate
+        return False
     widths = {term.args[1].outputs for term in terms if term.op == "project"}
     return widths.isdisjoint((down.inputs, 2 * down.inputs)) and (bool(widths) or any(map(is_argument, terms)))
 

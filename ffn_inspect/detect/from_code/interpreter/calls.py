@@ -5,6 +5,7 @@ import ast
 from ffn_inspect.detect.from_code.interpreter import tensors
 from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
 from ffn_inspect.detect.from_code.interpreter.building import complete, instantiate
+from ffn_inspect.detect.from_code.interpreter.einops_patterns import torch_equation
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.operators import GLOBALS
 from ffn_inspect.detect.from_code.interpreter.values import (
@@ -29,7 +30,15 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     is_unknown,
 )
 
-_TENSOR_FUNCTIONS = ("torch", "torch.nn.functional", "torch.special", "torch._C._nn", "torch.Tensor", "torch.nn.init")
+_TENSOR_FUNCTIONS = (
+    "torch",
+    "torch.nn.functional",
+    "torch.special",
+    "torch._C._nn",
+    "torch.Tensor",
+    "torch.nn.init",
+    "torch.ops.aten",
+)
 _WRAPPERS = ("torch.jit.script", "torch.compile", "torch.compiler.disable", "torch._dynamo.disable")
 _CHANGING_CONTAINERS = ("operator", "random", "heapq", "bisect")  # libraries
 _CHANGING_MODULES = ("add_module", "register_module", "register_forward_hook", "register_forward_pre_hook")
@@ -110,6 +119,10 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
             rearranged = Term(callee.path, tuple(positional), machine.place, named)
             if result := tensors.rearranged_parts(machine, rearranged) or joined_blocks(machine, rearranged):
                 return result
+            if reshaped := tensors.rearranged_tokens(machine, rearranged):
+                return reshaped
+        if callee.path == "einops.einsum" and positional and (equation := torch_equation(positional[-1])):
+            return tensors.operation(machine, "einsum", [equation, *positional[:-1]], named)
         if callee.path.rpartition(".")[0] in _TENSOR_FUNCTIONS:
             return tensors.operation(machine, callee.name, positional, named)
     machine.foreign_uses += 1

@@ -10,6 +10,7 @@ from ffn_inspect.detect.from_code.interpreter.calls import function_of
 from ffn_inspect.detect.from_code.interpreter.imports import name_in_file
 from ffn_inspect.detect.from_code.interpreter.machine import PERHAPS, Machine
 from ffn_inspect.detect.from_code.interpreter.operators import bounded, entries_of, is_plain, items_of, truth
+from ffn_inspect.detect.from_code.interpreter.pairs import FIRST_SIZES
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     Arguments,
@@ -116,7 +117,7 @@ def _call(machine: Machine, node: ast.Call, frame: Frame) -> Value:
     positional, is_whole = _spread(machine, node.args, frame)
     if not is_whole and isinstance(node.func, ast.Attribute) and node.func.attr in ("view", "reshape"):
         last, is_whole = _spread(machine, node.args[1:], frame)  # as in `view(*x.shape[:-1], 2, -1)`
-        positional = [machine.term("the first sizes"), *last]
+        positional = [machine.term(FIRST_SIZES), *last]
     arguments = Arguments(positional, {}, not is_whole)
     for keyword in node.keywords:
         value = evaluate(machine, keyword.value, frame)

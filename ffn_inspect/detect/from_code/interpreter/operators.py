@@ -265,6 +265,8 @@ def subscript(machine: Machine, owner: Value, index: Value) -> Value:
     if isinstance(owner, Class) and enums.is_enum(owner):
         member = enums.members_of(owner).get(index, MISSING) if isinstance(index, str) else MISSING
         return machine.term("getitem", owner, index) if member is MISSING else member
+    if isinstance(owner, External) and owner.name == "__dict__" and isinstance(index, str) and index.isidentifier():
+        return machine.imported(owner.path.removesuffix("__dict__") + index)
     if not isinstance(owner, CONTAINERS):
         return owner if isinstance(owner, Class) else tensors.indexed(machine, owner, index)
     if index is not None and index is machine.layer_number and _is_one_for_all(machine, owner):

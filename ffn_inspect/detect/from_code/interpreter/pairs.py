@@ -4,16 +4,21 @@ import re
 
 from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_term
 
+FIRST_SIZES = "the first sizes"  # stands for any number of them
 Halves = tuple[range, range]
 _REARRANGEMENT = re.compile(r"(?P<leading>[\w. ]*)\( *(?P<outer>\w+) +(?P<inner>\w+) *\) *->(?P<result>[\w. ]*)")
 
 
 def halves_along(reshaped: Value, axis: Value, width: int) -> Halves | None:
-    """The channels at each index of an axis, which counts from the end, if the reshape has made it from them."""
+    """The channels at each index of an axis, if the reshape has made it from them."""
     if is_term(reshaped, "unflatten") and reshaped.argument(1, "dim") == -1:
         sizes = reshaped.argument(2, "sizes")
     elif is_term(reshaped, "view", "reshape") and len(reshaped.args) > 3:
         sizes = reshaped.args[-2:]
+        if isinstance(axis, int) and axis > 0 and not is_term(reshaped.args[1], FIRST_SIZES):
+            axis -= len(reshaped.args) - 1
+    elif is_term(reshaped, "view", "reshape") and is_term(reshaped.args[-1], "add"):  # `x.shape[:-1] + (2, -1)`
+        sizes = reshaped.args[-1].args[-1]
     else:
         return None
     if not isinstance(sizes, (tuple, list)) or len(sizes) != 2 or axis not in (-2, -1):

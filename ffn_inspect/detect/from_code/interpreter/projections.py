@@ -62,6 +62,8 @@ def projection(machine: Machine, term: Term) -> Value:
         x, weight, turned = term.args[1], term.args[2], True
     elif term.op == "einsum" and len(term.args) == 3 and (turn := _einsum_turn(term.args[0])) is not None:
         x, weight, turned = term.args[1], term.args[2], turn
+    elif term.op == "tensordot" and len(term.args) > 1 and _sums_channels_with_rows(term):
+        x, weight, turned = term.args[0], term.args[1], True
     else:
         return None
     if term.op == "linear" and is_term(weight, "project") and is_term(weight.args[0], "parameter"):
@@ -78,6 +80,12 @@ def projection(machine: Machine, term: Term) -> Value:
     if placed[0].experts:
         placed = [replace(matrix, stack_axis=_stack_axis(term, weight)) for matrix in placed]
     return machine.either([_project(machine, x, matrix, bias) for matrix in placed])
+
+
+def _sums_channels_with_rows(tensordot: Term) -> bool:
+    weight, axes = tensordot.args[1], tensordot.argument(2, "dims")
+    is_matrix = is_term(weight, "parameter") and len(weight.args[0]) == 2
+    return is_matrix and axes in (1, ((-1,), (0,)), ([-1], [0]), [[-1], [0]])
 
 
 def _with_holder(machine: Machine, matrix: Matrix, x: Value) -> Matrix:

@@ -3,6 +3,7 @@
 import types
 
 from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
+from ffn_inspect.detect.from_code.interpreter.einops_patterns import only_regroups_tokens
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.pairs import halves_along, halves_of_rearrangement
 from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, TRANSPOSES, projection, regrouped
@@ -15,6 +16,7 @@ _DROPOUTS = {"dropout", "dropout1d", "dropout2d", "alpha_dropout"}
 _NORMS = {"layer_norm", "rms_norm"}
 _NO_TENSORS = {"attribute", "numel", "dim", "item", "tolist", "len()", "int()", "float()"}
 _FACTORIES = {"empty", "zeros", "ones", "randn", "rand", "Tensor", "FloatTensor"}
+_SYNONYMS = {"split_with_sizes": "split", "swapaxes": "transpose", "divide": "div", "true_divide": "div"}
 _MOST_PARTS = 8
 
 
@@ -40,6 +42,7 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
     """A function of torch, or a method with its tensor as the first argument."""
     if not args and "input" in named:
         args, named = [named["input"]], {key: value for key, value in named.items() if key != "input"}
+    name = _SYNONYMS.get(name, name)
     if name.endswith("_") and not name.startswith("_") and args:
         return overwrite(machine, args[0], operation(machine, name[:-1], args, named))
     if named.get("inplace") is True and args:
@@ -63,6 +66,9 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
     result = result or joined_blocks(machine, term)
     if not result and name == "unbind":
         result = _pair(machine, args[0], term.argument(1, "dim"))
+    if name == "select" and (at := term.argument(2, "index")) in (0, 1):
+        pair = _pair(machine, args[0], term.argument(1, "dim"))
+        result = pair and pair[at]
     if result:
         return result
     if name == "narrow" and term.argument(1, "dim") == -1:
@@ -109,6 +115,9 @@ def indexed(machine: Machine, tensor: Value, index: Value) -> Value:
         case (types.EllipsisType(), int(at), *rest) if at in (0, 1) and rest in ([], [slice(None)]):
             if pair := _pair(machine, tensor, -1 - len(rest)):
                 return pair[at]
+        case (*whole, int(at)) if at in (0, 1) and whole and all(axis == slice(None) for axis in whole):
+            if pair := _pair(machine, tensor, len(whole)):
+                return pair[at]
     return machine.term("getitem", tensor, index)
 
 
@@ -123,6 +132,13 @@ def rearranged_parts(machine: Machine, call: Term) -> tuple[Term, ...] | None:
     width = width_of(call.args[0])
     halves = halves_of_rearrangement(call, width) if width else None
     return tuple(_part(machine, call.args[0], half) for half in halves) if halves else None
+
+
+def rearranged_tokens(machine: Machine, call: Term) -> Term | None:
+    """A `rearrange` that only joins or splits the axes before the channels is a reshape."""
+    if not only_regroups_tokens(call.argument(1, "pattern")):
+        return None
+    return machine.term("reshape", call.args[0], width=width_of(call.args[0]))
 
 
 def _part(machine: Machine, tensor: Value, channels: range) -> Value:
