@@ -15,6 +15,7 @@ from ffn_inspect.verify.coverage import CoverageCount
 from ffn_inspect.verify.engines.judge_engine import EngineTest
 from ffn_inspect.verify.judging.case import verify_case
 from ffn_inspect.verify.judging.guesses import with_guesses_settled
+from ffn_inspect.verify.judging.own_weights import without_a_rule
 from ffn_inspect.verify.judging.weights import judge_weights
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.plan import Case, Job, not_covered
@@ -50,7 +51,7 @@ def run(
                 except UnconfirmedError as error:
                     unexported.append(f"{case.name} was not exported: {error}")
             engine_test.add(loaded, found)
-            coverage.add(loaded)
+            coverage.add(loaded, found)
             done += 1
             del loaded
     progress("verifying", done, done)
@@ -73,7 +74,10 @@ def run(
 
 def _verdicts(loaded: LoadedCase, reference: Reference, all_experts: bool) -> list[Verdict]:
     verify = partial(verify_case, loaded, reference, all_experts)
-    return with_guesses_settled(loaded, reference, verify) if isinstance(reference, OwnReference) else verify()
+    if not isinstance(reference, OwnReference):
+        return verify()
+    verdicts = with_guesses_settled(loaded, reference, verify)
+    return without_a_rule(loaded, reference, verdicts, all_experts) or verdicts
 
 
 def _leaves_out_matrices(inspection: Inspection, job: Job) -> bool:

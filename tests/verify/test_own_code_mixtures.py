@@ -314,16 +314,18 @@ def test_a_mixture_that_its_layer_runs(repository, result, top_k, status):
     assert verified(folder, claim="swiglu")[0] == status
 
 
-@pytest.mark.parametrize(
-    ("scores", "status", "origin"),
-    [("sigmoid()", "verified", "identified"), ("sigmoid().square()", "unconfirmed", "detected")],
-)
-def test_a_rule_that_was_only_inferred_gives_way_to_the_codes(repository, scores, status, origin):
-    verification = verify_model(with_hidden_rule(repository, scores), trust_remote_code=True)
+def test_a_rule_that_was_only_inferred_gives_way_to_the_codes(repository):
+    verification = verify_model(with_hidden_rule(repository, "sigmoid()"), trust_remote_code=True)
     router = verification.blocks[0]
-    assert (verification.status, router.part, router.origin) == (status, "router", origin)
-    assert router.form.startswith("sigmoid") == any("show infers (softmax, top 2) is wrong" in n for n in router.notes)
-    assert router.form.startswith("sigmoid") == (status == "verified")
+    assert (verification.status, router.part, router.origin) == ("verified", "router", "identified")
+    assert router.form.startswith("sigmoid")
+    assert any("show infers (softmax, top 2) is wrong" in note for note in router.notes)
+
+
+def test_a_refuted_rule_is_named_though_no_other_is_found(repository):
+    verification = verify_model(with_hidden_rule(repository, "sigmoid().square()"), trust_remote_code=True)
+    assert "does not follow the rule that show infers (softmax, top 2)" in verification.summary
+    assert verification.coverage.unidentified_routers == 1
 
 
 def with_hidden_rule(repository, scores):
@@ -371,7 +373,9 @@ def test_one_router_does_not_confirm_the_others_of_its_list(repository):
     moe = moe.replace("nn.Linear(16, 4, False)", "nn.ModuleList(nn.Linear(16, 4, False) for _ in range(2))")
     shapes = {name.replace(".gate.", f".gate.{step}."): shape for name, shape in MIXTURE.items() for step in (0, 1)}
     code = code_with(after="self.mlp = Moe(config)") + moe
-    assert verified(repository(code, shapes, CONFIG | ROUTED))[0] == "unconfirmed"
+    verification = verify_model(repository(code, shapes, CONFIG | ROUTED), trust_remote_code=True)
+    assert [verdict.part for verdict in verification.blocks] == ["routed_experts", "routed_sum"]
+    assert verification.coverage.unidentified_routers == 1
 
 
 @pytest.mark.parametrize(

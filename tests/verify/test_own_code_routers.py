@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
 from ffn_inspect import check_model, inspect_model, verify_model
 from fixtures.own_source import build, source
@@ -213,17 +213,74 @@ def test_a_rule_is_identified_from_what_the_code_does(tmp_path, name):
     assert (verdict.origin, verdict.form) == ("identified", expected)
 
 
+ATTENTION = "self.gate = nn.ModuleDict({name: nn.Linear(c.size, 6, bias=False) for name in 'qkv'})"
+BY_ATTENTION = f"""q, k, v = (self.gate[name](x) for name in 'qkv')
+logits = ((q[:, :, None] * k[:, None]).softmax(-1) * v[:, None]).sum(-1)
+{TOP_2}{BY_SLOT}"""
+CONSTANT = f"{ATTENTION}; self.constant = nn.Parameter(torch.randn(c.size))"
+SHARED = f"{ATTENTION}; self.shared_experts = Expert(c)"
+WITHOUT_A_RULE = {
+    "shifted scores": (GATE, f"{SCORES}weights = (scores - 0.55) * (scores > 0.55){BY_EXPERT}", "does not follow"),
+    "above the mean": (GATE, f"{SCORES}weights = scores * (scores > scores.mean(-1, keepdim=True)){BY_EXPERT}", ""),
+    "clamped": (GATE, f"{TOP_P}\nweights = weights.square().clamp(max=0.2){BY_SLOT}", ""),
+    "attention": (ATTENTION, BY_ATTENTION, "show leaves mlp.gate.k.weight"),
+    "doubled input": (ATTENTION, BY_ATTENTION.replace("expert(x[token])", "expert(2 * x[token])"), "input by 2"),
+    "constant expert": (
+        CONSTANT,
+        f"{BY_ATTENTION}y = y + q[:, :1].tanh() * x + k[:, :1].tanh() * self.constant\n",
+        "stored vectors",
+    ),
+    "weighed shared expert": (
+        SHARED,
+        f"{BY_ATTENTION}y = y + q[:, :1].sigmoid() * self.shared_experts(x)\n",
+        "the shared experts' weights",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WITHOUT_A_RULE)
+def test_without_a_rule_the_sum_is_verified_and_the_verdict_says_so(tmp_path, name):
+    router, forward, note = WITHOUT_A_RULE[name]
+    mixture(tmp_path, router, forward)
+    verification = verify_model(tmp_path, trust_remote_code=True)
+    assert verification.status == "verified"
+    assert "the rule of 1 router was not identified" in verification.summary
+    assert "router" not in [verdict.part for verdict in verification.blocks]
+    assert note in " ".join(note for verdict in verification.blocks for note in verdict.notes)
+
+
 @pytest.mark.parametrize(
-    "forward",
+    ("old", "new"),
     [
-        f"{SCORES}weights = (scores - 0.55) * (scores > 0.55){BY_EXPERT}",
-        f"{SCORES}weights = scores * (scores > scores.mean(-1, keepdim=True)){BY_EXPERT}",
-        f"{TOP_P}\nweights = weights.square().clamp(max=0.2){BY_SLOT}",
+        ("expert(x[token])", "expert(x[token]).tanh()"),
+        ("expert(x[token])", "expert(x[token]) * self.constant"),
+        ("expert(x[token])", "expert(x[token] + self.constant)"),
+        ("expert(x[token])", "expert(x[token].flip(-1))"),
+        ("expert(x[token])", "expert(x[token] * weights[token, slot, None])"),
+        ("y = torch.zeros_like(x)", "y = x.tanh()"),
+        ("y = torch.zeros_like(x)", "y = x * self.constant"),
+        ("logits = (", "logits = torch.randn_like(q) + ("),
     ],
 )
-def test_a_rule_that_no_steps_give_is_unconfirmed(tmp_path, forward):
-    mixture(tmp_path, GATE, forward)
+def test_without_a_rule_anything_but_a_weighted_sum_is_unconfirmed(tmp_path, old, new):
+    mixture(tmp_path, CONSTANT, BY_ATTENTION.replace(old, new))
     assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+
+
+def test_without_a_rule_a_wrong_claim_or_a_leftover_tensor_does_not_pass(tmp_path):
+    mixture(tmp_path, ATTENTION, BY_ATTENTION)
+    assert verify_model(tmp_path, trust_remote_code=True, claim="plain:gelu").status != "verified"
+    file = tmp_path / "model.safetensors"
+    tensors = load(file.read_bytes())
+    name = next(name for name in tensors if name.endswith("gate.q.weight"))
+    save_file(tensors | {name.replace("gate.q", "gate.r"): tensors[name].clone()}, file)
+    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+
+
+def test_without_a_rule_nothing_is_exported(tmp_path):
+    mixture(tmp_path, *WITHOUT_A_RULE["shifted scores"][:2])
+    verification = verify_model(tmp_path, trust_remote_code=True, export=tmp_path / "vectors.safetensors")
+    assert (verification.status, verification.exported) == ("unconfirmed", ())
 
 
 STACKS = f"""{GATE}

@@ -39,12 +39,12 @@ def verify_case(loaded: LoadedCase, reference: Reference, all_experts: bool) -> 
     try:
         if case.is_routed:
             return _MixtureCase(loaded, reference).verify(all_experts)
-        return [_verify_ffn(loaded, case.ffn, reference)]
+        return [verify_ffn(loaded, case.ffn, reference)]
     finally:
         reference.free()
 
 
-def _verify_ffn(loaded: LoadedCase, ffn: LayerFfn, reference: Reference) -> Verdict:
+def verify_ffn(loaded: LoadedCase, ffn: LayerFfn, reference: Reference) -> Verdict:
     try:
         operands = loaded.ffn(ffn)
         verdict = judge_ffn(loaded, operands, partial(reference.ffn, operands))
@@ -73,7 +73,7 @@ class _MixtureCase:
 
     def verify(self, all_experts: bool) -> list[Verdict]:
         loaded, case = self.loaded, self.loaded.case
-        shared = [_verify_ffn(loaded, ffn, self.reference) for ffn in case.ffn.shared]
+        shared = [verify_ffn(loaded, ffn, self.reference) for ffn in case.ffn.shared]
         is_alone = case.ffn.mixture is None and case.ffn.experts == 1
         sums = [] if is_alone else self._attempt(self._sums, self._whole)
         router = [] if is_alone else self._attempt(self._router, "router")

@@ -33,6 +33,10 @@ class OwnMixture(MixtureModule):
     def _new_experts(self, first: Operands) -> Experts:
         return OwnExperts(self._whole, self._loaded, first)
 
+    @property
+    def _probes(self) -> Tokens:
+        return self._loaded.router_probes
+
     @cached_property
     def _is_loose(self) -> bool:
         """Other experts are run by the layer itself, which is then the module around them."""
@@ -43,7 +47,7 @@ class OwnMixture(MixtureModule):
         placed = [self._experts.placed, *self._parts.values()]
         kept = {self._experts.module, *self._shared, *(holder for some in placed for holder in some.holders)}
         others = list(other_parts(self.module, kept))
-        token = self._loaded.router_probes.only(torch.arange(1, device=self._loaded.device))
+        token = self._probes.only(torch.arange(1, device=self._loaded.device))
         return enclosure(others, self._router.owner, token.x, partial(self._call_whole, token.ids))
 
     def _call(self, tokens: Tokens) -> Tensor:
@@ -117,7 +121,7 @@ class OwnMixture(MixtureModule):
     @cached_property
     def _at_most_adds_its_addend(self) -> bool:
         """If so, zeros in its place hide nothing of the router or the experts."""
-        addend = self._loaded.router_probes.x.flip(-1)
+        addend = self._probes.x.flip(-1)
         without, given_without = self._run_with_addend(torch.zeros_like(addend))
         output, given = self._run_with_addend(addend)
         if len(given) != len(given_without) or not all(map(torch.equal, given, given_without)):
@@ -139,7 +143,7 @@ class OwnMixture(MixtureModule):
         def distinct(number: int, x: Tensor, weights: Tensor | None) -> Tensor:
             return x.roll(number + 1, -1) * (1 if weights is None else weights)
 
-        probes = self._loaded.router_probes
+        probes = self._probes
         standing_in = self._standing_in(distinct, with_shared=True, device=probes.x.device)
         with patch.object(self, "_addend", addend), standing_in, ExitStack() as hooks:
             for module in self._experts.module.modules():  # ahead of the hooks that drop the further arguments
@@ -149,7 +153,7 @@ class OwnMixture(MixtureModule):
     @cached_property
     def _adds_its_input(self) -> bool:
         """A residual is no part of the mixture, and would pass for a fault in it."""
-        probes = self._loaded.router_probes
+        probes = self._probes
         tokens = probes.only(torch.arange(2, device=probes.x.device))
         output = super().output(tokens, lambda _, x, __: torch.zeros_like(x), with_shared=False)
         factor = (output * tokens.x).sum() / tokens.x.square().sum()  # DeepNorm scales it
@@ -158,7 +162,7 @@ class OwnMixture(MixtureModule):
     @cached_property
     def _lies_between_its_norms(self) -> bool:
         """Whether the probes reach its router and its experts, and their answers the place where output is taken."""
-        probes = self._loaded.router_probes
+        probes = self._probes
         tokens = probes.only(torch.arange(2, device=probes.x.device))
         of_router: list[Tensor] = []
         of_experts: list[Tensor] = []
@@ -177,7 +181,7 @@ class OwnMixture(MixtureModule):
     @cached_property
     def _has_a_capacity(self) -> bool:
         """Whether copies of one token, which all want the same experts, fare differently from that token alone."""
-        probes = self._loaded.router_probes
+        probes = self._probes
         first = torch.zeros(len(probes.x), dtype=torch.long, device=probes.x.device)
 
         def ones(_: int, x: Tensor, weights: Tensor | None) -> Tensor:
