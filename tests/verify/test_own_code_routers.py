@@ -162,6 +162,13 @@ GUESSED = {
         f"weights = self.even(self.gate(x).relu()){BY_EXPERT}",
         "relu, scores above 0, RMSNorm over all experts, with 0.001 added to the divisor",
     ),
+    "fixed expert": (
+        GATE,
+        f"""logits = self.gate(x)
+usual, fixed = logits[:, :-1].softmax(-1).topk(2), logits[:, -1:].softmax(-1).topk(1)
+weights, chosen = torch.cat([usual[0], fixed[0]], 1), torch.cat([usual[1], fixed[1] + 5], 1){BY_SLOT}""",
+        "softmax, top 3, among them always the last 1 expert, scored apart",
+    ),
     "null experts": (
         GATE.replace("6", "8"),
         f"logits = self.gate(x)\n{TOP_2}{BY_SLOT}",

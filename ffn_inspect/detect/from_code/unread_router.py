@@ -1,5 +1,7 @@
 """What is seen of a router's rule that cannot be followed to its end. It is a guess, which `verify` can correct."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision
@@ -7,10 +9,19 @@ from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_term
 from ffn_inspect.detect.from_code.logits import Logits, LogitWays, bare, divisor_of
 from ffn_inspect.detect.from_code.router import CHOICES, MOST_TERMS, Weights, k_of, score_of, weights_in
 from ffn_inspect.detect.from_code.surroundings import BLANKS, PICKS, SUMS, constant_in, ends_a_way, origins
-from ffn_inspect.detect.routing.rule import Routing
+from ffn_inspect.detect.routing.rule import Routing, Score
 
 _WEIGHS_ALL = (*SUMS, *BLANKS, "mul", "div", "einsum", "matmul", "bmm", "norm", "normalize", "clamp", "mean", "size")
 _ABOVE = ("gt", "ge")
+
+
+class _RankedPart(NamedTuple):
+    """A top k among some of the experts."""
+
+    logits: Logits
+    experts: range
+    score: Score
+    top_k: int
 
 
 def unread_rule(trace: list[Term], result: Value, ways: LogitWays) -> tuple[Decision[Routing] | None, Logits | None]:
@@ -23,6 +34,7 @@ def unread_rule(trace: list[Term], result: Value, ways: LogitWays) -> tuple[Deci
     scored = _last_logits(trace, result, ways)
     if seen is None and scored and not choices:
         seen = _without_top_k(scored, trace, ways)
+    seen = seen or _with_fixed_experts(choices, ways)
     last = choices[-1] if choices else scored
     if last is None:
         return None, None
@@ -95,6 +107,28 @@ def _without_top_k(scores: Term, trace: list[Term], ways: LogitWays) -> Weights 
             rule = replace(rule, weighting="rms_norm", guard=norm.eps or 0.0)
             logits = replace(logits, expert_scale=norm.weight)
     return Weights(rule, logits)
+
+
+def _with_fixed_experts(choices: list[Term], ways: LogitWays) -> Weights | None:
+    """The logits are cut in two, each part is scored by itself, and all of the second part wins."""
+    parts = [_ranked_part(choice, ways) for choice in choices]
+    if len(parts) != 2 or None in parts:
+        return None
+    first, last = sorted(filter(None, parts), key=lambda part: part.experts.start)
+    is_split = (first.experts.start, first.experts.stop, last.experts.stop) == (0, last.experts.start, ways.experts)
+    if not is_split or (first.logits, first.score) != (last.logits, last.score) or last.top_k != len(last.experts):
+        return None
+    rule = first.logits.rule(score=first.score, top_k=first.top_k + last.top_k, fixed_experts=last.top_k)
+    return Weights(rule, first.logits)
+
+
+def _ranked_part(choice: Term, ways: LogitWays) -> _RankedPart | None:
+    score, operand = score_of(choice.args[0] if choice.args else None)
+    part, top_k = bare(operand), k_of(choice)
+    if not (score and top_k and is_term(part, "part") and isinstance(part.args[1], range) and part.args[1].step == 1):
+        return None
+    logits = ways.of(part.args[0])
+    return logits and _RankedPart(logits, part.args[1], score, top_k)
 
 
 def _with_spare_choices(seen: Weights, trace: list[Term], ways: LogitWays) -> Routing:
