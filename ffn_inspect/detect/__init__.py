@@ -12,7 +12,8 @@ from ffn_inspect.detect.from_code.declarations import notes_on_unread_parts, wit
 from ffn_inspect.detect.from_code.projection_extras import with_projection_extras
 from ffn_inspect.detect.from_config import declared_ffns
 from ffn_inspect.detect.from_library import library_declarations, library_ffns
-from ffn_inspect.detect.from_library.towers import with_defaults_of_transformers, with_timm_towers
+from ffn_inspect.detect.from_library.loaded_towers import with_usual_forms
+from ffn_inspect.detect.from_library.towers import with_timm_towers
 from ffn_inspect.detect.from_tensors import stored_ffns
 from ffn_inspect.detect.inspection import Inspection, entries_of, in_reading_order, stacks_of
 from ffn_inspect.detect.library_model import library_model
@@ -53,7 +54,7 @@ def detect(checkpoint: Checkpoint) -> Inspection:
     if checkpoint.weights:
         weights = composed_weights(of_library.rest, code)
         ffns = of_library.ffns + stored_ffns(weights, checkpoint.quantization, neighbours, architecture)
-        ffns = with_defaults_of_transformers(with_forms_from_code(ffns, code), code.towers)
+        ffns = with_usual_forms(with_forms_from_code(ffns, code), code, architecture.config)
         ffns = with_projection_extras(ffns, code, neighbours)
         ffns += in_unknown_packing(checkpoint, ffns, declared, architecture)
         ffns = with_declarations(ffns, declared)

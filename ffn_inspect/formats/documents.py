@@ -31,10 +31,10 @@ def usual_config(source: Source, mistral_first: bool = False) -> str | None:
     return next(filter(source.exists, order), None)
 
 
-def read_config(source: Source, file: str, problems: list[Problem]) -> dict[str, Any]:
+def read_config(source: Source, file: str, problems: list[Problem], limit: int = CONFIG_LIMIT) -> dict[str, Any]:
     """The object that a config file holds, or `{}` with a fatal problem."""
     try:
-        config = _read_object(source, file, problems)
+        config = _read_object(source, file, problems, limit)
     except UnreadableError as error:
         problems.append(error.problem)
         return {}
@@ -42,7 +42,7 @@ def read_config(source: Source, file: str, problems: list[Problem]) -> dict[str,
     return config
 
 
-def _read_object(source: Source, file: str, problems: list[Problem]) -> dict[str, Any]:
+def _read_object(source: Source, file: str, problems: list[Problem], limit: int) -> dict[str, Any]:
     def broken(why: str, hint: str | None = None) -> UnreadableError:
         return UnreadableError("broken_config", file, f"{file} {why}", hint)
 
@@ -61,10 +61,10 @@ def _read_object(source: Source, file: str, problems: list[Problem]) -> dict[str
         constants.add(constant)
         return float(constant)
 
-    content, size = source.peek(file, 0, CONFIG_LIMIT)
+    content, size = source.peek(file, 0, limit)
     refuse_lfs_pointer(file, content)
-    if size > CONFIG_LIMIT:
-        raise broken(f"is {short_bytes(size)}; the limit for a config is {short_bytes(CONFIG_LIMIT)}")
+    if size > limit:
+        raise broken(f"is {short_bytes(size)}; the limit for a config is {short_bytes(limit)}")
     if not content:
         raise broken("is empty")
     too_deep = broken(f"is nested more than {NESTING_LIMIT} levels deep")

@@ -73,6 +73,10 @@ class Source(ABC):
         folder, _, name = file.rpartition("/")
         return stays_inside(file) and name in self.list_files(folder)
 
+    def leads_outside(self, file: str) -> bool:
+        """Whether it is a link to a file that is not the model's."""
+        return False
+
     def read_file(self, file: str) -> bytes:
         """The whole of a small file, such as a tokenizer."""
         content, size = self.peek(file, 0, SMALL_FILE_LIMIT)

@@ -42,7 +42,7 @@ from ffn_inspect.detect.roles import role_of, with_lone_shared_as_dense
 from ffn_inspect.groups import by_key
 
 _TOWER_MODULE = re.compile(r"(tower|model|encoder|backbone|featurizer|vision|visual|audio|vit|vpm|apm)$")
-_CONNECTOR = re.compile(r"align|project|connect|adapter|resampler|head")
+_CONNECTOR = re.compile(r"align|project|connect|adapter|resampler|perceiver|tokenizer|head")
 
 
 def with_declared_by_code(
@@ -126,7 +126,7 @@ def notes_on_unread_parts(code: Code, declared: Sequence[Declared]) -> Iterator[
         return
     if module := next(_gaps(code), None):
         yield f"the code's {module} is not followed, so only the usual keys describe that stack"
-    towers = {entry.tower for entry in declared}
+    towers = {entry.tower for entry in declared if not _CONNECTOR.search(entry.stack)}
     unread = (gap.removesuffix(".?") for gap in code.gaps if gap.endswith(".?") and not is_numbered(gap))
     for tower, paths in by_key(filter(_TOWER_MODULE.search, unread), tower_named).items():
         if tower and tower not in towers:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from ffn_inspect.detect.from_code.documents import Documents
 from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.parsing import statements_of
 from ffn_inspect.sources.source import Source
@@ -64,6 +65,9 @@ _OF_LIBRARIES = {
         r"ops\.fused_dense\.(FusedDense|FusedMLP)",
         r"modules\.(mlp\.(Mlp|GatedMlp|FusedMLP)|block\.Block)",
     ),
+    "funasr": (
+        r"models\.(sanm\.encoder\.SANMEncoder|transformer\.positionwise_feed_forward\.PositionwiseFeedForward)",
+    ),
     "liger_kernel": (
         r"ops(\.swiglu|\.geglu)?\.Liger(SiLU|GELU)MulFunction",
         r"transformers(\.swiglu|\.geglu)?\.Liger(SwiGLU|GEGLU)MLP",
@@ -74,6 +78,11 @@ _OF_LIBRARIES = {
         r"models\.(vision_transformer\.(Mlp|DropPath|Block|VisionTransformer)|VisionTransformer)",
     ),
     "torchvision": (r"ops(\.misc)?\.MLP",),
+    "triton": (
+        r"jit|autotune|heuristics",
+        r"language\.(load|store|program_id|arange|cast)",
+        r"language\.(math\.|(extra\.(cuda\.)?)?libdevice\.)?(sigmoid|exp|erf|tanh|sqrt|abs|maximum|minimum|clamp|where)",
+    ),
     "whisper": (r"model\.(Linear|ResidualAttentionBlock|AudioEncoder)",),
     "xformers": (r"ops(\.swiglu_op)?\.(SwiGLU|swiglu)",),
 }
@@ -100,8 +109,8 @@ def stand_in_for(path: str) -> tuple[str, str] | None:
 
 
 class Files:
-    def __init__(self, source: Source) -> None:
-        self._source = source
+    def __init__(self, source: Source, documents: Documents) -> None:
+        self._source, self.documents = source, documents
         self._parsed: dict[str, File | None] = {}
         self._sizes: list[int] = []
 
@@ -140,6 +149,8 @@ class Files:
         if top == OWN:
             for file, its_package in (("/".join(words) + ".py", package), ("/".join([*words, "__init__.py"]), module)):
                 if self._source.exists(file):
+                    if self._source.leads_outside(file):
+                        raise UnreadableCodeError(f"{printable(file)} is a link that leaves the model's folder")
                     content, size = self._source.peek(file, 0, LARGEST_FILE)
                     parsed = File(printable(file), its_package, self._parse(printable(file), content, size))
                     self._source.keep(file)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ffn_inspect.detect.catalog import Norm, Setting
 from ffn_inspect.detect.from_code.factors import Scaled, with_factors
 from ffn_inspect.detect.from_code.identify import MOST_CONSTANTS, identify
+from ffn_inspect.detect.from_code.interpreter.kernels import KERNEL
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.projections import (
     RESHAPES,
@@ -97,6 +98,7 @@ class _Way:
         self._constants: list[Value] = []
         self._keys: list[str] = []
         self._transposes: list[Term] = []
+        self._kernels: list[Term] = []
         self._rewritten: list[Term] = []  # kept, so that their ids are not used again
 
     def formula(self) -> Formula:
@@ -131,6 +133,8 @@ class _Way:
 
     def _doubts(self, matrices: list[Matrix]) -> Iterator[str]:
         yield from (str(_not_followed(term)) for term in self._passed)
+        for kernel in self._kernels:
+            yield f"{kernel.place} is in a Triton kernel, whose grid and masks are not followed"
         for matrix in matrices:
             if matrix.altered_at:
                 yield f"{matrix.altered_at} alters the weights before they are used, which is not followed"
@@ -193,6 +197,9 @@ class _Way:
                 return known
             self._inputs.append(found)
             return found
+        if term.op == KERNEL:
+            self._kernels.append(term)
+            return self._followed(term.args[0], channels, term.place)
         if term.op == "part":
             part = term.args[1]
             within = part[channels.start : channels.stop : channels.step] if channels else part

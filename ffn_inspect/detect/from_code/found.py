@@ -129,8 +129,8 @@ class Tower(Struct, frozen=True, kw_only=True):
     """A module that a library makes from a name, so that only the catalog can describe it."""
 
     path: str = ""
-    library: Literal["timm", "transformers"]
-    name: str  # timm's architecture, or transformers' model type
+    library: Literal["timm", "transformers", "other"]
+    name: str  # timm's architecture, transformers' model type if that is known, or the other package
     arguments: dict[str, object] = {}  # as a config of timm would have them, or `NOT_KNOWN`
     built_at: str
     doubts: tuple[str, ...] = ()

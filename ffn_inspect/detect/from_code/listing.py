@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator
+from itertools import islice
 from string import digits
 
 from msgspec.structs import replace
@@ -117,9 +118,10 @@ def _expert_lists(downs: Collection[str], stored: set[str]) -> frozenset[str]:
 
 
 def _towers_as_stored(towers: list[Tower], stored: set[str]) -> Iterator[Tower]:
-    """Those of which the checkpoint has tensors."""
-    paths = {path for name in stored for path in outer_paths(name)} if towers else set()
-    return (tower for tower in towers[:_MOST_TOWERS] if f"{tower.path}." in paths)
+    """Those of which the checkpoint has layers. Any other module from a package, such as a norm, is no tower."""
+    lists = {path for name in stored for path, _ in numbered_members(name)} if towers else set()
+    paths = {path for name in lists for path in outer_paths(f"{name}.")}
+    return islice((tower for tower in towers if f"{tower.path}." in paths), _MOST_TOWERS)
 
 
 def _with_inner_tower(path: str, stored_towers: set[str]) -> str:

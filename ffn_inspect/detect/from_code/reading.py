@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import Config, part_of
 from ffn_inspect.detect.evidence import Evidence, key_evidence
+from ffn_inspect.detect.from_code.documents import Documents
 from ffn_inspect.detect.from_code.files import LARGEST_FILE, Files
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Tower, UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import Interpreter
@@ -37,11 +38,12 @@ def read(checkpoint: Checkpoint) -> Code:
         return Code(notes=(_note(str(error)),))
     except InspectError as error:
         return Code(notes=(_note(error.message),))
-    files = Files(source)
+    files = Files(source, Documents(checkpoint.source, source, checkpoint.config))
     code = _attempt(lambda: _best_fitting(checkpoint, files, references))
     matched = {}
     if references and (layers := unreached_layers(checkpoint.weights, code)):
         matched = _attempt(lambda: _matched(checkpoint.config, source, files, references[0], layers)).ffns
+    notes += tuple(files.documents.notes)
     failures = tuple(_note(cause, is_partly_read=bool(matched)) for cause in code.notes)
     code = replace(code, ffns=code.ffns | matched, notes=failures)
     quote = cache(partial(key_evidence, checkpoint.config))

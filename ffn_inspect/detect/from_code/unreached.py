@@ -38,7 +38,7 @@ _LAYER = re.compile(r"(.*\.\d+)\.([A-Za-z_]\w*\..*)")  # the innermost numbered 
 def unreached_layers(weights: Sequence[Weight], code: Code) -> dict[Tensors, list[str]]:
     """By what they hold, the paths of those that have matrices of an FFN's shapes, and no FFN that the code showed."""
     reached = {path for ffn in code.ffns.values() for path in outer_paths(ffn.down)}
-    towers = tuple(f"{tower.path}." for tower in code.towers)
+    towers = tuple(f"{tower.path}." for tower in code.towers if tower.name and tower.library != "other")
     places = ((_LAYER.fullmatch(w.name), w.shape) for w in weights if not w.name.startswith(towers))
     unreached = [(place, shape) for place, shape in places if place and f"{place[1]}." not in reached]
     by_module: dict[str, list[tuple[str, tuple[int, ...]]]] = defaultdict(list)

@@ -1,21 +1,17 @@
-"""Answer from the catalog for a tower that a repository's code has timm or transformers make."""
+"""Answer from the catalog for a tower that a repository's code has timm make."""
 
 from collections.abc import Sequence
 
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import Checkpoint
-from ffn_inspect.detect.catalog import entries_for
-from ffn_inspect.detect.decide_form import form_fields
-from ffn_inspect.detect.evidence import Decision, Evidence
-from ffn_inspect.detect.form_keys import by_catalog
+from ffn_inspect.detect.evidence import Evidence
 from ffn_inspect.detect.from_code.found import Tower
 from ffn_inspect.detect.from_library import LibraryFfns, library_ffns
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.library_model import LibraryModel, timm_model
-from ffn_inspect.detect.names import NUMBER, matrix_name, pattern_of
+from ffn_inspect.detect.names import pattern_of
 from ffn_inspect.detect.neighbours import Neighbours
-from ffn_inspect.forms import Form
 
 
 def with_timm_towers(
@@ -54,33 +50,3 @@ def _with_release_doubted(ffn: LayerFfn, tower: Tower) -> LayerFfn:
         return ffn
     doubt = f"older releases of timm keep gelu in the attention pool, whatever {tower.built_at} asks for"
     return replace(ffn, basis="inferred", doubts=(*ffn.doubts, doubt))
-
-
-def with_defaults_of_transformers(ffns: Sequence[LayerFfn], towers: Sequence[Tower]) -> list[LayerFfn]:
-    """A tower whose config lies elsewhere is likely to have its class's default activation."""
-    loaded = [tower for tower in towers if tower.library == "transformers"]
-
-    def decided(ffn: LayerFfn) -> LayerFfn:
-        tower = next((tower for tower in loaded if ffn.path.startswith(f"{tower.path}.")), None)
-        if tower is None or ffn.form.is_known or ffn.activation_key:
-            return ffn
-        decision = _default_for(ffn, tower)
-        if decision is None:
-            return ffn
-        shapes = (evidence for evidence in ffn.evidence if evidence.kind == "shapes")
-        return replace(ffn, **form_fields(decision), evidence=(*shapes, *decision.evidence))
-
-    return list(map(decided, ffns))
-
-
-def _default_for(ffn: LayerFfn, tower: Tower) -> Decision[Form] | None:
-    """That of the catalog's sites with the same names within a layer, if they agree."""
-    down = pattern_of(matrix_name(ffn.down.weight.name)).rpartition(NUMBER)[2]
-    sites = (site for entry in entries_for(tower.name) for site in entry.sites if not site.when)
-    fitting = (site for site in sites if pattern_of(f"{site.at}.{site.down}").rpartition(NUMBER)[2] == down)
-    forms = {by_catalog({}, site, tower.name, ffn.layer).value for site in fitting if site.gated == ffn.has_gate}
-    if len(forms) != 1:
-        return None
-    (form,) = forms
-    default = Evidence("default", f"{form.activation} is the default of {tower.name}, which {tower.built_at} loads")
-    return Decision(form, (default,), tower.doubts)

@@ -3,6 +3,7 @@
 import ast
 from contextlib import suppress
 
+from ffn_inspect.detect.from_code.documents import BESIDE_THE_CODE
 from ffn_inspect.detect.from_code.files import OWN, stand_in_for
 from ffn_inspect.detect.from_code.interpreter import library
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
@@ -94,6 +95,8 @@ def file_of(machine: Machine, module: str) -> Frame | None:
         if file := machine.files.parsed(module):
             frame = machine.modules[module] = Frame(born=0, file=file.name, package=file.package)
             frame.names["__name__"] = module
+            if module.startswith(OWN):
+                frame.names["__file__"] = f"{BESIDE_THE_CODE}/{file.name}"
             with machine.out_of_turn(), machine.apart_from_modules(), machine.entered(frame):
                 for statement in file.body:
                     # A check of the environment that fails here says nothing about the classes after it.

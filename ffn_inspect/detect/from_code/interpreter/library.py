@@ -4,6 +4,7 @@ import ast
 import math
 from functools import lru_cache, partial
 
+from ffn_inspect.detect.from_code.interpreter import json_files, kernels
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.natives import BUILTINS, descriptor, native, on_plain_values, set_by_name
 from ffn_inspect.detect.from_code.interpreter.operators import (
@@ -225,6 +226,16 @@ def _auto_class(machine: Machine, auto_class: Value, model_type: Value) -> Value
     return machine.imported(path) if path else MISSING
 
 
+def _config_class_of(machine: Machine, model_class: Value) -> Value:
+    """transformers 5 names it in an annotation."""
+    for ancestor in model_class.ancestors:
+        if "config_class" in ancestor.names:
+            return ancestor.names["config_class"]
+        if field := ancestor.fields.get("config"):
+            return machine.evaluate(field.annotation, field.frame)
+    return MISSING
+
+
 def _run_own_files(machine: Machine) -> None:
     machine.own_files()
 
@@ -238,6 +249,8 @@ def _run_registrations(machine: Machine, config: Value) -> None:
 _PROGRESS_BAR = native("tqdm", lambda machine, items, *args, **named: items)
 _NEVER = native("a mode that is off", lambda machine: False)
 _LIBRARY: dict[str, Value] = {
+    **json_files.FUNCTIONS,
+    **kernels.FUNCTIONS,
     "functools.partial": native("partial", _partial),
     "functools.cached_property": descriptor("cached_property"),
     "types.MethodType": native("MethodType", _partial),
@@ -271,5 +284,7 @@ _LIBRARY: dict[str, Value] = {
     "_reader.numbered": native("numbered", _numbered),
     "_reader.run_registrations": native("run_registrations", _run_registrations),
     "_reader.run_own_files": native("run_own_files", _run_own_files),
+    "_reader.is_not_known": native("is_not_known", lambda machine, value: isinstance(value, Term)),
+    "_reader.config_class_of": native("config_class_of", _config_class_of),
     "_reader.auto_class": native("auto_class", _auto_class),
 }

@@ -3,6 +3,7 @@
 import re
 from functools import partial
 
+from ffn_inspect.detect.from_code.interpreter.json_files import PathText, attribute_of_path
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.natives import dict_of, native
 from ffn_inspect.detect.from_code.interpreter.operators import (
@@ -56,6 +57,8 @@ _READING = ("get", "items", "keys", "values", "copy", "index", "count")
 
 
 def method(owner: Value, name: str) -> Value:
+    if isinstance(owner, PathText):
+        return attribute_of_path(owner, name)
     if isinstance(owner, (str, int)) and name == "value":
         return owner  # as a member of an enum
     if isinstance(owner, float) and name == "is_integer":

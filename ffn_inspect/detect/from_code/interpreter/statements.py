@@ -9,6 +9,7 @@ from typing import Any
 from ffn_inspect.detect.from_code.found import UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter import definitions, imports, operators, tensors
 from ffn_inspect.detect.from_code.interpreter.expressions import for_variable
+from ffn_inspect.detect.from_code.interpreter.json_files import OPEN
 from ffn_inspect.detect.from_code.interpreter.machine import PERHAPS, Machine
 from ffn_inspect.detect.from_code.interpreter.natives import BUILTINS
 from ffn_inspect.detect.from_code.interpreter.operators import items_of, truth
@@ -22,6 +23,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Term,
     Value,
     is_module,
+    is_term,
 )
 from ffn_inspect.detect.from_code.parsing import DeferredFunction
 
@@ -288,7 +290,7 @@ def _with(machine: Machine, node: ast.With, frame: Frame) -> None:
     entered = []
     for item in node.items:
         manager = machine.evaluate(item.context_expr, frame)
-        value = machine.term("a context manager")
+        value = manager if is_term(manager, OPEN) else machine.term("a context manager")
         if isinstance(manager, Instance) and manager.kind.find("__enter__") is not MISSING:
             value = machine.call_with(machine.attribute(manager, "__enter__"))
             entered.append(manager)
