@@ -3,18 +3,21 @@
 import ast
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
-from posixpath import dirname, join
+from posixpath import basename, dirname, join
 
 from msgspec import Struct
 
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.detect.config import part_of, scopes
+from ffn_inspect.detect.from_code.documents import may_be_a_config
 from ffn_inspect.errors import InspectError
 from ffn_inspect.sources.source import Source
 
 _MOST_FILES = 500
 _MOST_FOLDERS = 50
+_MOST_DOCUMENTS = 50
 _NEVER_LOCAL = {*sys.stdlib_module_names, "torch", "transformers"}
 
 
@@ -99,7 +102,19 @@ def fetch(source: Source, entries: Iterable[str], others: Iterable[str]) -> tupl
                 continue
             wanted.update(_imported_files(source, file, trees[file]))
         wanted -= seen
-    return source.local_folder([*sorted(seen), *others]), trees
+    return source.local_folder([*sorted(seen), *others, *_named_documents(source, trees.values())]), trees
+
+
+def _named_documents(source: Source, trees: Iterable[ast.Module]) -> list[str]:
+    """The JSON files whose names the code spells out, as `open` needs them to be there already."""
+    texts = (node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    names = sorted({basename(text) for text in texts if isinstance(text, str) and may_be_a_config(text)})
+    folders = [""]
+    for folder in folders:
+        inner = [join(folder, name[:-1]) for name in source.list_files(folder) if name.endswith("/")]
+        folders += inner[: _MOST_FOLDERS - len(folders)]
+    found = (join(folder, name) for folder in folders for name in names)
+    return list(islice(filter(source.exists, found), _MOST_DOCUMENTS))
 
 
 def _imported_files(source: Source, file: str, tree: ast.Module) -> Iterator[str]:

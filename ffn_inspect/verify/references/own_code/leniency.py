@@ -54,7 +54,13 @@ class Omission(Struct):
 
 def is_building(frame: FrameType) -> bool:
     """The rule while a model is built: any file, class or function may go on after a failure."""
-    return not _PROTOCOL.fullmatch(frame.f_code.co_name)
+    return not _PROTOCOL.fullmatch(frame.f_code.co_name) and not _is_of_a_tokenizer(frame)
+
+
+def _is_of_a_tokenizer(frame: FrameType) -> bool:
+    """Its files are seldom at hand, and it is better left out whole than built in part."""
+    kind = type(frame.f_locals.get("self"))
+    return kind.__name__.endswith("Tokenizer") and not issubclass(kind, nn.Module)
 
 
 class Leniency:

@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from torch.overrides import TorchFunctionMode
 
 from ffn_inspect.compute.model_code.process import replaced
+from ffn_inspect.verify.references.own_code.jiterator_on_cpu import Translator
 
 _HALVES = (torch.float16, torch.bfloat16)
 
@@ -21,6 +22,7 @@ class Placement(TorchFunctionMode):
         super().__init__()
         self._device = device
         self.kept_float32 = False  # where the code asked for less
+        self.translator = Translator()
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -30,6 +32,7 @@ class Placement(TorchFunctionMode):
                 patches.enter_context(replaced(torch.autocast, name, lambda *_: None))
             if self._device.type == "cpu":
                 patches.enter_context(replaced(torch.cuda, "current_device", lambda: "cpu"))
+                patches.enter_context(self.translator.applied())
             if self._device.type == "cpu" and "triton" in sys.modules:  # it is no dependency of ours
                 from ffn_inspect.verify.references.own_code.triton_on_cpu import interpreted
 

@@ -58,6 +58,8 @@ class OwnReference(ModelReference):
             yield "the FFN was run without naming a task, so its low-rank adapters are not covered"
         if self._has_masked_adapters:
             yield "the FFN was run on text, so its low-rank adapters for images or sound are not covered"
+        for kernel in self.model.placement.translator.kernels:
+            yield f"the CUDA kernel {kernel} was translated for the CPU; --device cuda runs it as it is"
         if self.model.placement.kept_float32:
             yield "the code casts to half precision; it was kept in float32, so that near misses show"
         if self._has_second_input:
