@@ -41,6 +41,7 @@ _OF_PYTHON = {
     "inspect.signature": "signature",
     "itertools.accumulate": "accumulate",
     "itertools.chain": "chain",
+    "itertools.pairwise": "pairwise",
     "math.prod": "prod",
     "itertools.repeat": "repeat",
     "operator.mul": "mul",

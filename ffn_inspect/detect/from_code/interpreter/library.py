@@ -13,7 +13,7 @@ from ffn_inspect.detect.from_code.interpreter.operators import (
     entries_of,
     items_of,
 )
-from ffn_inspect.detect.from_code.interpreter.tensors import width_of
+from ffn_inspect.detect.from_code.interpreter.tensors import initial_shape, width_of
 from ffn_inspect.detect.from_code.interpreter.values import (
     ANY_NAME,
     CONSTANTS,
@@ -31,7 +31,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     is_term,
 )
 
-_OF_MATH = ("sqrt", "ceil", "floor", "log", "log2", "exp", "tanh", "erf", "pow", "gcd", "isclose")
+_OF_MATH = ("sqrt", "ceil", "floor", "log", "log2", "exp", "tanh", "erf", "pow", "gcd", "lcm", "isclose")
 
 
 @lru_cache(maxsize=1024)
@@ -183,9 +183,7 @@ def _apply(machine: Machine, function: Value) -> None:
 
 
 def _parameter(machine: Machine, /, data: Value = None, requires_grad: Value = True, **named: Value) -> Value:
-    while isinstance(data, Term) and data.op != "filled" and data.op in ("mul", "div", "normal", "uniform"):
-        data = next((arg for arg in data.args if isinstance(arg, Term)), None)
-    return machine.term("parameter", data.args[0] if is_term(data, "filled") else (), named=named)
+    return machine.term("parameter", initial_shape(data), named=named)
 
 
 def _activation(machine: Machine, name: Value, x: Value, key: Value = None) -> Value:

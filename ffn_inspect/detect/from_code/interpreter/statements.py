@@ -86,7 +86,9 @@ def _unpacked(machine: Machine, targets: list[ast.expr], value: Value) -> list[V
     items = items_of(machine, value)
     if items is None:
         positions: list[Value] = list(range(len(targets)))
-        if star is not None:
+        if star is None and is_term(value, "attribute") and value.args[1] == "shape":
+            positions[-1:] = [-1] if targets else []  # only the last size can be known
+        elif star is not None:
             positions[star:] = [slice(star, None), *range(star + 1 - len(targets), 0)]
         return [operators.subscript(machine, value, position) for position in positions]
     if star is not None and len(items) >= len(targets) - 1:

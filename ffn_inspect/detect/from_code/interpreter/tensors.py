@@ -1,5 +1,6 @@
 """Operations on tensors. Most are only recorded; those that split or overwrite need more."""
 
+import re
 import types
 
 from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
@@ -17,6 +18,7 @@ _NORMS = {"layer_norm", "rms_norm"}
 _NO_TENSORS = {"attribute", "numel", "dim", "item", "tolist", "len()", "int()", "float()"}
 _FACTORIES = {"empty", "zeros", "ones", "randn", "rand", "Tensor", "FloatTensor"}
 _SYNONYMS = {"split_with_sizes": "split", "swapaxes": "transpose", "divide": "div", "true_divide": "div"}
+_RANDOM_FILLS = re.compile(r"(\w+_)?(normal|uniform)|orthogonal|\w+_like")
 _MOST_PARTS = 8
 
 
@@ -29,6 +31,19 @@ def width_of(value: Value) -> int | None:
         widths = set(map(width_of, value.options))
         return widths.pop() if len(widths) == 1 else None
     return value.width if isinstance(value, Term) else None
+
+
+def initial_shape(data: Value) -> tuple[Value, ...]:
+    """That of a parameter's first value, or `()` if it is not known."""
+    while isinstance(data, Term) and data.op not in ("filled", "parameter"):
+        tensors = [arg for arg in data.args if isinstance(arg, Term)]
+        size = data.argument(2, "size") if data.op == "normal" and not tensors else None
+        if isinstance(size, tuple | list):
+            return tuple(size)
+        is_data = data.op == "attribute" and data.args[1] == "data"
+        keeps_shape = is_data or data.op in ELEMENTWISE or _RANDOM_FILLS.fullmatch(data.op)
+        data = tensors[0] if keeps_shape and tensors else None
+    return data.args[0] if isinstance(data, Term) else ()
 
 
 def is_projected(value: Value) -> bool:
