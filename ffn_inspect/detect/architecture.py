@@ -46,6 +46,7 @@ class Architecture(Struct, frozen=True):
     from_code: tuple[Known, ...] = ()  # read from the repository's source, under the checkpoint's own names
     outlined: tuple[tuple[str, Names], ...] = ()  # the paths at which it chains matrices in a way that is not followed
     other_matrices: frozenset[str] = frozenset()  # the patterns of those that it builds, and that are in no FFN
+    feeders: frozenset[str] = frozenset()  # the tensors of norms that it applies to an FFN's input, in the FFN's module
     uses_peft: bool = False  # that source adds adapters itself, so that their tensors are expected
 
     def nearest(self, pattern: str) -> tuple[int, list[Known]]:

@@ -69,6 +69,7 @@ class Ownership:
             neighbours=self._neighbours,
         )
         beside = first.outside if first.own_paths else around.outside
+        beside = (*beside, *(weight for weight in self._feeders(first) if weight not in (*beside, *around.input_norm)))
         outside = tuple(weight for weight in beside if weight.name not in self._understood)
         self._taken.update(weight.name for weight in (*around.input_norm, *outside))
         left = [weight for path in paths for weight in self._take_rest(path)]
@@ -82,6 +83,10 @@ class Ownership:
         norm, unpaired = around.input_norm, tuple(biases.values())
         owners = (replace(ffn, input_norm=norm, outside=outside, unpaired_biases=unpaired) for ffn in alike)
         return [ffn.with_unexplained(unexplained) for ffn in owners]
+
+    def _feeders(self, ffn: LayerFfn) -> list[Weight]:
+        names = self._architecture.feeders
+        return [weight for weight in self._neighbours.under(ffn.path) if weight.name in names] if names else []
 
     def _take_rest(self, path: str) -> list[Weight]:
         rest = []

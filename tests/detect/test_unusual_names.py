@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from ffn_inspect import check_model, inspect_model, verify_model
-from fixtures.own_source import HEAD, THREE, build, source
+from fixtures.own_source import HEAD, THREE, TWO, build, source
 
 SEQUENTIALS = f"""{HEAD}
 class Residual(nn.Module):
@@ -65,3 +65,24 @@ def test_layers_that_are_sequentials_beside_convolutions_with_numbers_for_names(
 def test_two_convolutions_that_change_the_size_are_no_fused_ffn_turned_round(tmp_path):
     shapes = {"fc1.weight": (8, 16, 1, 1), "fc1.bias": (8,), "fc2.weight": (8, 8, 1, 1), "fc2.bias": (8,)}
     assert not stored(tmp_path, {f"mlp.{name}": shape for name, shape in shapes.items()})
+
+
+@pytest.mark.parametrize(
+    ("init", "normed"),
+    [
+        ("self.g = nn.Parameter(torch.rand(8))", "F.rms_norm(x, (8,), self.g)"),
+        ("self.g = nn.Parameter(torch.rand(8))", "F.layer_norm(x, (8,), weight=self.g)"),
+        ("self.pre = nn.LayerNorm(8)", "self.pre(x)"),
+    ],
+)
+def test_a_norm_that_feeds_the_ffn_from_within_its_module(tmp_path, init, normed):
+    build(tmp_path, source(f"{TWO}; {init}", f"return x + self.b(F.relu(self.a({normed})))"))
+    ffn = inspect_model(tmp_path).layer_ffns[0]
+    assert (ffn.basis, ffn.unexplained) == ("code", ())
+    assert verify_model(tmp_path, trust_remote_code=True).status == "verified"
+
+
+def test_the_vector_of_such_a_norm_is_unexplained_if_it_also_scales_the_output(tmp_path):
+    forward = "return self.g * self.b(F.relu(self.a(F.rms_norm(x, (8,), self.g))))"
+    build(tmp_path, source(f"{TWO}; self.g = nn.Parameter(torch.rand(8))", forward))
+    assert [item.name for item in inspect_model(tmp_path).layer_ffns[0].unexplained] == ["mlp.g"]

@@ -49,6 +49,7 @@ def with_sites_from_code(architecture: Architecture, code: Code) -> Architecture
         from_code=tuple(known),
         outlined=outlined,
         other_matrices=frozenset(map(pattern_of, code.gaps)),
+        feeders=frozenset(f"{f.path}.{name}" for f in code.ffns.values() if not f.is_routed for name in f.feeders),
         uses_peft=code.uses_peft,
     )
 

@@ -7,11 +7,13 @@ from msgspec.structs import replace
 from ffn_inspect.detect.from_code.beside_experts import Uses, joining_of
 from ffn_inspect.detect.from_code.contents import Contents, Held
 from ffn_inspect.detect.from_code.describe import ffn_ending_in
+from ffn_inspect.detect.from_code.feeders import feeders_in
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import MISSING, Instance, Term, Value
 from ffn_inspect.detect.from_code.mixtures import Forward, is_no_down, is_routed, with_router
 from ffn_inspect.detect.from_code.projection_uses import projection_uses
 from ffn_inspect.detect.from_code.surroundings import (
+    NORMS,
     doubts_about_a_factor,
     doubts_about_bias,
     doubts_beside_experts,
@@ -79,7 +81,7 @@ class Following:
         return again, [held for down, held in read.items() if held and down not in known]
 
     def _is_only_ffn(self, new: list[Held], has_experts: bool) -> bool:
-        if self._is_layer and any(term.op in ("norm", "rsqrt", "layer_norm") for term in self._trace):
+        if self._is_layer and any(term.op in (*NORMS, "rsqrt") for term in self._trace):
             return False
         has_other_matrices = len(self._contents.matrices) > sum(len(held.parameters) for held in new)
         return not has_other_matrices or (sounds_like_ffn(f"#.{self._name}") and not has_experts)
@@ -102,7 +104,13 @@ class Following:
         if is_new:
             doubts += self._doubts_about_biases(held)
         around = tuple(map(printable, doubts[:1]))
-        return replace(held, ffn=held.ffn.doubted(around), around=around)
+        feeders = self._feeders(held, own.ups) if is_only_ffn else held.ffn.feeders
+        return replace(held, ffn=replace(held.ffn.doubted(around), feeders=feeders), around=around)
+
+    def _feeders(self, held: Held, ups: list[Term]) -> tuple[str, ...]:
+        prefix = f"{held.ffn.path}.".lstrip(".")
+        names = feeders_in(self._module, ups, self._trace)
+        return tuple(name.removeprefix(prefix) for name in names if name.startswith(prefix))
 
     def _doubts_about_biases(self, held: Held) -> Iterator[str]:
         for matrix in held.parameters:
@@ -159,6 +167,7 @@ def _in_place_of(earlier: Held, held: Held | None) -> Held:
     # A module that stands for several has the name of only one of them in the owner.
     path = earlier.ffn.path if earlier.ffn.names.down == held.ffn.names.down else held.ffn.path
     ffn = replace(held.ffn, path=path, output_scale=earlier.ffn.output_scale, joining=earlier.ffn.joining)
+    ffn = replace(ffn, feeders=earlier.ffn.feeders)
     if ffn.shape and earlier.ffn.shape:
         ffn = replace(ffn, shape=replace(ffn.shape, experts=earlier.ffn.shape.experts))
     return replace(held, ffn=ffn.doubted(earlier.around), is_settled=True, around=earlier.around)

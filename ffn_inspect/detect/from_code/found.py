@@ -69,6 +69,7 @@ class CodeFfn(Struct, frozen=True, kw_only=True):
     output_scale: float = 1.0
     compositions: tuple[Composition, ...] = ()
     preparations: tuple[tuple[str, Preparation], ...] = ()  # each with its projection's role
+    feeders: tuple[str, ...] = ()  # under its path, the tensors of a norm that its input goes through
     is_in_mixture: bool = False  # it is no routed expert, and lies in the module of a layer that holds those
     joining: Joining | None = None  # if a forward that uses it and routed experts was followed
     is_matched_by_names: bool = False  # its class was found from stored tensors, so its sizes declare nothing

@@ -25,6 +25,7 @@ SUMS = (
     MANY,
 )
 BLANKS = ("attribute", "filled", "zeros_like", "empty_like", "new_zeros", "new_empty", "zeros", "empty")
+NORMS = ("norm", "layer_norm", "rms_norm")  # a module's, and torch's functions
 _BENDS = ELEMENTWISE - {"add", "sub", "mul", "multiply", "div", "masked_fill", "where", "tensor", *MOVES, *BLANKS}
 
 
@@ -54,7 +55,7 @@ def constant_in(term: Term) -> float | None:
 def doubts_in_own_forward(ups: list[Term], downs: list[Term], result: Value, output_scale: float) -> Iterator[str]:
     """For a module that is only an FFN. It may have a norm, a residual and weights for its output, and nothing else."""
     inputs = [term for up in ups for term in origins(up.args[0], PICKS)]
-    yield from (_before(term) for term in inputs if not is_argument(term) and term.op != "norm")
+    yield from (_before(term) for term in inputs if not is_argument(term) and term.op not in NORMS)
     after = resting_on(downs, result)
     for term in after:
         if term in downs or term.op == "norm":

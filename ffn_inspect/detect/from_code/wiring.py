@@ -23,7 +23,7 @@ _SIDE_USES = ("project", "add", "mul", "copy", "index_add", "scatter_add", "attr
 
 def wiring_of(module: Instance, trace: list[Term], result: Value, logits: Logits, experts_at: str) -> Wiring:
     """It has no roles if a tensor of the router has no single name."""
-    named = by_key(_tensors_under(module, "", experts_at.removesuffix(".*"), _DEEPEST), lambda pair: pair[1])
+    named = by_key(tensors_under(module, "", experts_at.removesuffix(".*"), _DEEPEST), lambda pair: pair[1])
     names = {tensor: [name for name, _ in pairs] for tensor, pairs in named.items()}
     unused = tuple(name for tensor in _unused(set(names), trace, result) for name in names[tensor])
     tensors = {"expert_scale": logits.expert_scale}
@@ -43,13 +43,13 @@ def wiring_of(module: Instance, trace: list[Term], result: Value, logits: Logits
     )
 
 
-def _tensors_under(module: Instance, prefix: str, skipped: str, depth: int) -> Iterator[tuple[str, Term]]:
+def tensors_under(module: Instance, prefix: str, skipped: str, depth: int) -> Iterator[tuple[str, Term]]:
     for key, child in module.children.items():
         name = f"{prefix}{key}"
         if is_term(child, "parameter", "buffer"):
             yield name, child
         elif depth and name != skipped and is_module(child):
-            yield from _tensors_under(child, f"{name}.", skipped, depth - 1)
+            yield from tensors_under(child, f"{name}.", skipped, depth - 1)
 
 
 def _unused(tensors: set[Term], trace: list[Term], result: Value) -> set[Term]:
@@ -69,6 +69,6 @@ def _tensors_read(operands: list[Value]) -> Iterator[Term]:
             elif isinstance(value, Matrix):
                 yield value.parameter
             elif is_module(value):
-                yield from (tensor for _, tensor in _tensors_under(value, "", "", _DEEPEST))
+                yield from (tensor for _, tensor in tensors_under(value, "", "", _DEEPEST))
             elif isinstance(value, Term):
                 yield value
