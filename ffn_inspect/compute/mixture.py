@@ -94,7 +94,8 @@ def _after_step(mixture: Mixture, parts: Parts, position: int, x: Tensor) -> Ten
         matrix = parts["router" if role == mixture.routing.matrix_roles[0] else role]
         return linear(x, normalize(matrix, dim=-1) if step == "cosine" else matrix, bias)
     if step in NORM_STEPS:
-        return Norm(step.removesuffix("_norm"), mixture.norm_eps, parts.get(role), bias)(x)
+        normed: Tensor = Norm(step.removesuffix("_norm"), mixture.norm_eps, parts.get(role), bias)(x)
+        return normed
     if step == "carried":  # the first layer has no state to carry
         return x + parts[role] * parts["carried_state"] if role in parts else x
     if step in _WITH_STORED_VALUES:

@@ -162,6 +162,11 @@ GUESSED = {
         f"weights = self.even(self.gate(x).relu()){BY_EXPERT}",
         "relu, scores above 0, RMSNorm over all experts, with 0.001 added to the divisor",
     ),
+    "bias under another name": (
+        "self.chooser = nn.Linear(c.size, 6)",
+        f"weights = self.chooser(x).softmax(-1){BY_EXPERT}",
+        "softmax, top 6",
+    ),
     "fixed expert": (
         GATE,
         f"""logits = self.gate(x)

@@ -254,7 +254,7 @@ def _choice(topk: Term, scores: Value, ways: LogitWays) -> Weights | None:
     if not is_term(masking, "masked_fill"):
         return Weights(rule, way)
     grouped = _with_groups(rule, masking, way.count) if ranked is not bare(logits) else None
-    return grouped and Weights(grouped, way)
+    return Weights(grouped, way) if grouped else None
 
 
 def _with_groups(rule: Routing, masking: Term, experts: int) -> Routing | None:

@@ -128,7 +128,7 @@ def _ranked_part(choice: Term, ways: LogitWays) -> _RankedPart | None:
     if not (score and top_k and is_term(part, "part") and isinstance(part.args[1], range) and part.args[1].step == 1):
         return None
     logits = ways.of(part.args[0])
-    return logits and _RankedPart(logits, part.args[1], score, top_k)
+    return _RankedPart(logits, part.args[1], score, top_k) if logits else None
 
 
 def _with_spare_choices(seen: Weights, trace: list[Term], ways: LogitWays) -> Routing:

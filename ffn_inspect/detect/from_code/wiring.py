@@ -34,8 +34,10 @@ def wiring_of(module: Instance, trace: list[Term], result: Value, logits: Logits
     roles = {own[0]: role for role, own in present.items() if len(own) == 1}
     if len(roles) < len(present):
         return Wiring()
+    biases = names.get(logits.steps[0].bias, []) if not steps and logits.steps[0].bias else []
     return Wiring(
         roles=roles,
+        bias=biases[0] if len(biases) == 1 else None,
         turned=tuple(role for role, step in steps.items() if step.is_turned),
         bounds={role: step.bounds for role, step in steps.items() if step.bounds},
         norm_eps=next((step.eps for step in logits.steps if step.eps), None),

@@ -127,7 +127,8 @@ class _MixtureFinder:
     ) -> tuple[str, dict[str, Weight]]:
         """The mixture's path and parts, where their names are not the usual ones."""
         module = str(router.path).removeprefix(layer_path).lstrip(".")
-        parts = find_parts(layer_path, module, self._neighbours, self._claimed, router.roles | wiring.roles)
+        roles = router.roles | wiring.roles | ({wiring.bias: "router_bias"} if wiring.bias else {})
+        parts = find_parts(layer_path, module, self._neighbours, self._claimed, roles)
         if not str(router.path).startswith(layer_path):
             return path, usual
         if wiring.roles:  # its bias or norm may have any name

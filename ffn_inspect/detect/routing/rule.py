@@ -184,6 +184,7 @@ class Wiring(Struct, frozen=True):
     """What a model's own code shows of a router's tensors, besides its one matrix. See `Mixture` for the fields."""
 
     roles: dict[str, str] = {}  # by their names within the mixture's module
+    bias: str | None = None  # the name of that one matrix's, if the code adds it to the logits
     turned: tuple[str, ...] = ()
     bounds: dict[str, tuple[float | None, float | None]] = {}
     norm_eps: float | None = None

@@ -96,7 +96,7 @@ class SelfRoutedMixture(OwnMixture):
             if number not in answers:
                 return torch.zeros_like(rows)
             distances, tokens = ((rows[:, None] - inputs).norm(dim=-1) / inputs.norm(dim=-1)).min(-1)
-            outputs = answers[number][tokens] * (distances < _SAME_TOKEN)[:, None]
+            outputs: Tensor = answers[number][tokens] * (distances < _SAME_TOKEN)[:, None]
             return outputs if weights is None else weights * outputs
 
         return self._run(x, answer, with_shared)
