@@ -32,6 +32,13 @@ def test_the_form_that_is_read_computes_what_the_code_does(tmp_path, case):
     assert not [finding for finding in check_model(tmp_path).findings if finding.severity != "note"]
 
 
+def test_torch_from_a_helper_for_optional_dependencies(tmp_path):
+    text = source(TWO, "return self.b(F.mish(self.a(x)))")
+    model = build(tmp_path, text)
+    write(tmp_path, text.replace("from torch import nn", "from kit import safe_import\nnn = safe_import('torch.nn')"))
+    assert_read_rightly(tmp_path, model)
+
+
 def test_a_layer_that_is_changed_after_it_is_built(tmp_path):
     text = source(TWO + "; self.f = nn.ReLU()", "return self.b(self.f(self.a(x)))")
     assert_read_rightly(tmp_path, build(tmp_path, text + "        self.layers[1].mlp.f = nn.SiLU()\n"))

@@ -112,9 +112,11 @@ def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
     if value is MISSING and name in INNER_TOWERS and _is_installed(instance.kind, INNER_TOWERS[name]):
         return instance
     fallback = instance.kind.find("__getattr__")
-    if value is MISSING and fallback is not MISSING and not name.startswith("_"):
-        return machine.call_with(fallback, instance, name)
-    return value
+    if value is not MISSING or fallback is MISSING or name.startswith("_"):
+        return value
+    if natives.is_inherited_from_torch(instance, name):  # so `__getattr__` is not asked
+        return MISSING
+    return machine.call_with(fallback, instance, name)
 
 
 def _is_installed(kind: Class, ending: str) -> bool:

@@ -1,6 +1,7 @@
 """Calls of functions, classes, modules and libraries."""
 
 import ast
+import re
 
 from ffn_inspect.detect.from_code.interpreter import tensors
 from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
@@ -40,6 +41,9 @@ _TENSOR_FUNCTIONS = (
     "torch.ops.aten",
 )
 _WRAPPERS = ("torch.jit.script", "torch.compile", "torch.compiler.disable", "torch._dynamo.disable")
+# A package's helper for optional dependencies, and what it is given where the model can be built at all.
+_IMPORTER = re.compile(r"_?(safe|lazy)_import")
+_OF_A_READ_LIBRARY = re.compile(r"(torch|transformers)(\.\w{1,60}){0,6}")
 _CHANGING_CONTAINERS = ("operator", "random", "heapq", "bisect")  # libraries
 _CHANGING_MODULES = ("add_module", "register_module", "register_forward_hook", "register_forward_pre_hook")
 
@@ -113,6 +117,9 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
         machine.unknown_calls.add(callee.package)
         if callee.package in _CHANGING_CONTAINERS and positional and isinstance(positional[0], (list, dict, set)):
             machine.spoil(positional[0])
+        match positional:
+            case [str(path)] if _IMPORTER.fullmatch(callee.name) and _OF_A_READ_LIBRARY.fullmatch(path):
+                return machine.imported(path)
         if callee.path in _WRAPPERS:
             return positional[0] if positional else callee
         if callee.path == "einops.rearrange" and positional:

@@ -10,6 +10,7 @@ from ffn_inspect.detect.from_code.interpreter.operators import (
     CONTAINERS,
     LONGEST,
     are_short_constants,
+    bounded,
     computed,
     is_plain,
     items_of,
@@ -53,6 +54,7 @@ _CHANGING = (
     "sort",
 )
 _CHANGING_TOO = ("popitem", "move_to_end", "__setitem__", "__delitem__", "difference_update", "intersection_update")
+_OF_SETS = ("intersection", "union", "difference", "issubset", "issuperset", "isdisjoint")
 _READING = ("get", "items", "keys", "values", "copy", "index", "count")
 
 
@@ -71,6 +73,8 @@ def method(owner: Value, name: str) -> Value:
         return native(name, partial(_text_method, owner, name))
     if isinstance(owner, CONTAINERS) and name in (*_CHANGING, *_READING) and hasattr(owner, name):
         return native(name, partial(_container_method, owner, name))
+    if isinstance(owner, set) and name in _OF_SETS:
+        return native(name, partial(_set_method, owner, name))
     if isinstance(owner, (list, dict, set)) and name in _CHANGING_TOO:
         return native(name, partial(_unknown_change, owner))
     return MISSING
@@ -79,6 +83,15 @@ def method(owner: Value, name: str) -> Value:
 def _unknown_change(container: Value, machine: Machine, /, *args: Value, **named: Value) -> Value:
     machine.spoil(container)
     return MISSING
+
+
+def _set_method(owner: Value, name: str, machine: Machine, /, other: Value) -> Value:
+    machine.spend(len(owner))
+    items = items_of(machine, other)
+    if items is None or not is_plain(machine, (owner, items)):
+        return MISSING
+    result = computed(machine, getattr(owner, name), items)
+    return machine.fresh(bounded(machine, result)) if isinstance(result, set) else result
 
 
 def _text_method(text: str, name: str, machine: Machine, /, *args: Value) -> Value:

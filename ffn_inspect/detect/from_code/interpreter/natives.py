@@ -60,6 +60,7 @@ _IN_TORCH_2 = {"torch.nn": ("SiLU", "GELU", "Mish"), "torch.nn.functional": ("si
 _OF_EVERY_MODULE = frozenset(
     {"buffers", "children", "compile", "double", "extra_repr", "forward", "get_submodule", "load_state_dict", "modules"}
     | {"named_buffers", "named_children", "named_modules", "named_parameters", "parameters", "state_dict", "zero_grad"}
+    | {"get_buffer", "get_parameter", "register_full_backward_hook", "share_memory", "type"}
 )
 _OF_MODULES = {
     "Linear": ("reset_parameters",),
@@ -200,7 +201,7 @@ def _hasattr(machine: Machine, owner: Value, name: Value) -> Value:
 
 
 def _attribute_if_any(machine: Machine, owner: Value, name: str) -> Value:
-    if _is_inherited_from_torch(owner, name):
+    if is_inherited_from_torch(owner, name):
         return machine.term(f"the attribute {name}")
     try:
         return machine.attribute(owner, name)
@@ -208,7 +209,7 @@ def _attribute_if_any(machine: Machine, owner: Value, name: str) -> Value:
         return MISSING
 
 
-def _is_inherited_from_torch(owner: Value, name: str) -> bool:
+def is_inherited_from_torch(owner: Value, name: str) -> bool:
     if not is_module(owner) or name in owner.names or owner.kind.find(name) is not MISSING:
         return False
     return name in _OF_EVERY_MODULE or any(name in _OF_MODULES.get(kind, ()) for kind in owner.kind.stand_ins)
