@@ -65,11 +65,11 @@ def test_a_file_outside_the_folder_is_not_read(tmp_path, path):
     assert answers(inspect_model(folder)) == {("unknown", None)}
 
 
-def test_source_outside_the_folder_is_not_read(tmp_path):
+def test_source_that_is_linked_into_a_folder_is_read(tmp_path):
     build(tmp_path / "model", source(*FOLLOWED["glu"]))
     (tmp_path / "model/modeling.py").rename(tmp_path / "beside.py")
     (tmp_path / "model/modeling.py").symlink_to(tmp_path / "beside.py")
-    assert "modeling.py is a link that leaves the model's folder" in inspect_model(tmp_path / "model").notes[0]
+    assert {ffn.basis for ffn in inspect_model(tmp_path / "model").layer_ffns} == {"code"}
 
 
 def test_a_folder_of_links_as_in_the_hubs_cache_is_read(tmp_path):

@@ -36,6 +36,16 @@ class Outer:
             if isinstance(getattr(self, field.name), dict):
                 object.__setattr__(self, field.name, field.type(**getattr(self, field.name)))
 """
+OPTIONAL_FIELD = """
+from dataclasses import fields
+from typing import Optional, Union, get_args, get_origin
+@dataclasses.dataclass
+class Block:
+    names: Optional[list[str]] = None
+    inner: Optional[Inner] = None
+def dataclass_in(kind):
+    return next(filter(dataclasses.is_dataclass, get_args(kind))) if get_origin(kind) is Union else kind
+"""
 CHOOSE = "def choose(act='relu', *, other=1):\n    return act"
 PAIR = "class Pair(typing.NamedTuple):\n    first: str\n    second: str = 'silu'"
 ENUM = "class A(enum.Enum):\n    first = 'a'\n    zero = 0"
@@ -76,6 +86,7 @@ CHOICES = {
     "own __getattr__": (OWN_DICT, "d = Dots(); d['a'] = 'silu'; name = getattr(d, 'b', d.a)"),
     "dicts joined": ("", "d = {'a': 'relu'}; e = d; e |= {'a': 'silu'}; name = d['a']"),
     "nested dataclasses": (DATACLASSES, "name = Outer(inner={'act': 'silu'}).inner.act"),
+    "optional field": (DATACLASSES + OPTIONAL_FIELD, "name = dataclass_in(fields(Block)[1].type)('silu').act"),
     "asdict": (DATACLASSES, "name = dataclasses.asdict(Outer(Inner('silu')))['inner']['act']"),
     "replace": (DATACLASSES, "name = dataclasses.replace(Inner(), act='silu').act"),
     "namedtuple": ("", "_, name = collections.namedtuple('T', 'a, b', defaults=['silu'])('relu')"),
@@ -238,3 +249,26 @@ def test_an_initialiser_that_changes_an_activation_leaves_a_doubt(tmp_path):
     initialiser = "def initialise(module):\n    module.approximate = 'tanh'"
     build(tmp_path, source(f"{TWO}; self.f = nn.GELU(); self.apply(initialise)", FORWARD, initialiser))
     assert inspect_model(tmp_path).layer_ffns[0].basis == "inferred"
+
+
+BY_POSITION = """
+from transformers import GPTNeoConfig, GPTNeoModel
+class Settings(GPTNeoConfig):
+    def __init__(self, vocab_size=1, max_position_embeddings=1, hidden_size=1, num_layers=1, **others):
+        super().__init__({}, **others)
+class Model(GPTNeoModel):
+    config_class = Settings
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sizes"),
+    [
+        ("vocab_size, max_position_embeddings, hidden_size, num_layers", [8, 8]),
+        ("vocab_size, hidden_size, max_position_embeddings, num_layers", []),
+    ],
+)
+def test_keys_by_position_count_if_they_are_in_the_order_of_the_fields(tmp_path, arguments, sizes):
+    keys = {"vocab_size": 9, "max_position_embeddings": 16, "hidden_size": 8, "num_layers": 2, "num_heads": 2}
+    write(tmp_path, BY_POSITION.format(arguments), attention_types=[[["global"], 2]], **keys)
+    assert [ffn.hidden_size for ffn in inspect_model(tmp_path).layer_ffns if ffn.basis == "code"] == sizes

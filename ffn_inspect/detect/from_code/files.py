@@ -31,6 +31,10 @@ _OF_PYTHON = {
     "attrdict.AttrDict": "AttrDict",
     "addict.Dict": "AttrDict",
     "typing.NamedTuple": "NamedTuple",
+    "typing.Optional": "Optional",
+    "typing.Union": "Union",
+    "typing.get_args": "get_args",
+    "typing.get_origin": "get_origin",
     "collections.namedtuple": "namedtuple",
     "dataclasses.asdict": "asdict",
     "dataclasses.replace": "replace",
@@ -150,8 +154,6 @@ class Files:
         if top == OWN:
             for file, its_package in (("/".join(words) + ".py", package), ("/".join([*words, "__init__.py"]), module)):
                 if self._source.exists(file):
-                    if self._source.leads_outside(file):
-                        raise UnreadableCodeError(f"{printable(file)} is a link that leaves the model's folder")
                     content, size = self._source.peek(file, 0, LARGEST_FILE)
                     parsed = File(printable(file), its_package, self._parse(printable(file), content, size))
                     self._source.keep(file)

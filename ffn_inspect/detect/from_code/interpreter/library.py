@@ -4,7 +4,7 @@ import ast
 import math
 from functools import lru_cache, partial
 
-from ffn_inspect.detect.from_code.interpreter import json_files, kernels
+from ffn_inspect.detect.from_code.interpreter import fields, json_files, kernels
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.natives import BUILTINS, descriptor, native, on_plain_values, set_by_name
 from ffn_inspect.detect.from_code.interpreter.operators import (
@@ -15,13 +15,11 @@ from ffn_inspect.detect.from_code.interpreter.operators import (
 )
 from ffn_inspect.detect.from_code.interpreter.tensors import initial_shape, width_of
 from ffn_inspect.detect.from_code.interpreter.values import (
-    ANY_NAME,
     CONSTANTS,
     MISSING,
     Arguments,
     Array,
     Class,
-    Either,
     External,
     Function,
     Instance,
@@ -95,31 +93,6 @@ def _copy(is_deep: bool, machine: Machine, value: Value) -> Value:
     return machine.fresh(list(map(inner, value))) if isinstance(value, list) else value
 
 
-def _field(machine: Machine, /, default: Value = MISSING, default_factory: Value = None, **others: Value) -> Value:
-    return machine.call_with(default_factory) if default_factory else default
-
-
-def _fields(machine: Machine, owner: Value) -> Value:
-    kind = owner.kind if isinstance(owner, Instance) else owner
-    if not isinstance(kind, Class):
-        return MISSING
-    field = Class(born=machine.branch, name="Field")
-    fields = []
-    for name, each in bounded(machine, kind.all_fields).items():
-        annotation, frame = each.annotation, each.frame
-        declared = machine.evaluate(annotation, frame) if isinstance(annotation, ast.Name) else machine.term("a type")
-        names = {"name": name, "type": declared}
-        fields.append(Instance(born=machine.branch, names=names, kind=field, place=machine.place))
-    return tuple(fields)
-
-
-def _is_dataclass(machine: Machine, value: Value) -> Value:
-    kind = value.kind if isinstance(value, Instance) else value
-    if isinstance(value, (Term, Either)):
-        return MISSING
-    return isinstance(kind, Class) and any(ancestor.is_dataclass for ancestor in kind.ancestors)
-
-
 def _parameters_of(machine: Machine, function: Value) -> Value:
     """By name. All else about them is unknown."""
     is_bound = isinstance(function, Class)
@@ -191,29 +164,6 @@ def _activation(machine: Machine, name: Value, x: Value, key: Value = None) -> V
     return machine.term("activation", x, name, key, width=width_of(x)) if isinstance(name, str) else MISSING
 
 
-def _with_fields_taken(machine: Machine, config: Value, named: Value) -> Value:
-    """Set the fields that a config's class declares, and give the other arguments."""
-    if not isinstance(named, dict):
-        set_by_name(machine, config, named, named)
-        return machine.fresh({})
-    fields = set(bounded(machine, config.kind.all_fields))
-    for name in fields & named.keys():
-        machine.set_attribute(config, name, named[name])
-    return machine.fresh({name: value for name, value in named.items() if name not in fields})
-
-
-def _keys_of_config(machine: Machine, config: Value) -> Value:
-    """A copy, so that unlike `vars` it counts as no change, and the layers that are built from it stay alike."""
-    if ANY_NAME in config.names:
-        return MISSING
-    defaults = {name: config.kind.find(name) for name in bounded(machine, config.kind.all_fields)}
-    keys = {name: value for name, value in defaults.items() if value is not MISSING} | bounded(machine, config.names)
-    for name, value in keys.items():
-        if isinstance(value, Instance) and value.kind.stands_in_for("PreTrainedConfig"):
-            keys[name] = machine.call_with(machine.attribute(value, "to_dict"))
-    return machine.fresh(keys)
-
-
 def _numbered(machine: Machine, values: Value, start: Value) -> Value:
     items = items_of(machine, values)
     return MISSING if items is None else machine.fresh({str(at): item for at, item in enumerate(items, start)})
@@ -255,30 +205,32 @@ _LIBRARY: dict[str, Value] = {
     "copy.copy": native("copy", partial(_copy, False)),
     "copy.deepcopy": native("deepcopy", partial(_copy, True)),
     "collections.OrderedDict": BUILTINS["dict"],
-    "dataclasses.field": native("field", _field),
-    "dataclasses.fields": native("fields", _fields),
-    "dataclasses.is_dataclass": native("is_dataclass", _is_dataclass),
+    "dataclasses.field": native("field", fields.default_of),
+    "dataclasses.fields": native("fields", fields.fields_of),
+    "dataclasses.is_dataclass": native("is_dataclass", fields.is_dataclass),
     "numpy.linspace": native("linspace", _linspace),
     "tqdm.tqdm": _PROGRESS_BAR,
     "tqdm.auto.tqdm": _PROGRESS_BAR,
+    "tqdm.autonotebook.tqdm": _PROGRESS_BAR,
+    "tqdm.notebook.tqdm": _PROGRESS_BAR,
     "importlib.import_module": native("import_module", _import_module),
     "torch.jit.is_scripting": _NEVER,
     "torch.jit.is_tracing": _NEVER,
     "typing.TYPE_CHECKING": False,
     "typing.cast": native("cast", lambda machine, kind, value: value),
     # What the stand-ins need and Python cannot say.
-    "_reader.fields": native("fields", _fields),
-    "_reader.is_dataclass": native("is_dataclass", _is_dataclass),
+    "_reader.fields": native("fields", fields.fields_of),
+    "_reader.is_dataclass": native("is_dataclass", fields.is_dataclass),
     "_reader.parameters_of": native("parameters_of", _parameters_of),
     "_reader.cached_call": native("cached_call", _cached_call),
     "_reader.entries": native("entries", _entries),
     "_reader.set_entry": native("set_entry", _set_entry),
     "_reader.parameter": native("parameter", _parameter),
     "_reader.activation": native("activation", _activation),
-    "_reader.with_fields_taken": native("with_fields_taken", _with_fields_taken),
+    "_reader.with_fields_taken": native("with_fields_taken", fields.with_fields_taken),
     "_reader.buffer": native("buffer", lambda machine, data: None if data is None else machine.term("buffer", data)),
     "_reader.apply": native("apply", _apply),
-    "_reader.keys_of_config": native("keys_of_config", _keys_of_config),
+    "_reader.keys_of_config": native("keys_of_config", fields.keys_of_config),
     "_reader.numbered": native("numbered", _numbered),
     "_reader.run_registrations": native("run_registrations", _run_registrations),
     "_reader.run_own_files": native("run_own_files", _run_own_files),

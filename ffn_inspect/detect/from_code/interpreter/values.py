@@ -141,6 +141,7 @@ class Field(Struct):
     annotation: ast.expr
     frame: Frame
     is_positional: bool
+    declared: Value = None  # what the annotation gives, once that was asked for
 
 
 class Class(Namespace, eq=False, kw_only=True):
