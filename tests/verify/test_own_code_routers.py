@@ -34,9 +34,9 @@ for n, expert in enumerate(self.experts):
 BY_EXPERT = "\ny = sum(weights[:, n, None] * expert(x) for n, expert in enumerate(self.experts))\n"
 
 
-def mixture(folder, router, forward, experts=EXPERTS):
+def mixture(folder, router, forward, experts=EXPERTS, **config):
     forward = f"shape = x.shape\nx = x.reshape(-1, shape[-1])\n{forward}return y.view(shape)"
-    model = build(folder, source(f"{experts}\n{router}", forward, EXPERT), size=16, depth=1)
+    model = build(folder, source(f"{experts}\n{router}", forward, EXPERT), size=16, depth=1, **config)
     tensors = {name: tensor + 0.1 * torch.randn(tensor.shape) for name, tensor in model.state_dict().items()}
     save_file(tensors, folder / "model.safetensors")
     return inspect_model(folder).mixtures[0]
@@ -194,6 +194,21 @@ def test_a_rule_that_is_guessed_from_the_source_is_confirmed(tmp_path, name):
     assert (guessed.basis, guessed.routing.text) == ("inferred", expected)
     assert not check_model(tmp_path).findings
     assert verified_rule(tmp_path).origin == "detected"
+
+
+@pytest.mark.parametrize(
+    ("forward", "field", "expected"),
+    [
+        (TOP_P.replace("0.6", "self.limit") + BY_SLOT, "top_p", 0.25),
+        (f"{SCORES}weights = scores * (scores > self.limit){BY_EXPERT}", "threshold", 0.25),
+        (f"logits = self.gate(x) / self.limit\n{TOP_2}{BY_SLOT}", "logit_scale", 4),
+        (f"logits = (self.gate(x) / self.limit).tanh() * self.limit\n{TOP_2}{BY_SLOT}", "logit_cap", 0.25),
+        (f"weights = F.rms_norm(self.gate(x).relu(), [6], None, self.limit){BY_EXPERT}", "guard", 0.25),
+    ],
+)
+def test_a_constant_from_the_config_reaches_json(tmp_path, cli, forward, field, expected):
+    mixture(tmp_path, f"{GATE}; self.limit = c.limit", forward, limit=0.25)
+    assert cli("show", tmp_path, "--json").json["routers"][0][field] == expected
 
 
 IDENTIFIED = {

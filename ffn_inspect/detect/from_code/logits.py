@@ -175,6 +175,7 @@ class LogitWays:
         are_stored = all(each is None or is_term(each, "parameter") for each in (weight, bias))
         if kind not in ("rms", "layer") or not isinstance(eps, float) or not are_stored:
             return None
+        eps = float(eps)  # one from the config is of a subclass, which JSON cannot hold
         return Step("rms_norm", weight, eps=eps) if kind == "rms" else Step("layer_norm", weight, bias, eps=eps)
 
 
@@ -240,6 +241,8 @@ def _with_stored_values(op: str, other: Value) -> Step | None:
         bounds, other = (other.argument(1, "min"), other.argument(2, "max")), other.args[0]
         if bounds == (None, None) or not all(isinstance(bound, int | float | None) for bound in bounds):
             return None
+        low, high = (None if bound is None else float(bound) for bound in bounds)
+        bounds = low, high
     weight = _stored(other)
     if weight is None or (is_logarithm and op != "mul"):
         return None
@@ -264,7 +267,7 @@ def _first_of(members: dict[str, Value], *names: str) -> Term | None:
 
 def _constant_factor(term: Term) -> tuple[float | None, Value]:
     if term.op == "div" and len(term.args) == 2 and isinstance(term.args[1], int | float) and term.args[1]:
-        return None if term.named else 1 / term.args[1], term.args[0]
+        return None if term.named else 1 / float(term.args[1]), term.args[0]
     return constant_and_other(term, "mul")
 
 

@@ -93,8 +93,8 @@ def _without_top_k(scores: Term, trace: list[Term], ways: LogitWays) -> Weights 
         return None
     uses = _uses_of(scores, trace)
     limits = [(term.args[0], limit) for term in uses if term.op in _ABOVE and (limit := constant_in(term)) is not None]
-    top_p = next((limit for compared, limit in limits if is_term(bare(compared), "cumsum")), None)
-    threshold = next((limit for compared, limit in limits if bare(compared) is scores and limit > 0), None)
+    top_p = next((float(limit) for compared, limit in limits if is_term(bare(compared), "cumsum")), None)
+    threshold = next((float(limit) for compared, limit in limits if bare(compared) is scores and limit > 0), None)
     rule = logits.rule(score=score, top_p=top_p, threshold=threshold or (0.0 if score == "relu" else None))
     if not rule.is_variable:
         if any(term.op not in _WEIGHS_ALL for term in uses) or not uses:
