@@ -176,8 +176,6 @@ def verify(model: Path, seconds: float) -> tuple[str, str]:
         return "timed out", ""
     except (json.JSONDecodeError, KeyError):
         return "failed", " ".join(run.stderr.split())[-200:]
-    if result["status"] == "verified" and result["coverage"]["unidentified_routers"]:
-        return "verified (no rule)", "with the code's own routing weights"
     reasons = (block["reason"] or block["mistake"] for block in blocks)
     return result["status"], next(filter(None, reasons), "")
 

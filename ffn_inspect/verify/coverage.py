@@ -3,7 +3,7 @@
 from ffn_inspect.checkpoint import Checkpoint
 from ffn_inspect.verify.loaded_case import LoadedCase
 from ffn_inspect.verify.plan import Case
-from ffn_inspect.verify.results import Coverage, Verdict
+from ffn_inspect.verify.results import Coverage
 
 
 class CoverageCount:
@@ -12,10 +12,9 @@ class CoverageCount:
         self._places = {case.name: (case.ffn.stack, case.ffn.layer) for case in possible}
         self._left = dict(self._places)
         self._tensors: set[tuple[str, int | None]] = set()  # each as its folded name and its expert's number
-        self._experts = self._total_experts = self._unidentified_routers = 0
+        self._experts = self._total_experts = 0
 
-    def add(self, loaded: LoadedCase, verdicts: list[Verdict]) -> None:
-        self._unidentified_routers += any(verdict.uses_their_routing for verdict in verdicts)
+    def add(self, loaded: LoadedCase) -> None:
         self._left.pop(loaded.case.name, None)
         if loaded.case.unexplained:
             return
@@ -35,5 +34,4 @@ class CoverageCount:
             experts=self._experts,
             total_experts=self._total_experts,
             unread_tensors=sum(stored.count for stored in self._checkpoint.stored) - len(self._tensors),
-            unidentified_routers=self._unidentified_routers,
         )

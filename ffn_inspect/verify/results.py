@@ -93,15 +93,12 @@ class Coverage(Struct, frozen=True, kw_only=True):
     experts: int
     total_experts: int  # routed ones, in the layers that were read
     unread_tensors: int
-    unidentified_routers: int = 0  # of mixtures whose sums were compared with the code's own routing weights
 
     @property
     def text(self) -> str:
         words = f"the FFNs of {self.layers:,} of {counted(self.total_layers, 'layer')}"
         if self.total_experts:
             words += f", with {self.experts:,} of their {counted(self.total_experts, 'routed expert')}"
-        if self.unidentified_routers:
-            words += f"; the rule of {counted(self.unidentified_routers, 'router')} was not identified"
         if self.unread_tensors:
             words += f"; {counted(self.unread_tensors, 'other tensor was', 'other tensors were')} not read"
         return words

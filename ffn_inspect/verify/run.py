@@ -51,7 +51,7 @@ def run(
                 except UnconfirmedError as error:
                     unexported.append(f"{case.name} was not exported: {error}")
             engine_test.add(loaded, found)
-            coverage.add(loaded, found)
+            coverage.add(loaded)
             done += 1
             del loaded
     progress("verifying", done, done)

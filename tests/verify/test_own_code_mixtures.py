@@ -324,8 +324,9 @@ def test_a_rule_that_was_only_inferred_gives_way_to_the_codes(repository):
 
 def test_a_refuted_rule_is_named_though_no_other_is_found(repository):
     verification = verify_model(with_hidden_rule(repository, "sigmoid().square()"), trust_remote_code=True)
-    assert "does not follow the rule that show infers (softmax, top 2)" in verification.summary
-    assert verification.coverage.unidentified_routers == 1
+    router = verification.blocks[0]
+    assert (verification.status, router.part, router.status) == ("unconfirmed", "router", "unconfirmed")
+    assert "the code does not follow the rule that show infers (softmax, top 2)" in router.notes
 
 
 def with_hidden_rule(repository, scores):
@@ -373,9 +374,7 @@ def test_one_router_does_not_confirm_the_others_of_its_list(repository):
     moe = moe.replace("nn.Linear(16, 4, False)", "nn.ModuleList(nn.Linear(16, 4, False) for _ in range(2))")
     shapes = {name.replace(".gate.", f".gate.{step}."): shape for name, shape in MIXTURE.items() for step in (0, 1)}
     code = code_with(after="self.mlp = Moe(config)") + moe
-    verification = verify_model(repository(code, shapes, CONFIG | ROUTED), trust_remote_code=True)
-    assert [verdict.part for verdict in verification.blocks] == ["routed_experts", "routed_sum"]
-    assert verification.coverage.unidentified_routers == 1
+    assert verified(repository(code, shapes, CONFIG | ROUTED))[0] == "unconfirmed"
 
 
 @pytest.mark.parametrize(

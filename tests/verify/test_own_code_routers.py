@@ -250,7 +250,7 @@ WITHOUT_A_RULE = {
     "shifted scores": (GATE, f"{SCORES}weights = (scores - 0.55) * (scores > 0.55){BY_EXPERT}", "does not follow"),
     "above the mean": (GATE, f"{SCORES}weights = scores * (scores > scores.mean(-1, keepdim=True)){BY_EXPERT}", ""),
     "clamped": (GATE, f"{TOP_P}\nweights = weights.square().clamp(max=0.2){BY_SLOT}", ""),
-    "attention": (ATTENTION, BY_ATTENTION, "show leaves mlp.gate.k.weight"),
+    "attention": (ATTENTION, BY_ATTENTION, "mlp.gate.k.weight"),
     "doubled input": (ATTENTION, BY_ATTENTION.replace("expert(x[token])", "expert(2 * x[token])"), "input by 2"),
     "constant expert": (
         CONSTANT,
@@ -265,14 +265,19 @@ WITHOUT_A_RULE = {
 }
 
 
+def has_verified_sum(verification):
+    return any(verdict.part == "routed_sum" and verdict.status == "verified" for verdict in verification.blocks)
+
+
 @pytest.mark.parametrize("name", WITHOUT_A_RULE)
-def test_without_a_rule_the_sum_is_verified_and_the_verdict_says_so(tmp_path, name):
+def test_without_a_rule_the_sum_is_verified_and_the_router_is_unconfirmed(tmp_path, name):
     router, forward, note = WITHOUT_A_RULE[name]
     mixture(tmp_path, router, forward)
     verification = verify_model(tmp_path, trust_remote_code=True)
-    assert verification.status == "verified"
-    assert "the rule of 1 router was not identified" in verification.summary
-    assert "router" not in [verdict.part for verdict in verification.blocks]
+    router_verdict, *others = verification.blocks
+    assert (verification.status, router_verdict.part, router_verdict.status) == ("unconfirmed", "router", "unconfirmed")
+    assert {verdict.status for verdict in others} == {"verified"}
+    assert has_verified_sum(verification)
     assert note in " ".join(note for verdict in verification.blocks for note in verdict.notes)
 
 
@@ -291,17 +296,18 @@ def test_without_a_rule_the_sum_is_verified_and_the_verdict_says_so(tmp_path, na
 )
 def test_without_a_rule_anything_but_a_weighted_sum_is_unconfirmed(tmp_path, old, new):
     mixture(tmp_path, CONSTANT, BY_ATTENTION.replace(old, new))
-    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+    verification = verify_model(tmp_path, trust_remote_code=True)
+    assert (verification.status, has_verified_sum(verification)) == ("unconfirmed", False)
 
 
 def test_without_a_rule_a_wrong_claim_or_a_leftover_tensor_does_not_pass(tmp_path):
     mixture(tmp_path, ATTENTION, BY_ATTENTION)
-    assert verify_model(tmp_path, trust_remote_code=True, claim="plain:gelu").status != "verified"
+    assert not has_verified_sum(verify_model(tmp_path, trust_remote_code=True, claim="plain:gelu"))
     file = tmp_path / "model.safetensors"
     tensors = load(file.read_bytes())
     name = next(name for name in tensors if name.endswith("gate.q.weight"))
     save_file(tensors | {name.replace("gate.q", "gate.r"): tensors[name].clone()}, file)
-    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+    assert not has_verified_sum(verify_model(tmp_path, trust_remote_code=True))
 
 
 def test_without_a_rule_nothing_is_exported(tmp_path):

@@ -36,14 +36,7 @@ def test_the_verdict_counts_layers_and_tensors(cli, tiny):
     unread = sum("layers.0.mlp." not in name for name in load_file(tiny("llama") / "model.safetensors"))
     words = f"the FFNs of 1 of 2 layers; {unread} other tensors were not read"
     assert f"verified  {words}" in cli("verify", tiny("llama")).out
-    counts = {
-        "layers": 1,
-        "total_layers": 2,
-        "experts": 0,
-        "total_experts": 0,
-        "unread_tensors": unread,
-        "unidentified_routers": 0,
-    }
+    counts = {"layers": 1, "total_layers": 2, "experts": 0, "total_experts": 0, "unread_tensors": unread}
     assert cli("verify", tiny("llama"), "--json").json["coverage"] == counts | {"text": words}
 
 

@@ -21,7 +21,7 @@ from ffn_inspect.verify.loaded_case import LoadedCase, Operands
 from ffn_inspect.verify.references import Reference
 from ffn_inspect.verify.references.own_code.own_mixture import OwnMixture
 from ffn_inspect.verify.references.own_code.self_routed import SelfRoutedMixture
-from ffn_inspect.verify.results import Part, UnconfirmedError, Verdict
+from ffn_inspect.verify.results import Part, UnconfirmedError, Verdict, unconfirmed
 
 _NO_RULE = "the router's rule was not identified"
 _FORM = "the experts' sum by the code's own routing weights"
@@ -32,7 +32,7 @@ _CHANNELS_PER_UNKNOWN = 4  # with fewer, a fit says little
 def without_a_rule(
     loaded: LoadedCase, reference: Reference, earlier: list[Verdict], all_experts: bool
 ) -> list[Verdict]:
-    """No verdicts, unless the earlier ones left the mixture unconfirmed and this way verifies all of it."""
+    """No verdicts, unless the earlier ones left the mixture unconfirmed and this way verifies all but its router."""
     case, statuses = loaded.case, {verdict.status for verdict in earlier}
     mixture = case.ffn.mixture
     if mixture is None or "unconfirmed" not in statuses or "mismatch" in statuses or mixture.modality:
@@ -56,19 +56,11 @@ def without_a_rule(
         return []
     finally:
         reference.free()
-    notes = [f"not covered: {_NO_RULE}, so neither its choices nor its weights were tested"]
-    if case.unexplained:
-        names = ", ".join(item.name for item in case.unexplained)
-        notes.append(f"show leaves {names} unexplained; the code had them for the sum, and an expert ran without them")
-    is_refuted = any(verdict.is_wrong_guess and verdict.part == "router" for verdict in earlier)
-    correction = f"the code does not follow the rule that show infers ({mixture.routing.text})" if is_refuted else None
-    notes += [correction] if correction else []
-    return [
-        replace(verdict, notes=(*notes, *verdict.notes), correction=correction)
-        if verdict.part == "routed_sum"
-        else verdict
-        for verdict in verdicts
-    ]
+    reason = f"{_NO_RULE}; the experts and their sum agree with the code, by its own routing weights"
+    notes = [item.text for item in case.unexplained]
+    if any(verdict.is_wrong_guess and verdict.part == "router" for verdict in earlier):
+        notes.append(f"the code does not follow the rule that show infers ({mixture.routing.text})")
+    return [case.located(replace(unconfirmed(reason), notes=tuple(notes)), "router"), *verdicts]
 
 
 class _SelfRoutedCase:
