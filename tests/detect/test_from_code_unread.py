@@ -67,3 +67,10 @@ def test_halves_of_experts_that_pair_freely(tmp_path):
     build(tmp_path, text.replace("self.mlp", "self.moe"), **KEYS)
     assert_unknown(tmp_path, "routing weights mix its channels")
     assert count_params(tmp_path).active is None
+
+
+def test_gate_and_up_in_one_stack_are_not_one_projection_used_twice(tmp_path):
+    init = "self.both, self.b = nn.Parameter(torch.randn(2, c.size, c.wide)), nn.Linear(c.wide, c.size)"
+    build(tmp_path, source(init, "return self.b(F.relu(x @ self.both[0]) * (x @ self.both[1]))"))
+    (tmp_path / "model.safetensors").unlink()
+    assert not [ffn.form.spec for ffn in inspect_model(tmp_path).layer_ffns if ffn.form.is_known]

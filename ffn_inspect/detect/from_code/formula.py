@@ -192,7 +192,8 @@ class _Way:
         if projection := self._projection(term):
             source, matrix = projection.args
             found = Input(matrix, channels or range(matrix.outputs), _source(source))
-            same = (each for each in self._inputs if each.matrix.parameter is matrix.parameter)
+            # Two products by one stack may be by different members, as when it holds gate and up.
+            same = (each for each in self._inputs if each.matrix.parameter is matrix.parameter and not matrix.experts)
             if known := next((e for e in same if e.channels == found.channels and e.source is found.source), None):
                 return known
             self._inputs.append(found)
