@@ -17,6 +17,9 @@ class Names(Struct, frozen=True):
     up: str
     down: str
 
+    def under(self, path: str) -> list[str]:
+        return [f"{path}.{name}" for name in (self.gate, self.up, self.down) if name]
+
 
 # Only names whose meaning does not vary between families: `w1`, `w2`, `w3` have to fit by shape as well.
 CONVENTIONS = (

@@ -29,7 +29,7 @@ _MODULE_OF_A_LAYER = re.compile(r".*\.\d+\.[^.]+\.")
 
 def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
     walker, contents = walk(machine, model)
-    numbered = [held for held in contents.ffns if is_numbered(held.ffn.path)]
+    numbered = [held for held in contents.ffns if is_numbered(held.ffn.path) and not _misreads_a_list(held.ffn)]
     holders = holders_of_layers(held.ffn.path for held in numbered)
     ffns = [held.ffn for held in numbered if held.is_beside_attention or not is_beside_layers(held.ffn.path, holders)]
     if len(ffns) > MOST_FFNS:
@@ -44,6 +44,16 @@ def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
     code = replace(_as_stored(_with_shared_marked(ffns), contents, stored), towers=towers)
     uses_peft = "peft" in machine.unknown_calls
     return replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft=uses_peft)
+
+
+def _misreads_a_list(ffn: CodeFfn) -> bool:
+    """A `ParameterList` is taken for a stack of experts, which only a router confirms."""
+    are_lists = [name.endswith(EXPERT) for name in ffn.names.under(ffn.path)]
+    if not any(are_lists):
+        return False
+    router = ffn.router
+    has_router = router.path or router.rule or router.unread or router.rows
+    return not (has_router and ffn.shape and all(are_lists))
 
 
 def _doubts_by_place(machine: Machine, ffn: CodeFfn) -> Iterator[str]:
@@ -97,7 +107,8 @@ def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Cod
     gaps = tuple(shifted(path, shift) for path in contents.loose)
     not_downs = frozenset(shifted(matrix_name(path), shift) for path in contents.not_downs)
     by_down = {down: _as_one(alike) for down, alike in moved.items()}
-    return Code(by_down, gaps, not_downs, expert_lists=_expert_lists(by_down, stored), networks=networks[shift])
+    expert_lists = _expert_lists([name for ffn in by_down.values() for name in ffn.names.under(ffn.path)], stored)
+    return Code(by_down, gaps, not_downs, expert_lists=expert_lists, networks=networks[shift])
 
 
 def _is_stored(name: str, stored: set[str]) -> bool:
@@ -106,14 +117,14 @@ def _is_stored(name: str, stored: set[str]) -> bool:
     return name in stored or fold(name) in stored or any(name.replace(EXPERT, number) in stored for number in "01")
 
 
-def _expert_lists(downs: Collection[str], stored: set[str]) -> frozenset[str]:
+def _expert_lists(matrices: Collection[str], stored: set[str]) -> frozenset[str]:
     """Those that are built as such, and their likes in stored layers that are not built, as for prediction."""
-    built = lists_in(down for down in downs if EXPERT not in fold(down.replace(EXPERT, "0")))
+    built = lists_in(name for name in matrices if EXPERT not in fold(name.replace(EXPERT, "0")))
     if not built:
         return frozenset()
     patterns = set(map(pattern_of, built))
     stored_lists = {path for name in stored for path, _ in numbered_members(name)}
-    of_dense_ffns = {path for down in downs if EXPERT not in down for path, _ in numbered_members(down)}
+    of_dense_ffns = {path for name in matrices if EXPERT not in name for path, _ in numbered_members(name)}
     return frozenset(path for path in stored_lists - of_dense_ffns if pattern_of(path) in patterns)
 
 

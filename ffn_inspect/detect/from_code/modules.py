@@ -7,6 +7,7 @@ from string import digits
 
 from msgspec.structs import replace
 
+from ffn_inspect.checkpoint import EXPERT
 from ffn_inspect.detect.from_code.contents import Contents
 from ffn_inspect.detect.from_code.following import Following
 from ffn_inspect.detect.from_code.found import CodeFfn
@@ -108,6 +109,8 @@ class Walker:
         return contents
 
     def _gathered(self, module: Instance, name: str, in_layer: bool) -> Contents:
+        if module.kind.stands_in_for("ParameterList"):
+            return _of_parameter_list(module)
         contents = Contents()
         children = module.children
         self._machine.spend(len(children))
@@ -225,6 +228,18 @@ class Walker:
                 if key not in self._expert_lists:
                     raise _ExpertListFoundError(key)
         return is_news
+
+
+def _of_parameter_list(module: Instance) -> Contents:
+    """Matrices of one shape are one stack, whose members are stored under their numbers."""
+    members = module.names.get("members")
+    if members is None:
+        return Contents()
+    if not is_term(members, "parameter"):
+        return Contents(loose=["?"])
+    if len(members.args[0]) < 3:
+        return Contents()
+    return Contents(matrices={members: EXPERT}, loose=[EXPERT], biased={members: None})
 
 
 def _has_attention(module: Instance) -> bool:
