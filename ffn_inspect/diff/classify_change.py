@@ -43,7 +43,14 @@ def left_behind(a: Matrix, expected: Mapped, b: Matrix, tolerance: float | None)
 
 
 def _is_integer(matrix: Matrix) -> bool:
-    return matrix.weight.layout is None and matrix.weight.values.dtype.startswith(("I", "U"))
+    return any(part.layout is None and part.values.dtype.startswith(("I", "U")) for part in matrix.weight.parts)
+
+
+def _refuse_quantized_factors(a: Matrix, b: Matrix) -> None:
+    """What a format allows is known for the values that it stores, and not for a product of them."""
+    for weight in (a.weight, b.weight):
+        if weight.factors and any(part.layout for part in weight.parts):
+            raise UndecodableError(f"{weight.name} has quantized factors, which only --tolerance can judge")
 
 
 def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None) -> Verdict:
@@ -54,6 +61,8 @@ def _verdict(a: Matrix, b: Matrix, found: Distance, tolerance: float | None) -> 
         aside = f"{counted(found.non_finite[0], 'value is', 'values are')} NaN or infinite in both"
     if not found.error:
         return _equal_in_float32(a, b, tolerance, aside)
+    if tolerance is None:
+        _refuse_quantized_factors(a, b)
     allowed, fault = tolerance, None
     if tolerance is not None:
         is_close = found.error <= tolerance

@@ -31,8 +31,8 @@ def _format(weight: Weight) -> object:
 
 def precision(matrix: Matrix) -> float:
     """The relative step of its dtype, or what a few operations in float32 leave if that is more."""
-    dtype = matrix.weight.values.dtype
-    return max(limits(dtype).eps, _FLOAT32_NOISE) if is_float(dtype) else 0.0
+    dtypes = (part.values.dtype for part in matrix.weight.parts)
+    return max(max(limits(dtype).eps, _FLOAT32_NOISE) if is_float(dtype) else 0.0 for dtype in dtypes)
 
 
 def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
@@ -40,7 +40,9 @@ def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
     dtype_a, dtype_b = a.weight.values.dtype, b.weight.values.dtype
     if not (is_float(dtype_a) and is_float(dtype_b)):
         return False
-    if a.stored.is_transformed or b.stored.is_transformed:  # the rounding happened in another basis
+    if len(a.weight.factors) > 1 or len(b.weight.factors) > 1:
+        return _are_sums_within(precision(a) + precision(b), found)
+    if _is_in_another_basis(a) or _is_in_another_basis(b):
         return found.error <= limits(dtype_a).eps + limits(dtype_b).eps + _FLOAT32_NOISE
     if isinstance(a, Mapped) and a.arithmetic != "none":
         return _is_computed_from(a, b, found)
@@ -61,13 +63,23 @@ def is_cast(a: Matrix, b: Matrix, found: Distance) -> bool:
     )
 
 
+def _is_in_another_basis(matrix: Matrix) -> bool:
+    """Than the one in which it was rounded. The blocks of a diagonal are only put in their places."""
+    return any(stored.is_transformed for stored in matrix.stored.factors or [matrix.stored])
+
+
+def _are_sums_within(allowed: float, found: Distance) -> bool:
+    """Each row is judged too, as the error of the whole would hide an edit."""
+    rows = found.rows
+    typical = np.maximum(rows.a, np.median(rows.a))
+    return found.error <= allowed and bool((rows.delta <= (_MOST_STEPS * allowed) ** 2 * typical).all())
+
+
 def _is_computed_from(a: Mapped, b: Matrix, found: Distance) -> bool:
     """A product is as precise as its factors. A sum is not, so it is judged by rows, and a vector as a whole."""
     allowed = precision(a) + precision(b) + float(np.median(a.slack))
     if a.arithmetic == "sums":
-        rows = found.rows
-        typical = np.maximum(rows.a, np.median(rows.a))
-        return found.error <= allowed and bool((rows.delta <= (_MOST_STEPS * allowed) ** 2 * typical).all())
+        return _are_sums_within(allowed, found)
     coarser = max((a, b), key=precision).weight.values.dtype
     for slab in a.slabs():
         expected = a.values(slab)

@@ -176,7 +176,7 @@ def _compare_extras(pair: Counterparts, may_be_hidden: bool, ledger: Ledger) -> 
 
 
 def _extras_text(extras: list[Extra]) -> str:
-    texts = (f"{extra.text}, eps {extra.values['eps']}" if "eps" in extra.values else extra.text for extra in extras)
+    texts = (f"{extra.text}, eps {extra.values['eps']}" if extra.values.get("eps") else extra.text for extra in extras)
     return "; ".join(texts) or "none"
 
 

@@ -23,7 +23,7 @@ _DRAWS = 16  # of each probe. At a width of 10,000, the best is about 1e-4 of a 
 
 def roundings_of(ffn: LayerFfn, operand: str) -> dict[str, Rounding]:
     """By role, those of the `inputs` or of the `weights`."""
-    roundings = {}
+    roundings: dict[str, Rounding] = {}
     for extra in ffn.extras:
         if extra.kind == "rounding" and extra.values["of"] == operand:
             rounding = Rounding(**{name: extra.values[name] for name in Rounding.__struct_fields__})  # type: ignore[arg-type]

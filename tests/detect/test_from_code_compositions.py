@@ -1,6 +1,7 @@
 """Matrices that are stored as low-rank factors, or as the blocks of their diagonal."""
 
 import random
+import shutil
 
 import pytest
 import torch
@@ -8,10 +9,17 @@ from safetensors.torch import load_file, save_file
 
 from ffn_inspect import check_model, count_params, diff_models, inspect_model, verify_model
 from ffn_inspect.checkpoint import open_checkpoint
-from fixtures.own_source import THREE, build, source
+from fixtures.own_experts import mixture_of_modules
+from fixtures.own_source import THREE, build, source, write
+from fixtures.quantized import quantize_checkpoint
 
 GATED = "return self.b(F.silu(self.c(x)) * self.a(x))"
 ALL_THREE = THREE.replace("nn.Linear", "Part")
+SWAP = """
+        for module in list(self.modules()):
+            if hasattr(module, "c"):
+                module.c = Part(module.c.in_features, module.c.out_features)
+"""
 
 
 def part(init, forward):
@@ -131,12 +139,7 @@ def test_an_adapter_beside_down_is_no_ffn_of_its_own(tmp_path):
     ("forward", "status"), [("self.u(self.v(x))", "verified"), ("self.u(self.v(x).tanh())", "unconfirmed")]
 )
 def test_factors_that_are_swapped_in_after_building_are_inferred(tmp_path, forward, status):
-    swap = """
-        for module in list(self.modules()):
-            if hasattr(module, "c"):
-                module.c = Part(module.c.in_features, module.c.out_features)
-"""
-    build(tmp_path, source(THREE, GATED, part(LINEARS, f"return {forward}")) + swap, depth=1)
+    build(tmp_path, source(THREE, GATED, part(LINEARS, f"return {forward}")) + SWAP, depth=1)
     (ffn,) = inspect_model(tmp_path).layer_ffns
     assert (ffn.basis, ffn.gate.weight.shape, ffn.unexplained) == ("inferred", (24, 8), ())
     assert verify_model(tmp_path, trust_remote_code=True).status == status
@@ -162,3 +165,50 @@ def test_a_missing_factor_is_reported(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     assert all(ffn.basis != "code" for ffn in inspect_model(tmp_path).layer_ffns if ffn.layer == 1)
     assert check_model(tmp_path).findings
+
+
+@pytest.mark.parametrize("name", ["two linears", "bare factors", "blocks by einsum"])
+def test_experts_may_be_composed(tmp_path, name):
+    mlp = build(tmp_path, mixture_of_modules(ALL_THREE, part(*FOLLOWED[name])), depth=1).layers[0].mlp
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.basis, ffn.experts, ffn.hidden_size, ffn.intermediate_size) == ("code", 4, 8, 24)
+    assert count_params(tmp_path).ffn == sum(weight.numel() for weight in mlp.parameters())
+    assert verify_model(tmp_path, trust_remote_code=True).status == "verified"
+
+
+def test_a_config_that_ranks_its_matrices_gives_no_count(tmp_path):
+    text = source(THREE, GATED, part(*FOLLOWED["two linears"])) + SWAP
+    write(tmp_path, text, depth=1, ranks={"layers.0.mlp.c": 4})
+    assert (inspect_model(tmp_path).ffns[0].intermediate_size, count_params(tmp_path).ffn) == (24, None)
+
+
+@pytest.mark.parametrize(("name", "last"), [("two linears", "a.u.weight"), ("blocks by einsum", "a.weight")])
+def test_diff_tells_a_cast_from_a_small_edit(tmp_path, name, last):
+    text, folders = source(ALL_THREE, GATED, part(*FOLLOWED[name])), [tmp_path / each for each in "abc"]
+    for folder in folders:
+        build(folder, text, size=32, factor=16, depth=1)
+    cast = {key: tensor.bfloat16() for key, tensor in load_file(folders[0] / "model.safetensors").items()}
+    save_file(cast, folders[1] / "model.safetensors")
+    cast[f"layers.0.mlp.{last}"].flatten(0, -2)[3] *= 1.1  # one row of 512, so the whole stays within rounding
+    save_file(cast, folders[2] / "model.safetensors")
+    assert [diff_models(folders[0], other).status for other in folders[1:]] == ["same", "different"]
+
+
+def test_diff_does_not_guess_what_quantized_factors_allow(tmp_path):
+    a, b = tmp_path / "a", tmp_path / "b"
+    build(a, source(ALL_THREE, GATED, part(LINEARS.replace("4", "32"), FOLLOWED["two linears"][1])), size=64, depth=1)
+    quantize_checkpoint(a, b, "fp8_block")
+    shutil.copy(a / "modeling.py", b)
+    assert [diff_models(a, b).status, diff_models(b, b).status] == ["unconfirmed", "same"]
+    assert diff_models(a, b, tolerance=0.1).status == "same"
+
+
+def test_an_engine_is_judged_on_the_product(tmp_path):
+    mlp = build(tmp_path, source(ALL_THREE, GATED, part(*FOLLOWED["two linears"])), depth=1).layers[0].mlp
+
+    def swapped(name, x):
+        return mlp.b(torch.nn.functional.silu(mlp.a(x)) * mlp.c(x))
+
+    engines = lambda name, x: mlp(x), swapped
+    results = [verify_model(tmp_path, against=engine, trust_remote_code=True) for engine in engines]
+    assert [result.status for result in results] == ["verified", "mismatch"]

@@ -4,11 +4,13 @@ import random
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from ffn_inspect import inspect_model, verify_model
 from ffn_inspect.compute.rounding import rounded, without_ties
 from ffn_inspect.verify.rounded import roundings_of
+from fixtures.own_experts import mixture_of_modules
 from fixtures.own_source import FUSED, THREE, build, source
 
 BITS = """
@@ -47,6 +49,13 @@ FOLLOWED = {
         "return self.b(self.norm(F.silu(self.c(x)) * self.a(x)))",
         WITH_NORM,
     ),
+    "a bias that is added afterwards": (
+        MEMBERS,
+        GATED,
+        BITS.replace("return F.linear", "y = F.linear").replace(
+            ", self.bias)", ")\n        y += self.bias.view(1, -1).expand_as(y)\n        return y"
+        ),
+    ),
     "a norm that is spelled out": (MEMBERS, GATED, SPELLED_OUT),
     "a norm alone": (MEMBERS, GATED, WITH_NORM.replace("x + (of_inputs(x) - x).detach()", "x")),
 }
@@ -76,11 +85,12 @@ def test_the_steps_are_read_and_recomputed(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", NEAR_MISSES)
-def test_a_near_miss_is_not_read_as_code(tmp_path, name):
+def test_a_near_miss_is_only_inferred(tmp_path, name):
     old, new = NEAR_MISSES[name]
     assert old in BITS
     build(tmp_path, source(MEMBERS, GATED, BITS.replace(old, new)), depth=1)
-    assert [ffn.basis == "code" for ffn in inspect_model(tmp_path).layer_ffns] == [False]
+    assert [(ffn.basis, ffn.form.spec) for ffn in inspect_model(tmp_path).layer_ffns] == [("inferred", "swiglu")]
+    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -121,3 +131,28 @@ def test_a_norm_whose_weight_is_missing_leaves_a_doubt(tmp_path):
     save_file(tensors, tmp_path / "model.safetensors")
     (ffn,) = inspect_model(tmp_path).layer_ffns
     assert (ffn.basis, ffn.doubts[0]) == ("inferred", "c.pre.weight is not stored as the code builds it")
+
+
+def test_an_activation_within_a_rounding_projection_is_not_passed_over(tmp_path):
+    activated = BITS.replace("(x * scale).round()", "(x * scale).floor()").replace(
+        CALL, CALL + "        x = x.relu() if self.in_features > self.out_features else x\n"
+    )
+    build(tmp_path, source(MEMBERS, "return self.b(self.c(x) * self.a(x))", activated), depth=1)
+    assert [ffn.form.is_known for ffn in inspect_model(tmp_path).layer_ffns] == [False]
+
+
+def test_an_adapter_is_not_merged_into_weights_that_are_rounded(tmp_path):
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    model = build(base, source(MEMBERS, GATED, BITS), depth=1)
+    get_peft_model(model, LoraConfig(r=2, target_modules=["a"], init_lora_weights=False)).save_pretrained(adapter)
+    (ffn,) = inspect_model(adapter, base=base).layer_ffns
+    assert [item.name for item in ffn.unexplained] == ["layers.0.mlp.a.weight"]
+    assert verify_model(adapter, base=base, trust_remote_code=True).status == "unconfirmed"
+
+
+def test_experts_that_round_are_read_and_not_recomputed(tmp_path):
+    build(tmp_path, mixture_of_modules(MEMBERS, BITS), depth=1)
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.basis, ffn.form.spec, ffn.experts) == ("code", "swiglu", 4)
+    result = verify_model(tmp_path, trust_remote_code=True)
+    assert (result.status, result.blocks[0].reason[:18]) == ("unconfirmed", "experts that round")

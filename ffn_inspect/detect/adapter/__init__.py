@@ -48,7 +48,22 @@ def with_adapter_applied(
     terms = {name: tuple(own) for name, own in placement.terms.items()}
     doubts = _by_ffn(placement, ffns)
     ffns = [ffn.with_unexplained(_items({name: left_out[name] for name in doubts[at]})) for at, ffn in enumerate(ffns)]
-    return replace(checkpoint, adapter=replace(adapter, terms=terms, left_out=left_out)), ffns
+    adapter = replace(adapter, terms=terms, left_out=left_out)
+    ffns = [ffn.with_unexplained(_items(_unmergeable(checkpoint, adapter, ffn))) for ffn in ffns]
+    return replace(checkpoint, adapter=adapter), ffns
+
+
+def _unmergeable(checkpoint: Checkpoint, adapter: Adapter, ffn: LayerFfn) -> dict[str, str]:
+    """PEFT adds its product beside a projection's module, and so without the norm or the rounding within that."""
+    roles = {role for extra in ffn.extras for role in extra.projections}
+    sentences = {}
+    for role, projection in ffn.projections.items():
+        if role not in roles:
+            continue
+        name, experts = projection.weight.name, projection.expert_numbers(checkpoint) if ffn.experts else []
+        if any(adapter.terms_of(name, expert) for expert in (None, *experts)):
+            sentences[name] = f"the adapter cannot be merged into {name}, whose module norms or rounds"
+    return sentences
 
 
 def _unapplied(

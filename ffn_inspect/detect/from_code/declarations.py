@@ -216,7 +216,7 @@ def _declared(
             experts=experts,
             fused=shape.fused,
             biases=shape.biases or (),
-            is_countable=not ffn.compositions,
+            is_countable=not (ffn.compositions or any(_may_be_compressed(config, each) for each, _ in alike)),
             extras=(
                 *find_extras(Tensors(), ffn.decision.value, site, config, layers[0]),
                 *extras_of(ffn),
@@ -227,6 +227,14 @@ def _declared(
             site=site,
             origins=origins,
         )
+
+
+def _may_be_compressed(config: Config, ffn: CodeFfn) -> bool:
+    """A compressor's config has a rank for each matrix that it replaces, in a step that is seldom followed."""
+    if not ffn.decision.doubts:
+        return False
+    tables = [value for value in config.values() if isinstance(value, dict)]
+    return any(name in table for table in tables for name in ffn.names.under(ffn.path))
 
 
 def _origin(config: Config, size: Size, shape: Shape) -> Origin:

@@ -151,7 +151,8 @@ class _Way:
         try:
             constants = tuple(map(float, self._constants))
             for gate, up in (*orders, *scaled_orders):
-                if form := identify(ChannelFunction(top, gate and gate.value, up.value), gate is not None, constants):
+                function = ChannelFunction(top, gate.value if gate else None, up.value)
+                if form := identify(function, gate is not None, constants):
                     return form, gate, up
             linear = [
                 (g, u) for g, u in orders if g is None or ChannelFunction(top, g.value, u.value).is_linear_in_up()

@@ -1,6 +1,6 @@
 """What a projection's own module does before it multiplies: it may norm and round its input, and round its weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 from operator import mul, truediv
@@ -16,6 +16,7 @@ from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_term
 from ffn_inspect.detect.from_code.norms import norm_between, small_constants
 from ffn_inspect.detect.from_code.projection_kinds import InputNorm, Preparation
 from ffn_inspect.forms.rounding import Rounding
+from ffn_inspect.groups import by_key
 
 _SCALES = (1.0, -0.37, 1e-3, 1e-6, 1e-9, 1e-13, 1e3, -1e6)  # the guard against a size of zero shows at the small ones
 _MOST_OPERATIONS = 60
@@ -39,6 +40,27 @@ def take_in_preparations(machine: Machine, uses: list[Term], contents: Contents)
         use.args = own.entry or x, replace(own, altered=None, entry=None, preparation=preparation)
 
 
+def pass_over_unknown_preparations(machine: Machine, uses: Iterable[Term]) -> None:
+    """Projections that alter their weights may treat their inputs in an unknown way too. The alteration leaves a doubt.
+
+    Steps that projections of several widths all take are no activation, so the form is read without them.
+    """
+
+    def steps_of(use: Term) -> tuple[object, ...]:
+        x, matrix = use.args
+        terms = [term for term in terms_in(x, stop=lambda term: term is matrix.entry) if term is not matrix.entry]
+        machine.spend_on(terms)
+        # A size leaves such terms only where it is not known.
+        return tuple((term.op, term.place) for term in terms if term.op not in ("attribute", "getitem"))
+
+    unknown = (use for use in uses if use.args[1].altered and isinstance(use.args[1].entry, Term))
+    for alike in by_key(unknown, steps_of).values():
+        if len({use.args[1].inputs for use in alike}) > 1:
+            for use in alike:
+                matrix = use.args[1]
+                use.args = matrix.entry, replace(matrix, entry=None)
+
+
 def _preparation(machine: Machine, use: Term, contents: Contents) -> Preparation | None:
     x, matrix = use.args
     of_weights = _rounding_between(machine, matrix.parameter, matrix.altered) if matrix.altered else None
@@ -58,7 +80,7 @@ def _named_norm(machine: Machine, result: Value, matrix: Matrix, contents: Conte
     norm = norm_between(machine, matrix.entry, result)
     if norm is None:
         return None
-    weight, bias = (parameter and name_beside(parameter, matrix, contents) for parameter in (norm.weight, norm.bias))
+    weight, bias = (name_beside(each, matrix, contents) if each else None for each in (norm.weight, norm.bias))
     if (norm.weight and not weight) or (norm.bias and not bias):
         return None
     return InputNorm("layer" if norm.is_centred else "rms", norm.eps, weight, bias)

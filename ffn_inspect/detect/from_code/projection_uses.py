@@ -5,7 +5,7 @@ from ffn_inspect.detect.from_code.contents import Contents, Held
 from ffn_inspect.detect.from_code.describe import ffn_ending_in
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.values import Term, Value
-from ffn_inspect.detect.from_code.preparations import take_in_preparations
+from ffn_inspect.detect.from_code.preparations import pass_over_unknown_preparations, take_in_preparations
 from ffn_inspect.groups import by_key
 
 
@@ -19,6 +19,7 @@ def projection_uses(machine: Machine, contents: Contents, trace: list[Term], res
     uses = by_key(projections, lambda term: term.args[1].parameter)
     for own in uses.values():
         take_in_preparations(machine, own, contents)
+    pass_over_unknown_preparations(machine, (use for own in uses.values() for use in own))
     uses = with_products_joined(uses, contents, read)
     for own in uses.values():
         take_in_biases(machine, own, trace)

@@ -65,6 +65,8 @@ def doubts_in_own_forward(ups: list[Term], downs: list[Term], result: Value, out
         elif term.op == "mul":
             factors = [origins(arg, PICKS) for arg in term.args]
             is_fine = any(all(each not in after and each not in inputs for each in factor) for factor in factors)
+        elif term.op == "expand_as":  # a bias may take its shape from the output
+            is_fine = term.args[0] not in after
         else:
             is_fine = term.op in SUMS and "alpha" not in term.named
         if not is_fine:

@@ -101,8 +101,8 @@ def _site(
     loaded = counterpart(pair.a, in_memory)
     if loaded is None or bool(loaded.mixture) != bool(pair.a.mixture):
         raise InspectError("the model's code does not load it as an FFN of its own")
-    if not loaded.mixture and (factors := loaded.extra("factors")):
-        raise InspectError(f"the products of A cannot be watched ({factors.text})")
+    if not loaded.mixture and (unusual := loaded.extra("factors") or loaded.extra("rounding")):
+        raise InspectError(f"the products of A cannot be watched ({unusual.text})")
     norms = norms_of(model, loaded, pair, a.checkpoint, b.checkpoint, is_rotated=rotation is not None)
     return loaded, Comparison(pair, a.checkpoint, b.checkpoint, norms, rotation)
 

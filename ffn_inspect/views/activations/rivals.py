@@ -34,7 +34,7 @@ def rivals_sections(rivals: Rivals) -> Iterator[Section]:
         if rivals.task and contest.rivals:
             key = (
                 f"The loss is in nats, on {rivals.tokens:,} {_TASKS[rivals.task]}; their frequencies alone give "
-                f"{rivals.context_free_loss:.2f}. Each rival was put into all layers at once. "
+                f"{rivals.context_free_loss:.2f}. Each rival was put into all examined layers at once. "
                 f"A verdict takes a difference of over {MARGIN:g} beyond the ±, or in every part of a long text."
             )
             blocks += [_table(rivals, contest), Paragraph(quiet(key))]

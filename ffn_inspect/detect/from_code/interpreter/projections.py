@@ -19,6 +19,7 @@ from ffn_inspect.detect.from_config.size_reader import LARGEST_SIZE
 
 RESHAPES = ("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as")
 TRANSPOSES = ("t", "T", "mT", "transpose", "permute")
+CHANGED_VIEW = "a view that is changed in place"  # its first argument is what it was before
 _PRODUCTS = {"matmul", "mm", "bmm"}
 _VIEWS = ("getitem", "chunk", "unbind", *RESHAPES, *TRANSPOSES)
 _MOST_ALTERATIONS = 50
@@ -95,7 +96,9 @@ def _with_holder(machine: Machine, matrix: Matrix, x: Value) -> Matrix:
         return matrix
     # The first frame is that of `Module.__call__`, whose arguments no forward assigns to.
     call = next(frame for frame in frames if frame.receiver is holder)
-    given = call.names.get("args") if call.file is None else None
+    given: Value = call.names.get("args") if call.file is None else None
+    while is_term(given, CHANGED_VIEW):
+        given = given.args[0]
     entry = given[0] if isinstance(given, tuple) and given else None
     return replace(matrix, holder=holder, entry=None if entry is x else entry)
 

@@ -7,7 +7,13 @@ from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
 from ffn_inspect.detect.from_code.interpreter.einops_patterns import only_regroups_tokens
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
 from ffn_inspect.detect.from_code.interpreter.pairs import halves_along, halves_of_rearrangement
-from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, TRANSPOSES, projection, regrouped
+from ffn_inspect.detect.from_code.interpreter.projections import (
+    CHANGED_VIEW,
+    RESHAPES,
+    TRANSPOSES,
+    projection,
+    regrouped,
+)
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of
 from ffn_inspect.detect.from_code.scalars import FUNCTIONS
 
@@ -204,7 +210,7 @@ def overwrite(machine: Machine, old: Value, new: Value) -> Value:
             elif isinstance(old, Term) and old.op == "view" and old.args[0] is value:
                 machine.write(frame, name, machine.term("view_as", new, width=width_of(value)))
             elif any(_overlaps(held, old) for held in tensors):
-                machine.write(frame, name, machine.term("a view that is changed in place", value, new))
+                machine.write(frame, name, machine.term(CHANGED_VIEW, value, new))
     return new
 
 
