@@ -272,3 +272,24 @@ def test_keys_by_position_count_if_they_are_in_the_order_of_the_fields(tmp_path,
     keys = {"vocab_size": 9, "max_position_embeddings": 16, "hidden_size": 8, "num_layers": 2, "num_heads": 2}
     write(tmp_path, BY_POSITION.format(arguments), attention_types=[[["global"], 2]], **keys)
     assert [ffn.hidden_size for ffn in inspect_model(tmp_path).layer_ffns if ffn.basis == "code"] == sizes
+
+
+def test_an_encoder_that_replaces_the_layers_of_its_parent_class(tmp_path):
+    tower = """
+        from transformers import ViTConfig, ViTModel
+        class Eye(ViTModel):
+            def __init__(self, sizes):
+                super().__init__(sizes)
+                self.encoder = nn.Module()
+                sizes.size, sizes.wide = sizes.hidden_size, sizes.intermediate_size
+                self.encoder.layer = nn.ModuleList([Layer(sizes, n) for n in range(2)])
+        self.eye = Eye(ViTConfig(hidden_size=8, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2))
+    """
+    write(tmp_path, source(f"{TWO}; self.f = F.relu", FORWARD) + tower)
+    assert {ffn.stack for ffn in inspect_model(tmp_path).layer_ffns} == {"layers", "eye.encoder.layer"}
+
+
+def test_a_part_of_the_config_that_copies_the_sizes_is_no_second_stack(tmp_path):
+    copied = {"embed_dim": 8, "depth": 3, "patch_size": 4}
+    write(tmp_path, source(f"{TWO}; self.f = F.relu", FORWARD), encoder_kwargs=copied)
+    assert [ffn.basis for ffn in inspect_model(tmp_path).layer_ffns] == ["code"] * 3

@@ -71,6 +71,7 @@ def with_declared_by_code(
     covered = {(part, entry.mtp) for entry in entries for part in (entry.tower, entry.scope) if part}
     others = (d for d in declared if (d.tower, d.mtp) not in covered and (d.scope, d.mtp) not in covered)
     others = (_with_odd_structure(entry, code) for entry in others)
+    others = (entry for entry in others if not _repeats_a_stack(entry, entries))
     return (*entries, *(entry for entry in others if not entries or not _is_guessed_connector(entry)))
 
 
@@ -113,6 +114,12 @@ def _with_odd_structure(entry: Declared, code: Code) -> Declared:
         return entry
     decision = named[0].decision
     return replace(entry, **form_fields(decision), role="dense", experts=None, experts_per_token=None, evidence=())
+
+
+def _repeats_a_stack(entry: Declared, built: list[Declared]) -> bool:
+    """A part of the config may only copy the hidden size and the depth of a stack that the code builds."""
+    is_outline = entry.site is None and entry.intermediate_size is None
+    return is_outline and any((own.hidden_size, own.depth) == (entry.hidden_size, entry.depth) for own in built)
 
 
 def _is_guessed_connector(entry: Declared) -> bool:

@@ -24,6 +24,7 @@ from ffn_inspect.groups import by_key
 
 _MOST_TOWERS = 16
 _TOWER_LAYERS = ".encoder.layers."
+_ENCODER_LAYERS = ".encoder.layer."  # of ViT and its like, in transformers 4
 _MODULE_OF_A_LAYER = re.compile(r".*\.\d+\.[^.]+\.")
 
 
@@ -66,7 +67,23 @@ def _without_replaced_towers(ffns: list[CodeFfn]) -> list[CodeFfn]:
     built = {ffn.path.partition(_TOWER_LAYERS)[0] for ffn in ffns if _TOWER_LAYERS in ffn.path}
     replaced = [tower for tower in built if any(f"{tower}.{inner}" in built for inner in INNER_TOWERS)]
     their_layers = tuple(f"{tower}{_TOWER_LAYERS}" for tower in replaced)
-    return [ffn for ffn in ffns if not ffn.path.startswith(their_layers)]
+    return _without_replaced_encoders([ffn for ffn in ffns if not ffn.path.startswith(their_layers)])
+
+
+def _without_replaced_encoders(ffns: list[CodeFfn]) -> list[CodeFfn]:
+    """Or it sets its own `encoder`, whose layers transformers 5 has moved up to the model, from the same keys."""
+    encoders = {_with_sizes(ffn, _ENCODER_LAYERS) for ffn in ffns if _ENCODER_LAYERS in ffn.path}
+
+    def is_replaced(ffn: CodeFfn) -> bool:
+        is_installed = ffn.shape is not None and ffn.shape.built_at.startswith("transformers/")
+        return is_installed and _with_sizes(ffn, ".layers.") in encoders
+
+    return [ffn for ffn in ffns if not is_replaced(ffn)] if encoders else ffns
+
+
+def _with_sizes(ffn: CodeFfn, layers: str) -> tuple[object, ...]:
+    """The path of the model that holds these layers, and the FFN's sizes with their keys."""
+    return ffn.path.partition(layers)[0], ffn.shape and (ffn.shape.hidden_size, ffn.shape.width)
 
 
 def _with_shared_marked(ffns: list[CodeFfn]) -> list[CodeFfn]:

@@ -58,9 +58,9 @@ _ABSTRACT_TYPES: dict[str, type | tuple[type, ...]] = {
 _IN_TORCH_2 = {"torch.nn": ("SiLU", "GELU", "Mish"), "torch.nn.functional": ("silu", "gelu", "mish")}
 # What torch's modules have and their stand-ins lack, of the names that code asks for.
 _OF_EVERY_MODULE = frozenset(
-    {"buffers", "children", "compile", "double", "extra_repr", "forward", "get_submodule", "load_state_dict", "modules"}
+    {"buffers", "children", "compile", "extra_repr", "forward", "get_submodule", "load_state_dict", "modules"}
     | {"named_buffers", "named_children", "named_modules", "named_parameters", "parameters", "state_dict", "zero_grad"}
-    | {"get_buffer", "get_parameter", "register_full_backward_hook", "share_memory", "type"}
+    | {"get_buffer", "get_parameter", "register_full_backward_hook", "share_memory"}
 )
 _OF_MODULES = {
     "Linear": ("reset_parameters",),
