@@ -291,5 +291,5 @@ def test_an_encoder_that_replaces_the_layers_of_its_parent_class(tmp_path):
 
 def test_a_part_of_the_config_that_copies_the_sizes_is_no_second_stack(tmp_path):
     copied = {"embed_dim": 8, "depth": 3, "patch_size": 4}
-    write(tmp_path, source(f"{TWO}; self.f = F.relu", FORWARD), encoder_kwargs=copied)
+    write(tmp_path, source(f"{TWO}; self.f = F.relu", FORWARD), size=8, encoder_kwargs=copied)
     assert [ffn.basis for ffn in inspect_model(tmp_path).layer_ffns] == ["code"] * 3
