@@ -1,5 +1,7 @@
 """What has been found within one module of a built model."""
 
+from collections import Counter
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -39,9 +41,12 @@ class Contents(Struct):
 
     def unlist_lone_experts(self) -> None:
         """Once a whole layer is followed: the only member of a list is a dense FFN if no router weighs it."""
+        members = Counter(held.ffn.path for held in self.ffns)  # experts that are built one by one share a path
         for at, held in enumerate(self.ffns):
             ffn, router = held.ffn, held.ffn.router
             if not (ffn.shape and ffn.shape.experts and ffn.shape.experts.value == 1 and ffn.path.count("*") == 1):
+                continue
+            if members[ffn.path] > 1:
                 continue
             has_one_score = any(matrix.args[0][0] == 1 for matrix in self.unclaimed)
             if not (has_one_score or router.path or router.rule or router.unread or router.rows):

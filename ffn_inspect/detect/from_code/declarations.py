@@ -223,7 +223,7 @@ def _declared(
             experts=experts,
             fused=shape.fused,
             biases=shape.biases or (),
-            is_countable=not (ffn.compositions or any(_may_be_compressed(config, each) for each, _ in alike)),
+            is_countable=not (are_tied or ffn.compositions or any(_may_be_compressed(config, f) for f, _ in alike)),
             extras=(
                 *find_extras(Tensors(), ffn.decision.value, site, config, layers[0]),
                 *extras_of(ffn),

@@ -43,8 +43,16 @@ def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
         cause = walker.obstacle or f"no forward in {model.kind.name} has an up and a down matrix that fit together"
         return Code(gaps=tuple(contents.loose), notes=(cause,), towers=towers)
     code = replace(_as_stored(_with_shared_marked(ffns), contents, stored), towers=towers)
-    uses_peft = "peft" in machine.unknown_calls
-    return replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft=uses_peft)
+    code = replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
+    return _with_tied_ffns_once(code, stored) if code.has_tied_ffns else code
+
+
+def _with_tied_ffns_once(code: Code, stored: set[str]) -> Code:
+    """safetensors refuses a tensor under two names, so an FFN that layers share is saved in only one of them."""
+    saved = {down for down in code.ffns if _is_stored(down, stored)}
+    patterns = set(map(pattern_of, saved))
+    ffns = {down: ffn for down, ffn in code.ffns.items() if down in saved or pattern_of(down) not in patterns}
+    return replace(code, ffns=ffns)
 
 
 def _misreads_a_list(ffn: CodeFfn) -> bool:

@@ -44,6 +44,8 @@ def read(checkpoint: Checkpoint) -> Code:
     if references and (layers := unreached_layers(checkpoint.weights, code)):
         matched = _attempt(lambda: _matched(checkpoint.config, source, files, references[0], layers)).ffns
     notes += tuple(files.documents.notes)
+    if code.has_tied_ffns:
+        notes += ("the code gives one FFN to several layers, and a checkpoint may hold it in only one of them",)
     failures = tuple(_note(cause, is_partly_read=bool(matched)) for cause in code.notes)
     code = replace(code, ffns=code.ffns | matched, notes=failures)
     quote = cache(partial(key_evidence, checkpoint.config))

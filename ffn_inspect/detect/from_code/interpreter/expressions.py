@@ -232,7 +232,7 @@ def _looped(machine: Machine, node: Comprehension, depth: int, source: Value, fr
     if items is None:
         machine.assign(loop.target, machine.term("getitem", source, machine.term("an index")), frame)
         raise _UnknownItemsError(*_generated(machine, node, depth + 1, frame))
-    if items and machine.shares_modules and _repeats_one_module(node):
+    if items and machine.shares_modules and _repeats_one_module(node) and not _ties(machine, node, frame):
         first = next(_generated(machine, node, depth + 1, frame))
         if sharing.is_worth_sharing(machine, first):
             sharing.share(machine, first)
@@ -263,6 +263,17 @@ def _repeats_one_module(node: Comprehension) -> bool:
     parts = [part for part in ast.walk(node.elt) if part is not node.elt]
     mentions_item = any(isinstance(part, ast.Name) and part.id == loop.target.id for part in parts)
     return not mentions_item and not any(isinstance(part, (ast.Call, ast.NamedExpr)) for part in parts)
+
+
+def _ties(machine: Machine, node: Comprehension, frame: Frame) -> bool:
+    """Whether it is like `[Layer(mlp) for _ in range(n)]`, whose items all hold the very same module."""
+    match node:
+        case ast.ListComp(ast.Call(callee, positional, keywords)):
+            if evaluate(machine, callee, frame) is machine.imported("copy.deepcopy"):
+                return False
+            given = (*positional, *(keyword.value for keyword in keywords))
+            return any(sharing.may_be_tied(machine, evaluate(machine, each, frame)) for each in given)
+    return False
 
 
 def _binary(machine: Machine, node: ast.BinOp, frame: Frame) -> Value:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from ffn_inspect.detect.from_code.interpreter.building import LAYER_NUMBER, without_layer_number
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.sharing import is_worth_sharing, share
+from ffn_inspect.detect.from_code.interpreter.sharing import is_worth_sharing, may_be_tied, share
 from ffn_inspect.detect.from_code.interpreter.values import (
     CONSTANTS,
     Arguments,
@@ -52,7 +52,6 @@ class _Merger:
         self._seen.add(module)
         self._forget_layer_number(module, is_layer=path[-1:] == (_ANY_LAYER,))
         likeness = module.kind, module.place, self._of_value(module.pending), self._of_members(module.names, path)
-        # Layers that hold the very same module stay apart, which is how a tied FFN is noticed.
         return likeness if self._holders[id(module)] == 1 else object()
 
     def _forget_layer_number(self, module: Instance, is_layer: bool) -> None:
@@ -91,6 +90,8 @@ class _Merger:
         """Only a module at the same place in another layer may stand in, so those of one layer stay distinct."""
         module = members[name]
         likeness = self.of_module(module, path)
+        if self._holders[id(module)] > 1 and may_be_tied(self._machine, module):
+            return object()
         first = self._first.setdefault((path, likeness), module)
         if first is not module and (first.is_shared or is_worth_sharing(self._machine, first)):
             share(self._machine, first)

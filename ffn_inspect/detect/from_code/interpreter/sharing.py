@@ -33,6 +33,8 @@ def key_of_call(machine: Machine, kind: Class, arguments: Arguments) -> object:
     """Equal for calls that build equal modules from the same lines, which siblings seldom are. `None` if not known."""
     if not machine.shares_modules or kind.is_stand_in or arguments.is_open:
         return None
+    if any(may_be_tied(machine, value) for value in (*arguments.positional, *arguments.named.values())):
+        return None
     return kind, tuple(machine.build_sites[-2:]), machine.outside_writes, key_of_arguments(machine, arguments)
 
 
@@ -120,6 +122,11 @@ def is_worth_sharing(machine: Machine, value: Value) -> bool:
     if is_module(value) and value.kind.stands_in_for("Linear"):  # its further matrices are an adapter's
         return False
     return count_matrices(machine, value) == 2
+
+
+def may_be_tied(machine: Machine, value: Value) -> bool:
+    """Layers that hold the very same module have to stay apart, which is how a tied FFN is noticed."""
+    return is_module(value) and not value.is_shared and is_worth_sharing(machine, value)
 
 
 def count_matrices(machine: Machine, value: Value) -> int:
