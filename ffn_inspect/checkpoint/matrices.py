@@ -175,6 +175,8 @@ class StoredMatrix:
                 self._unadapted.release()
 
     def _product(self) -> Floats:
+        if self.weight.unexplained:
+            raise UndecodableError(f"{self.name} {self.weight.unexplained}")
         pairs = zip(self.factors, self.weight.factors, strict=True)
         product, *others = (_as_matrix(stored.whole(), factor.transposed) for stored, factor in pairs)
         with np.errstate(all="ignore"):  # NaNs and infinities are for the caller to judge

@@ -37,7 +37,7 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-@pytest.mark.parametrize(("kind", "why"), [("Factored", "low-rank factors"), ("Rounded", "weights rounded")])
+@pytest.mark.parametrize(("kind", "why"), [("Factored", "stored as factors"), ("Rounded", "weights rounded")])
 def test_such_a_layer_is_left_out_with_its_reason(cli, reader, text, tmp_path, monkeypatch, kind, why):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = reader("llama")

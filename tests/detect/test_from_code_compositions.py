@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from ffn_inspect import check_model, count_params, diff_models, inspect_model, verify_model
 from ffn_inspect.checkpoint import open_checkpoint
 from fixtures.own_experts import mixture_of_modules
-from fixtures.own_source import THREE, build, source, write
+from fixtures.own_source import THREE, TWO, build, source, write
 from fixtures.quantized import quantize_checkpoint
 
 GATED = "return self.b(F.silu(self.c(x)) * self.a(x))"
@@ -45,6 +45,12 @@ BY_BMM = "torch.bmm(x.reshape(-1, 4, self.i // 4).transpose(0, 1), self.weight.t
 BY_EINSUM = "torch.einsum('...ki,koi->...ko', x.unflatten(-1, (4, -1)), self.weight)"
 FOLLOWED = {
     "two linears": (LINEARS, "return self.u(self.v(x))"),
+    "three factors": (
+        "self.v, self.m, self.u = nn.Linear(i, 6, bias=False), nn.Linear(6, 4, bias=False), nn.Linear(4, o)",
+        "return self.u(self.m(self.v(x)))",
+    ),
+    "a rank between the sides": (LINEARS.replace("4", "12"), "return self.u(self.v(x))"),
+    "a rank above both sides": (LINEARS.replace("4", "32"), "return self.u(self.v(x))"),
     "bare factors": (BARE, "return x @ self.v @ self.u + self.shift"),
     "singular values": (
         "self.v, self.s, self.u = random(i, 4), random(4), random(o, 4)",
@@ -61,10 +67,14 @@ FOLLOWED = {
         "return torch.einsum('...ki,kio->...ko', x.view(*x.shape[:-1], 2, -1), self.weight).flatten(-2)",
     ),
 }
-NEAR_MISSES = {
+NO_PRODUCTS = {
     "an activation between factors": (LINEARS, "return self.u(self.v(x).tanh())"),
     "a bias between factors": (LINEARS.replace(", bias=False", ""), "return self.u(self.v(x))"),
     "a constant between factors": (LINEARS, "return self.u(self.v(x) * 2)"),
+    "a norm between factors": (LINEARS + "; self.n = nn.LayerNorm(4)", "return self.u(self.n(self.v(x)))"),
+    "an activation and a high rank": (LINEARS.replace("4", "32"), "return self.u(self.v(x).tanh())"),
+}
+NEAR_MISSES = {
     "a bias that is scaled": (BARE, "return x @ self.v @ self.u + 2 * self.shift"),
     "a bias that is added twice": (BARE, "return x @ self.v @ self.u + self.shift + self.shift"),
     "a bias that is left out": (BARE, "return x @ self.v @ self.u"),
@@ -103,6 +113,35 @@ def test_a_near_miss_is_not_read_as_code(tmp_path, name, forward):
     build(tmp_path, source(ALL_THREE, forward, part(*NEAR_MISSES[name])), depth=1)
     ffns = inspect_model(tmp_path).layer_ffns
     assert all(ffn.basis != "code" and (ffn.hidden_size, ffn.intermediate_size) == (8, 24) for ffn in ffns)
+
+
+@pytest.mark.parametrize("name", NO_PRODUCTS)
+@pytest.mark.parametrize("forward", [GATED, "return self.b(F.relu(self.a(x)))"], ids=["gated", "plain"])
+def test_a_step_between_factors_is_named(tmp_path, name, forward):
+    init = ALL_THREE if forward == GATED else TWO.replace("nn.Linear", "Part")
+    model = build(tmp_path, source(init, forward, part(*NO_PRODUCTS[name])), depth=1, hidden_size=8)
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.basis, ffn.hidden_size, ffn.intermediate_size) == ("inferred", 8, 24)
+    assert "between its factors" in ffn.doubts[0]
+    assert count_params(tmp_path).total == sum(weight.numel() for weight in model.parameters())
+    assert not check_model(tmp_path, weights=True).findings
+    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+    assert diff_models(tmp_path, tmp_path).status == "unconfirmed"
+
+
+def test_a_residual_ends_a_product(tmp_path):
+    init = THREE.replace("c.wide, c.size", "c.wide, c.size, bias=False") + "; self.side = Part(c.size, c.size)"
+    forward = "y = self.b(F.silu(self.c(x)) * self.a(x))\nreturn y + self.side(y)"
+    build(tmp_path, source(init, forward, part(*FOLLOWED["bare factors"])), depth=1)
+    assert not any(ffn.extra("factors") for ffn in inspect_model(tmp_path).layer_ffns)
+    assert verify_model(tmp_path, trust_remote_code=True).status != "mismatch"
+
+
+def test_a_square_matrix_beside_a_plain_ffn_is_no_factor(tmp_path):
+    init = TWO + "; self.mix = nn.Linear(c.size, c.size, bias=False)"
+    build(tmp_path, source(init, "return self.b(F.relu(self.a(self.mix(x))))"), depth=1)
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.basis, [item.name for item in ffn.unexplained]) == ("inferred", ["mlp.mix.weight"])
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -38,7 +38,8 @@ def _composed(path: str, composition: Composition, by_name: dict[str, Weight]) -
     if (len(factors) == 1) != (len(last.weight.shape) == 3):
         return None
     factors[-1] = replace(last, bias=by_name.get(f"{path}.{composition.bias}") if composition.bias else None)
-    return Weight(f"{path}.{composition.name}", (last.outputs, first.inputs), first.weight.values, factors=(*factors,))
+    name, shape = f"{path}.{composition.name}", (last.outputs, first.inputs)
+    return Weight(name, shape, first.weight.values, factors=tuple(factors), unexplained=composition.obstacle)
 
 
 def with_replaced_matrices(code: Code, neighbours: Neighbours) -> Code:

@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.evidence import Basis
 from ffn_inspect.detect.from_code.found import Code, CodeFfn
-from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
+from ffn_inspect.detect.layer_ffn import Extra, LayerFfn, Unexplained
 from ffn_inspect.detect.names import matrix_name
 from ffn_inspect.detect.neighbours import Neighbours
 from ffn_inspect.groups import by_key
@@ -20,7 +20,7 @@ def projection_extras(read: CodeFfn, stored: Mapping[str, Weight]) -> Iterator[E
     """`stored` has the weights under its path, by their names from there on."""
     for is_blocks, alike in by_key(read.compositions, lambda composition: len(composition.factors) == 1).items():
         roles = [composition.role for composition in alike]
-        yield Extra("factors", f"{', '.join(roles)}: stored {'block-diagonal' if is_blocks else 'as low-rank factors'}")
+        yield Extra("factors", f"{', '.join(roles)}: stored {'block-diagonal' if is_blocks else 'as factors'}")
     preparations = dict(read.preparations)
     if read.shape and read.shape.fused and "up" in preparations:
         preparations = {"gate": preparations["up"]} | preparations
@@ -47,9 +47,20 @@ def with_projection_extras(ffns: Sequence[LayerFfn], code: Code, neighbours: Nei
         if doubt := next(_departures(ffn, read, stored), None):
             basis: Basis = "unknown" if ffn.basis == "unknown" else "inferred"
             return replace(ffn, doubts=(printable(doubt), *ffn.doubts), basis=basis)
-        return replace(ffn, extras=(*ffn.extras, *projection_extras(read, stored)))
+        ffn = replace(ffn, extras=(*ffn.extras, *projection_extras(read, stored)))
+        return _with_steps_between_factors(ffn, read)
 
     return list(map(completed, ffns))
+
+
+def _with_steps_between_factors(ffn: LayerFfn, read: CodeFfn) -> LayerFfn:
+    """The factors of such a projection are unexplained."""
+    items = []
+    for composition in (each for each in read.compositions if each.obstacle):
+        for part in ffn.projections[composition.role].weight.parts:
+            name = printable(part.name.removeprefix(f"{ffn.stack}.{ffn.layer}."))
+            items.append(Unexplained("tensor", name, f"{name} is unexplained, as {composition.doubt}", part))
+    return ffn.with_unexplained(items)
 
 
 def _departures(ffn: LayerFfn, read: CodeFfn, stored: Mapping[str, Weight]) -> Iterator[str]:

@@ -11,12 +11,17 @@ class NamedFactor(Struct, frozen=True):
 
 
 class Composition(Struct, frozen=True, kw_only=True):
-    """A matrix that is stored as low-rank factors, or as the blocks of its diagonal."""
+    """A matrix that is stored as factors, or as the blocks of its diagonal."""
 
     role: str
     name: str  # that the whole matrix goes by
     factors: tuple[NamedFactor, ...]  # in the order in which the input meets them; blocks are one
     bias: str | None
+    obstacle: str | None = None  # why the factors cannot be multiplied out, to follow a name in a sentence
+
+    @property
+    def doubt(self) -> str:
+        return f"{self.role} {self.obstacle}"
 
 
 class InputNorm(Struct, frozen=True):

@@ -23,6 +23,7 @@ def with_unusual_projections(held: Held, by_role: Mapping[str, Matrix | None], c
         return None
     preparations = [(role, _from(prefix, m.preparation)) for role, m in matrices.items() if m.preparation]
     ffn = replace(ffn, compositions=tuple(filter(None, compositions)), preparations=tuple(preparations))
+    ffn = ffn.doubted(tuple(each.doubt for each in ffn.compositions if each.obstacle))
     if ffn.shape and ffn.shape.biases is not None:
         is_biased = dict.fromkeys(ffn.shape.biases, True) | {role: bool(m.biases) for role, m in composed.items()}
         ffn = replace(ffn, shape=replace(ffn.shape, biases=tuple(role for role in by_role if is_biased.get(role))))

@@ -39,8 +39,9 @@ class Matrix(Struct, frozen=True):
     holder: Instance | None = None  # the module that has the parameter, if the product is in one of its methods
     entry: Value = None  # what that module was called with, if it multiplies something else
     stack_axis: int | None = None  # of the input, if each index along it meets its own matrix of the stack
-    made_of: tuple["Matrix", ...] = ()  # its two factors, of which `parameter` is the last; or the stack of its blocks
-    diagonal: Term | None = None  # between the factors
+    made_of: tuple["Matrix", ...] = ()  # its factors, of which `parameter` is the last; or the stack of its blocks
+    diagonal: Term | None = None  # of a factor: the singular values between it and the one before
+    follows: str | None = None  # of a factor: any other step there
     biases: tuple[Term, ...] = ()  # what is added to a matrix that is `made_of` others
     preparation: Preparation | None = None
 
