@@ -34,7 +34,7 @@ class Folder(Source):
     def leads_outside(self, file: str) -> bool:
         """In the Hub's cache each file is a link, so the folder that the config really lies in is the model's too."""
         target, root, config = (Path(os.path.realpath(self._root / name)) for name in (file, "", "config.json"))
-        return not target.is_relative_to(root) and not target.is_relative_to(config.parent)
+        return not target.is_relative_to(root) and target.parent != config.parent
 
     def peek(self, file: str, start: int, stop: int) -> tuple[bytes, int]:
         with self._open(file, start) as stream:

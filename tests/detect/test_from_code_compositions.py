@@ -56,6 +56,13 @@ FOLLOWED = {
         "self.v, self.s, self.u = random(i, 4), random(4), random(o, 4)",
         "return F.linear(x @ self.v * self.s, self.u)",
     ),
+    "singular values between linears": (LINEARS + "; self.s = random(4)", "return self.u(self.s * self.v(x))"),
+    "the weights of linears": (LINEARS, "return F.linear(x, self.u.weight @ self.v.weight, self.u.bias)"),
+    "blocks with named sizes": (
+        BLOCKS,
+        "n = x.shape[0]; y = torch.einsum('nki,koi->nko', x.view(n, 4, -1), self.weight)\n"
+        "        return y.reshape(n, -1) + self.bias",
+    ),
     "multiplied first": (
         "self.v, self.u, self.shift = random(4, i), random(o, 4), random(o)",
         "return F.linear(x, self.u @ self.v, self.shift)",

@@ -65,6 +65,24 @@ def test_a_file_outside_the_folder_is_not_read(tmp_path, path):
     assert answers(inspect_model(folder)) == {("unknown", None)}
 
 
+@pytest.mark.parametrize("above", ["os.path.dirname(HERE)", "Path(__file__).parent.parent.parent"])
+def test_a_path_above_the_folder_does_not_begin_within_it(tmp_path, above):
+    reading(tmp_path, f"json.load(open(os.path.join({above}, 'part/config.json')))")
+    assert answers(inspect_model(tmp_path)) == {("unknown", None)}
+
+
+def test_a_linked_config_opens_no_folders_beside_it(tmp_path):
+    folder = reading(tmp_path / "model", "json.load(open('part/config.json'))")
+    for name in ("config.json", "part"):
+        (folder / name).symlink_to((folder / name).rename(tmp_path / name))
+    assert answers(inspect_model(folder)) == {("unknown", None)}
+
+
+def test_keys_from_a_file_that_is_not_read_may_replace_any(tmp_path):
+    reading(tmp_path, "(c.__dict__.update(json.load(open('absent.json'))), {'act': c.act})[1]")
+    assert answers(inspect_model(tmp_path)) == {("unknown", None)}
+
+
 def test_source_that_is_linked_into_a_folder_is_read(tmp_path):
     build(tmp_path / "model", source(*FOLLOWED["glu"]))
     (tmp_path / "model/modeling.py").rename(tmp_path / "beside.py")

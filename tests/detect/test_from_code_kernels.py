@@ -88,6 +88,8 @@ def test_an_elementwise_kernel_is_followed(tmp_path, case):
 
 NOT_FOLLOWED = {
     "a sum over lanes": FLAT.replace("* u,", "* u / tl.sum(u),"),
+    "a load that a value masks": FLAT.replace("second + at, mask=at < count", "second + at, g > 0, 0.0"),
+    "a store that a value masks": FLAT.replace("* u, mask=at < count", "* u, mask=(at < count) & (g > 0)"),
     "a shifted channel": FLAT.replace("second + at", "second + at + 1"),
     "reversed channels": FLAT.replace("second + at", "second + count - at"),
     "a step that is not described": FLAT.replace("tl.sigmoid(g)", "tl.sin(g)"),

@@ -67,6 +67,7 @@ NEAR_MISSES = {
     "not scaled back": ("clamp_(-1, 1) / scale", "clamp_(-1, 1)"),
     "half of the rounding": ("(of_inputs(x) - x).detach()", "(of_inputs(x) - x).detach() / 2"),
     "centred weights": ("(w * scale)", "((w - w.mean()) * scale)"),
+    "a second clamp": ("(w * scale).round().clamp_(-1, 1)", "(w * scale).round().clamp(-8, 7).clamp(max=2)"),
     "only in some calls": (
         "        return F.linear",
         "        if x.sum() > 0: return F.linear(x, w, self.bias)\n        return F.linear",
@@ -91,6 +92,20 @@ def test_a_near_miss_is_only_inferred(tmp_path, name):
     build(tmp_path, source(MEMBERS, GATED, BITS.replace(old, new)), depth=1)
     assert [(ffn.basis, ffn.form.spec) for ffn in inspect_model(tmp_path).layer_ffns] == [("inferred", "swiglu")]
     assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+
+
+@pytest.mark.parametrize(
+    ("statement", "basis"),
+    [
+        ("self.weight.data = of_weights(self.weight.data)", "inferred"),
+        ("self.weight.data.copy_(of_weights(self.weight))", "inferred"),
+        ("self.weight.data = self.weight.data.to(x.dtype)", "code"),
+    ],
+)
+def test_a_forward_that_overwrites_its_weights(tmp_path, statement, basis):
+    text = f"{BITS.partition(CALL)[0]}        {statement}\n        return F.linear(x, self.weight, self.bias)"
+    build(tmp_path, source(MEMBERS, GATED, text), depth=1)
+    assert [(ffn.basis, ffn.form.spec) for ffn in inspect_model(tmp_path).layer_ffns] == [(basis, "swiglu")]
 
 
 @pytest.mark.parametrize("seed", range(8))

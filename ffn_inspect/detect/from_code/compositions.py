@@ -12,6 +12,7 @@ from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, Matri
 from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_module, terms_in
 from ffn_inspect.detect.from_code.projection_kinds import Composition, NamedFactor
 from ffn_inspect.detect.from_code.surroundings import origins
+from ffn_inspect.detect.from_code.wiring import tensors_under
 from ffn_inspect.wording import printable
 
 
@@ -30,14 +31,17 @@ def own_module(factors: tuple[Matrix, ...], contents: Contents) -> str | None:
 
 
 def name_beside(parameter: Term, matrix: Matrix, contents: Contents) -> str | None:
-    """Of a parameter that lies in the module of this matrix, or in a module of that one's."""
-    module, dot, _ = contents.matrices[matrix.parameter].rpartition(".")
-    for key, child in matrix.holder.children.items() if matrix.holder else ():
-        if child is parameter:
-            return f"{module}{dot}{key}"
-        for inner_key, inner in child.names.items() if is_module(child) else ():
-            if inner is parameter:
-                return f"{module}{dot}{key}.{inner_key}"
+    """Of a parameter that lies in the module of this matrix, in a module of that one's, or in one around it."""
+    words = contents.matrices[matrix.parameter].split(".")[:-1]
+    modules = [(words, matrix.holder)]
+    around: Value = contents.module
+    for count in range(len(words) + 1):
+        modules.append((words[:count], around))
+        around = around.children.get(words[count]) if is_module(around) and count < len(words) else None
+    for path, module in modules:
+        tensors = tensors_under(module, "".join(f"{word}." for word in path), "", depth=1) if is_module(module) else ()
+        if name := next((name for name, tensor in tensors if tensor is parameter), None):
+            return name
     return None
 
 

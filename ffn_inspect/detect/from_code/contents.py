@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.from_code.found import CodeFfn, Size, Tower
-from ffn_inspect.detect.from_code.interpreter.values import Term
+from ffn_inspect.detect.from_code.interpreter.values import Instance, Term
 from ffn_inspect.detect.names import is_numbered
 from ffn_inspect.forms import Form
 
@@ -28,6 +28,7 @@ class Contents(Struct):
     not_downs: list[str] = []  # the matrices of a mixture that take its input, or its experts' output
     networks: list[str] = []  # the paths of members of lists of experts that are whole networks, or alone
     towers: list[Tower] = []
+    module: Instance | None = None  # of which these are the contents
     biased: dict[Term, bool | None] = {}  # `None` if it is not known
     biases: dict[Term, Term] = {}  # of those that surely have one
 

@@ -111,7 +111,7 @@ class Walker:
     def _gathered(self, module: Instance, name: str, in_layer: bool) -> Contents:
         if module.kind.stands_in_for("ParameterList"):
             return _of_parameter_list(module)
-        contents = Contents()
+        contents = Contents(module=module)
         children = module.children
         self._machine.spend(len(children))
         if not isinstance(self._machine.current(module.names.get("_modules", {})), dict):

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import product
 from operator import mul, truediv
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -121,18 +122,22 @@ def _rounding_between(machine: Machine, x: Value, result: Value) -> Rounding | N
 
 
 def _candidates(terms: list[Term], clamp: Term) -> Iterator[Rounding]:
-    """The bounds are read from the clamp, as no short sample reaches all that they could be."""
+    """The bounds are read from the clamp, as no short sample reaches all that they could be.
+
+    For the same reason no other large constant may occur, as it could be a further bound.
+    """
     low, high = float(clamp.argument(1, "min")), float(clamp.argument(2, "max"))
-    operands = (operand for term in terms for operand in term.args)
-    tops = dict.fromkeys([1.0, *(float(each) for each in operands if isinstance(each, int | float) and each >= 1)])
+    operands = (operand for term in terms for operand in (*term.args, *term.named.values()))
+    large = {float(each) for each in operands if isinstance(each, int | float) and abs(each) > 1}
+    tops = [1.0, *sorted(each for each in large if each > 0)]
     small = small_constants(terms)
     if not (low.is_integer() and high.is_integer()) or len(tops) + len(small) > _MOST_CONSTANTS:
         return
     guards = [(0.0, 0.0), *((each, 0.0) for each in small), *((0.0, each) for each in small)]
     for is_max, by_row, top, (floor, eps) in product((True, False), (True, False), tops, guards):
-        yield Rounding(
-            size="max" if is_max else "mean", by_row=by_row, top=top, low=low, high=high, floor=floor, eps=eps
-        )
+        if large <= {low, high, top}:
+            size: Literal["max", "mean"] = "max" if is_max else "mean"
+            yield Rounding(size=size, by_row=by_row, top=top, low=low, high=high, floor=floor, eps=eps)
 
 
 def _steps_and_result(x: Grid, rounding: Rounding) -> tuple[Grid, Grid]:

@@ -26,6 +26,7 @@ from ffn_inspect.detect.from_code.interpreter.values import (
     Value,
     is_among_modules,
     is_module,
+    is_term,
     terms_in,
 )
 
@@ -105,6 +106,7 @@ def _of_instance(machine: Machine, instance: Instance, name: str) -> Value:
     if name == "__dict__":
         _refuse_if_shared(machine, instance)
         machine.outside_writes += 1
+        machine.owners_of_dicts[id(instance.names)] = instance
         return instance.names
     value = _inherited(machine, instance, instance.kind, name)
     if ANY_NAME in instance.names and not isinstance(value, Partial):
@@ -208,7 +210,7 @@ def set_attribute(machine: Machine, owner: Value, name: str, value: Value) -> No
         machine.library_writes += 1
         machine.held[id(value)] = value
         machine.write(owner, name, value)
-    elif name == "data" and tensors.width_of(owner):
+    elif name == "data" and (tensors.width_of(owner) or is_term(owner, "parameter")):
         tensors.overwrite(machine, owner, value)
     elif isinstance(owner, Term) and name == "bias":
         machine.unknown_calls.add("register_parameter")

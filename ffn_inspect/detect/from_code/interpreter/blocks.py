@@ -5,6 +5,7 @@ import re
 from msgspec.structs import replace
 
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.pairs import FIRST_SIZES
 from ffn_inspect.detect.from_code.interpreter.projections import Matrix
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term
 
@@ -23,16 +24,12 @@ def joined_blocks(machine: Machine, term: Term) -> Term | None:
     groups, stack = product.args
     if is_turned and stack.stack_axis == 0 and _swaps_first_axes(groups):
         groups = groups.args[0]
-        if (
-            not is_term(groups, "view", "reshape")
-            or len(groups.args) != 4
-            or is_term(groups.args[1], "the first sizes")
-        ):
+        if not is_term(groups, "view", "reshape") or len(groups.args) != 4 or is_term(groups.args[1], FIRST_SIZES):
             return None  # with more than three axes, the second would not be that of the groups
     elif is_turned or stack.stack_axis != -2:
         return None
     inputs, outputs = stack.experts * stack.inputs, stack.experts * stack.outputs
-    if not _splits(groups, stack) or not _joins(term, outputs):
+    if not _splits(groups, stack) or not _joins(term, groups, outputs):
         return None
     x = _without_idle_padding(groups.args[0], inputs)
     if getattr(x, "width", None) not in (None, inputs):
@@ -68,13 +65,15 @@ def _splits(term: Value, stack: Matrix) -> bool:
     return isinstance(sizes, tuple | list) and tuple(sizes) in fitting
 
 
-def _joins(term: Term, outputs: int) -> bool:
+def _joins(term: Term, split: Term, outputs: int) -> bool:
     if term.op == "einops.rearrange":
         return _matched(_JOIN, term) is not None
     if term.op == "flatten":
         return (term.argument(1, "start_dim"), term.argument(2, "end_dim", -1)) == (-2, -1)
     sizes = _sizes(term)
-    return sizes[-1:] == (outputs,) or (sizes[-1:] == (-1,) and is_term(sizes[0], "the first sizes"))
+    if sizes[-1:] != (-1,):
+        return sizes[-1:] == (outputs,)
+    return is_term(sizes[0], FIRST_SIZES) or (is_term(split, "view", "reshape") and sizes[:-1] == _sizes(split)[:-2])
 
 
 def _matched(expected: re.Pattern[str], rearrangement: Term) -> re.Match[str] | None:

@@ -21,7 +21,7 @@ class PathText(str):
 
 
 def attribute_of_path(path: PathText, name: str) -> Value:
-    folder = PathText(posixpath.dirname(path))
+    folder = PathText(_folder_of(path))
     if name == "parent":
         return folder
     methods: dict[str, Callable[..., Value]] = {
@@ -33,6 +33,12 @@ def attribute_of_path(path: PathText, name: str) -> Value:
         "read_text": lambda machine, *args, **named: machine.term("read", machine.term(OPEN, path)),
     }
     return native(name, methods[name]) if name in methods else MISSING
+
+
+def _folder_of(path: str) -> str:
+    """What lies above the model's folder must not pass for a relative path, which would begin within it."""
+    is_outermost = path == BESIDE_THE_CODE or posixpath.basename(path) == ".."
+    return f"{path}/.." if is_outermost else posixpath.dirname(path)
 
 
 def _path(machine: Machine, *names: Value) -> Value:
@@ -77,7 +83,7 @@ def _copied(machine: Machine, value: Value) -> Value:
 
 FUNCTIONS: dict[str, Value] = {
     "os.path.join": on_plain_values("join", posixpath.join),
-    "os.path.dirname": on_plain_values("dirname", posixpath.dirname),
+    "os.path.dirname": on_plain_values("dirname", _folder_of),
     "os.path.abspath": native("abspath", _absolute),
     "os.path.realpath": native("realpath", _absolute),
     "pathlib.Path": native("Path", _path),

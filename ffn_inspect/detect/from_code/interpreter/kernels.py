@@ -88,6 +88,8 @@ def _results(machine: Machine, trace: list[Term]) -> dict[Term, Value] | None:
     stored: dict[Term, list[Value]] = {}
     try:
         for term in trace:
+            if term.op in (_LOAD, _STORE) and _is_masked_by_values(machine, term):
+                return None
             if term.op == _LOAD and _tensor_at(machine, term.args[0]) in stored:
                 return None
             if term.op == _STORE:
@@ -95,6 +97,13 @@ def _results(machine: Machine, trace: list[Term]) -> dict[Term, Value] | None:
     except (LookupError, ZeroDivisionError):
         return None
     return {tensor: machine.either(values) for tensor, values in stored.items()}
+
+
+def _is_masked_by_values(machine: Machine, access: Term) -> bool:
+    """Such a mask is a part of the function, as a ReLU is that stores only what is positive."""
+    terms = list(terms_in(access.args[-1], lambda term: term.op == _GIVEN))
+    machine.spend_on(terms)
+    return any(term.op == _LOAD for term in terms)
 
 
 def _before_reshapes(tensor: Value) -> Value:
@@ -205,6 +214,6 @@ def _jiterator(machine: Machine, code_string: Value) -> Value:
 FUNCTIONS: dict[str, Value] = {
     "torch.cuda.jiterator._create_jit_fn": native("a jiterator kernel", _jiterator),
     "_reader.launch": Native("launch", _launch),
-    "_reader.load": native("load", lambda machine, pointer, *mask, **hints: machine.term(_LOAD, pointer)),
-    "_reader.store": native("store", lambda machine, pointer, value: machine.term(_STORE, pointer, value)),
+    "_reader.load": native("load", lambda machine, pointer, mask: machine.term(_LOAD, pointer, mask)),
+    "_reader.store": native("store", lambda machine, pointer, value, mask: machine.term(_STORE, pointer, value, mask)),
 }

@@ -85,6 +85,8 @@ class Machine(ABC):
         self.in_shared: dict[int, Value] = {}  # the containers of modules that stand for several
         self.views: dict[int, list[tuple[Value, Value]]] = {}  # by a dict's id: it, and a list of its keys or values
         self.cached_results: dict[object, Value] = {}  # of `functools.cache`, by the function and its arguments
+        self.owners_of_dicts: dict[int, Instance] = {}  # by the id of a `__dict__` that was asked for
+        self.overwritten_weights: dict[Term, Term] = {}  # by a parameter, what a forward has put into it
         self.frames: list[Frame] = []
         self.trace: list[Term] | None = None  # every term made, while a forward is followed
         self.foreign_uses = 0  # calls and imports that could fail where the code is run

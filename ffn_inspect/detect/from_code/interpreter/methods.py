@@ -5,7 +5,7 @@ from functools import partial
 
 from ffn_inspect.detect.from_code.interpreter.json_files import PathText, attribute_of_path
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.natives import dict_of, native
+from ffn_inspect.detect.from_code.interpreter.natives import dict_of, native, set_by_name
 from ffn_inspect.detect.from_code.interpreter.operators import (
     CONTAINERS,
     LONGEST,
@@ -118,6 +118,8 @@ def _container_method(owner: Value, name: str, machine: Machine, /, *args: Value
     if name == "update" and isinstance(owner, dict):
         args, named = (dict_of(machine, *args, **named),), {}
         is_known = args[0] is not MISSING
+        if not is_known and id(owner) in machine.owners_of_dicts:
+            return set_by_name(machine, machine.owners_of_dicts[id(owner)], MISSING)
     elif name in ("index", "count", "remove", "sort", "update"):
         is_known = is_plain(machine, (owner, args, named)) and not any(isinstance(v, range) for v in (owner, *args))
     else:

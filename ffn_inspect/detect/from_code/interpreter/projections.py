@@ -78,6 +78,7 @@ def projection(machine: Machine, term: Term) -> Value:
     bias = term.args[0] if term.op.endswith("mm") and len(term.args) == 3 else None
     if term.op.startswith(("linear", "conv")):
         bias = term.argument(2, "bias")
+    matrices = [replace(m, altered=machine.overwritten_weights.get(m.parameter, m.altered)) for m in matrices]
     placed = [_with_holder(machine, matrix, x) for matrix in matrices]
     if placed[0].experts:
         placed = [replace(matrix, stack_axis=_stack_axis(term, weight)) for matrix in placed]

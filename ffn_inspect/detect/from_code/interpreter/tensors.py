@@ -48,8 +48,16 @@ def initial_shape(data: Value) -> tuple[Value, ...]:
             return tuple(size)
         is_data = data.op == "attribute" and data.args[1] == "data"
         keeps_shape = is_data or data.op in ELEMENTWISE or _RANDOM_FILLS.fullmatch(data.op)
+        if data.op in ("mul", "div", "add", "sub") and len(tensors) == 2 and _is_widened_by(*tensors):
+            tensors.reverse()
         data = tensors[0] if keeps_shape and tensors else None
     return data.args[0] if isinstance(data, Term) else ()
+
+
+def _is_widened_by(first: Term, second: Term) -> bool:
+    """Whether broadcasting gives the shape of the second, as for a column of gains times a matrix."""
+    axes = [sum(size != 1 for size in each.args[0]) if each.op == "filled" else 0 for each in (first, second)]
+    return axes[0] < axes[1] and first.op == "filled"
 
 
 def is_projected(value: Value) -> bool:
@@ -192,7 +200,11 @@ def _parts(machine: Machine, term: Term) -> tuple[Term, ...] | None:
 
 def overwrite(machine: Machine, old: Value, new: Value) -> Value:
     """An operation in place. Each variable that holds the tensor gets the result, and its views become unknown."""
-    if not isinstance(old, (Term, Either)) or is_term(_base(old), "parameter"):
+    if not isinstance(old, (Term, Either)):
+        return old
+    if is_term(parameter := _base(old), "parameter"):
+        if machine.trace is not None and _base(new) is not parameter:  # a cast gives the parameter itself
+            machine.overwritten_weights[parameter] = Term("what is written into it", (new,), machine.place)
         return old
     if is_term(new, "setitem"):
         new = regrouped(machine, new) or new
