@@ -70,8 +70,9 @@ class FfnComparer:
         self.pair = pair
         self._basis, self.norm = self._compare_norms(auxiliary)
         network = pair.a.mixture.routing.network if pair.a.mixture else ()
-        if network and network[0] != "linear" and any(norm.relation == "rescaled" for norm in self.norm.values()):
-            job.ledger.skip("what the rescaled norm does to the router, which is not linear in its input", pair.place)
+        if network and network[0] != "linear" and not self._basis.is_same:
+            change = "a rescaled norm or a rotation"
+            job.ledger.skip(f"what {change} does to the router, which is not linear in its input", pair.place)
         self.beside = {both: verdict for both in auxiliary if (verdict := self._judge_beside(both))}
         own_weights_agree = all(
             verdict.relation == "identical" for both, verdict in self.beside.items() if both.place == pair.place

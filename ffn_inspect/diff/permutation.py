@@ -151,8 +151,6 @@ class Search:
         first_fixed = count - mixture.routing.fixed_experts
         if any((number < first_fixed) != (source < first_fixed) for number, source in known.items()):
             return False
-        if mixture.routing.network:  # its rows are not followed
-            return False
         if not mixture.routing.is_known:
             self._job.ledger.skip("whether the unknown routing rule allows the experts' new order", self._pair.place)
         size = max(1, count // mixture.routing.simplified().groups)
@@ -162,7 +160,8 @@ class Search:
     def _choosers(self, known: Mapping[int, int]) -> dict[Auxiliary, Verdict | None]:
         """`known` has the source of each expert that was read. A weight that did not follow them has `None`."""
         verdicts = {}
-        for both in router_of(self._pair, _CHOOSERS):
+        of_network = self._pair.a.mixture.routing.roles_by_expert if self._pair.a.mixture else []
+        for both in router_of(self._pair, (*_CHOOSERS, *of_network)):
             a, b = self._comparer.open(both)
             if both.part == "hash_table":
                 verdicts[both] = _table_followed(a, b, known)

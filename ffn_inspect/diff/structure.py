@@ -12,7 +12,7 @@ from ffn_inspect.detect.input_norm import norm_kind
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import Description, Extra, LayerFfn
 from ffn_inspect.detect.reconcile import may_have_zero_biases
-from ffn_inspect.detect.routing.rule import Mixture, Routing
+from ffn_inspect.detect.routing.rule import NORM_STEPS, Mixture, Routing
 from ffn_inspect.diff.pairing import Counterparts, Pairing, place_of
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
 from ffn_inspect.errors import InspectError
@@ -138,12 +138,25 @@ def _compare_routing(
     if is_comparable and one.is_known and other.is_known:
         if one != other:
             ledger.differ(place, "routing", *_told_apart(one, other))
+        elif a.has_unread_steps and b.has_unread_steps and not configs_agree:
+            ledger.skip("the routing rule, whose code is not followed and may read a key that differs", place)
+        else:
+            _compare_router_constants(place, a, b, ledger)
     elif one.top_k and other.top_k and one.top_k != other.top_k:
         ledger.differ(place, "routing", f"top {one.top_k}", f"top {other.top_k}")
     elif not configs_agree:
         ledger.skip("the routing rule, which is not known on both sides", place)
     if a.output_scale != b.output_scale:
         ledger.differ(place, "output scale", f"{a.output_scale:g}", f"{b.output_scale:g}")
+
+
+def _compare_router_constants(place: Place, a: Mixture, b: Mixture, ledger: Ledger) -> None:
+    """Those of a network, which are no part of the rule."""
+    has_a_norm = not set(a.routing.network).isdisjoint(NORM_STEPS)
+    if has_a_norm and not math.isclose(a.norm_eps, b.norm_eps, rel_tol=1e-6):
+        ledger.differ(place, "router's epsilon", f"{a.norm_eps:g}", f"{b.norm_eps:g}")
+    if a.bounds != b.bounds:
+        ledger.differ(place, "router's clamps", str(a.bounds or "none"), str(b.bounds or "none"))
 
 
 def _told_apart(a: Routing, b: Routing) -> tuple[str, str]:

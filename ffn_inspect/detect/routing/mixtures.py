@@ -9,7 +9,7 @@ from ffn_inspect.checkpoint import Weight
 from ffn_inspect.detect.architecture import Architecture
 from ffn_inspect.detect.catalog.special_cases import ERNIE_MODULES, OUTPUT_NORM_MODULE
 from ffn_inspect.detect.config import Config, part_of
-from ffn_inspect.detect.evidence import Decision, key_evidence
+from ffn_inspect.detect.evidence import SURE, Decision, key_evidence
 from ffn_inspect.detect.from_code.found import CodeRouter
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn
 from ffn_inspect.detect.neighbours import Neighbours
@@ -101,6 +101,7 @@ class _MixtureFinder:
         mixture = _mixture(first, experts, path, decision, self._part, parts, wiring)
         if router:
             mixture = replace(mixture, needs_router=router.path is not None, router_rows=router.rows)
+            mixture = replace(mixture, has_unread_steps=not router.rule and mixture.basis not in SURE)
         if not modalities:
             return [_within(mixture, ffn) for ffn in in_layer]
         offsets = {"text": 0, "image": (experts or 0) if len(in_layer) > 1 else 0}

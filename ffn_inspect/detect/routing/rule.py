@@ -119,6 +119,13 @@ class Routing(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omi
         return [*roles, *(f"{role}_bias" for role in roles)]
 
     @property
+    def roles_by_expert(self) -> list[str]:
+        """Those of the network from its last matrix on, which have a row or a value for each logit."""
+        roles = [f"router_{at}" for at in range(len(self.network))]
+        roles = roles[roles.index(self.matrix_roles[-1]) :] if roles else []
+        return [*roles, *(f"{role}_bias" for role in roles)]
+
+    @property
     def _choice_text(self) -> str:
         if self.hashed:
             return f"{self.top_k or '?'} by token id"
@@ -230,6 +237,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     bounds: dict[str, tuple[float | None, float | None]] = {}  # by role, to which a weight is clamped before its use
     obstacle: str | None = None  # why the whole layer cannot be recomputed from these values, if it cannot
     lacks_only_top_k: bool = False  # there would be no obstacle if that were known
+    has_unread_steps: bool = False  # in the model's own code, and any key of the config may bear on them
     needs_router: bool = True  # false if the model's own code shows no one matrix that chooses among its experts
     router_rows: int | None = None  # as the model's own code builds its router
     experts: int = 0  # the stored ones that its router chooses among
