@@ -343,3 +343,105 @@ def test_a_tensor_that_may_decide_a_branch_is_not_taken_for_unused(tmp_path):
     router = f"{GATE}; self.register_buffer('muted', torch.zeros(6))"
     mixture(tmp_path, router, f"logits = self.gate(x)\n{TOP_2}{mixing}")
     assert [item.name for item in inspect_model(tmp_path).layer_ffns[0].unexplained] == ["mlp.muted"]
+
+
+LOGITS = "logits = self.gate(x)\n"
+WEIGHED = "expert(x[token]) * weights[token, slot, None]"
+USUAL = f"{LOGITS}{TOP_2}{BY_SLOT}"
+OTHER_MIXTURES = {
+    "softmax over tokens": ("logits.softmax(-1)", "logits.t().softmax(-1).t()"),
+    "softmax in each group": ("logits.softmax(-1)", "(logits.view(-1, 2, 3) / 2).softmax(-1).view(-1, 6)"),
+    "softmax along a sequence": ("logits.softmax(-1)", "logits.view(shape[0], shape[1], 6).softmax(1).view(-1, 6)"),
+    "best of each group": (
+        ".topk(2)",
+        ".view(len(x), 2, -1).topk(1)\nweights, chosen = weights[..., 0], chosen[..., 0]",
+    ),
+    "norm of each head": ("gate(x)", "gate(F.normalize(x.view(-1, 4, 4), dim=-1).view(-1, 16))"),
+    "floor that is a tensor": ("(2)", "(2)\nweights = weights / weights.sum(-1, True).clamp(min=torch.tensor(0.9))"),
+    "choice by another top k": ("(2)", "(2)\nchosen = (-logits).topk(2)[1]"),
+    "choice overwritten": ("(2)", "(2)\nchosen[:, 1] = 0"),
+    "capacity": ("    y.index", "    token, slot = token[:4], slot[:4]\n    y.index"),
+    "scaled input": (LOGITS, f"x = 2 * x\n{LOGITS}"),
+    "normed input": (LOGITS, f"x = F.normalize(x, dim=-1)\n{LOGITS}"),
+    "residual around each expert": ("expert(x[token])", "(x[token] + expert(x[token]))"),
+    "norm after each expert": ("expert(x[token])", "F.normalize(expert(x[token]), dim=-1)"),
+    "assigned and not added": (f"y.index_add_(0, token, {WEIGHED})", f"y[token] = {WEIGHED}"),
+}
+
+
+@pytest.mark.parametrize("name", OTHER_MIXTURES)
+def test_a_mixture_that_only_looks_like_the_usual_one_is_not_read(tmp_path, name):
+    old, new = OTHER_MIXTURES[name]
+    assert old in USUAL
+    assert mixture(tmp_path, GATE, USUAL.replace(old, new)).basis != "code"
+
+
+@pytest.mark.parametrize(
+    ("choosing", "expected"),
+    [
+        (f"{TOP_2}\nweights = weights / 4", "softmax, top 2, × 0.25"),
+        ("chosen = logits.topk(2)[1]\nweights = logits.gather(1, chosen).sigmoid()", "sigmoid, top 2"),
+        (
+            "chosen = (logits + self.nudge).topk(2)[1]\nweights = logits.gather(1, chosen).softmax(-1)",
+            "softmax, top 2 with selection bias on the logits, renormalised",
+        ),
+        (
+            "scores = logits.sigmoid()\nchosen = (self.nudge + scores).topk(2)[1]\nweights = scores.gather(1, chosen)",
+            "sigmoid, top 2 with selection bias",
+        ),
+    ],
+)
+def test_other_spellings_of_a_rule(tmp_path, choosing, expected):
+    read = mixture(tmp_path, f"{GATE}; self.nudge = nn.Parameter(torch.randn(6))", f"{LOGITS}{choosing}{BY_SLOT}")
+    assert (read.basis, read.routing.text) == ("code", expected)
+    assert verified_rule(tmp_path).origin == "detected"
+
+
+def test_outputs_may_be_assigned_for_each_slot_and_then_added(tmp_path):
+    by_slot = """
+y = 0
+for slot in range(2):
+    part = torch.zeros_like(x)
+    for n, expert in enumerate(self.experts):
+        token = chosen[:, slot] == n
+        part[token] = expert(x[token]) * weights[token, slot, None]
+    y = y + part
+"""
+    assert mixture(tmp_path, GATE, f"{LOGITS}{TOP_2}{by_slot}").basis == "code"
+    assert verified_rule(tmp_path).origin == "detected"
+
+
+def test_a_router_and_its_noise_are_no_ffn(tmp_path):
+    router = "self.w_gate, self.w_noise = (nn.Parameter(torch.randn(c.size, 6)) for _ in range(2))"
+    assert mixture(tmp_path, router, f"logits = x @ self.w_gate\n{TOP_2}{BY_SLOT}").basis == "code"
+    assert [ffn.role for ffn in inspect_model(tmp_path).layer_ffns] == ["routed_experts"]
+    assert verified_rule(tmp_path).origin == "detected"
+
+
+def test_a_tensor_that_is_compared_is_not_taken_for_unused(tmp_path):
+    leaving = "if x.abs().mean() > self.limit * 2:\n    return x.view(shape)\n"
+    mixture(tmp_path, f"{GATE}; self.limit = nn.Parameter(torch.ones(1))", leaving + USUAL)
+    assert [item.name for item in inspect_model(tmp_path).layer_ffns[0].unexplained] == ["mlp.limit"]
+
+
+BY_SEQUENCE = "self.gate(x.view(shape).mean(1)).repeat_interleave(shape[1], 0)"
+EXPERTS_CHOOSE = """weights, tokens = self.gate(x).softmax(-1).t().topk(min(4, len(x)))
+y = torch.zeros_like(x)
+for n, expert in enumerate(self.experts):
+    y.index_add_(0, tokens[n], expert(x[tokens[n]]) * weights[n, :, None])
+"""
+
+
+@pytest.mark.parametrize(
+    ("router", "forward", "experts"),
+    [
+        (GATE, USUAL.replace("self.gate(x)", BY_SEQUENCE), EXPERTS),
+        (STACKS, f"weights = {BY_SEQUENCE}.softmax(-1){AT_ONCE}", ""),
+        (GATE, EXPERTS_CHOOSE, EXPERTS),
+    ],
+)
+def test_a_rule_that_holds_only_for_a_lone_token_is_not_verified(tmp_path, router, forward, experts):
+    mixture(tmp_path, router, forward, experts)
+    verification = verify_model(tmp_path, trust_remote_code=True)
+    router_verdict = next(verdict for verdict in verification.blocks if verdict.part == "router")
+    assert (verification.status, router_verdict.status) == ("unconfirmed", "unconfirmed")

@@ -105,9 +105,16 @@ def with_forms_from_code(ffns: Sequence[LayerFfn], code: Code) -> list[LayerFfn]
     # Embeddings or tables in the module of an FFN that was followed can chain up like a second one.
     followed = {ffn.path for ffn, names in named if ffn.module and names["down"] in code.ffns}
     downs = ((ffn, down) for ffn, down in downs if down in code.ffns or ffn.path not in followed)
+    # A router's matrix and that of its noise have the shapes of an FFN's.
+    routers = {f"{each.path}.{name}" for each in code.routers.values() for name in each.roles}
+    downs = ((ffn, down) for ffn, down in downs if down in code.ffns or not _holds_any(ffn, routers))
     kept = [_with_form(ffn, code.ffns.get(down)) for ffn, down in downs if down not in code.not_downs]
     shared = {ffn.path for ffn in code.ffns.values() if ffn.is_shared}
     return [replace(ffn, role="shared_experts") if ffn.role == "dense" and ffn.path in shared else ffn for ffn in kept]
+
+
+def _holds_any(ffn: LayerFfn, weight_names: set[str]) -> bool:
+    return any(projection.weight.name in weight_names for projection in ffn.projections.values())
 
 
 def _stored_names(ffn: LayerFfn) -> dict[str, str]:

@@ -97,7 +97,7 @@ class LogitWays:
             return None
         if value.op == "project":
             return self._projected(value)
-        factor, operand = _constant_factor(value)
+        factor, operand = constant_factor(value)
         if factor is not None:
             return self._scaled(operand, factor) if factor > 0 else None
         for step, operand in self._readings(value):
@@ -196,7 +196,8 @@ def divisor_of(term: Term) -> Divisor | None:
     guard, by = constant_and_other(bare(term.args[1]), "add")
     if is_term(by, "clamp", "clamp_min") and by.argument(2, "max") is None:
         floor = by.argument(1, "min")
-        if isinstance(floor, int | float) and floor > _TINY:
+        is_a_tensor = any(each.op in ("parameter", "buffer", "tensor") for each in terms_in(floor))
+        if is_a_tensor or (isinstance(floor, int | float) and floor > _TINY):
             return None
         by = by.args[0]
     by = bare(by)
@@ -265,7 +266,7 @@ def _first_of(members: dict[str, Value], *names: str) -> Term | None:
     return next((members[name] for name in names if is_term(members.get(name), "parameter")), None)
 
 
-def _constant_factor(term: Term) -> tuple[float | None, Value]:
+def constant_factor(term: Term) -> tuple[float | None, Value]:
     if term.op == "div" and len(term.args) == 2 and isinstance(term.args[1], int | float) and term.args[1]:
         return None if term.named else 1 / float(term.args[1]), term.args[0]
     return constant_and_other(term, "mul")

@@ -4,10 +4,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision, Evidence
+from ffn_inspect.detect.from_code.axes import has_another_axis
 from ffn_inspect.detect.from_code.interpreter.machine import MANY
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of, terms_in
-from ffn_inspect.detect.from_code.logits import Logits, LogitWays, bare, constant_and_other, divisor_of
-from ffn_inspect.detect.from_code.surroundings import BLANKS, PICKS, SUMS, constant_in, ends_a_way, origins
+from ffn_inspect.detect.from_code.logits import Logits, LogitWays, bare, constant_and_other, constant_factor, divisor_of
+from ffn_inspect.detect.from_code.surroundings import BLANKS, PICKS, SUMS, ends_a_way
+from ffn_inspect.detect.from_code.weighted_sums import drops_tokens, has_changed_input, has_changed_outputs, overwrites
 from ffn_inspect.detect.routing.rule import Routing, Score
 
 # What passes the numbers of the chosen experts on, and what finds each expert's tokens by them.
@@ -34,14 +36,16 @@ def rule_in(
     trace: list[Term], result: Value, ways: LogitWays, routed: set[Term], is_layer: bool
 ) -> tuple[Decision[Routing], Logits] | None:
     """`routed` are the parameters of the routed experts. A whole layer may norm their sum."""
-    if len(trace) > MOST_TERMS:
+    if len(trace) > MOST_TERMS or drops_tokens(trace) or (has_changed_input(ways.inputs) and not is_layer):
         return None
     weighings: dict[Term, Weights] = {}
+    factors = []
     for term in trace:
         is_product = term.op == "mul" and len(term.args) == 2 and constant_and_other(term, "mul")[0] is None
         for factor, outputs in (term.args, term.args[::-1]) if is_product else ():
-            if (weights := weights_in(factor, ways)) and not _is_scaled(outputs):
+            if (weights := weights_in(factor, ways)) and not has_changed_outputs(outputs, ways.inputs, routed):
                 weighings[term] = weights
+                factors.append(factor)
     if not weighings.keys().isdisjoint(terms_in([term.args for term in weighings], ends_a_way)):  # it weighs twice
         return None
     all_logits = {weights.logits for weights in weighings.values()}
@@ -51,10 +55,27 @@ def rule_in(
     rules = _Outcomes(known, routed | logits.tensors, ways.experts, (*SUMS, "norm") if is_layer else SUMS).of(result)
     if len(rules) != 1 or (rule := rules.pop()) is None:
         return None
-    choice = next(term for term in terms_in(list(weighings)) if term.op in ("topk", "max") and k_of(term) == rule.top_k)
-    if not _is_obeyed(choice, trace):
+    steps = _steps_to(factors, ways)
+    if any(map(has_another_axis, steps)) or (rule.top_k != 1 and overwrites(weighings, result)):
+        return None
+    choice = next((term for term in steps if term.op in ("topk", "max") and k_of(term) == rule.top_k), None)
+    if choice is None or not _is_obeyed(choice, trace):
         return None
     return Decision(rule, (Evidence("code", f"{choice.place} chooses the experts"),)), logits
+
+
+def _steps_to(weights: list[Value], ways: LogitWays) -> list[Term]:
+    """From the router's input on. Those that find an expert's tokens, or the best groups, are none of them."""
+    steps: dict[Term, None] = {}
+    waiting = list(weights)
+    while waiting:
+        for term in options_of(waiting.pop()):
+            if isinstance(term, Term) and term not in steps and term not in ways.inputs:
+                steps[term] = None
+                waiting += (
+                    term.args[:1] if term.op in ("getitem", "masked_fill") else (*term.args, *term.named.values())
+                )
+    return list(steps)
 
 
 def _is_obeyed(choice: Term, trace: list[Term]) -> bool:
@@ -65,7 +86,8 @@ def _is_obeyed(choice: Term, trace: list[Term]) -> bool:
         positions = [at for at, operand in enumerate(operands) if _are_chosen(operand, choice)]
         if not positions or term.op in _LOOKS or (term.op in _KEEPS_NUMBERS and positions == [0]):
             continue
-        if term.op not in (*_DISPATCHES, "gather", "getitem", "index_select", MANY):
+        is_overwritten = term.op in ("setitem", "scatter") and positions[0] == 0
+        if is_overwritten or term.op not in (*_DISPATCHES, "gather", "getitem", "index_select", MANY):
             return False
         is_used |= term.op != "gather"
     return is_used
@@ -78,13 +100,6 @@ def _are_chosen(value: Value, choice: Term) -> bool:
         if _of_topk(option, 1) is choice or (isinstance(option, Either) and _are_chosen(option, choice)):
             return True
     return False
-
-
-def _is_scaled(outputs: Value) -> bool:
-    """Whether a constant acts on the experts' outputs before they are weighted."""
-    terms = terms_in(outputs, ends_a_way)
-    steps = (term for term in terms if term.op in ("mul", "div", "add", "sub") and constant_in(term) is not None)
-    return any(each.op == "project" for step in steps for arg in step.args for each in origins(arg, PICKS))
 
 
 class _Outcomes:
@@ -113,7 +128,7 @@ class _Outcomes:
         rules = {rule for part in parts for rule in self.of(part)}
         if not rules or not isinstance(value, Term) or (value.op in self._harmless and "alpha" not in value.named):
             return rules
-        factor, scaled = constant_and_other(value, "mul")
+        factor, scaled = constant_factor(value)
         if factor == 1:
             return rules
         if factor is None or not self._is_routed_alone(scaled):
@@ -165,7 +180,7 @@ def weights_in(value: Value, ways: LogitWays) -> Weights | None:
         return None if _takes_a_range_of_slots(value.args[1]) else weights_in(value.args[0], ways)
     if value.op == "scatter" and is_term(value.args[0], "zeros_like", "filled"):
         return weights_in(value.argument(3, "src"), ways)
-    factor, scaled = constant_and_other(value, "mul")
+    factor, scaled = constant_factor(value)
     if factor is not None:
         weights = weights_in(scaled, ways)
         return weights and weights.changed(scale=weights.rule.scale * factor)
@@ -190,6 +205,10 @@ def _divided(value: Term, ways: LogitWays) -> Weights | None:
 def _scored_after_the_choice(value: Term, ways: LogitWays) -> Weights | None:
     score, operand = score_of(value)
     topk = _of_topk(operand, 0)
+    if score and is_term(bare(operand), "gather") and (weights := weights_in(operand, ways)):
+        rule = weights.rule
+        if rule.score == "linear" and not (rule.weighs_bias or rule.groups > 1):  # the winners' logits
+            return weights.changed(score=score, renormalize=score == "softmax", biases_logits=rule.selection_bias)
     if score == "softmax" and (weights := weights_in(operand, ways)) and weights.rule.score != "linear":
         is_as_scored = weights.rule.weighting == "score" and not weights.rule.renormalize and weights.rule.scale == 1
         return weights.changed(weighting="softmax") if is_as_scored and _is_whole(operand) else None
@@ -246,7 +265,7 @@ def _choice(topk: Term, scores: Value, ways: LogitWays) -> Weights | None:
     if ranked is not bare(scores) and ranked is not bare(logits):
         if not is_term(ranked, "add") or len(ranked.args) != 2 or ranked.named:
             return None
-        unbiased, bias = map(bare, ranked.args)
+        unbiased, bias = sorted(map(bare, ranked.args), key=lambda each: is_term(each, "parameter", "buffer"))
         if not is_term(bias, "parameter", "buffer") or unbiased not in (bare(scores), bare(logits)):
             return None
         rule = replace(rule, selection_bias=True, biases_logits=bool(score) and unbiased is bare(logits))

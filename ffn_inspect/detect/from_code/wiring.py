@@ -19,6 +19,7 @@ from ffn_inspect.groups import by_key
 _DEEPEST = 4
 # How a forward makes noise or keeps statistics. Any other use of a tensor may decide a branch, which leaves no term.
 _SIDE_USES = ("project", "add", "mul", "copy", "index_add", "scatter_add", "attribute", *TRANSPOSES)
+_COMPARISONS = ("gt", "ge", "lt", "le")
 
 
 def wiring_of(module: Instance, trace: list[Term], result: Value, logits: Logits, experts_at: str) -> Wiring:
@@ -59,6 +60,7 @@ def _unused(tensors: set[Term], trace: list[Term], result: Value) -> set[Term]:
     on_the_way = set(terms_in(output))
     if not any(term.op == "project" for term in on_the_way):  # so this is not the output, or it was lost
         return set()
+    on_the_way.update(terms_in([term for term in trace if term.op in _COMPARISONS]))
     telling = (term for term in trace if term in on_the_way or term.op not in _SIDE_USES)
     return tensors - {tensor for term in telling for tensor in _tensors_read([*term.args, *term.named.values()])}
 

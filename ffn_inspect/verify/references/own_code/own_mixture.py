@@ -23,12 +23,16 @@ from ffn_inspect.verify.references.own_code.own_experts import OwnExperts
 from ffn_inspect.verify.references.own_code.own_model import OwnModel
 from ffn_inspect.verify.results import UnconfirmedError
 
+_IN_A_SEQUENCE = 16  # tokens
+_CHANGED = 1e-3
+
 
 class OwnMixture(MixtureModule):
     _whole: OwnModel
     drops_tokens = False  # once it has been seen to
     has_second_input = has_addend = has_rounds = False
     _addend: Tensor | None = None  # zeros, except while it is tried
+    _is_one_sequence = False  # each token is a sequence of its own, except while the other way is tried
 
     def _new_experts(self, first: Operands) -> Experts:
         return OwnExperts(self._whole, self._loaded, first)
@@ -62,7 +66,8 @@ class OwnMixture(MixtureModule):
         self.has_second_input = bool(streams)
 
         def lay_out(is_flat: bool, _: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, object]) -> Any:
-            states = args[0].flatten(0, 1) if is_flat else args[0]
+            states = args[0].transpose(0, 1).contiguous() if self._is_one_sequence else args[0]
+            states = states.flatten(0, 1) if is_flat else states
             addend = torch.zeros_like(states) if self._addend is None else self._addend.reshape(states.shape)
             given = dict.fromkeys(streams, states) | dict.fromkeys(self._addends, addend)
             return (states,), kwargs | {name: tensor.clone() for name, tensor in given.items()}
@@ -113,10 +118,36 @@ class OwnMixture(MixtureModule):
         if self._enclosure and not self._lies_between_its_norms:
             raise UnconfirmedError(f"the mixture cannot be run apart from the rest of {self.title}")
         if not self._has_a_capacity:
+            self._refuse_routing_by_sequence()
             return super().output(tokens, answer, with_shared)
         with self._standing_in(answer, with_shared, tokens.x.device):  # a token alone finds every expert empty
             positions = torch.arange(len(tokens.x), device=tokens.x.device).split(1)
             return torch.cat([self._call(tokens.only(position)) for position in positions])
+
+    def expert_weights(self, tokens: Tokens) -> Tensor:
+        weights = super().expert_weights(tokens)
+        if self.drops_tokens and weights.shape[-1] > 2 and weights.all():
+            raise UnconfirmedError(f"every expert of {self.title} takes a lone token, so the experts choose the tokens")
+        return weights
+
+    def _refuse_routing_by_sequence(self) -> None:
+        if self._heeds_the_sequence:
+            raise UnconfirmedError(f"{self.title} treats a token according to the others in its sequence")
+
+    @cached_property
+    def _heeds_the_sequence(self) -> bool:
+        """As a router does that reads the mean of a sequence. With a token to each, it looks like any other."""
+        probes = self._probes
+        tokens = probes.only(torch.arange(len(probes.x), device=probes.x.device)[:_IN_A_SEQUENCE])
+        apart = super().output(tokens, _distinct, with_shared=False)
+        try:
+            with patch.object(self, "_is_one_sequence", True):
+                together = super().output(tokens, _distinct, with_shared=False)
+        except UnconfirmedError:  # its further arguments have a row for each token
+            return False
+        # Rounding may tip the choice for a token or two.
+        is_changed = (together - apart).norm(dim=-1) > _CHANGED * apart.norm(dim=-1)
+        return bool(4 * is_changed.sum() > len(is_changed))
 
     @cached_property
     def _at_most_adds_its_addend(self) -> bool:
@@ -140,11 +171,8 @@ class OwnMixture(MixtureModule):
         def note(_: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
             given.extend(value.clone() for value in tree_leaves((args, kwargs)) if isinstance(value, Tensor))
 
-        def distinct(number: int, x: Tensor, weights: Tensor | None) -> Tensor:
-            return x.roll(number + 1, -1) * (1 if weights is None else weights)
-
         probes = self._probes
-        standing_in = self._standing_in(distinct, with_shared=True, device=probes.x.device)
+        standing_in = self._standing_in(_distinct, with_shared=True, device=probes.x.device)
         with patch.object(self, "_addend", addend), standing_in, ExitStack() as hooks:
             for module in self._experts.module.modules():  # ahead of the hooks that drop the further arguments
                 hooks.enter_context(module.register_forward_pre_hook(note, prepend=True, with_kwargs=True))
@@ -192,3 +220,8 @@ class OwnMixture(MixtureModule):
         crowded, alone = (super(OwnMixture, self).output(probes.only(some), ones, False) for some in (first, few))
         self.drops_tokens = not torch.allclose(crowded, alone[:1], rtol=1e-3, atol=1e-6, equal_nan=True)
         return self.drops_tokens
+
+
+def _distinct(number: int, x: Tensor, weights: Tensor | None) -> Tensor:
+    """Answers by which the output tells the experts apart."""
+    return x.roll(number + 1, -1) * (1 if weights is None else weights)

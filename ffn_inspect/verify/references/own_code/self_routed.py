@@ -57,6 +57,9 @@ class SelfRoutedMixture(OwnMixture):
     def _is_loose(self) -> bool:
         return False
 
+    def _refuse_routing_by_sequence(self) -> None:
+        """Nothing is claimed about how it routes."""
+
     def without_experts(self, x: Tensor) -> Tensor:
         return self._run(x, lambda _, rows, __: torch.zeros_like(rows), with_shared=False)
 

@@ -44,6 +44,7 @@ class WholeMixture(OwnMixture):
         for name in arguments.further_parameters(self.module):
             if any(kind.fullmatch(name) for kind in (arguments.TOKENS, arguments.ADDEND, arguments.ROUND)):
                 raise UnconfirmedError(f"{self.title} also takes {name}")
+        self._refuse_routing_by_sequence()
         with self._standing_in(lambda _, x, __: x, with_shared, tokens.x.device):
             output = self._call(tokens)
         if not output.any():  # as when it is a whole layer, and the probes do not reach its mixture
