@@ -136,6 +136,21 @@ def test_the_role_of_an_ffn_beside_a_mixture_is_read_from_the_layer(tmp_path, re
         assert beside == [(role, basis)] * 3
 
 
+def test_an_ffn_that_reads_what_the_router_reads_is_shared(tmp_path):
+    members = (
+        "self.experts = nn.ModuleList([Ffn(config, 0) for _ in range(4)])\n"
+        "        self.mlp, self.router = Ffn(config, 0), nn.Linear(8, 4, False)\n"
+        "        self.norm, self.other = nn.LayerNorm(8), nn.LayerNorm(8)"
+    )
+    forward = (
+        "x, looked_up = self.norm(x), torch.stack([expert(self.other(x)) for expert in self.experts], -2)\n"
+        "        return self.mlp(x) + (looked_up * self.router(x).softmax(-1).unsqueeze(-1)).sum(-2)"
+    )
+    text = source(TWO, "return self.b(F.relu(self.a(x)))").replace("self.mlp = Ffn(config, layer_idx)", members)
+    build(tmp_path, text.replace("return x + self.mlp(x)", forward))
+    assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns if ffn.module == "mlp"} == {"shared_experts"}
+
+
 ADAPTER = """
 class Adapter(nn.Module):
     def __init__(self, c):

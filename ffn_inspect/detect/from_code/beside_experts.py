@@ -1,5 +1,7 @@
 """How a forward joins an FFN to routed experts, which tells a shared expert from a dense FFN."""
 
+from collections.abc import Iterable
+
 from msgspec import Struct
 
 from ffn_inspect.detect.from_code.found import Joining
@@ -35,7 +37,8 @@ def joining_of(ffn: Uses, experts: Uses, projections: list[Term], result: Value)
     goes_on_alone = any(term in alone for each in projected for term in origins(each, PICKS))
     if goes_on_alone or not ffn.sources.isdisjoint(with_experts):
         return "in series"
-    if ffn.sources == experts.sources:
+    # MoLE's experts read the token's embedding, so it is the router that shows the mixture's input.
+    if ffn.sources in (experts.sources, _sources_of_router(with_experts, experts)):
         meetings = [term for term in with_ffn if term in with_experts and not alone.isdisjoint(_operands(term))]
         steps = [term for term in (*alone, *meetings) if term not in ffn.downs]
         is_added = bool(meetings) and all(term.op in SUMS and "alpha" not in term.named for term in steps)
@@ -43,6 +46,13 @@ def joining_of(ffn: Uses, experts: Uses, projections: list[Term], result: Value)
     if _is_made_from(ffn, experts) or _is_made_from(experts, ffn):
         return None
     return "apart"
+
+
+def _sources_of_router(with_experts: Iterable[Term], experts: Uses) -> set[Term]:
+    """What the projections read whose outputs weigh the experts'."""
+    products = [term for term in with_experts if term.op == "mul"]
+    routers = [term for term in terms_in(products, ends_a_way) if term.op == "project" and term not in experts.downs]
+    return Uses(routers, []).sources
 
 
 def _operands(term: Term) -> list[Term]:

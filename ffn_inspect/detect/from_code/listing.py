@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from string import digits
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from ffn_inspect.checkpoint import EXPERT
@@ -13,6 +14,7 @@ from ffn_inspect.detect.from_code.contents import Contents
 from ffn_inspect.detect.from_code.found import Code, CodeFfn, Size, Tower, UnreadableCodeError
 from ffn_inspect.detect.from_code.interpreter.attributes import INNER_TOWERS
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
+from ffn_inspect.detect.from_code.interpreter.operators import entries_of
 from ffn_inspect.detect.from_code.interpreter.values import Instance
 from ffn_inspect.detect.from_code.modules import walk
 from ffn_inspect.detect.from_config import MOST_FFNS
@@ -23,9 +25,24 @@ from ffn_inspect.forms import Form
 from ffn_inspect.groups import by_key
 
 _MOST_TOWERS = 16
+_MOST_PREFIXES = 64
 _TOWER_LAYERS = ".encoder.layers."
 _ENCODER_LAYERS = ".encoder.layer."  # of ViT and its like, in transformers 4
 _MODULE_OF_A_LAYER = re.compile(r".*\.\d+\.[^.]+\.")
+
+
+class _Shift(Struct, frozen=True):
+    """How the names in a checkpoint may begin otherwise than those of the built model."""
+
+    dropped: int = 0  # words
+    added: str = ""
+    replaced: tuple[tuple[str, str], ...] = ()
+
+    def applied_to(self, path: str) -> str:
+        for built, saved in self.replaced:
+            if path.startswith(built):
+                return saved + path.removeprefix(built)
+        return self.added + path.split(".", self.dropped)[-1]
 
 
 def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
@@ -42,7 +59,9 @@ def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
     if not ffns:
         cause = walker.obstacle or f"no forward in {model.kind.name} has an up and a down matrix that fit together"
         return Code(gaps=tuple(contents.loose), notes=(cause,), towers=towers)
-    code = replace(_as_stored(_with_shared_marked(ffns), contents, stored), towers=towers)
+    code = replace(
+        _as_stored(_with_shared_marked(ffns), contents, stored, _saved_prefixes(machine, model)), towers=towers
+    )
     code = replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
     return _with_tied_ffns_once(code, stored) if code.has_tied_ffns else code
 
@@ -105,20 +124,30 @@ def _with_shared_marked(ffns: list[CodeFfn]) -> list[CodeFfn]:
     return [replace(ffn, is_in_mixture=True) if mixtures and is_in_mixture(ffn) else ffn for ffn in ffns]
 
 
-def _as_stored(ffns: list[CodeFfn], contents: Contents, stored: set[str]) -> Code:
+def _saved_prefixes(machine: Machine, model: Instance) -> tuple[tuple[str, str], ...]:
+    """Each as it is built and as it is saved. As in transformers, only the literal start of a pattern counts."""
+    mapping = entries_of(machine, machine.attribute(model, "_checkpoint_conversion_mapping")) or {}
+    pairs = ((built, saved) for saved, built in mapping.items() if isinstance(saved, str) and isinstance(built, str))
+    return tuple((built, saved.lstrip("^").partition("(")[0]) for built, saved in pairs)[:_MOST_PREFIXES]
+
+
+def _as_stored(
+    ffns: list[CodeFfn], contents: Contents, stored: set[str], saved_prefixes: tuple[tuple[str, str], ...]
+) -> Code:
     """A checkpoint may have been saved with a head that the class lacks, or without one that it has."""
-    prefixes = sorted({name.partition(".")[0] + "." for name in stored})[:64]
-    shifts = [(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
+    prefixes = sorted({name.partition(".")[0] + "." for name in stored})[:_MOST_PREFIXES]
+    shifts = [_Shift(dropped, added) for dropped in (0, 1) for added in ("", *prefixes)]
+    shifts.append(_Shift(replaced=saved_prefixes))
     towers = {name.partition(_TOWER_LAYERS)[0] for name in stored if _TOWER_LAYERS in name}
 
     lists = {member.rstrip(digits) for member in contents.networks}
 
-    def moved_by(path: str, shift: tuple[int, str]) -> str:
-        return _with_inner_tower(shift[1] + path.split(".", shift[0])[-1], towers)
+    def moved_by(path: str, shift: _Shift) -> str:
+        return _with_inner_tower(shift.applied_to(path), towers)
 
     networks = {shift: frozenset(moved_by(path, shift) for path in lists) for shift in shifts}
 
-    def shifted(path: str, shift: tuple[int, str]) -> str:
+    def shifted(path: str, shift: _Shift) -> str:
         return fold_lists(f"{moved_by(path, shift)}.weight", (), networks[shift]).removesuffix(".weight")
 
     # A matrix that is stored as factors goes by the name of their module.
