@@ -46,7 +46,7 @@ class Extra(Struct, frozen=True):
     |---|---|---|
     | `norm`, of `h` | `type` (`rms`, `layer` or `l2`) and `eps`, where known | `weight`, `bias`, where it has them |
     | `norm`, of inputs | the same, and the `projections` that have it | `gate.weight`, `up.bias` and so on |
-    | `rounding` | those of a `Rounding`, the `projections`, and what it is `of`: `inputs` or `weights` | |
+    | `rounding` | a `Rounding`'s, the `projections`, `of` (`inputs` or `weights`), and how they are `stored` | |
     | `multiplier` | factors on `gate`, `up`, `down` | per-channel factors on `gate`, `up` |
     | `sparsity` | `share` of the gate that a Gaussian cut-off zeroes | |
     | `clipping` | | bounds such as `up.input_min` and `down.output_max` |

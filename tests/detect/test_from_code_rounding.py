@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
-from ffn_inspect import inspect_model, verify_model
+from ffn_inspect import diff_models, inspect_model, verify_model
 from ffn_inspect.compute.rounding import rounded, without_ties
 from ffn_inspect.verify.rounded import roundings_of
 from fixtures.own_experts import mixture_of_modules
@@ -171,3 +171,33 @@ def test_experts_that_round_are_read_and_not_recomputed(tmp_path):
     assert (ffn.basis, ffn.form.spec, ffn.experts) == ("code", "swiglu", 4)
     result = verify_model(tmp_path, trust_remote_code=True)
     assert (result.status, result.blocks[0].reason[:18]) == ("unconfirmed", "experts that round")
+
+
+@pytest.mark.parametrize("size", ["mean()", "mean(-1, keepdim=True)"])
+def test_diff_heeds_whether_fused_halves_share_a_size(tmp_path, size):
+    bits = BITS.replace("mean()", size)
+    apart = build(tmp_path / "apart", source(MEMBERS, GATED, bits), depth=1)
+    fused = build(tmp_path / "fused", source(*FOLLOWED["fused"][:2], bits), depth=1)
+    tensors = apart.state_dict()
+    for part in ("weight", "bias"):
+        up = f"layers.0.mlp.a.{part}"
+        tensors[up] = torch.cat([tensors.pop(f"layers.0.mlp.c.{part}"), tensors[up]])
+    fused.load_state_dict(tensors)
+    save_file(tensors, tmp_path / "fused/model.safetensors")
+    x = torch.randn(5, 8)
+    is_same = torch.allclose(apart.layers[0].mlp(x), fused.layers[0].mlp(x), atol=1e-5)
+    assert is_same == (size != "mean()")
+    assert diff_models(tmp_path / "apart", tmp_path / "fused").status == ("same" if is_same else "different")
+
+
+def test_diff_tells_rounded_rows_from_rounded_columns(tmp_path):
+    by_rows = BITS.replace("mean()", "mean(-1, keepdim=True)")
+    by_columns = by_rows.replace("w + (of_weights(w) - w).detach()", "of_weights(w).T").replace(
+        "(inputs, outputs)\n", "(inputs, outputs)\n        self.weight = nn.Parameter(torch.randn(inputs, outputs))\n"
+    )
+    tensors = build(tmp_path / "a", source(MEMBERS, GATED, by_rows), depth=1).state_dict()
+    build(tmp_path / "b", source(MEMBERS, GATED, by_columns), depth=1)
+    turned = {name: tensor.t().contiguous() if ".mlp." in name else tensor for name, tensor in tensors.items()}
+    save_file(turned, tmp_path / "b/model.safetensors")
+    assert verify_model(tmp_path / "b", trust_remote_code=True).status == "verified"
+    assert diff_models(tmp_path / "a", tmp_path / "b").status == "different"

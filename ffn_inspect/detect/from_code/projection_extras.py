@@ -10,6 +10,7 @@ from ffn_inspect.detect.from_code.found import Code, CodeFfn
 from ffn_inspect.detect.layer_ffn import Extra, LayerFfn, Unexplained
 from ffn_inspect.detect.names import matrix_name
 from ffn_inspect.detect.neighbours import Neighbours
+from ffn_inspect.forms.rounding import Rounding
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import printable
 
@@ -32,10 +33,20 @@ def projection_extras(read: CodeFfn, stored: Mapping[str, Weight]) -> Iterator[E
         yield Extra("norm", f"{', '.join(roles)}: {_NORM_TITLES[kind]} on the inputs", values, weights)
     for operand in ("inputs", "weights"):
         roundings = {role: getattr(each, f"of_{operand}") for role, each in preparations.items()}
-        for rounding, roles in by_key(roundings, roundings.get).items():
-            if rounding:
-                values = asdict(rounding) | {"of": operand, "projections": " ".join(roles)}
-                yield Extra("rounding", f"{', '.join(roles)}: {operand} {rounding.text}", values)
+        kinds = {role: (each, _storage(read, role, each, operand)) for role, each in roundings.items() if each}
+        for (rounding, storage), roles in by_key(kinds, kinds.__getitem__).items():
+            values = asdict(rounding) | {"of": operand, "projections": " ".join(roles), "stored": storage}
+            text = f"{', '.join(roles)}: {operand} {rounding.text}"
+            yield Extra("rounding", f"{text}, stored {storage}" if storage else text, values)
+
+
+def _storage(read: CodeFfn, role: str, rounding: Rounding, operand: str) -> str:
+    """How a matrix is stored, where that decides which of its weights share a size."""
+    if operand != "weights" or read.shape is None:
+        return ""
+    is_transposed = rounding.by_row and read.shape.transposed[role == "down"]
+    is_fused = role != "down" and read.shape.fused and (is_transposed or not rounding.by_row)
+    return " and ".join(word for word, holds in (("transposed", is_transposed), ("fused", is_fused)) if holds)
 
 
 def with_projection_extras(ffns: Sequence[LayerFfn], code: Code, neighbours: Neighbours) -> list[LayerFfn]:
