@@ -172,11 +172,16 @@ def _nearest(ours: Floats, theirs: Floats) -> Order:
     return np.where(is_match & (best > _SAME_CHANNEL), order, _NONE)
 
 
-def ties_channels(ffn: LayerFfn) -> bool:
-    """Whether something between the projections has a value for each channel, or looks at all of them."""
+def ties_channels(ffn: LayerFfn, alignment: Alignment) -> bool:
+    """Whether something between the projections has a value for each channel, or looks at all of them.
+
+    A rounding's size is the same in any order of the channels.
+    """
+    is_only_reordered = alignment.relation == "permuted" and _NONE not in alignment.order
     inner = (extra for extra in ffn.extras if not extra.is_of_storage and extra.kind not in ("after_down", "latent"))
     return any(
-        extra.kind in ("norm", "sparsity", "rounding")
+        extra.kind in ("norm", "sparsity")
+        or (extra.kind == "rounding" and not is_only_reordered)
         or "step" in extra.values
         or any(weight.elements > 1 for weight in extra.weights.values())
         for extra in inner

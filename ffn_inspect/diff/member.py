@@ -155,7 +155,7 @@ class MemberComparison:
         if _moves_channels(alignment):
             self._align(alignment)
         self._try_scales()
-        if _moves_channels(alignment) and (not alignment.is_harmless or ties_channels(self._pair.b)):
+        if _moves_channels(alignment) and (not alignment.is_harmless or ties_channels(self._pair.b, alignment)):
             for role in filter(self._is_same, roles):
                 detail = self._verdicts[role].detail
                 if alignment.is_harmless:

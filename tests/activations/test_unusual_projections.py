@@ -18,6 +18,10 @@ class Factored(nn.Module):
     def forward(self, x):
         return self.u(self.v(x))
 
+class Bent(Factored):
+    def forward(self, x):
+        return self.u(self.v(x).tanh())
+
 class Rounded(nn.Linear):
     def __init__(self, inputs, outputs):
         super().__init__(inputs, outputs, bias=False)
@@ -37,7 +41,9 @@ class OwnModel(LlamaForCausalLM):
 """
 
 
-@pytest.mark.parametrize(("kind", "why"), [("Factored", "stored as factors"), ("Rounded", "weights rounded")])
+@pytest.mark.parametrize(
+    ("kind", "why"), [("Factored", "stored as factors"), ("Bent", "factors"), ("Rounded", "weights rounded")]
+)
 def test_such_a_layer_is_left_out_with_its_reason(cli, reader, text, tmp_path, monkeypatch, kind, why):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder = reader("llama")
@@ -45,7 +51,7 @@ def test_such_a_layer_is_left_out_with_its_reason(cli, reader, text, tmp_path, m
     auto_map = {"AutoConfig": f"{kind}.OwnConfig", "AutoModelForCausalLM": f"{kind}.OwnModel"}
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "own", "auto_map": auto_map}
     (folder / "config.json").write_text(json.dumps(config))
-    if kind == "Factored":
+    if kind != "Rounded":
         tensors, up = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
         outputs, inputs = tensors.pop(f"{up}.weight").shape
         tensors |= {f"{up}.v.weight": torch.randn(4, inputs), f"{up}.u.weight": torch.randn(outputs, 4)}

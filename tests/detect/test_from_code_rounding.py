@@ -201,3 +201,14 @@ def test_diff_tells_rounded_rows_from_rounded_columns(tmp_path):
     save_file(turned, tmp_path / "b/model.safetensors")
     assert verify_model(tmp_path / "b", trust_remote_code=True).status == "verified"
     assert diff_models(tmp_path / "a", tmp_path / "b").status == "different"
+
+
+def test_diff_lets_the_channels_of_an_ffn_that_rounds_be_reordered(tmp_path):
+    a, b = (build(tmp_path / name, source(MEMBERS, GATED, BITS), size=16, depth=1) for name in "ab")
+    mlp, order, x = b.layers[0].mlp, torch.randperm(48), torch.randn(5, 16)
+    for tensor in (*mlp.a.parameters(), *mlp.c.parameters()):
+        tensor.data = tensor.data[order]
+    mlp.b.weight.data = mlp.b.weight.data[:, order].contiguous()
+    save_file(b.state_dict(), tmp_path / "b/model.safetensors")
+    torch.testing.assert_close(a.layers[0].mlp(x), mlp(x))
+    assert diff_models(tmp_path / "a", tmp_path / "b").status == "same"

@@ -96,3 +96,8 @@ def test_a_resampler_does_not_hide_that_its_tower_is_left_out(tmp_path):
     parts = "self.vision_encoder = eyes.build(); self.vision_tokenizer = nn.ModuleList([Layer(config, 0)]); self.head ="
     write(tmp_path, source(*FOLLOWED["glu"], TOP).replace("self.head =", parts))
     assert "any FFNs of the vision tower are left out" in inspect_model(tmp_path).notes[-1]
+
+
+def test_no_default_is_taken_if_an_update_sets_the_activation(tmp_path):
+    before = "c = ViTConfig.from_pretrained('org/tower'); c.update({'hidden_act': 'relu'})"
+    assert answers(with_a_tower(tmp_path, "ViTModel(c)", OF_BERT, before)) == [("unknown", None)] * 2

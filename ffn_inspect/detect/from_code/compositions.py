@@ -33,7 +33,7 @@ def own_module(factors: tuple[Matrix, ...], contents: Contents) -> str | None:
 def name_beside(parameter: Term, matrix: Matrix, contents: Contents) -> str | None:
     """Of a parameter that lies in the module of this matrix, in a module of that one's, or in one around it."""
     words = contents.matrices[matrix.parameter].split(".")[:-1]
-    modules = [(words, matrix.holder)]
+    modules: list[tuple[list[str], Value]] = [(words, matrix.holder)]
     around: Value = contents.module
     for count in range(len(words) + 1):
         modules.append((words[:count], around))

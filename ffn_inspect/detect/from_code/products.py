@@ -80,7 +80,7 @@ class _Chains:
         firsts = {first.parameter for first, _ in links.values()}
         for parameter in (each for each in links if each not in firsts):
             factors: list[Matrix] = []
-            while parameter in links and len(factors) < _MOST_FACTORS:
+            while parameter in links and len(factors) + 1 < _MOST_FACTORS:
                 first, last = links[parameter]
                 factors.insert(0, last)
                 parameter = first.parameter

@@ -8,7 +8,7 @@ from ffn_inspect.detect.from_code.interpreter.blocks import joined_blocks
 from ffn_inspect.detect.from_code.interpreter.building import complete, instantiate
 from ffn_inspect.detect.from_code.interpreter.einops_patterns import torch_equation
 from ffn_inspect.detect.from_code.interpreter.machine import Machine
-from ffn_inspect.detect.from_code.interpreter.operators import GLOBALS
+from ffn_inspect.detect.from_code.interpreter.operators import GLOBALS, bounded
 from ffn_inspect.detect.from_code.interpreter.values import (
     MISSING,
     UNKNOWNS,
@@ -110,6 +110,9 @@ def _call_unknown(machine: Machine, callee: Value, arguments: Arguments) -> Valu
         machine.unknown_calls.add(name)
         if name in _CHANGING_MODULES and is_among_modules(owner):
             machine.note_unseen_change(positional[0] if positional and isinstance(positional[0], str) else "")
+        if name == "update" and positional and isinstance(positional[0], dict):  # as of a config from elsewhere
+            for key, value in bounded(machine, positional[0]).items():
+                machine.note_change_to_unknown(owner, key if isinstance(key, str) else "", value)
         if name in ("update", "setdefault", "pop") and is_term(owner, GLOBALS):
             machine.note_unseen_change()
         return tensors.operation(machine, name, [owner, *positional], named)
