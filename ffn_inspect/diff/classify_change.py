@@ -29,6 +29,9 @@ def classify(
         raise UndecodableError(f"{name} holds integers, and what they stand for is not known")
     found = distance(a, b, inputs, with_rounding=tolerance is None and is_requantized(a, b))
     verdict = _verdict(a, b, found, tolerance)
+    if verdict.is_same and _is_assumed_product(a) != _is_assumed_product(b):
+        name = (a if _is_assumed_product(a) else b).weight.name
+        raise UndecodableError(f"the factors of {name} give the other matrix, but what lies between them is not seen")
     if isinstance(a, Mapped) and verdict.is_same and a.relation != "close":
         verdict = replace(verdict, relation=a.relation, detail=", and ".join(a.steps), harmless=True)
     return verdict, found
@@ -44,6 +47,10 @@ def left_behind(a: Matrix, expected: Mapped, b: Matrix, tolerance: float | None)
 
 def _is_integer(matrix: Matrix) -> bool:
     return any(part.layout is None and part.values.dtype.startswith(("I", "U")) for part in matrix.weight.parts)
+
+
+def _is_assumed_product(matrix: Matrix) -> bool:
+    return any(factor.is_assumed for factor in matrix.weight.factors)
 
 
 def _refuse_quantized_factors(a: Matrix, b: Matrix) -> None:

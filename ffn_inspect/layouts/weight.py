@@ -37,6 +37,7 @@ class Factor(Struct, frozen=True):
     weight: "Weight"
     transposed: bool = False  # it, or each block, is stored [inputs, outputs]
     bias: "Weight | None" = None  # the whole matrix's, with its last factor
+    is_assumed: bool = False  # only shapes show it to be one, so the code may do more than multiply
 
     @property
     def inputs(self) -> int:

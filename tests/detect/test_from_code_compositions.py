@@ -204,6 +204,18 @@ def test_diff_compares_the_products(tmp_path):
     assert diff_models(whole, factored).status == "same"
 
 
+def test_diff_does_not_pass_factors_that_are_only_assumed(tmp_path):
+    whole, factored = tmp_path / "whole", tmp_path / "factored"
+    build(whole, source(THREE, GATED), depth=1)
+    text = source(THREE, GATED, part(LINEARS, "return self.u(self.v(x).tanh())")) + SWAP
+    gate = build(factored, text, depth=1).layers[0].mlp.c
+    tensors = {name: each for name, each in load_file(factored / "model.safetensors").items() if ".c." not in name}
+    product = {"layers.0.mlp.c.weight": gate.u.weight @ gate.v.weight, "layers.0.mlp.c.bias": gate.u.bias}
+    save_file(tensors | {name: each.detach() for name, each in product.items()}, whole / "model.safetensors")
+    assert diff_models(whole, factored).status == "unconfirmed"
+    assert diff_models(factored, factored).status == "same"
+
+
 def test_a_missing_factor_is_reported(tmp_path):
     build(tmp_path, source(ALL_THREE, GATED, part(*FOLLOWED["two linears"])))
     tensors = load_file(tmp_path / "model.safetensors")

@@ -293,3 +293,9 @@ def test_a_part_of_the_config_that_copies_the_sizes_is_no_second_stack(tmp_path)
     copied = {"embed_dim": 8, "depth": 3, "patch_size": 4}
     write(tmp_path, source(f"{TWO}; self.f = F.relu", FORWARD), size=8, encoder_kwargs=copied)
     assert [ffn.basis for ffn in inspect_model(tmp_path).layer_ffns] == ["code"] * 3
+
+
+@pytest.mark.parametrize(("keys", "basis"), [(["mish", "relu"], "code"), (["relu", "mish"], "unknown")])
+def test_the_order_of_a_parameter_dict(tmp_path, keys, basis):
+    init = f"{TWO}; self.f = ACT2FN[list(nn.ParameterDict({{key: None for key in {keys}}}))[0]]"
+    assert read_and_run(tmp_path, source(init, FORWARD)).basis == basis

@@ -31,7 +31,7 @@ def _composed(path: str, composition: Composition, by_name: dict[str, Weight]) -
         weight = by_name.get(f"{path}.{named.name}")
         if weight is None or weight.has_unknown_packing or len(weight.shape) not in (1, 2, 3) or 0 in weight.shape:
             return None
-        factors.append(Factor(weight, named.transposed))
+        factors.append(Factor(weight, named.transposed, is_assumed=composition.is_assumed))
     first, last = factors[0], factors[-1]
     if any(one.outputs != other.inputs for one, other in pairwise(factors)):
         return None
@@ -75,4 +75,5 @@ def _replacements(ffn: CodeFfn, shape: Shape, neighbours: Neighbours) -> Iterato
         if sides == ([rank, inputs], [rank, outputs]) and rank < min(inputs, outputs):
             factors = NamedFactor(first, matrices[first][0] == inputs), NamedFactor(last, matrices[last][0] == rank)
             biases = [own for own, weight in held.items() if own.endswith(".bias") and weight.shape == (outputs,)]
-            yield Composition(role=role, name=f"{name}.weight", factors=factors, bias=next(iter(biases), None))
+            bias = next(iter(biases), None)
+            yield Composition(role=role, name=f"{name}.weight", factors=factors, bias=bias, is_assumed=True)

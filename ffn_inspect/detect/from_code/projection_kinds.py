@@ -18,6 +18,7 @@ class Composition(Struct, frozen=True, kw_only=True):
     factors: tuple[NamedFactor, ...]  # in the order in which the input meets them; blocks are one
     bias: str | None
     obstacle: str | None = None  # why the factors cannot be multiplied out, to follow a name in a sentence
+    is_assumed: bool = False  # from the shapes of the stored tensors
 
     @property
     def doubt(self) -> str:
