@@ -1,13 +1,16 @@
 """The tokens that a function is asked about. It shows only a block's output, so they have to test the router too."""
 
+from collections.abc import Iterator
 from itertools import permutations
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from ffn_inspect.compute.mixture import choose, logits_of
 from ffn_inspect.compute.probing.mixture_probes import Tokens, decisive, weight_errors
 from ffn_inspect.compute.probing.probes import SCALES, TOKENS, castable
+from ffn_inspect.compute.routing import winners_of
 from ffn_inspect.verify.engines.choices import goes_elsewhere, other_choices
 from ffn_inspect.verify.judging.router import ROUNDING
 from ffn_inspect.verify.loaded_case import LoadedCase
@@ -15,6 +18,7 @@ from ffn_inspect.verify.results import TOLERANCES, Precision
 
 _AIMED_AT_EACH_EXPERT = 4
 _MOST_UNEVEN = 0.95  # a quantile
+_OTHER_LIMITS = (0.9, 0.99, 1.01, 1.1)  # as multiples of the top-p or the threshold
 
 
 def tokens_to_ask(loaded: LoadedCase, all_experts: bool) -> Tokens:
@@ -30,17 +34,29 @@ def tokens_to_ask(loaded: LoadedCase, all_experts: bool) -> Tokens:
     if all_experts and not mixture.routing.network:  # an MLP has no direction for each expert
         pool = _joined(pool, _aimed(loaded))
     right = choose(mixture, parts, *pool).by_expert()
-    tests = [(right.experts != right.experts[0]).any(-1)]
+    winners = winners_of(mixture.routing, right)
+    tests = [(winners != winners[0]).any(-1), *_near_a_limit(loaded, pool, winners)]
     tests += [goes_elsewhere(choice, right) for choice in other_choices(mixture, parts, pool).values()]
     # A fault in the routing weights is faint where they are alike.
     unevenness = (right.weights.amax(-1) / right.weights.sum(-1)).nan_to_num()
     tests.append(unevenness >= unevenness.quantile(_MOST_UNEVEN))
     if all_experts:
-        tests += [(right.experts == number).any(-1) for number in loaded.expert_numbers]
+        tests += [(winners == number).any(-1) for number in loaded.expert_numbers]
     asked = _with_the_steadiest(loaded, pool, len(probes.x), tests)
     with_large = _joined(asked, _more_large_ones(loaded))
     scales = torch.tensor(loaded.mixture_ruler.scales_of(with_large.x), device=loaded.device)
     return _with_the_steadiest(loaded, with_large, len(asked.x), [scales == scales.max()])
+
+
+def _near_a_limit(loaded: LoadedCase, pool: Tokens, winners: Tensor) -> Iterator[Tensor]:
+    """For each slightly other top-p or threshold, the tokens that would meet other experts."""
+    mixture = loaded.whole()
+    rule = mixture.routing
+    for factor in _OTHER_LIMITS if rule.is_variable else ():
+        top_p, threshold = (limit and limit * factor for limit in (rule.top_p, rule.threshold))
+        other = replace(rule, top_p=top_p, threshold=threshold)
+        choice = choose(replace(mixture, routing=other), loaded.parts, *pool)
+        yield (winners_of(other, choice) != winners).any(-1)
 
 
 def _with_the_steadiest(loaded: LoadedCase, pool: Tokens, count: int, tests: list[Tensor]) -> Tokens:
