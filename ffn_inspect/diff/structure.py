@@ -144,7 +144,7 @@ def _compare_routing(
             _compare_router_constants(place, a, b, ledger)
     elif one.top_k and other.top_k and one.top_k != other.top_k:
         ledger.differ(place, "routing", f"top {one.top_k}", f"top {other.top_k}")
-    elif not configs_agree:
+    elif not configs_agree or one != other:
         ledger.skip("the routing rule, which is not known on both sides", place)
     if a.output_scale != b.output_scale:
         ledger.differ(place, "output scale", f"{a.output_scale:g}", f"{b.output_scale:g}")

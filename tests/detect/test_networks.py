@@ -153,3 +153,11 @@ def test_a_key_within_a_list_of_configs_is_cited_without_a_value(tmp_path):
     ffn = inspect_model(tmp_path).layer_ffns[0]
     assert ffn.intermediate_size == 20
     assert ffn.evidence[-1].text.endswith("builds it from members.wide")
+
+
+def test_experts_that_only_the_tensors_show_to_be_networks_are_not_missing(tmp_path):
+    text = PARTS.replace("MEMBER", "Block").replace("self.mixer", "self.attn").replace("Attention", "Blend")
+    text = text.replace("self.levels", "self.layers")
+    build(tmp_path, text, **KEYS)
+    assert {ffn.role for ffn in inspect_model(tmp_path).layer_ffns} == {"dense"}
+    assert not check_model(tmp_path).findings

@@ -53,3 +53,11 @@ def test_experts_may_change_places_if_the_routers_network_follows(tmp_path, cli,
         save_file(tensors, tmp_path / folder / "model.safetensors")
     assert compute_the_same(a, b) == is_same
     assert cli("diff", tmp_path / "a", tmp_path / "b").code == (0 if is_same else 1)
+
+
+def test_a_rule_that_is_known_on_one_side_only_is_not_the_same(tmp_path, cli):
+    a = model(tmp_path / "a", ROUTER)
+    text = (tmp_path / "a" / "modeling.py").read_text().replace(".topk(2, -1)", ".sort(-1)")
+    b = build(tmp_path / "b", text, depth=1, value=0.5)
+    assert not compute_the_same(a, b)
+    assert cli("diff", tmp_path / "a", tmp_path / "b").code == 2

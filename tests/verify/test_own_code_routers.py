@@ -365,6 +365,7 @@ OTHER_MIXTURES = {
     "normed input": (LOGITS, f"x = F.normalize(x, dim=-1)\n{LOGITS}"),
     "residual around each expert": ("expert(x[token])", "(x[token] + expert(x[token]))"),
     "norm after each expert": ("expert(x[token])", "F.normalize(expert(x[token]), dim=-1)"),
+    "an expert that also serves all": ("y = torch.zeros_like(x)", "y = self.experts[0](x)"),
     "assigned and not added": (f"y.index_add_(0, token, {WEIGHED})", f"y[token] = {WEIGHED}"),
 }
 
@@ -445,3 +446,25 @@ def test_a_rule_that_holds_only_for_a_lone_token_is_not_verified(tmp_path, route
     verification = verify_model(tmp_path, trust_remote_code=True)
     router_verdict = next(verdict for verdict in verification.blocks if verdict.part == "router")
     assert (verification.status, router_verdict.status) == ("unconfirmed", "unconfirmed")
+
+
+def test_experts_with_a_residual_are_no_mismatch(tmp_path):
+    text = source(f"{EXPERTS}; {GATE}", f"{USUAL}return y", EXPERT.replace("return self.b(", "return x + self.b("))
+    build(tmp_path, text.replace(LOGITS, f"x = x.flatten(0, 1); {LOGITS}"), size=16, depth=1)
+    assert "adds each expert's input" in inspect_model(tmp_path).layer_ffns[0].doubts[0]
+    assert verify_model(tmp_path, trust_remote_code=True).status == "unconfirmed"
+
+
+@pytest.mark.parametrize("name", ["threshold", "top-p"])
+@pytest.mark.parametrize("factor", [0.97, 1, 1.03])
+def test_an_engine_with_a_slightly_other_limit_is_a_mismatch(tmp_path, name, factor):
+    router, forward, expected = GUESSED[name]
+    limit = expected.split()[-1]
+    mixture(tmp_path / "model", router, forward)
+    text = (tmp_path / "model" / "modeling.py").read_text().replace(f"> {limit}", f"> {limit} * {factor}")
+    engine = build(tmp_path / "engine", text, size=16, depth=1).requires_grad_(False)
+    engine.load_state_dict(load((tmp_path / "model" / "model.safetensors").read_bytes()))
+    verification = verify_model(
+        tmp_path / "model", trust_remote_code=True, against=lambda block, x: engine.get_submodule(block)(x)
+    )
+    assert verification.status == ("verified" if factor == 1 else "mismatch")

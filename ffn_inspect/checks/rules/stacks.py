@@ -19,6 +19,7 @@ from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.layers import MOST_LAYERS
 from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
 from ffn_inspect.detect.names import sounds_like_mtp
+from ffn_inspect.detect.networks import expert_networks
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import ranges
 
@@ -73,6 +74,12 @@ def _path(stack: str, layer: int, declared: Declared) -> str:
     return f"{stack}.{layer}.{declared.module}".rstrip(".")
 
 
+def _has_networks(context: Context, layer: str) -> bool:
+    """Whether its experts are whole networks, whose FFNs count as dense."""
+    ffns = [ffn for ffn in context.stored_ffns if ffn.path.startswith(layer)]
+    return bool(expert_networks(ffns, context.checkpoint.weights))
+
+
 def _compare_stack(context: Context, stack: str, ffns: list[LayerFfn]) -> Iterator[Finding]:
     if not (entries := [entry for entry in ffns[0].declared_stack if entry.layers]):
         yield from _compare_depth(context, stack, ffns)
@@ -85,6 +92,7 @@ def _compare_stack(context: Context, stack: str, ffns: list[LayerFfn]) -> Iterat
     # The usual keys declare an FFN of some role, which any that is stored may be.
     stored |= {(id(d), ffn.layer) for d in entries if not d.site for ffn in ffns if ffn.role == d.role}
     missing = [(d, n) for d in entries for n in d.layers if (id(d), n) not in stored and is_settled(n)]
+    missing = [(d, n) for d, n in missing if d.role != "routed_experts" or not _has_networks(context, f"{stack}.{n}.")]
     depth = max(entry.depth or 0 for entry in entries)
     # An FFN at a place of which the catalog knows nothing is no sign of a fault, unless its whole layer is too many.
     surplus = [

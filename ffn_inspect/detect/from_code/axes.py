@@ -33,7 +33,7 @@ def _is_rearranged(value: Value, by_second_axis: bool) -> bool:
 
 def _splits_channels(reshape: Term) -> bool:
     if reshape.op == "unflatten":
-        return reshape.argument(1, "dim") != 0
+        return bool(reshape.argument(1, "dim") != 0)
     sizes, width = _sizes(reshape), width_of(reshape.args[0])
     if width and sizes and isinstance(sizes[-1], int) and sizes[-1] > 0:
         return sizes[-1] != width

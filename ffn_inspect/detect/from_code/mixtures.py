@@ -15,6 +15,7 @@ from ffn_inspect.detect.from_code.logits import Logits, LogitWays
 from ffn_inspect.detect.from_code.router import CHOICES, rule_in
 from ffn_inspect.detect.from_code.surroundings import MOVES, ends_a_way, origins
 from ffn_inspect.detect.from_code.unread_router import unread_rule
+from ffn_inspect.detect.from_code.weighted_sums import residual_of_experts
 from ffn_inspect.detect.from_code.wiring import wiring_of
 from ffn_inspect.detect.routing.rule import MATRIX_STEPS, Routing, WiredRule
 
@@ -51,7 +52,8 @@ def with_router(ffns: list[Held], forward: Forward, is_layer: bool) -> list[Held
     parameters = {parameter for held in routed for parameter in held.parameters}
     ways = LogitWays(forward.machine, forward.trace, parameters, experts)
     is_one_set = len({held.ffn.path for held in routed}) == 1
-    read = rule_in(forward.trace, forward.result, ways, parameters, is_layer) if is_one_set else None
+    shared = {parameter for held in ffns if not is_routed(held) for parameter in held.parameters}
+    read = rule_in(forward.trace, forward.result, ways, parameters, shared, is_layer) if is_one_set else None
     seen, logits = read or unread_rule(forward.trace, forward.result, ways)
     if seen and logits and is_one_set:
         seen = _wired(seen, logits, forward, routed[0].ffn.path, is_layer)
@@ -59,6 +61,7 @@ def with_router(ffns: list[Held], forward: Forward, is_layer: bool) -> list[Held
     mixture = _mixture(routed[0].ffn.path, experts, forward, logits) if is_one_set else None
     routers = forward.logits_for(None, ("topk",))
     rows = int(forward.others[routers[0]][0].args[1].outputs) if len(routers) == 1 else None
+    residual = residual_of_experts(forward.trace, ways.inputs, parameters) if experts > 1 else None
 
     def completed(held: Held) -> Held:
         ffn = replace(held.ffn, rule=rule, unread_router=unread, mixture=held.ffn.mixture or mixture, router_rows=rows)
@@ -66,6 +69,8 @@ def with_router(ffns: list[Held], forward: Forward, is_layer: bool) -> list[Held
             ffn = ffn.doubted((f"its router scores only {rows} of its {experts} experts, so others may be shared",))
         elif is_layer and not (choices or ffn.mixture or _CALLED_EXPERTS.search(ffn.path)):
             ffn = ffn.doubted(("its matrices are stacked as those of experts are, but no router was seen",))
+        if residual:
+            ffn = ffn.doubted((f"{residual.place} adds each expert's input to its output, which no form has",))
         return replace(held, ffn=ffn, is_settled=bool(choices or seen) or is_layer)
 
     # The layers of a router's MLP chain up as those of an FFN do.

@@ -9,7 +9,13 @@ from ffn_inspect.detect.from_code.interpreter.machine import MANY
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of, terms_in
 from ffn_inspect.detect.from_code.logits import Logits, LogitWays, bare, constant_and_other, constant_factor, divisor_of
 from ffn_inspect.detect.from_code.surroundings import BLANKS, PICKS, SUMS, ends_a_way
-from ffn_inspect.detect.from_code.weighted_sums import drops_tokens, has_changed_input, has_changed_outputs, overwrites
+from ffn_inspect.detect.from_code.weighted_sums import (
+    adds_an_unweighted_output,
+    drops_tokens,
+    has_changed_input,
+    has_changed_outputs,
+    overwrites,
+)
 from ffn_inspect.detect.routing.rule import Routing, Score
 
 # What passes the numbers of the chosen experts on, and what finds each expert's tokens by them.
@@ -33,9 +39,12 @@ class Weights(Struct, frozen=True):
 
 
 def rule_in(
-    trace: list[Term], result: Value, ways: LogitWays, routed: set[Term], is_layer: bool
+    trace: list[Term], result: Value, ways: LogitWays, routed: set[Term], shared: set[Term], is_layer: bool
 ) -> tuple[Decision[Routing], Logits] | None:
-    """`routed` are the parameters of the routed experts. A whole layer may norm their sum."""
+    """`routed` are the parameters of the routed experts. A whole layer may norm their sum.
+
+    `shared` are those of the other FFNs. One that is built as the routed experts are has the same ones.
+    """
     if len(trace) > MOST_TERMS or drops_tokens(trace) or (has_changed_input(ways.inputs) and not is_layer):
         return None
     weighings: dict[Term, Weights] = {}
@@ -54,6 +63,8 @@ def rule_in(
     known = {term: weights.rule for term, weights in weighings.items()}
     rules = _Outcomes(known, routed | logits.tensors, ways.experts, (*SUMS, "norm") if is_layer else SUMS).of(result)
     if len(rules) != 1 or (rule := rules.pop()) is None:
+        return None
+    if adds_an_unweighted_output(weighings, result, routed - shared):
         return None
     steps = _steps_to(factors, ways)
     if any(map(has_another_axis, steps)) or (rule.top_k != 1 and overwrites(weighings, result)):

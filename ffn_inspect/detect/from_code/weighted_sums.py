@@ -28,11 +28,29 @@ def has_changed_outputs(outputs: Value, inputs: set[Term], routed: set[Term]) ->
     for term in resting_on(downs, outputs):
         if term.op not in (*SUMS, "project", "expand_as"):
             return True
-        if term.op == "add":
-            has_residual = any(not inputs.isdisjoint(origins(arg, PICKS)) for arg in term.args)
-            if has_residual or constant_in(term) is not None:
-                return True
+        if term.op == "add" and (_adds_an_input(term, inputs) or constant_in(term) is not None):
+            return True
     return False
+
+
+def residual_of_experts(trace: list[Term], inputs: set[Term], routed: set[Term]) -> Term | None:
+    """The step that adds an expert's input to its output, as an adapter does."""
+    for term in trace:
+        if term.op == "add" and _adds_an_input(term, inputs):
+            projections = (each for arg in term.args for each in origins(arg, PICKS) if each.op == "project")
+            if any(each.args[1].parameter in routed for each in projections):
+                return term
+    return None
+
+
+def _adds_an_input(addition: Term, inputs: set[Term]) -> bool:
+    return any(not inputs.isdisjoint(origins(arg, PICKS)) for arg in addition.args)
+
+
+def adds_an_unweighted_output(weighted: Collection[Term], result: Value, routed: set[Term]) -> bool:
+    """As when a member of the list serves every token besides."""
+    terms = terms_in(result, lambda term: term in weighted or ends_a_way(term))
+    return any(term.op == "project" and term.args[1].parameter in routed for term in terms)
 
 
 def overwrites(weighted: Collection[Term], result: Value) -> bool:

@@ -19,6 +19,7 @@ from ffn_inspect.verify.references.own_code.own_mixture import OwnMixture
 from ffn_inspect.verify.results import UnconfirmedError, Verdict
 
 _OF_THE_MIXTURE = ("router", "routed_sum", "sum")
+_SUMS_OF = {"routed_experts": ("routed_sum", "sum"), "shared_experts": ("sum",)}
 
 Verify = Callable[[], list[Verdict]]
 """Verifies the loaded case as it is interpreted at the time."""
@@ -33,7 +34,7 @@ def with_guesses_settled(loaded: LoadedCase, reference: Reference, verify: Verif
     mismatched = {verdict.part for verdict in verdicts if verdict.status == "mismatch"}
     if ffn.mixture and ffn.mixture.basis == "inferred" and mismatched and mismatched.issubset(_OF_THE_MIXTURE):
         verdicts = _with_the_rule_identified(loaded, reference, verify, verdicts)
-    return [_unless_beyond_the_forms(verdict, loaded) for verdict in verdicts]
+    return _with_the_sums_excused([_unless_beyond_the_forms(verdict, loaded) for verdict in verdicts])
 
 
 def _with_the_gate_identified(loaded: LoadedCase, verify: Verify, verdicts: list[Verdict]) -> list[Verdict]:
@@ -135,3 +136,11 @@ def _unless_beyond_the_forms(verdict: Verdict, loaded: LoadedCase) -> Verdict:
     if ffn and ffn.basis == "inferred" and verdict.is_unexplained_mismatch and not loaded.case.claim:
         return _as_refuted(verdict, "the form was only inferred, and the code computes something that no form fits")
     return verdict
+
+
+def _with_the_sums_excused(verdicts: list[Verdict]) -> list[Verdict]:
+    """A sum of experts whose form was a wrong guess cannot agree."""
+    refuted = {verdict.part for verdict in verdicts if verdict.is_wrong_guess}
+    sums = {part for experts in refuted for part in _SUMS_OF.get(experts, ())}
+    reason = "it rests on a form that the code does not compute"
+    return [each.unconfirmed(reason) if each.part in sums and each.status == "mismatch" else each for each in verdicts]
