@@ -1,7 +1,7 @@
 """The parts of a model that cannot be judged: lost with a file, empty, or unreadable. Other rules stay off them."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import accumulate, permutations
@@ -10,6 +10,7 @@ from ffn_inspect.checkpoint import EXPERT, Problem, Weight
 from ffn_inspect.checks.places import layers_of, lies_in
 from ffn_inspect.detect.config import has_own_code
 from ffn_inspect.detect.inspection import Inspection, projection_patterns
+from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import matrix_name, module_around, pattern_of, projection_pattern
 from ffn_inspect.formats.folding import fold_all
 from ffn_inspect.formats.problems import UnreadableError
@@ -87,12 +88,14 @@ class Gaps:
         siblings = projection_patterns(ffns)
         matrices = {matrix_name(p.weight.name) for ffn in ffns for p in ffn.projections.values()}
         by_layer = by_key(self.inspection.unrecognised, lambda weight: "".join(layers_of(weight.name)[:1]))
+        further_downs = set(self._downs_that_share_an_up(ffns))
         is_foreign = not self.inspection.architecture.known and not ffns
         excused = self.obscured | {layer for layer, own in by_layer.items() if is_foreign and _changes_size(own)}
         return [
             weight
             for weight in self._where_ffns_are_expected()
             if not lies_in(weight.name, excused)
+            and (matrix_name(weight.name), weight.shape) not in further_downs
             and (len(weight.shape) < 4 or "expert" in weight.name)  # convolutions may rightly change the size
             and (
                 projection_pattern(weight.name) in siblings
@@ -100,6 +103,14 @@ class Gaps:
                 or not lies_in(weight.name, with_ffn)
             )
         ]
+
+    def _downs_that_share_an_up(self, ffns: list[LayerFfn]) -> Iterator[tuple[str, tuple[int, ...]]]:
+        """The names and shapes of the down matrices that the model's own code gives the up matrices of these."""
+        sites = by_key((known.site for known in self.inspection.architecture.from_code), lambda site: site.at)
+        for ffn in ffns if sites else ():
+            for site in sites.get(pattern_of(ffn.path), ()):
+                if f"{ffn.path}.{site.up}" == matrix_name(ffn.up.weight.name):
+                    yield f"{ffn.path}.{site.down}", ffn.down.weight.shape
 
     def _where_ffns_are_expected(self) -> Sequence[Weight]:
         """Of the unrecognised weights. A model's own code may have modules that are called an FFN, and are none."""

@@ -18,7 +18,7 @@ from ffn_inspect.detect.config import MTP_COUNT_KEYS, dotted, first_size, lookup
 from ffn_inspect.detect.evidence import Origin
 from ffn_inspect.detect.from_config.layers import MOST_LAYERS
 from ffn_inspect.detect.layer_ffn import Declared, LayerFfn
-from ffn_inspect.detect.names import sounds_like_mtp
+from ffn_inspect.detect.names import matrix_name, pattern_of, sounds_like_mtp
 from ffn_inspect.detect.networks import expert_networks
 from ffn_inspect.groups import by_key
 from ffn_inspect.wording import ranges
@@ -80,7 +80,17 @@ def _has_networks(context: Context, layer: str) -> bool:
     return bool(expert_networks(ffns, context.checkpoint.weights))
 
 
-def _compare_stack(context: Context, stack: str, ffns: list[LayerFfn]) -> Iterator[Finding]:
+def _has_the_codes_matrices(context: Context, path: str, declared: Declared) -> bool:
+    """Whether all that the model's own code names for this FFN is stored, though no FFN was made of it."""
+    site = declared.site
+    if site is None or all(known.site != site for known in context.inspection.architecture.from_code):
+        return False
+    path += site.at.removeprefix(pattern_of(path))  # the part that stands for each expert
+    stored = {matrix_name(weight.name) for weight in context.checkpoint.weights if weight.name.startswith(path)}
+    return stored.issuperset(site.names.under(path))
+
+
+def _compare_stack(context: Context, stack: str, ffns: list[LayerFfn]) -> Outcomes:
     if not (entries := [entry for entry in ffns[0].declared_stack if entry.layers]):
         yield from _compare_depth(context, stack, ffns)
         return
@@ -93,6 +103,10 @@ def _compare_stack(context: Context, stack: str, ffns: list[LayerFfn]) -> Iterat
     stored |= {(id(d), ffn.layer) for d in entries if not d.site for ffn in ffns if ffn.role == d.role}
     missing = [(d, n) for d in entries for n in d.layers if (id(d), n) not in stored and is_settled(n)]
     missing = [(d, n) for d, n in missing if d.role != "routed_experts" or not _has_networks(context, f"{stack}.{n}.")]
+    if unrecognised := [(d, n) for d, n in missing if _has_the_codes_matrices(context, _path(stack, n, d), d)]:
+        missing = [each for each in missing if each not in unrecognised]
+        unjudged = where(dict.fromkeys(_path(stack, n, d) for d, n in unrecognised))
+        yield Skip(f"the matrices that the code builds at {unjudged} are stored, but form no known FFN", partly=True)
     depth = max(entry.depth or 0 for entry in entries)
     # An FFN at a place of which the catalog knows nothing is no sign of a fault, unless its whole layer is too many.
     surplus = [
