@@ -9,6 +9,7 @@ from ffn_inspect.checkpoint import EXPERT, Checkpoint, Weight
 from ffn_inspect.detect.inspection import Inspection
 from ffn_inspect.detect.layer_ffn import LayerFfn
 from ffn_inspect.detect.names import pattern_of, sounds_like_ffn, sounds_like_norm
+from ffn_inspect.detect.routing.rule import UNUSED, Mixture
 from ffn_inspect.diff.pairing import Counterparts, match
 from ffn_inspect.diff.results import Change, Difference, Ledger, Place
 from ffn_inspect.diff.structure import hides_extras, mixture_place
@@ -44,7 +45,7 @@ def auxiliary_weights(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: 
     if not hides_extras(pair, a, b):
         groups.append((pair.place, _of_extras(pair.a), _of_extras(pair.b)))
     if pair.a.mixture and pair.b.mixture:
-        groups.append((mixture_place(pair), pair.a.mixture.weights, pair.b.mixture.weights))
+        groups.append((mixture_place(pair), _used(pair.a.mixture), _used(pair.b.mixture)))
     for place, ours, theirs in groups:
         for name, part in _lone(ours, theirs):
             if (a if name == "A" else b).partial:
@@ -53,6 +54,10 @@ def auxiliary_weights(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: 
                 ledger.changes.append(Change(place, part, "missing", detail=f"not in {name}"))
         found += [_auxiliary(pair, place, part, ours[part], theirs[part]) for part in ours if part in theirs]
     return [member for both in found for member in _by_expert(both, a, b, ledger)]
+
+
+def _used(mixture: Mixture) -> dict[str, Weight]:
+    return {role: weight for role, weight in mixture.weights.items() if not role.startswith(UNUSED)}
 
 
 def _report_lost_norm(pair: Counterparts, a: Checkpoint, b: Checkpoint, ledger: Ledger) -> None:

@@ -61,3 +61,13 @@ def test_a_rule_that_is_known_on_one_side_only_is_not_the_same(tmp_path, cli):
     b = build(tmp_path / "b", text, depth=1, value=0.5)
     assert not compute_the_same(a, b)
     assert cli("diff", tmp_path / "a", tmp_path / "b").code == 2
+
+
+@pytest.mark.parametrize(("changed", "is_same"), [("noise", True), ("router", False)])
+def test_a_tensor_that_the_router_does_not_use_may_change(tmp_path, cli, changed, is_same):
+    router = f"{ROUTER}; self.noise = nn.Linear(c.size, 4, bias=False)"
+    a, b = model(tmp_path / "a", router), model(tmp_path / "b", router)
+    torch.nn.init.normal_(b.layers[0].mlp.get_submodule(changed).weight)
+    save_file(b.state_dict(), tmp_path / "b" / "model.safetensors")
+    assert compute_the_same(a, b) == is_same
+    assert cli("diff", tmp_path / "a", tmp_path / "b").code == (0 if is_same else 1)
