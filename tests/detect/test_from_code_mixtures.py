@@ -393,3 +393,90 @@ def test_layers_that_may_be_dense_or_sparse_are_not_surely_either(tmp_path):
     assert "code" not in {ffn.basis for ffn in inspect_model(tmp_path).layer_ffns}
     build(tmp_path, text)
     assert not check_model(tmp_path).findings
+
+
+ROUTED = f"{CHOOSING}{MIXING}return y"
+IN_SERIES = f"""{EXPERTS.replace("class Expert", "class Half")}
+class Expert(nn.Module):
+    def __init__(self, c):
+        super().__init__()
+        self.first, self.second = Half(c), Half(c)
+    def forward(self, x):
+        return self.second(self.first(x))
+"""
+DOWN = "nn.Linear(c.wide, c.size)"
+
+
+def with_one_up(down):
+    init = MIXTURE.replace("Expert(c)", down) + "; self.up = nn.Linear(c.size, c.wide)"
+    forward = ROUTED.replace("expert(x[token])", "expert(F.relu(self.up(x[token])))")
+    return source(init, forward).replace("self.experts", "self.downs")
+
+
+UNRECOGNISED = {
+    "experts of two FFNs in series": (source(MIXTURE, ROUTED, IN_SERIES), "second.b"),
+    "a router's matrix that is applied twice": (
+        source(
+            f"{MIXTURE}; self.pre = nn.Linear(c.size, c.size)",
+            ROUTED.replace("gate(x)", "gate(self.pre(F.relu(self.pre(x))))"),
+            EXPERTS,
+        ),
+        "pre",
+    ),
+    "one up for a list of downs": (with_one_up(DOWN), "downs.4"),
+    "one up for a list of wrapped downs": (with_one_up(f"nn.Sequential(nn.Dropout(), {DOWN})"), "downs.4"),
+}
+
+
+@pytest.mark.parametrize("name", UNRECOGNISED)
+def test_an_ffn_is_missing_only_if_a_matrix_that_the_code_names_is(tmp_path, name):
+    text, matrix = UNRECOGNISED[name]
+    tensors = build(tmp_path, text).state_dict()
+    assert not check_model(tmp_path).findings
+    kept = {key: tensors[key] for key in tensors if not (key.startswith("layers.1.") and f".{matrix}." in key)}
+    save_file(kept, tmp_path / "model.safetensors")
+    assert "FFN220" in [finding.code for finding in check_model(tmp_path).findings]
+
+
+BY_NUMBER = ROUTED.replace("n, expert in enumerate(self.experts)", "n in range(6)").replace(
+    "expert(", "self.experts[n]("
+)
+BY_MASK = BY_NUMBER.replace("chosen == n", "F.one_hot(chosen, 6).permute(2, 1, 0)[n]").replace(
+    "token, slot =", "slot, token ="
+)
+SCATTERED = f"""{CHOOSING}
+weights = torch.zeros(len(x), 6).scatter(1, chosen, weights)
+return sum(weights[:, n, None] * expert(x) for n, expert in enumerate(self.experts))"""
+DEPARTURES = {
+    "the best one's weight for all": (ROUTED, "weights[token, slot,", "weights[token, 0,"),
+    "the other winner's weight": (ROUTED, "weights[token, slot,", "weights[token, 1 - slot,"),
+    "experts in reverse": (ROUTED, "== n", "== 5 - n"),
+    "numbers in reverse": (BY_NUMBER, "== n", "== 5 - n"),
+    "masks in reverse": (BY_MASK, "0)[n]", "0)[5 - n]"),
+    "a skipped expert": (ROUTED, "    token,", "    if n == 3:\n        continue\n    token,"),
+    "a skipped number": (BY_NUMBER, "    token,", "    if n == 3:\n        continue\n    token,"),
+    "a short loop": (BY_NUMBER, "range(6)", "range(1, 6)"),
+    "a short loop over masks": (BY_MASK, "range(6)", "range(5)"),
+    "a sum added to itself": (ROUTED, "return y", "return y + y"),
+    "a sum that starts at one": (ROUTED, "zeros_like", "ones_like"),
+    "weights scattered into ones": (SCATTERED, "torch.zeros", "torch.ones"),
+    "weights scattered into halves": (SCATTERED, "zeros(len(x), 6)", "full((len(x), 6), 0.5)"),
+}
+
+
+@pytest.mark.parametrize("name", DEPARTURES)
+def test_code_that_departs_from_its_routers_choice_leaves_a_doubt(tmp_path, name):
+    usual, old, new = DEPARTURES[name]
+    x, outputs, bases = torch.randn(64, 8), [], []
+    for forward in (usual, usual.replace(old, new)):
+        outputs.append(build(tmp_path, source(MIXTURE, forward, EXPERTS)).layers[0].mlp(x))
+        bases.append(inspect_model(tmp_path).mixtures[0].basis)
+    assert not torch.allclose(*outputs)
+    assert bases == ["code", "inferred"]
+
+
+@pytest.mark.parametrize("steps", ["softmax(1).topk(2)", "softmax(-1).topk(2, dim=1)"])
+@pytest.mark.parametrize(("flattening", "basis"), [("", "inferred"), ("x = x.view(-1, 8)\n", "code")])
+def test_axis_1_counts_the_experts_only_once_the_input_is_flattened(tmp_path, steps, flattening, basis):
+    build(tmp_path, source(MIXTURE, flattening + ROUTED.replace("softmax(-1).topk(2)", steps), EXPERTS))
+    assert inspect_model(tmp_path).mixtures[0].basis == basis

@@ -468,3 +468,13 @@ def test_an_engine_with_a_slightly_other_limit_is_a_mismatch(tmp_path, name, fac
         tmp_path / "model", trust_remote_code=True, against=lambda block, x: engine.get_submodule(block)(x)
     )
     assert verification.status == ("verified" if factor == 1 else "mismatch")
+
+
+@pytest.mark.parametrize("clamp", ["clamp(-10, 10)", "clamp(min=-50, max=50)", "clamp_max(1e4)"])
+def test_a_rule_without_the_codes_clamp_is_not_verified(tmp_path, clamp):
+    shown = mixture(tmp_path, GATE, USUAL.replace("gate(x)", f"gate(x).{clamp}"))
+    assert any("clamps the router's logits" in doubt for doubt in shown.doubts)
+    verification = verify_model(tmp_path, trust_remote_code=True)
+    statuses = {verdict.part: verdict.status for verdict in verification.blocks}
+    assert (verification.status, statuses["router"]) == ("unconfirmed", "unconfirmed")
+    assert statuses["routed_experts"] == "verified"

@@ -2,7 +2,7 @@
 
 from ffn_inspect.detect.from_code.interpreter.projections import RESHAPES, TRANSPOSES
 from ffn_inspect.detect.from_code.interpreter.tensors import ELEMENTWISE, width_of
-from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_term, options_of
+from ffn_inspect.detect.from_code.interpreter.values import Term, Value, is_term, options_of, terms_in
 
 # By their names, the position of the argument that gives the axis. A norm's module has none.
 _ACROSS_CHANNELS = {"softmax": 1, "topk": 2, "max": 1, "sum": 1, "std": 1, "normalize": 2, "norm": 2}
@@ -15,7 +15,13 @@ def has_another_axis(step: Term) -> bool:
         return False
     default = 1 if step.op == "normalize" else -1
     axis = step.argument(_ACROSS_CHANNELS[step.op], "dim", default) if step.op in _ACROSS_CHANNELS else default
+    if axis == 1 and not any(map(_flattens, terms_in(step.args[0]))):  # it runs along the sequence
+        return True
     return any(_is_rearranged(operand, by_second_axis=axis == 1) for operand in options_of(step.args[0]))
+
+
+def _flattens(term: Term) -> bool:
+    return term.op in ("flatten", "squeeze") or (term.op in ("view", "reshape") and len(_sizes(term)) <= 2)
 
 
 def _is_rearranged(value: Value, by_second_axis: bool) -> bool:

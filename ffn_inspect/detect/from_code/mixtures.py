@@ -14,10 +14,10 @@ from ffn_inspect.detect.from_code.interpreter.values import Instance, Term, Valu
 from ffn_inspect.detect.from_code.logits import Logits, LogitWays
 from ffn_inspect.detect.from_code.router import CHOICES, rule_in
 from ffn_inspect.detect.from_code.surroundings import MOVES, ends_a_way, origins
-from ffn_inspect.detect.from_code.unread_router import unread_rule
+from ffn_inspect.detect.from_code.unread_router import clamp_of_logits, unread_rule
 from ffn_inspect.detect.from_code.weighted_sums import residual_of_experts
 from ffn_inspect.detect.from_code.wiring import wiring_of
-from ffn_inspect.detect.routing.rule import MATRIX_STEPS, Routing, WiredRule
+from ffn_inspect.detect.routing.rule import MATRIX_STEPS, Routing, WiredRule, Wiring
 
 _CALLED_EXPERTS = re.compile(r"expert|moe", re.IGNORECASE)
 
@@ -57,6 +57,8 @@ def with_router(ffns: list[Held], forward: Forward, is_layer: bool) -> list[Held
     seen, logits = read or unread_rule(forward.trace, forward.result, ways)
     if seen and logits and is_one_set:
         seen = _wired(seen, logits, forward, routed[0].ffn.path, is_layer)
+    if seen and not read and (clamp := clamp_of_logits(forward.result, ways)):
+        seen = _with_clamp(seen, clamp)
     rule, unread = (seen, None) if read and seen and seen.evidence else (None, seen)
     mixture = _mixture(routed[0].ffn.path, experts, forward, logits) if is_one_set else None
     routers = forward.logits_for(None, ("topk",))
@@ -92,6 +94,12 @@ def _wired(
     if is_layer:  # its other tensors may serve anything
         wiring = replace(wiring, unused=())
     return WiredRule(seen.value, seen.evidence, seen.doubts, wiring=wiring)
+
+
+def _with_clamp(seen: Decision[Routing], clamp: Term) -> WiredRule:
+    doubt = f"{clamp.place} clamps the router's logits, which no rule does"
+    wiring = seen.wiring if isinstance(seen, WiredRule) else Wiring()
+    return WiredRule(seen.value, seen.evidence, (*seen.doubts, doubt), wiring=replace(wiring, clamps_logits=True))
 
 
 def _mixture(experts_at: str, experts: int, forward: Forward, logits: Logits | None) -> CodeMixture | None:

@@ -5,15 +5,18 @@ from msgspec.structs import replace
 
 from ffn_inspect.detect.evidence import Decision, Evidence
 from ffn_inspect.detect.from_code.axes import has_another_axis
+from ffn_inspect.detect.from_code.dispatch import misses_an_expert, takes_other_slots
 from ffn_inspect.detect.from_code.interpreter.machine import MANY
 from ffn_inspect.detect.from_code.interpreter.values import Either, Term, Value, is_term, options_of, terms_in
 from ffn_inspect.detect.from_code.logits import Logits, LogitWays, bare, constant_and_other, constant_factor, divisor_of
 from ffn_inspect.detect.from_code.surroundings import BLANKS, PICKS, SUMS, ends_a_way
 from ffn_inspect.detect.from_code.weighted_sums import (
     adds_an_unweighted_output,
+    adds_more_than_the_outputs,
     drops_tokens,
     has_changed_input,
     has_changed_outputs,
+    is_nonzero_fill,
     overwrites,
 )
 from ffn_inspect.detect.routing.rule import Routing, Score
@@ -64,13 +67,15 @@ def rule_in(
     rules = _Outcomes(known, routed | logits.tensors, ways.experts, (*SUMS, "norm") if is_layer else SUMS).of(result)
     if len(rules) != 1 or (rule := rules.pop()) is None:
         return None
-    if adds_an_unweighted_output(weighings, result, routed - shared):
+    if adds_an_unweighted_output(weighings, result, routed - shared) or adds_more_than_the_outputs(weighings, result):
         return None
     steps = _steps_to(factors, ways)
     if any(map(has_another_axis, steps)) or (rule.top_k != 1 and overwrites(weighings, result)):
         return None
     choice = next((term for term in steps if term.op in ("topk", "max") and k_of(term) == rule.top_k), None)
     if choice is None or not _is_obeyed(choice, trace):
+        return None
+    if misses_an_expert(trace, result, choice, ways.experts) or takes_other_slots(factors, choice, k_of(choice) or 1):
         return None
     return Decision(rule, (Evidence("code", f"{choice.place} chooses the experts"),)), logits
 
@@ -189,7 +194,7 @@ def weights_in(value: Value, ways: LogitWays) -> Weights | None:
         return _choice(topk, value.args[0], ways)
     if value.op == "getitem":  # the weights of one expert's tokens
         return None if _takes_a_range_of_slots(value.args[1]) else weights_in(value.args[0], ways)
-    if value.op == "scatter" and is_term(value.args[0], "zeros_like", "filled"):
+    if value.op == "scatter" and is_term(value.args[0], "zeros_like", "filled") and not is_nonzero_fill(value.args[0]):
         return weights_in(value.argument(3, "src"), ways)
     factor, scaled = constant_factor(value)
     if factor is not None:

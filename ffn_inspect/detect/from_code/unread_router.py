@@ -13,6 +13,7 @@ from ffn_inspect.detect.routing.rule import Routing, Score
 
 _WEIGHS_ALL = (*SUMS, *BLANKS, "mul", "div", "einsum", "matmul", "bmm", "norm", "normalize", "clamp", "mean", "size")
 _ABOVE = ("gt", "ge")
+_CLAMPS = ("clamp", "clip", "clamp_min", "clamp_max", "hardtanh")
 
 
 class _RankedPart(NamedTuple):
@@ -47,6 +48,15 @@ def unread_rule(trace: list[Term], result: Value, ways: LogitWays) -> tuple[Deci
     if choices and any(term.op == "sum" for term in terms_in(divisors, ends_a_way)):
         rule = replace(rule, renormalize=True)
     return Decision(rule, doubts=(f"the router's rule at {last.place} is not followed",)), logits
+
+
+def clamp_of_logits(result: Value, ways: LogitWays) -> Term | None:
+    """One whose limit is so large that probes may stay within it."""
+    for term in terms_in(result[0] if isinstance(result, tuple) and result else result):
+        limits = (*term.args[1:], *term.named.values()) if term.op in _CLAMPS and term.args else ()
+        if any(isinstance(limit, int | float) and abs(limit) >= 1 for limit in limits) and ways.of(term.args[0]):
+            return term
+    return None
 
 
 def _logits_under(term: Term) -> Value:

@@ -53,6 +53,26 @@ def adds_an_unweighted_output(weighted: Collection[Term], result: Value, routed:
     return any(term.op == "project" and term.args[1].parameter in routed for term in terms)
 
 
+def adds_more_than_the_outputs(weighted: Collection[Term], result: Value) -> bool:
+    """Whether a weighted output is added twice, or the sum does not start at zero."""
+    for term in resting_on(list(weighted), result):
+        if term.op not in ("add", *_ADDS_UP) or term.op == "sum" or len(term.args) < 2:
+            continue
+        operands = term.args[0], term.args[-1]
+        if any(is_nonzero_fill(each) for operand in operands for each in origins(operand, PICKS)):
+            return True
+        first, second = (set(terms_in(operand, ends_a_way)) for operand in operands)
+        if not (first & second).isdisjoint(weighted):
+            return True
+    return False
+
+
+def is_nonzero_fill(term: Term) -> bool:
+    if term.op in ("full_like", "new_full"):
+        return bool(term.argument(1 if term.op == "full_like" else 2, "fill_value") != 0)
+    return term.op in ("ones_like", "new_ones") or (term.op == "filled" and term.named.get("fill_value", 0) != 0)
+
+
 def overwrites(weighted: Collection[Term], result: Value) -> bool:
     """Whether each expert's weighted output is assigned, so that it takes the place of the earlier ones."""
     after = resting_on(list(weighted), result)

@@ -101,6 +101,7 @@ class _MixtureFinder:
         mixture = _mixture(first, experts, path, decision, self._part, parts, wiring)
         if router:
             mixture = replace(mixture, needs_router=router.path is not None, router_rows=router.rows)
+            mixture = replace(mixture, clamps_logits=wiring.clamps_logits)
             mixture = replace(mixture, has_unread_steps=not router.rule and mixture.basis not in SURE)
         if not modalities:
             return [_within(mixture, ffn) for ffn in in_layer]

@@ -196,6 +196,7 @@ class Wiring(Struct, frozen=True):
     bounds: dict[str, tuple[float | None, float | None]] = {}
     norm_eps: float | None = None
     unused: tuple[str, ...] = ()  # the names of those that play no part in the output
+    clamps_logits: bool = False
 
 
 class WiredRule(Decision[Routing], frozen=True):
@@ -238,6 +239,7 @@ class Mixture(Struct, frozen=True, kw_only=True):
     obstacle: str | None = None  # why the whole layer cannot be recomputed from these values, if it cannot
     lacks_only_top_k: bool = False  # there would be no obstacle if that were known
     has_unread_steps: bool = False  # in the model's own code, and any key of the config may bear on them
+    clamps_logits: bool = False  # the model's own code does, and `routing` does not
     needs_router: bool = True  # false if the model's own code shows no one matrix that chooses among its experts
     router_rows: int | None = None  # as the model's own code builds its router
     experts: int = 0  # the stored ones that its router chooses among

@@ -34,6 +34,8 @@ def with_guesses_settled(loaded: LoadedCase, reference: Reference, verify: Verif
     mismatched = {verdict.part for verdict in verdicts if verdict.status == "mismatch"}
     if ffn.mixture and ffn.mixture.basis == "inferred" and mismatched and mismatched.issubset(_OF_THE_MIXTURE):
         verdicts = _with_the_rule_identified(loaded, reference, verify, verdicts)
+    if ffn.mixture and ffn.mixture.clamps_logits:
+        verdicts = [_unless_of_the_rule(verdict) for verdict in verdicts]
     return _with_the_sums_excused([_unless_beyond_the_forms(verdict, loaded) for verdict in verdicts])
 
 
@@ -128,6 +130,13 @@ def _as_identified(verdict: Verdict, correction: str) -> Verdict:
 def _as_refuted(verdict: Verdict, reason: str) -> Verdict:
     """That a guess of ours is wrong is no fault of the checkpoint."""
     return replace(verdict.unconfirmed(reason), is_wrong_guess=True)
+
+
+def _unless_of_the_rule(verdict: Verdict) -> Verdict:
+    """A rule without the code's clamp agrees only because no probe reaches that."""
+    if verdict.status != "verified" or verdict.part not in _OF_THE_MIXTURE or verdict.uses_their_routing:
+        return verdict
+    return _as_refuted(verdict, "the code clamps the router's logits, so the rule holds only within those limits")
 
 
 def _unless_beyond_the_forms(verdict: Verdict, loaded: LoadedCase) -> Verdict:

@@ -253,7 +253,7 @@ def any_of(machine: Machine, items: list[Value]) -> Value:
         return tuple(any_of(machine, list(column)) for column in zip(*items, strict=True))
     distinct = list({id(item): item for item in items if item is not None}.values())
     if not distinct or (len(distinct) > 1 and all(isinstance(item, int) for item in distinct)):
-        return machine.term("an index")
+        return machine.term("an index", named={"among": frozenset(distinct)})
     return machine.either(distinct)
 
 

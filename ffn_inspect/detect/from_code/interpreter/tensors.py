@@ -82,7 +82,9 @@ def operation(machine: Machine, name: str, args: list[Value], named: dict[str, V
         return overwrite(machine, named["out"], machine.term(f"{name} with out=", *args))
     if name in _FACTORIES or name == "full":
         shape = args[0] if args and isinstance(args[0], tuple | list) else named.get("size", args)
-        return machine.term("filled", tuple(shape) if isinstance(shape, (tuple, list)) else (shape,))
+        fill = {"ones": 1, "full": args[1] if len(args) > 1 else named.get("fill_value")}.get(name, 0)
+        sizes = tuple(shape) if isinstance(shape, (tuple, list)) else (shape,)
+        return machine.term("filled", sizes, named={"fill_value": fill} if fill != 0 else {})
     if not args:
         return machine.term(name, named=named)
     term = Term(name, tuple(args), machine.place, named)
