@@ -86,7 +86,8 @@ class Ownership:
 
     def _feeders(self, ffn: LayerFfn) -> list[Weight]:
         names = self._architecture.feeders
-        return [weight for weight in self._neighbours.under(ffn.path) if weight.name in names] if names else []
+        named = [weight for weight in self._neighbours.under(ffn.path) if weight.name in names] if names else []
+        return [weight for weight in named if weight.elements in (1, ffn.hidden_size)]
 
     def _take_rest(self, path: str) -> list[Weight]:
         rest = []

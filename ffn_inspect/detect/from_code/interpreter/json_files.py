@@ -75,6 +75,7 @@ def _document(machine: Machine, path: Value) -> Value:
 
 def _copied(machine: Machine, value: Value) -> Value:
     """The code may change what it has read."""
+    machine.spend()
     copy = partial(_copied, machine)
     if isinstance(bounded(machine, value), dict):
         return machine.fresh({key: copy(item) for key, item in value.items()})
