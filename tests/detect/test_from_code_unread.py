@@ -3,7 +3,7 @@
 import pytest
 
 from ffn_inspect import check_model, count_params, inspect_model
-from fixtures.own_source import FUSED, TWO, build, source
+from fixtures.own_source import FUSED, THREE, TWO, build, source
 
 MIXED = """
 class LowRank(nn.Module):
@@ -74,3 +74,11 @@ def test_gate_and_up_in_one_stack_are_not_one_projection_used_twice(tmp_path):
     build(tmp_path, source(init, "return self.b(F.relu(x @ self.both[0]) * (x @ self.both[1]))"))
     (tmp_path / "model.safetensors").unlink()
     assert not [ffn.form.spec for ffn in inspect_model(tmp_path).layer_ffns if ffn.form.is_known]
+
+
+def test_a_low_rank_correction_is_no_third_projection(tmp_path):
+    init = THREE + "; self.lo_a, self.lo_b = nn.Linear(c.size, 2, False), nn.Linear(2, c.wide, False)"
+    forward = "return self.b(F.silu(self.c(x)) * (self.a(x) + self.lo_b(self.lo_a(x))))"
+    build(tmp_path, source(init, forward), depth=1, hidden_act="silu")
+    (ffn,) = inspect_model(tmp_path).layer_ffns
+    assert (ffn.form.spec, ffn.basis) == ("swiglu", "inferred")

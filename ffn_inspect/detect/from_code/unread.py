@@ -28,7 +28,8 @@ def odd_structure(down: Matrix, feeding: list[Matrix], upstream: list[Term], con
         return "its projections are mixtures of experts themselves"
     if any(_mixes_by_weights(term, down) for term in upstream):
         return "routing weights mix its channels, as when experts are made of shared parts"
-    outputs = {matrix.parameter: matrix.outputs for matrix in feeding}
+    # The second factor of a low-rank adapter only corrects a projection.
+    outputs = {matrix.parameter: matrix.outputs for matrix in feeding if matrix.inputs >= down.outputs}
     if sum(outputs.values()) > 2 * down.inputs and is_channelwise(upstream):
         return "it combines more than two projections"
     return None
