@@ -44,13 +44,13 @@ class Contents(Struct):
         """Once a whole layer is followed: the only member of a list is a dense FFN if no router weighs it."""
         members = Counter(held.ffn.path for held in self.ffns)  # experts that are built one by one share a path
         for at, held in enumerate(self.ffns):
-            ffn, router = held.ffn, held.ffn.router
+            ffn = held.ffn
             if not (ffn.shape and ffn.shape.experts and ffn.shape.experts.value == 1 and ffn.path.count("*") == 1):
                 continue
             if members[ffn.path] > 1:
                 continue
             has_one_score = any(matrix.args[0][0] == 1 for matrix in self.unclaimed)
-            if not (has_one_score or router.path or router.rule or router.unread or router.rows):
+            if not (has_one_score or ffn.router.is_seen):
                 self.networks.append(ffn.path.partition("*")[0] + "0")
                 dense = replace(ffn, path=ffn.path.replace("*", "0"), shape=replace(ffn.shape, experts=None))
                 self.ffns[at] = replace(held, ffn=dense, is_settled=True)

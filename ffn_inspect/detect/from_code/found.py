@@ -56,6 +56,11 @@ class CodeRouter(Struct, frozen=True):
     path: str | None = None  # of the module that holds both, if the router's matrix was seen
     roles: dict[str, str] = {}  # by the names of weights within that module
 
+    @property
+    def is_seen(self) -> bool:
+        """Whether the code shows any part of a router."""
+        return bool(self.path or self.rule or self.unread or self.rows)
+
 
 class CodeFfn(Struct, frozen=True, kw_only=True):
     """One down projection, and what comes before it. Without a `shape`, the way there could not be followed."""

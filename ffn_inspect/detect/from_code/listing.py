@@ -59,10 +59,8 @@ def code_of(machine: Machine, model: Instance, stored: set[str]) -> Code:
     if not ffns:
         cause = walker.obstacle or f"no forward in {model.kind.name} has an up and a down matrix that fit together"
         return Code(gaps=tuple(contents.loose), notes=(cause,), towers=towers)
-    code = replace(
-        _as_stored(_with_shared_marked(ffns), contents, stored, _saved_prefixes(machine, model)), towers=towers
-    )
-    code = replace(code, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
+    code = _as_stored(_with_shared_marked(ffns), contents, stored, _saved_prefixes(machine, model))
+    code = replace(code, towers=towers, has_tied_ffns=walker.has_tied_ffns, uses_peft="peft" in machine.unknown_calls)
     return _with_tied_ffns_once(code, stored) if code.has_tied_ffns else code
 
 
@@ -79,9 +77,7 @@ def _misreads_a_list(ffn: CodeFfn) -> bool:
     are_lists = [name.endswith(EXPERT) for name in ffn.names.under(ffn.path)]
     if not any(are_lists):
         return False
-    router = ffn.router
-    has_router = router.path or router.rule or router.unread or router.rows
-    return not (has_router and ffn.shape and all(are_lists))
+    return not (ffn.router.is_seen and ffn.shape and all(are_lists))
 
 
 def _doubts_by_place(machine: Machine, ffn: CodeFfn) -> Iterator[str]:
